@@ -1,0 +1,66 @@
+"""No test may reach the real API or this machine's credentials."""
+
+import ipaddress
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+SHARED_DATA = Path(__file__).parent.parent / "shared" / "data"
+CLOSED_PORT = "http://127.0.0.1:9"
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+settings.load_profile("seeded")
+
+# Set before collection, so that module-level code and child processes are covered too.
+for name in list(os.environ):
+    if name.startswith(("ANTHROPIC_", "CLAUDE_", "KEEPWARM_", "AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_", "XDG_")):
+        del os.environ[name]
+_home = tempfile.TemporaryDirectory(prefix="keepwarm-home-", ignore_cleanup_errors=True)
+os.environ.update(
+    HOME=_home.name,
+    USERPROFILE=_home.name,
+    ANTHROPIC_API_KEY="dummy",
+    ANTHROPIC_BASE_URL=CLOSED_PORT,
+    KEEPWARM_UPSTREAM=CLOSED_PORT,
+    AWS_EC2_METADATA_DISABLED="true",
+)
+
+
+def _loopback_only(event, arguments):
+    if event == "socket.connect" and isinstance(arguments[1], tuple):
+        host = arguments[1][0]
+    elif event == "socket.getaddrinfo":
+        host = arguments[0]
+    else:
+        return
+    host = host.decode() if isinstance(host, bytes) else host
+    if host in (None, "", "localhost"):
+        return
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        address = None
+    if not (address and (address.is_loopback or address.is_unspecified)):
+        raise RuntimeError(f"Tests may only connect to loopback, not to {host}")
+
+
+sys.addaudithook(_loopback_only)
+
+
+@pytest.fixture(autouse=True)
+def _fresh_home(tmp_path_factory, monkeypatch):
+    home = tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv("USERPROFILE", str(home))
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """Third-party recordings, which their licences keep out of this repository."""
+    if not SHARED_DATA.is_dir():
+        pytest.skip("the third-party recordings are not beside this checkout")
+    return SHARED_DATA

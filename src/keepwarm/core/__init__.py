@@ -1,0 +1,1 @@
+"""The pure core: no files, sockets or clocks. Everything here is a function of its arguments."""

@@ -1,0 +1,10 @@
+"""Fixed numbers of the Messages API."""
+
+MAX_MARKERS = 4
+LOOKBACK = 20  # positions that a marker probes for an earlier entry, its own included
+LIFETIME_SECONDS = {"5m": 300, "1h": 3600}
+
+MAX_BODY_BYTES = 128 * 2**20
+MAX_BATCH_BYTES = 256 * 2**20
+MAX_ADDED_TOOLS = 10_000
+MAX_ADDED_TOOL_BYTES = 4 * 2**20

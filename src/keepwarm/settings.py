@@ -1,0 +1,152 @@
+"""Settings: flags, then KEEPWARM_* variables, then keepwarm.toml."""
+
+import os
+import re
+import tomllib
+from difflib import get_close_matches
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+from urllib.parse import urlsplit
+
+import msgspec
+import platformdirs
+from msgspec import Meta
+
+from keepwarm.core.profiles import Model, Platform, Profiles
+from keepwarm.errors import SettingsError
+
+_PREFIX = "KEEPWARM_"
+_Positive = Annotated[float, Meta(gt=0)]
+_T = TypeVar("_T")
+
+
+class Settings(msgspec.Struct, kw_only=True, dict=True):
+    """docs/settings.md describes each key."""
+
+    upstream: str = "https://api.anthropic.com"
+    platform: str | None = None
+    state: str = msgspec.field(default_factory=lambda: str(platformdirs.user_data_path("keepwarm") / "state.db"))
+    retention_days: _Positive = 90
+
+    instructions: Literal["safe", "supersede", "off"] = "safe"
+    volatile: tuple[str, ...] = ()
+    ttl: Literal["5m", "1h"] = "5m"
+    observe: bool = False
+    holdout: Annotated[float, Meta(ge=0, le=100)] = 0
+    record: bool = False
+    keep_alive: bool = False
+    keep_alive_cap_usd: _Positive = 1.0
+
+    host: str = "127.0.0.1"
+    port: Annotated[int, Meta(ge=0, le=65535)] = 8787
+    workers: Annotated[int, Meta(ge=1)] = 1
+    token: str | None = None
+    allow_unauthenticated: bool = False
+    allowed_hosts: tuple[str, ...] = ()
+    ca_file: str | None = None
+    log_format: Literal["text", "json"] = "text"
+    max_in_flight_mb: _Positive = 1024
+    client_timeout_seconds: _Positive = 60
+    upstream_timeout_seconds: _Positive = 900
+    drain_seconds: _Positive = 600
+
+    models: dict[str, dict[str, Any]] = msgspec.field(default_factory=dict)
+    platforms: dict[str, dict[str, Any]] = msgspec.field(default_factory=dict)
+    policy: dict[str, Any] = msgspec.field(default_factory=dict)
+
+    @cached_property
+    def profiles(self) -> Profiles:
+        return load_profiles(self.models, self.platforms)
+
+    @property
+    def platform_name(self) -> str:
+        return self.platform or self.profiles.platform_of(urlsplit(self.upstream).hostname or "")
+
+
+def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
+    """Flags that are None count as not given."""
+    variables = {k.removeprefix(_PREFIX).lower(): v for k, v in os.environ.items() if k.startswith(_PREFIX) and v}
+    config = config or variables.get("config")
+    variables.pop("config", None)
+    path = Path(config or "keepwarm.toml")
+    layers = {
+        str(path): _read_toml(path) if config or path.exists() else {},
+        f"the {_PREFIX}* variables": {key: _from_variable(key, value) for key, value in variables.items()},
+        "the options": {k: os.fspath(v) if isinstance(v, Path) else v for k, v in flags.items() if v is not None},
+    }
+    merged: dict[str, Any] = {}
+    for source, layer in layers.items():
+        convert(layer, Settings, source)
+        merged |= layer
+    settings = convert(merged, Settings, "the settings")
+    _check(settings)
+    return settings
+
+
+def load_profiles(
+    models: dict[str, dict[str, Any]] | None = None, platforms: dict[str, dict[str, Any]] | None = None
+) -> Profiles:
+    """The shipped facts, with overrides. `like = "MODEL"` starts a new entry from an existing one."""
+    facts = _read_toml(Path(__file__).with_name("profiles.toml"))
+    return Profiles(
+        _overridden(facts["models"], models or {}, Model, "models"),
+        _overridden(facts["platforms"], platforms or {}, Platform, "platforms"),
+    )
+
+
+def convert(values: dict[str, Any], kind: type[_T], source: str) -> _T:
+    """Check a table of settings against its Struct, naming any unknown key."""
+    known = kind.__struct_fields__  # type: ignore[attr-defined]
+    for key in values.keys() - set(known):
+        advice = "".join(f" Did you mean {near!r}?" for near in get_close_matches(key, known, n=1))
+        name = f"{key!r} ({_PREFIX}{key.upper()})" if _PREFIX in source else repr(key)
+        raise SettingsError(f"Unknown key {name} in {source}.{advice or ' The keys are: ' + ', '.join(known)}")
+    try:
+        return msgspec.convert(values, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise SettingsError(f"Bad value in {source}: {error}. docs/settings.md lists the allowed values.") from error
+
+
+def _overridden(shipped: dict[str, Any], overrides: dict[str, Any], kind: type[_T], table: str) -> dict[str, _T]:
+    entries = dict(shipped)
+    ids = {alias: name for name, entry in shipped.items() for alias in entry.get("aliases", ())}
+    for name, override in overrides.items():
+        name, override = ids.get(name, name), dict(override)
+        base = entries.get(name, {})
+        if like := override.pop("like", None):
+            if ids.get(like, like) not in entries:
+                raise SettingsError(f"[{table}.{name}] is like {like!r}, but only these exist: {', '.join(entries)}")
+            base = {k: v for k, v in entries[ids.get(like, like)].items() if k not in ("aliases", "hosts")}
+        entries[name] = base | {k: base.get(k, {}) | v if isinstance(v, dict) else v for k, v in override.items()}
+    return {name: convert(entry, kind, f"[{table}.{name}]") for name, entry in entries.items()}
+
+
+def _from_variable(key: str, value: str) -> Any:
+    if key not in ("volatile", "allowed_hosts"):
+        return value
+    try:
+        return msgspec.json.decode(value, type=list[str])
+    except msgspec.DecodeError as error:
+        raise SettingsError(f'{_PREFIX}{key.upper()} must be a JSON list such as ["a", "b"]: {error}') from error
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"Cannot read {path}: {error}. It must be a TOML file in UTF-8.") from error
+
+
+def _check(settings: Settings) -> None:
+    url = urlsplit(settings.upstream)
+    if url.scheme not in ("http", "https") or not url.hostname or url.query or url.username:
+        raise SettingsError("upstream must be a URL such as https://api.anthropic.com, with no query or password.")
+    known = [*settings.profiles.platforms]
+    if settings.platform not in (None, *known):
+        raise SettingsError(f"Unknown platform {settings.platform!r}. Choose one of: {', '.join(known)}")
+    for pattern in settings.volatile:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise SettingsError(f"The volatile pattern {pattern!r} is not a regular expression: {error}") from error

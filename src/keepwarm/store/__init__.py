@@ -1,0 +1,1 @@
+"""Conversation state and the ledger, on SQLite or PostgreSQL."""
