@@ -59,6 +59,11 @@ class Model(Capabilities, frozen=True, kw_only=True):
     keeps_earlier_thinking: bool = False
     later_system_overrides: bool = False
     prefill: bool = False
+    ignores_system_messages: bool = False  # answers 200 to one, though the model never sees it
+    strict_tool_limit: int = 20
+    tool_prompt_tokens: int = 286  # hidden text that the API adds when there are tools
+    forced_tool_prompt_tokens: int = 406  # the same when tool_choice is "any" or "tool"
+    deferred_prompt_tokens: int = 85  # hidden text that comes with the first deferred tool
 
 
 class Platform(Capabilities, frozen=True, kw_only=True):
@@ -69,6 +74,7 @@ class Platform(Capabilities, frozen=True, kw_only=True):
     cache_diagnostics: bool = False
     mcp_listing_pinning: bool = False
     collapses_tool_runs: bool = False
+    server_side_fallback: bool = False
 
 
 class Profile(Struct, frozen=True):

@@ -1,0 +1,19 @@
+"""Behaviour that the API leaves open and that profiles do not describe."""
+
+from msgspec import Struct
+
+
+class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The keyword options of `Emulator`. docs/emulator.md describes each."""
+
+    deferred_preamble: bool = True
+    tool_change_preamble: bool = True
+    preamble_binds_thinking: bool = True
+    tool_changes_keep_cache: bool = True
+    system_messages_keep_cache: bool = True
+    ignores_system_messages: bool = False
+    conditional_prefix_check: bool = True
+    accepts_foreign_signatures: bool = False
+    search_reoffers_removed: bool = False
+    not_inline: tuple[str, ...] = ("computer_",)
+    rejected_betas: tuple[str, ...] = ()

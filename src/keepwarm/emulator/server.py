@@ -1,0 +1,75 @@
+"""The emulator on a loopback port."""
+
+import asyncio
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from aiohttp import web
+
+from keepwarm.core.limits import MAX_BATCH_BYTES
+from keepwarm.emulator.api import Emulator
+from keepwarm.emulator.call import ApiError
+from keepwarm.emulator.wire import Response, error_response
+from keepwarm.errors import KeepwarmError
+
+_HOST = "127.0.0.1"
+
+
+async def _answer(emulator: Emulator, request: web.Request) -> Response:
+    try:
+        body = await request.read()
+    except web.HTTPRequestEntityTooLarge:
+        return error_response(ApiError("Request exceeds the maximum allowed number of bytes.", status=413))
+    except web.RequestPayloadError as error:
+        return error_response(ApiError(f"The request body cannot be read: {error}"))
+    headers = {name: ",".join(request.headers.getall(name)) for name in request.headers}
+    # In a thread, so that a responder which waits holds up only its own request.
+    return await asyncio.to_thread(emulator.handle, request.method, request.raw_path, headers, body, decompressed=True)
+
+
+def _application(emulator: Emulator) -> web.Application:
+    async def handler(request: web.Request) -> web.StreamResponse:
+        answer = await _answer(emulator, request)
+        if len(answer.chunks) == 1:
+            return web.Response(status=answer.status, headers=answer.headers, body=answer.body)
+        stream = web.StreamResponse(status=answer.status, headers=answer.headers)
+        with suppress(ConnectionError):
+            await stream.prepare(request)
+            for chunk in answer.chunks:
+                await stream.write(chunk)
+        return stream
+
+    application = web.Application(client_max_size=MAX_BATCH_BYTES)
+    application.router.add_route("*", "/{path:.*}", handler)
+    return application
+
+
+@contextmanager
+def serving(emulator: Emulator, port: int) -> Iterator[str]:
+    try:
+        listener = socket.create_server((_HOST, port))
+    except OSError as error:
+        raise KeepwarmError(f"Cannot listen on port {port}: {error.strerror}. Choose another, or 0 for any.") from error
+    loop = asyncio.new_event_loop()
+    stopping = asyncio.Event()
+
+    async def run() -> None:
+        runner = web.AppRunner(_application(emulator), access_log=None, shutdown_timeout=1)
+        await runner.setup()
+        await web.SockSite(runner, listener, backlog=1024).start()
+        await stopping.wait()
+        await runner.cleanup()
+
+    def work() -> None:
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            runner.run(run())
+
+    thread = threading.Thread(target=work, name="keepwarm-emulator", daemon=True)
+    thread.start()
+    try:
+        yield f"http://{_HOST}:{listener.getsockname()[1]}"
+    finally:
+        loop.call_soon_threadsafe(stopping.set)
+        thread.join()

@@ -1,0 +1,164 @@
+"""The Messages service behind the HTTP paths: its state, and one request's way from admission to a billed reply."""
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+
+import msgspec
+from msgspec import Struct, field, structs
+
+from keepwarm.core.cache import PromptCache
+from keepwarm.core.profiles import Profiles
+from keepwarm.core.prompt import BINDING_BETA, Json
+from keepwarm.core.usage import Usage
+from keepwarm.emulator.admission import Admitted, admit
+from keepwarm.emulator.call import ApiError, Call, Exchange, new_id
+from keepwarm.emulator.diagnostics import Diagnostics
+from keepwarm.emulator.replies import Reply, complete, plain_reply
+from keepwarm.emulator.rules import Rules
+from keepwarm.emulator.shapes import check_request
+from keepwarm.emulator.threads import Threads
+
+
+class Workspace(Struct):
+    """What one credential can see."""
+
+    cache: PromptCache = field(default_factory=PromptCache)
+    threads: Threads = field(default_factory=Threads)
+    diagnostics: Diagnostics = field(default_factory=Diagnostics)
+    batches: dict[str, tuple[Json, list[Json]]] = field(default_factory=dict)
+
+
+class Service:
+    def __init__(self, platform: str, profiles: Profiles, rules: Rules, clock: Callable[[], float] | None) -> None:
+        self.platform, self.profiles, self.rules = platform, profiles, rules
+        self.responder: Callable[[Json], Reply | None] | None = None
+        self.listings: dict[str, list[Json]] = {}
+        self._clock = clock or (lambda: 0.0)
+        self._advanced = 0.0
+        self._lock = threading.Lock()
+        self._script: deque[Reply] = deque()
+        self._workspaces: defaultdict[str, Workspace] = defaultdict(Workspace)
+
+    @property
+    def now(self) -> float:
+        return self._clock() + self._advanced
+
+    def advance(self, seconds: float) -> None:
+        """Move the clock forward."""
+        if not seconds >= 0:
+            raise ValueError(f"The clock only moves forward, not by {seconds} seconds.")
+        with self._lock:
+            self._advanced += seconds
+
+    def script(self, *replies: Reply) -> None:
+        """Queue replies. Each answers one request that passes validation."""
+        with self._lock:
+            self._script.extend(replies)
+
+    def reset(self) -> None:
+        """Forget every cache entry, thread, batch, listing and queued reply."""
+        with self._lock:
+            self._script.clear()
+            self._workspaces.clear()
+            self.listings.clear()
+
+    def _workspace(self, credential: str) -> Workspace:
+        with self._lock:
+            return self._workspaces[credential]
+
+    def _admit(self, request: Json, entry: Exchange, workspace: Workspace, *, batch: bool = False) -> list[Admitted]:
+        """The request for its own model, then for each fallback: it has to be valid for all of them."""
+        check_request(request)
+        call = Call(request, entry.betas, self.profiles.get(request["model"], self.platform), self.rules, batch)
+        if request.get("thread"):
+            with self._lock:
+                call.request = workspace.threads.expand(call, self.now)
+        attempts = [admit(call, self.listings)]
+        for fallback in request["fallbacks"] if isinstance(request.get("fallbacks"), list) else ():
+            other = {**call.request, **{key: value for key, value in fallback.items() if value is not None}}
+            check_request(other)
+            profile = self.profiles.get(other["model"], self.platform)
+            attempts.append(admit(structs.replace(call, request=other, profile=profile), self.listings))
+        entry.offered, entry.effort = attempts[0].offer.tools, attempts[0].effort
+        return attempts
+
+    def _count(self, request: Json, entry: Exchange, workspace: Workspace) -> int:
+        return self._admit({**request, "max_tokens": None}, entry, workspace)[0].prompt.tokens
+
+    def _create(self, request: Json, entry: Exchange, workspace: Workspace, *, batch: bool = False) -> Reply:
+        """Fill in `entry` with the message, and return the reply that it was made from."""
+        if request.get("max_tokens") is None:
+            raise ApiError("max_tokens: Field required")
+        started = self.now
+        attempts = self._admit(request, entry, workspace, batch=batch)
+        opening: list[Json] = []
+        iterations: list[Json] = []
+        for admitted, following in zip(attempts, [*attempts[1:], None], strict=True):
+            reply = self._next_reply(admitted)
+            if (failure := reply.failure()) and not (reply.mid_stream and request.get("stream")):
+                raise failure
+            prewarms = request["max_tokens"] == 0
+            content, stop_reason = ([], "max_tokens") if prewarms else complete(reply, admitted, opening)
+            with self._lock:
+                usage = workspace.cache.bill(admitted.prompt, started)
+            usage = structs.replace(usage, output=_output_tokens(content, admitted))
+            model = admitted.call.request["model"]
+            kind = "compaction" if request.get("compaction") else "fallback_message" if opening else "message"
+            iterations.append({"type": kind, "model": model, **_usage_json(usage)})
+            if stop_reason != "refusal" or following is None:
+                break
+            switch = {"from": {"model": model}, "to": {"model": following.call.request["model"]}}
+            opening.append({"type": "fallback", **switch, "trigger": {"type": "refusal"}})
+
+        message: Json = {
+            "id": new_id("msg"),
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+            "content": content,
+            "stop_reason": stop_reason,
+            "stop_sequence": None,
+            "usage": _usage_json(Usage() if kind == "compaction" else usage)
+            | {"service_tier": "batch" if batch else "standard"}
+            | ({} if kind == "message" else {"iterations": iterations}),
+        }
+        if BINDING_BETA in entry.betas:
+            message["input_transformations"] = admitted.binding.transformations
+        if request.get("context_management"):
+            message["context_management"] = {"applied_edits": admitted.applied_edits}
+        with self._lock:
+            if request.get("diagnostics") is not None:
+                message["diagnostics"] = workspace.diagnostics.compare(attempts[0], message["id"])
+            if request.get("thread") and not failure:
+                workspace.threads.hold(attempts[0].call, message, self.now)
+        entry.reply, entry.usage, entry.error = message, usage, failure.message if failure else None
+        return reply
+
+    def _next_reply(self, admitted: Admitted) -> Reply:
+        """A request for no tokens says nothing, so it takes a scripted error but leaves any other reply."""
+        request = admitted.call.request
+        silent = request["max_tokens"] == 0
+        with self._lock:
+            if self._script and not (silent and self._script[0].status == 200):
+                return self._script.popleft()
+        if silent:
+            return Reply()
+        return (self.responder and self.responder(request)) or plain_reply(admitted)
+
+
+def _output_tokens(content: list[Json], admitted: Admitted) -> int:
+    said = [
+        block.get("text") or block.get("thinking") or block.get("input") or block.get("content") for block in content
+    ]
+    return len(content) + admitted.call.profile.tokens(sum(len(msgspec.json.encode(part)) for part in said))
+
+
+def _usage_json(usage: Usage) -> Json:
+    return {
+        "input_tokens": usage.input,
+        "cache_creation_input_tokens": usage.written,
+        "cache_read_input_tokens": usage.read,
+        "cache_creation": {"ephemeral_5m_input_tokens": usage.write_5m, "ephemeral_1h_input_tokens": usage.write_1h},
+        "output_tokens": usage.output,
+    }

@@ -1,0 +1,164 @@
+"""Bytes in and out: credentials, the clouds' paths and bodies, and the two stream formats."""
+
+import base64
+import re
+import struct
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from keepwarm.core.prompt import Json
+from keepwarm.emulator.call import ApiError, new_id
+from keepwarm.emulator.shapes import shaped
+
+_BEDROCK = re.compile(r".*/model/(?P<model>.+)/(?P<action>invoke|invoke-with-response-stream|count-tokens)")
+_VERTEX = re.compile(r".*/publishers/anthropic/models/(?P<model>.+):(?:rawPredict|streamRawPredict)")
+_SIGV4_KEY = re.compile(r"Credential=([^/]+)")
+_DELTA_CHARACTERS = 64
+_encode = msgspec.json.encode
+
+
+class Response(Struct):
+    status: int
+    headers: dict[str, str]
+    chunks: list[bytes]  # one for each event of a stream
+
+    @property
+    def body(self) -> bytes:
+        return b"".join(self.chunks)
+
+    def json(self) -> Any:
+        return msgspec.json.decode(self.body)
+
+
+class Route(Struct):
+    """A request for a message or a count, turned into the Claude API's shape."""
+
+    request: Any
+    counts: bool = False
+    cloud: bool = False
+    event_stream: bool = False  # Bedrock's binary framing in place of SSE
+
+
+class _Payload(Struct):
+    body: bytes
+
+
+class _CountInput(Struct, rename="camel"):
+    invoke_model: _Payload
+
+
+class _BedrockCount(Struct):
+    input: _CountInput
+
+
+def decode(raw: bytes) -> Any:
+    try:
+        return msgspec.json.decode(raw)
+    except (ValueError, RecursionError) as error:
+        raise ApiError(f"The request body is not valid JSON: {error}") from error
+
+
+def route(path: str, body: Any) -> Route | None:
+    if path.endswith(("/v1/messages", "/v1/messages/count_tokens")):
+        return Route(body, counts=path.endswith("count_tokens"))
+    if match := _BEDROCK.fullmatch(path):
+        counts, streams = match["action"] == "count-tokens", match["action"].endswith("stream")
+        if counts:
+            body = decode(shaped(body, _BedrockCount).input.invoke_model.body)
+        return Route({**shaped(body, dict), "model": match["model"], "stream": streams}, counts, True, True)
+    if match := _VERTEX.fullmatch(path):
+        counts = match["model"] == "count-tokens"
+        return Route(body if counts else {**shaped(body, dict), "model": match["model"]}, counts, cloud=True)
+    return None
+
+
+def credential(headers: Mapping[str, str]) -> str:
+    """What tells one workspace from another. A SigV4 signature changes with each request, but its key does not."""
+    authorization = headers.get("authorization", "")
+    signed = _SIGV4_KEY.search(authorization)
+    token = signed[1] if signed else authorization.removeprefix("Bearer").strip()
+    return headers.get("x-api-key") or headers.get("api-key") or token
+
+
+def betas_of(headers: Mapping[str, str], request: Any) -> frozenset[str]:
+    in_body = request.get("anthropic_beta") if isinstance(request, dict) else None
+    values = headers.get("anthropic-beta", "").split(",") + shaped(in_body or [], list[str], "anthropic_beta")
+    return frozenset(value.strip() for value in values) - {""}
+
+
+def respond(chunks: list[bytes], kind: str, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(status, {"content-type": kind, "request-id": new_id("req"), **(headers or {})}, chunks)
+
+
+def json_response(value: Any, headers: Mapping[str, str] | None = None) -> Response:
+    return respond([_encode(value)], "application/json", headers=headers)
+
+
+def error_response(error: ApiError) -> Response:
+    response = respond([], "application/json", error.status, error.headers)
+    response.chunks.append(_encode({**error.envelope(), "request_id": response.headers["request-id"]}))
+    return response
+
+
+def stream_response(message: Json, failure: ApiError | None, headers: Mapping[str, str], *, binary: bool) -> Response:
+    events = _events(message, failure)
+    if binary:
+        return respond([_frame(event) for event in events], "application/vnd.amazon.eventstream", headers=headers)
+    chunks = [b"event: %s\ndata: %s\n\n" % (event["type"].encode(), _encode(event)) for event in events]
+    return respond(chunks, "text/event-stream; charset=utf-8", headers=headers)
+
+
+def _events(message: Json, failure: ApiError | None) -> Iterator[Json]:
+    usage = message["usage"]
+    opening: Json = {**message, "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 1}}
+    yield {"type": "message_start", "message": opening}
+    yield {"type": "ping"}
+    for index, block in enumerate(message["content"]):
+        start, deltas = _split(block)
+        yield {"type": "content_block_start", "index": index, "content_block": {**block, **start}}
+        yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
+        yield {"type": "content_block_stop", "index": index}
+    if failure:
+        yield failure.envelope()
+        return
+    late: Json = {key: message[key] for key in ("context_management", "input_transformations") if key in message}
+    delta = {"stop_reason": message["stop_reason"], "stop_sequence": None}
+    yield {"type": "message_delta", "delta": delta, "usage": usage, **late}
+    yield {"type": "message_stop"}
+
+
+def _split(block: Json) -> tuple[Json, list[Json]]:
+    """The fields that a block starts empty, and the deltas that fill them."""
+    kind = block["type"]
+    if kind == "text":
+        return {"text": ""}, _pieces("text_delta", "text", block["text"])
+    if kind == "thinking":
+        deltas = _pieces("thinking_delta", "thinking", block["thinking"])
+        return {"thinking": "", "signature": ""}, [
+            *deltas,
+            {"type": "signature_delta", "signature": block["signature"]},
+        ]
+    if kind in ("tool_use", "server_tool_use", "mcp_tool_use"):
+        return {"input": {}}, _pieces("input_json_delta", "partial_json", _encode(block["input"]).decode())
+    if kind == "compaction" and not block.get("signature"):
+        whole = {key: block.get(key) for key in ("content", "encrypted_content")}
+        return {"content": None}, [{"type": "compaction_delta", **whole}]
+    return {}, []
+
+
+def _pieces(kind: str, field: str, text: str) -> list[Json]:
+    return [{"type": kind, field: text[at : at + _DELTA_CHARACTERS]} for at in range(0, len(text), _DELTA_CHARACTERS)]
+
+
+def _frame(event: Json) -> bytes:
+    """One message of an AWS event stream: lengths, string headers and payload, with two checksums."""
+    fields = {b":event-type": b"chunk", b":content-type": b"application/json", b":message-type": b"event"}
+    headers = b"".join(bytes([len(k)]) + k + struct.pack(">BH", 7, len(v)) + v for k, v in fields.items())
+    payload = _encode({"bytes": base64.b64encode(_encode(event)).decode()})
+    prelude = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
+    message = prelude + struct.pack(">I", zlib.crc32(prelude)) + headers + payload
+    return message + struct.pack(">I", zlib.crc32(message))
