@@ -1,11 +1,14 @@
 """Tool definitions reduced to the text that is searched."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import msgspec
 
 from keepwarm.search.errors import SearchError
+
+_SENTENCE_END = re.compile(r"[.!?]\s|[\n\u3002]")
 
 
 class Entry(NamedTuple):
@@ -14,6 +17,11 @@ class Entry(NamedTuple):
     server: str
     description: str
     parameters: str
+
+    @property
+    def summary(self) -> str:
+        """The first sentence, which says what the tool does. Later ones often speak of other tools."""
+        return _SENTENCE_END.split(self.description.lstrip(), maxsplit=1)[0]
 
 
 class _Definition(msgspec.Struct):
