@@ -98,7 +98,8 @@ def test_required_terms_look_in_name_and_server(query, found):
 
 
 def test_server_prefix_lists_its_tools():
-    assert sorted(INDEX.search("mcp__slack")) == SLACK
+    index = ToolIndex([tool("mcp__slack-export__run"), tool("mcp__mcp-slack__run"), *TOOLS])
+    assert index.search("mcp__slack") == SLACK
 
 
 def test_long_required_term_leaves_the_ranking_to_the_other_words():

@@ -69,9 +69,10 @@ class ToolIndex:
     def _ranked(self, query: str, limit: int) -> list[int]:
         required = _REQUIRED.findall(query)
         text = _REQUIRED.sub(" ", query).strip()
+        prefix = ""
         if text.startswith("mcp__") and _NAME.fullmatch(text) and not self._named(text):
             server, _, text = text.removeprefix("mcp__").partition("__")
-            required.append(f"mcp__{server}")
+            prefix = f"mcp__{server.lower()}__"
 
         scores = self._keywords.scores(text)
         if self._semantic:
@@ -81,12 +82,14 @@ class ToolIndex:
         for names in ([name for name in identifiers if len(words(name)) > 1], [text]):
             if named := [position for name in names for position in self._named(name)]:
                 scores[named] += scores.max() + 1
-        if required:
-            scores = self._restricted(scores, required)
+        if required or prefix:
+            scores = self._restricted(scores, required, prefix)
         return _best(scores, limit)
 
-    def _restricted(self, scores: NDArray[np.float64], required: list[str]) -> NDArray[np.float64]:
-        kept = list(range(len(self._labels)))
+    def _restricted(self, scores: NDArray[np.float64], required: list[str], prefix: str) -> NDArray[np.float64]:
+        kept = list(range(len(self._names)))
+        if prefix:
+            kept = [position for position in kept if self._names[position].lower().startswith(prefix)]
         for term in set(map(squash, required)):
             if kept := [position for position in kept if term and term in self._labels[position][0]]:
                 # Inside a word, or across words from the start of one: `test` is not in `update_status`.

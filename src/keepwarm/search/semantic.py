@@ -17,7 +17,7 @@ KEYWORD_WEIGHT = 0.6  # of the best keyword score, against the best similarity
 
 # The similarity that counts as a match without a keyword. Gibberish lands close to tools with odd names,
 # so the floor rises with the share of the query's words that the model does not know.
-FLOOR, UNKNOWN_RISE = 0.25, 0.35
+FLOOR, UNKNOWN_RISE = 0.3, 0.3
 
 
 class SemanticIndex:
