@@ -3,6 +3,7 @@
 `render` is the whole job. Its two halves, `Reading` and `lay_out`, are for callers that hide blocks in between.
 """
 
+import string
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -20,16 +21,22 @@ BINDING_BETA = "thinking-binding-controls-2026-08-01"
 THINKING_KINDS = frozenset({"thinking", "redacted_thinking"})
 TOOL_CHANGE_KINDS = frozenset({"tool_addition", "tool_removal"})
 UNMARKABLE_KINDS = THINKING_KINDS | {"fallback", "mcp_tool_listing", "directive"}
+_WEB_TOOLS = ("web_search_", "web_fetch_")  # these are written into the system prompt, not among the tools
 
 # Token figures that no text explains, fitted to recorded traffic.
 _TOOL_PROMPT_BEFORE_SYSTEM = 180  # the rest of the hidden tool prompt comes after the system prompt
 _TURN_TOKENS = 4
 _REPLY_OPENING_TOKENS = 3
 _THINKING_PROMPT_TOKENS = {"enabled": 29, "adaptive": 17}
-_FRAME_TOKENS = {"tool": 12, "tool_use": 30, "tool_result": 16}
+_FRAME_TOKENS = {"tool": 12, "tool_use": 40, "tool_result": 16}
 _FORMAT_PROMPT_TOKENS = 140
 _MEDIA_TOKENS = 1600  # an image or a PDF, whatever its size
-_JSON_BYTES_PER_TOKEN = 3.6  # at most: punctuation makes JSON denser than prose
+
+# Tokens for each byte of a kind, fitted to recorded replies from models that average 4.1 bytes a token.
+_FITTED_BYTES_PER_TOKEN = 4.1
+_SPACE, _LETTER, _SYMBOL = 0.82, 0.058, 0.74
+_LONGEST_WORD, _EXCESS_LETTER = 9, 0.19  # longer runs of letters are not words
+_LETTERS = string.ascii_letters.encode()
 
 _encode = msgspec.json.Encoder().encode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
@@ -134,8 +141,7 @@ class Reading:
         self._listings = listings or {}
         self._declared = {tool_key(tool): tool for tool in tools}
         self._definitions = dict(self._declared)
-        self._prose_rate = profile.model.bytes_per_token
-        self._json_rate = min(self._prose_rate, _JSON_BYTES_PER_TOKEN)
+        self._scale = _FITTED_BYTES_PER_TOKEN / profile.model.bytes_per_token
 
         for index, tool in enumerate(tools):
             if not is_deferred(tool):
@@ -189,6 +195,14 @@ class Reading:
             block.shown = False
         return block
 
+    def _tokens(self, text: bytes) -> float:
+        """An estimate. Bytes alone would be half as much again on plain words, and too few on numbers."""
+        rest = text.translate(None, _LETTERS)
+        letters, spaces = len(text) - len(rest), rest.count(b" ")
+        excess = max(0, letters - _LONGEST_WORD * (len(rest) + 1))
+        tokens = spaces * _SPACE + letters * _LETTER + (len(rest) - spaces) * _SYMBOL + excess * _EXCESS_LETTER
+        return min(tokens, len(text) / 2) * self._scale
+
     def _plain(self, source: Json, path: str) -> Json:
         """Without its marker, which is noted, and without nulls, which mean the same as absence."""
         said = {key: value for key, value in source.items() if value is not None}
@@ -203,7 +217,7 @@ class Reading:
         elif said.get("type") == "mcp_toolset":
             said.setdefault("tools", self._listings.get(said.get("mcp_server_name", ""), []))
         spellings.append(said.get("input_schema"))
-        return said, _FRAME_TOKENS["tool"] + len(_encode(said)) / self._json_rate
+        return said, _FRAME_TOKENS["tool"] + self._tokens(_encode(said))
 
     def _expand(self, definition: Json | None, spellings: list[Any]) -> tuple[Json, float]:
         return self._tool(unmarked(definition or {}), "", spellings)
@@ -215,14 +229,13 @@ class Reading:
         if kind == "text":
             if not said.get("citations"):
                 said.pop("citations", None)
-            return said, len(said.get("text", "").encode()) / self._prose_rate
+            return said, self._tokens(said.get("text", "").encode())
         if kind == "thinking":
-            return said, len(said.get("thinking", "").encode()) / self._prose_rate
+            return said, self._tokens(said.get("thinking", "").encode())
         if kind in ("tool_use", "server_tool_use", "mcp_tool_use"):
             spellings.append(said.get("input"))
-            return said, _FRAME_TOKENS["tool_use"] + len(
-                _encode((said.get("name"), said.get("input")))
-            ) / self._json_rate
+            call = _encode((said.get("name"), said.get("input")))
+            return said, _FRAME_TOKENS["tool_use"] + self._tokens(call)
         if kind == "tool_result":
             parts = [
                 self._part(b, f"{path}.content.{i}", spellings) for i, b in enumerate(blocks_of(said.get("content")))
@@ -240,13 +253,13 @@ class Reading:
             self._definitions = dict(self._declared) if "content" in said else self._definitions
             parts = [self._part(change, path, spellings) for change in said.get("tool_changes") or ()]
             said["tool_changes"] = [part for part, _ in parts]
-            return said, len(said.get("content", "").encode()) / self._prose_rate + sum(size for _, size in parts)
+            return said, self._tokens(said.get("content", "").encode()) + sum(size for _, size in parts)
         if kind in ("image", "document", "search_result"):
             self.has_images |= kind == "image"
             self.has_citations |= bool((said.get("citations") or {}).get("enabled"))
             if kind != "search_result" and said.get("source", {}).get("type") not in ("text", "content"):
                 return said, _MEDIA_TOKENS
-        return said, len(_encode(said)) / self._prose_rate
+        return said, self._tokens(_encode(said))
 
     def _tool_change(self, said: Json, path: str, spellings: list[Any]) -> tuple[Any, float]:
         self.has_tool_changes = True
@@ -322,8 +335,12 @@ def lay_out(reading: Reading, betas: Iterable[str], *, preamble: bool | None = N
             tokens += _TURN_TOKENS
         step += block.kind != kind or kind not in runs
         role, kind = block.role, block.kind
-        key = xxh3_128_digest(key + block.digest + block.spelling)
-        tokens += block.tokens
+        if kind == "tool" and (block.source.get("type") or "").startswith(_WEB_TOOLS):
+            settings["system"][block.source["type"]] = block.digest
+            hidden["system"] += block.tokens
+        else:
+            key = xxh3_128_digest(key + block.digest + block.spelling)
+            tokens += block.tokens
         ttl = block.ttl or ((request["cache_control"].get("ttl") or "5m") if block is last_markable else None)
         positions.append(Position(key, tokens, block.path, block.segment, ttl, step))
     return Prompt(positions, tokens + _REPLY_OPENING_TOKENS, model.min_cacheable_tokens)

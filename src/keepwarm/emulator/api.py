@@ -110,8 +110,9 @@ class Emulator(Service):
             entry.body = wire.decode(entry.raw) if entry.raw else None
             response = self._control(entry, path) if controls else self._dispatch(entry, path)
         except ApiError as error:
-            entry.status, entry.error = error.status, error.message
-            response = wire.error_response(error)
+            response = _refuse(entry, error)
+        except RecursionError:
+            response = _refuse(entry, ApiError("The request body is nested too deeply."))
         if not controls:
             self._log(entry)
         return response
@@ -131,7 +132,7 @@ class Emulator(Service):
         credential = wire.credential(entry.headers)
         if not credential:
             raise ApiError("x-api-key header is required", status=401)
-        workspace = self._workspace(credential)
+        workspace = self.workspace(credential)
         if route:
             return self._messages(route, entry, workspace)
         if models and entry.method == "GET":
@@ -230,6 +231,11 @@ class Emulator(Service):
             case _:
                 raise ApiError("The controls are POST script, advance and reset, and GET requests.", status=404)
         return wire.json_response({"now": self.now})
+
+
+def _refuse(entry: Exchange, error: ApiError) -> Response:
+    entry.status, entry.error = error.status, error.message
+    return wire.error_response(error)
 
 
 def _published(entry: Exchange) -> Json:

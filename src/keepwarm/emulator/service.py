@@ -63,7 +63,7 @@ class Service:
             self._workspaces.clear()
             self.listings.clear()
 
-    def _workspace(self, credential: str) -> Workspace:
+    def workspace(self, credential: str) -> Workspace:
         with self._lock:
             return self._workspaces[credential]
 

@@ -27,6 +27,12 @@ class _Text(_Block):
     text: str
 
 
+class _SystemText(Struct):
+    type: Literal["text"]
+    text: str
+    cache_control: _Marker | None = None
+
+
 class _Thinking(_Block):
     thinking: str
     signature: str
@@ -178,7 +184,7 @@ class _Request(Struct):
     model: str
     messages: Annotated[list[_Message], Meta(min_length=1)]
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
-    system: str | list[_Text] | None = None
+    system: str | list[_SystemText] | None = None
     tools: list[Json] | None = None
     tool_choice: _ToolChoice | None = None
     thinking: _ThinkingConfig | None = None

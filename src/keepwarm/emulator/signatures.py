@@ -21,6 +21,7 @@ class _Seal(Struct, array_like=True, gc=False):
     history: bytes
     tools: bytes
     system: bytes
+    preamble: bool  # whether deferred tools had put their hidden text in front
     previous: bytes  # the nonce of the thinking block before it, so that a gap in the run shows
 
 
@@ -57,9 +58,9 @@ class Binding:
     def __init__(self, call: Call, reading: Reading) -> None:
         self._call, self._reading = call, reading
         self.transformations: list[Json] = []
-        rules, blocks = call.rules, reading.blocks
-        preamble = reading.has_deferred and rules.deferred_preamble and rules.preamble_binds_thinking
-        self._tools = xxh3_128_digest(bytes([preamble]) + b"".join(b.digest for b in blocks if b.segment == "tools"))
+        blocks = reading.blocks
+        self._preamble = reading.has_deferred and call.rules.deferred_preamble
+        self._tools = xxh3_128_digest(b"".join(b.digest for b in blocks if b.segment == "tools"))
         self._system = xxh3_128_digest(b"".join(b.digest for b in blocks if b.segment == "system"))
         self._history = self._previous = b""
         summarized = max((i for i, b in enumerate(blocks) if b.kind == "compaction" and b.shown), default=0)
@@ -75,7 +76,9 @@ class Binding:
             kind = source["type"]
             if kind in THINKING_KINDS or (kind == "compaction" and self._call.request.get("compaction")):
                 nonce = secrets.token_bytes(8)
-                seal = _Seal(nonce, _content(source), self._history, self._tools, self._system, self._previous)
+                seal = _Seal(
+                    nonce, _content(source), self._history, self._tools, self._system, self._preamble, self._previous
+                )
                 source[_signature_field(source)], self._previous = _write(seal), nonce
             else:
                 self._follow(self._reading.read(source, "", "messages", "assistant"))
@@ -129,6 +132,14 @@ class Binding:
             return "The `system` prompt differs from the one this block was created with."
         if seal.tools != self._tools:
             return "The `tools` differ from the ones this block was created with."
+        # Real clients add their first deferred tool late on models with a conditional check, so it passes there.
+        binds_preamble = (
+            self._call.rules.preamble_binds_thinking and self._call.profile.model.prefix_check == "enforced"
+        )
+        if binds_preamble and seal.preamble != self._preamble:
+            return (
+                "The `tools` have gained their first deferred tool, or lost their last, since this block was created."
+            )
         if seal.history != self._history:
             return "The messages before this block differ from the ones it was created with."
         if self._previous and seal.previous != self._previous:

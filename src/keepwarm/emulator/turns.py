@@ -111,12 +111,15 @@ def _check_system_message(call: Call, message: Json, path: str) -> None:
 
 
 def _check_placement(turns: list[_Turn]) -> None:
-    unanswered: set[str] = set()
+    unanswered = 0
     for place, turn in enumerate(turns):
         if turn.role == "assistant":
-            unanswered = {str(block.get("id")) for block in turn.blocks if block["type"] in _SERVER_CALLS}
-            if unanswered:
-                unanswered -= {str(block.get("tool_use_id")) for block in turn.blocks}
+            unanswered = 0
+            for block in turn.blocks:
+                if block["type"] in _SERVER_CALLS:
+                    unanswered += 1
+                elif unanswered and block["type"].endswith("_tool_result"):
+                    unanswered -= 1
         if turn.role != "system" or not turn.blocks:
             continue
         if place == 0:
@@ -150,9 +153,8 @@ def _check_pairing(turns: list[_Turn], *, async_tools: bool) -> None:
     for place, turn in enumerate(turns):
         if turn.role == "assistant":
             waiting = [block["id"] for block in turn.blocks if block["type"] == "tool_use"]
-            expected = len(called) + len(waiting)
             called.update(waiting)
-            if len(called) != expected:
+            if len(set(waiting)) < len(waiting):
                 raise ApiError(f"messages.{turn.first}: `tool_use` ids must be unique")
             continue
         results = [block["tool_use_id"] for block in turn.blocks if block["type"] == "tool_result"]

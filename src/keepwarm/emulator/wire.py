@@ -58,7 +58,7 @@ class _BedrockCount(Struct):
 def decode(raw: bytes) -> Any:
     try:
         return msgspec.json.decode(raw)
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise ApiError(f"The request body is not valid JSON: {error}") from error
 
 
