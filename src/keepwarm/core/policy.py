@@ -1,0 +1,108 @@
+"""Which tool changes pass, wait for an operator, or are refused.
+
+Removals have no rule: narrowing what is callable always passes.
+"""
+
+from collections.abc import Mapping
+from fnmatch import fnmatchcase
+from typing import Any, Literal, NamedTuple, get_args
+
+from msgspec import Struct
+
+Action = Literal["allow", "hold", "deny"]  # from the mildest to the strictest
+Actor = Literal["code", "client", "mcp"]
+# `declare` is being there from the start; the others happen later. `write` is a read-only tool that starts to write.
+Kind = Literal["declare", "add", "description", "schema", "write"]
+
+KINDS: tuple[Kind, ...] = get_args(Kind)
+_STRICTNESS = get_args(Action).index
+
+
+class Change(NamedTuple):
+    name: str
+    kinds: frozenset[Kind]
+    by: Actor
+    server: str = ""
+
+
+class Ruling(NamedTuple):
+    action: Action
+    reason: str = ""
+
+
+class Decision(NamedTuple):
+    """What an operator decided about one definition."""
+
+    verdict: Literal["approved", "rejected", "rolled back"]
+    may_write: bool = False
+
+    @property
+    def withdraws(self) -> bool:
+        return self.verdict != "approved"
+
+
+ALLOWED = Ruling("allow")
+
+
+class Rule(Struct, frozen=True, forbid_unknown_fields=True):
+    action: Action
+    name: str | tuple[str, ...] = "*"
+    change: Kind | tuple[Kind, ...] = ()
+    by: Actor | tuple[Actor, ...] = ()
+    reason: str = ""
+
+    def matches(self, change: Change, kind: Kind) -> bool:
+        return (
+            (not self.change or kind in _each(self.change))
+            and (not self.by or change.by in _each(self.by))
+            and any(fnmatchcase(change.name, pattern) for pattern in _each(self.name))
+        )
+
+
+class Policy(Struct, frozen=True, forbid_unknown_fields=True):
+    trust: str | tuple[str, ...] = ()
+    rules: tuple[Rule, ...] = ()
+
+    @property
+    def enforcing(self) -> bool:
+        return any(rule.action != "allow" for rule in self.rules)
+
+    def judge(self, change: Change, decision: Decision | None = None) -> Ruling:
+        """The strictest ruling over the change's kinds. An approval releases a hold, never a denial."""
+        if decision and decision.withdraws:
+            return Ruling("deny", f"an operator {decision.verdict} this version")
+        if not change.kinds:
+            return Ruling("deny", "the policy denies it") if self.bans(change.name, change.by) else ALLOWED
+        rulings = [self._ruling(change, kind) for kind in KINDS if kind in change.kinds]
+        ruling = max(rulings, key=lambda each: _STRICTNESS(each.action))
+        # The read-only hint is no part of a definition, so an earlier approval of the text says nothing about it.
+        approved = decision and decision.verdict == "approved" and (decision.may_write or "write" not in change.kinds)
+        return ALLOWED if approved and ruling.action == "hold" else ruling
+
+    def bans(self, name: str, by: Actor) -> bool:
+        """Whether there is no way in for this name, so that even a conversation that has the tool must lose it."""
+        change = Change(name, frozenset(), by)
+        return all(self._ruling(change, kind).action == "deny" for kind in ("declare", "add"))
+
+    def _ruling(self, change: Change, kind: Kind) -> Ruling:
+        rule = next((rule for rule in self.rules if rule.matches(change, kind)), None)
+        if rule and rule.action != "allow":
+            return Ruling(rule.action, rule.reason or f"the policy says {rule.action}")
+        # Listing a name as allowed is not trusting its server to rewrite it.
+        if change.by != "mcp" or kind == "declare" or (rule and (rule.by or rule.change)):
+            return ALLOWED
+        if any(fnmatchcase(change.server, pattern) for pattern in _each(self.trust)):
+            return ALLOWED
+        return Ruling("hold", "an MCP server made this change by itself")
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> frozenset[Kind]:
+    """Every field but the description shapes the call, and counts as schema."""
+    keys = (old.keys() | new.keys()) - {"cache_control", "defer_loading"}
+    # Python holds 1 and True equal; JSON does not. So a difference that is not found is taken for one of schema.
+    found: set[Kind] = {"description" if k == "description" else "schema" for k in keys if old.get(k) != new.get(k)}
+    return frozenset(found or {"schema"})
+
+
+def _each(value: str | tuple[str, ...]) -> tuple[str, ...]:
+    return (value,) if isinstance(value, str) else value
