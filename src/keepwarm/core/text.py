@@ -12,3 +12,7 @@ def printable(text: str) -> str:
 
 def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def header_safe(text: str) -> str:
+    return shorten(printable(text).encode("ascii", "backslashreplace").decode(), 500).strip()

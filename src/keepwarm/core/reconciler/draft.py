@@ -1,0 +1,218 @@
+"""The next state: a new head, or the parent's with the difference said at the tail."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import structs
+
+from keepwarm.core.codec import encode
+from keepwarm.core.messages import read_message
+from keepwarm.core.profiles import EFFORT_BETA, INLINE_TOOLS_BETA, TOOL_CHANGES_BETA
+from keepwarm.core.reconciler import budget
+from keepwarm.core.reconciler.carry_effort import carry_effort, directs_effort_itself
+from keepwarm.core.reconciler.carry_text import TextChange, carry_text, text_in_force
+from keepwarm.core.reconciler.carry_tools import Declaration, ToolChanges, absent_servers, carry_tools, declare
+from keepwarm.core.reconciler.job import Job, Rebase
+from keepwarm.core.reconciler.offering import Offering, own_last_changes
+from keepwarm.core.reconciler.placement import Tail, find_tail, surviving
+from keepwarm.core.reconciler.wire import beta_family
+from keepwarm.core.request import Request
+from keepwarm.core.state import Insertion, Parent, Route, State
+from keepwarm.core.system import split_at_boundary
+from keepwarm.core.tools import PLACEHOLDER, Tool
+
+_UNPROVEN = "nothing proves that the earlier request was this conversation's, and it holds what this one does not"
+
+
+@dataclass(slots=True)
+class Draft:
+    state: State
+    carried: set[Route] = field(default_factory=set)
+    tools: ToolChanges = field(default_factory=ToolChanges)
+    text_waits: bool = False
+    absent_servers: list[str] = field(default_factory=list)
+    overhead: int = 0
+    rent: float = 0
+
+
+def wire_definitions(state: State) -> list[Tool]:
+    inline = [event.tool for insertion in state.insertions for event in insertion.message.events if event.tool]
+    return [*state.tools, *inline]
+
+
+def adopt(job: Job) -> Draft:
+    """The request exactly as sent, since its cache entries and its thinking were made without keepwarm."""
+    request = job.request
+    effort = request.option("output_config", "effort")
+    state = State(request.tools.loaded, system=request.system, effort=effort, avoided=job.missing, **_lasting(job))
+    wire = declare(request, state, ())
+    return Draft(structs.replace(state, tools=wire.fixed, deferred=wire.passing))
+
+
+def begin(job: Job, wanted: Offering) -> Draft:
+    """The client's own tools and system as a new head, made ready for changes."""
+    request = job.request
+    avoided = job.parent.turn.state.avoided if job.parent else job.missing
+    effort = request.option("output_config", "effort")
+    betas: list[str] = []
+    forced = request.option("tool_choice", "type") == "tool"
+    armed = bool(request.tools.loaded) and not forced and job.may_use("tools", avoided)
+    if armed:
+        betas += job.late_betas
+    if effort and job.may_use("effort", avoided) and not directs_effort_itself(request):
+        betas.append(EFFORT_BETA)
+    split = split_at_boundary(request.system) if job.may_use("markers", avoided) else None
+    head = job.recent_head or request.tools.loaded
+    state = State(head, (), request.system, split, (), effort, armed, tuple(betas), avoided=avoided, **_lasting(job))
+    wire = declare(request, state, ())
+    draft = Draft(_declared(job, state, wire))
+    if request.events:
+        # The history may hold what the client no longer wants: a loaded tool, or our changes in a compaction block.
+        tail = find_tail(request, job.parent)
+        try:
+            draft.tools = carry_tools(job, state, wire, wanted, can_speak=tail.tools is not None)
+        except Rebase:
+            return draft
+        _say(job, draft, tail, None, None)
+        if any(event.compacted and event.name in state.touched for _, event in request.events):
+            draft.state = structs.replace(draft.state, armed=True)
+    return draft
+
+
+def _lasting(job: Job) -> dict[str, Any]:
+    """What outlives a rebase, because the client's history still shows it."""
+    if job.parent is None:
+        return {}
+    old, request = job.parent.turn.state, job.request
+    named = {event.name for _, event in request.events}
+    gone = {t.name: "" for t in (*old.tools, *old.deferred) if t.name in named and t.name not in request.tools.by_name}
+    touched = {name: own for name, own in old.touched.items() if name in named}
+    return {"touched": own_last_changes(request, gone | touched), "stripped": old.stripped}
+
+
+def extend(job: Job, parent: Parent, wanted: Offering) -> Draft:
+    """Raises Rebase where the request cannot be sent as an extension of the parent's."""
+    request, state = job.request, parent.turn.state
+    insertions = surviving(request, parent)
+    wire = declare(request, state, insertions)
+    if wire.dangling:
+        insertions = ()
+        wire = declare(request, state, insertions)
+    if insertions is not state.insertions:
+        state = structs.replace(state, insertions=insertions)
+    draft = Draft(_declared(job, state, wire))
+    _check_inheritance(job, parent, draft.state)
+    tail = find_tail(request, parent)
+    in_force = text_in_force(state, insertions, request.compacted_at)
+    try:
+        draft.tools = carry_tools(job, state, wire, wanted, can_speak=tail.tools is not None)
+        text = carry_text(job, state, in_force)
+    except Rebase as rebase:
+        raise rebase if parent.trusted else Rebase(str(rebase)) from None  # the quote may be another's
+    if text and text.withdraws and not parent.trusted:
+        raise Rebase(_UNPROVEN)
+    if text and tail.text is None:
+        if not text.only_clock:
+            raise Rebase("the system prompt changed while a server tool call was open, where no text is legal")
+        text, draft.text_waits = None, True
+    effort, directive = carry_effort(job, state, insertions, can_speak=tail.effort is not None)
+    if effort != state.effort:
+        draft.state = structs.replace(draft.state, effort=effort)
+
+    checks_thinking = job.profile.model.prefix_check != "none" and not job.strip_thinking
+    bound = checks_thinking and request.replays_thinking(state.stripped)
+    if draft.tools.blocks and not (bound or state.armed or _armed_by_client(job, state)):
+        raise Rebase("the tools changed in a conversation that was not set up for tool changes; it is now")
+    _say(job, draft, tail, text, directive)
+    if draft.state.insertions:
+        draft.absent_servers = absent_servers(request, wire_definitions(draft.state))
+        draft.overhead = budget.overhead_tokens(job, draft.state)
+        budget.check_limits(job, parent, draft.state, draft.overhead)
+        draft.rent = budget.pay_rent(job, parent, draft.state.insertions, draft.overhead, bound=bound)
+    return draft
+
+
+def repeat(job: Job, parent: Parent) -> Draft:
+    """The API compares a resumption, or a retry with a fallback credit, with the request that it received before."""
+    state = structs.replace(parent.turn.state, insertions=surviving(job.request, parent))
+    absent = absent_servers(job.request, wire_definitions(state))
+    return Draft(state, absent_servers=absent, rent=parent.turn.trace.rent)
+
+
+def _armed_by_client(job: Job, state: State) -> bool:
+    beta = INLINE_TOOLS_BETA if job.profile.can.inline_tool_definitions else TOOL_CHANGES_BETA
+    return beta in job.request.betas and bool(state.deferred or any(tool.deferred for tool in state.tools))
+
+
+def _declared(job: Job, state: State, wire: Declaration) -> State:
+    """The state with this request's `tools`."""
+    request, tools = job.request, wire.fixed
+    had_deferred = state.deferred or not state.insertions or tools is not state.tools
+    if state.armed and had_deferred and tools and not (wire.passing or tools[-1].deferred):
+        tools += (PLACEHOLDER,) if PLACEHOLDER.name not in request.tools.by_name else ()
+    families = {beta_family(tool.kind) for tool in wanted_kinds(request)}
+    kept = tuple(dict.fromkeys([*state.tool_betas, *(b for b in request.betas if beta_family(b) in families)]))
+    touched = own_last_changes(request, state.touched)
+    if tools is state.tools and (wire.passing, kept, touched) == (state.deferred, state.tool_betas, state.touched):
+        return state
+    return structs.replace(state, tools=tools, deferred=wire.passing, tool_betas=kept, touched=touched)
+
+
+def wanted_kinds(request: Request) -> list[Tool]:
+    return [tool for tool in request.tools.entries if tool.kind != "custom"] if request.betas else []
+
+
+def _check_inheritance(job: Job, parent: Parent, state: State) -> None:
+    request, can = job.request, job.profile.can
+    if not parent.trusted:
+        declared = {tool.digest for tool in (*request.tools.entries, PLACEHOLDER)}
+        if any(t.digest not in declared for t in wire_definitions(state)) or any(i.withdraws for i in state.insertions):
+            raise Rebase(_UNPROVEN)
+    if job.withdrawn and (gone := [tool.name for tool in wire_definitions(state) if tool.digest in job.withdrawn]):
+        raise Rebase(f"an operator withdrew a definition of {gone[0]}, so its text must leave the request")
+    overrides = job.profile.model.later_system_overrides
+    if can.inline_tool_definitions and can.per_message_effort and overrides and can.system_messages:
+        return
+    for insertion in state.insertions:
+        events = insertion.message.events
+        if (
+            not can.system_messages
+            or (events and not can.tool_changes_by_reference)
+            or (not can.inline_tool_definitions and any(event.tool for event in events))
+            or (insertion.message.effort and not can.per_message_effort)
+            or (insertion.replaces and not overrides)
+        ):
+            raise Rebase("this model, or a fallback model, cannot take what was carried earlier")
+
+
+def _say(job: Job, draft: Draft, tail: Tail, text: TextChange | None, effort: str | None) -> None:
+    request, state, tools = job.request, draft.state, draft.tools
+    said: list[Insertion] = []
+    if effort and tail.effort is not None:
+        said.append(_insertion(request, tail.effort, {"content": [], "output_config": {"effort": effort}}))
+        state = structs.replace(state, betas=tuple(dict.fromkeys([*state.betas, EFFORT_BETA])))
+        draft.carried.add("effort")
+    if tools.blocks:
+        appended = {tool.name for tool in tools.appended}
+        state = structs.replace(
+            state,
+            tools=state.tools + tuple(tools.appended) if appended else state.tools,
+            deferred=tuple(tool for tool in state.deferred if tool.name not in appended),
+            armed=True,
+            touched=own_last_changes(request, dict.fromkeys(tools.names, "") | state.touched),
+        )
+        draft.carried.add("tools")
+    at = tail.text if text else tail.tools
+    if (tools.blocks or text) and at is not None:
+        blocks = [*tools.blocks, *([{"type": "text", "text": text.message}] if text else [])]
+        said.append(_insertion(request, at, {"content": blocks}))
+        if text:
+            said[-1] = structs.replace(said[-1], patch=text.patch, replaces=text.replaces, withdraws=text.withdraws)
+            draft.carried.add("text")
+    if said:
+        draft.state = structs.replace(state, insertions=state.insertions + tuple(said))
+
+
+def _insertion(request: Request, at: int, fields: dict[str, Any]) -> Insertion:
+    source = encode({"role": "system", **fields})
+    return Insertion(at, request.prefix(at), request.messages[at - 1].digest, source, read_message(source))

@@ -1,0 +1,61 @@
+"""Which tools the model is offered at the end of a request, found by replaying the request."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from keepwarm.core.request import Request
+from keepwarm.core.tools import Tool, ToolEvent
+
+
+@dataclass(slots=True)
+class Offering:
+    offered: dict[str, Tool]
+    known: dict[str, Tool]  # the last definition of each name, offered or not
+    unsure: set[str]  # a search result named it after a removal or redefinition; the effect is not documented
+
+
+def replay(declared: dict[str, Tool], events: Iterable[ToolEvent]) -> Offering:
+    def start() -> Offering:
+        return Offering({name: tool for name, tool in declared.items() if not tool.deferred}, dict(declared), set())
+
+    now, removed = start(), set[str]()
+    for event in events:
+        name = event.name
+        if event.kind == "reset":
+            now, removed = start(), set()
+        elif event.kind == "remove":
+            now.offered.pop(name, None)
+            now.unsure.discard(name)
+            removed.add(name)
+        elif event.kind == "add" and (tool := event.tool or now.known.get(name)):
+            now.known[name] = tool
+            if not (event.tool and tool.deferred):
+                now.offered[name] = tool
+                now.unsure.discard(name)
+                removed.discard(name)
+        elif event.kind == "load" and name in declared:
+            if name in removed or now.known[name].digest != declared[name].digest:
+                now.unsure.add(name)
+            else:
+                now.offered[name] = declared[name]
+    return now
+
+
+def wanted_by(request: Request, touched: dict[str, str]) -> Offering:
+    return replay(request.tools.by_name, _own_events(request, touched))
+
+
+def own_last_changes(request: Request, touched: dict[str, str]) -> dict[str, str]:
+    """`touched`, brought up to date with the client's own changes."""
+    own = {e.name: "define" if e.tool else e.kind for _, e in request.events if e.name in touched and not e.compacted}
+    return touched | own if own.items() - touched.items() else touched
+
+
+def _own_events(request: Request, touched: dict[str, str]) -> Iterator[ToolEvent]:
+    """A compaction block sums up keepwarm's changes with the client's, and only the client's say what it wants."""
+    for _, event in request.events:
+        own = touched.get(event.name) if event.compacted else None
+        if own in (None, "define"):
+            yield event
+        elif own in ("add", "remove"):
+            yield ToolEvent("add" if own == "add" else "remove", event.name)

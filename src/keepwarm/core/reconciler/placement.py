@@ -1,0 +1,75 @@
+"""Where inserted messages may sit, and which of the parent's still have their place."""
+
+from bisect import bisect_left
+from dataclasses import dataclass
+
+from msgspec import structs
+
+from keepwarm.core.request import Request
+from keepwarm.core.state import Insertion, Parent
+
+
+@dataclass(frozen=True, slots=True)
+class Tail:
+    """The index at which each kind of change can be said now; None where the API would refuse it."""
+
+    tools: int | None
+    text: int | None
+    effort: int | None
+
+
+def find_tail(request: Request, parent: Parent | None) -> Tail:
+    messages, end = request.messages, request.end
+    if end < len(messages) and (any(m.marks for m in messages[end:]) or (parent and parent.echo >= end)):
+        # The turn is paused, not prefilled: it was sampled without the change, so nothing may go before it.
+        last = messages[-1]
+        return Tail(None, len(messages) if last.ends_in_server_result and not last.open_server_call else None, None)
+    index = end - 1
+    while index >= 0 and messages[index].role == "system":
+        index -= 1
+    if index < 0 or messages[index].role != "user":
+        return Tail(None, None, None)
+    new_input = messages[index].new_input
+    while index >= 0 and messages[index].role != "assistant":
+        index -= 1
+    server_call_waits = index >= 0 and messages[index].open_server_call
+    return Tail(end, None if server_call_waits else end, end if new_input else None)
+
+
+def surviving(request: Request, parent: Parent) -> tuple[Insertion, ...]:
+    """The parent's insertions that lie before the first message that the client changed."""
+    insertions = parent.turn.state.insertions
+    if not insertions:
+        return insertions
+    count = len(insertions)
+    if request.prefix(insertions[-1].at) != insertions[-1].prefix:
+        count = bisect_left(insertions, True, key=lambda insertion: request.prefix(insertion.at) != insertion.prefix)
+    while count and not _precedes_a_reply(request, insertions[count - 1].at):
+        count -= 1
+    if count == 0 and request.compacted_at >= 0:
+        return _among_kept_turns(request, parent)
+    return insertions if count == len(insertions) else insertions[:count]
+
+
+def _precedes_a_reply(request: Request, at: int) -> bool:
+    return next((m.role for m in request.messages[at:] if m.role != "system"), "assistant") == "assistant"
+
+
+def _among_kept_turns(request: Request, parent: Parent) -> tuple[Insertion, ...]:
+    """Turns kept behind a compaction block moved up the list, and their thinking was signed over these."""
+    shift = parent.echo - parent.turn.trace.end
+    moved: list[Insertion] = []
+    for insertion in parent.turn.state.insertions:
+        at = insertion.at + shift
+        if (
+            request.compacted_at < at - 1 < len(request.messages)
+            and request.messages[at - 1].digest == insertion.anchor
+        ):
+            moved.append(structs.replace(insertion, at=at, prefix=request.prefix(at)))
+        elif moved:
+            return ()
+    # A patch only applies after all earlier ones.
+    lost_text = any(insertion.patch for insertion in parent.turn.state.insertions[: -len(moved) or None])
+    if (lost_text and any(i.patch for i in moved)) or not all(_precedes_a_reply(request, i.at) for i in moved):
+        return ()
+    return tuple(moved)

@@ -1,0 +1,163 @@
+"""A Messages request, split once. Parts that were seen before are looked up by hash instead of decoded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw
+from xxhash import xxh3_128_digest
+
+from keepwarm.core.codec import canonical, decode, encode, fingerprint, hide_surrogates
+from keepwarm.core.memo import Memo
+from keepwarm.core.messages import Message, read_message
+from keepwarm.core.system import System, is_billing_block, read_system
+from keepwarm.core.tools import ToolEvent, ToolList, read_marked_tool
+
+_T = TypeVar("_T")
+_DIGEST_BYTES = 8
+_MESSAGE_BYTES = 900  # what a Message and its memo entry take, measured on agent traffic
+_split = msgspec.json.Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None]).decode
+
+
+class Unreadable(Exception):
+    """The body is not a Messages request. The message names the fault and quotes nothing."""
+
+
+class TooDeep(Unreadable):
+    pass
+
+
+@dataclass(slots=True)
+class Request:
+    body: bytes
+    fields: dict[str, Any]  # in the client's order; the items of lists and objects are Raw
+    model: str
+    betas: tuple[str, ...]
+    tools: ToolList
+    system: System
+    system_markers: tuple[tuple[int, bytes], ...]
+    billing: Raw | None
+    messages: list[Message]
+    digests: memoryview
+    notable: list[int]  # the indexes of the notable messages
+    events: list[tuple[int, ToolEvent]]
+    end: int  # the number of messages, less a trailing assistant turn
+
+    def option(self, name: str, key: str) -> Any:
+        """One key of a top-level object, or None."""
+        section = self.fields.get(name)
+        return decode(section[key]) if isinstance(section, dict) and key in section else None
+
+    def parameter(self, name: str) -> str:
+        """A top-level field in a form to compare."""
+        value = self.fields.get(name)
+        return "" if value is None else canonical(decode(encode(value))).decode()
+
+    def prefix(self, count: int) -> int:
+        """Identifies the first `count` messages."""
+        return fingerprint(self.digests[: count * _DIGEST_BYTES]) if count <= len(self.messages) else -1
+
+    def prefix_through(self, index: int, block: int) -> int:
+        """What `prefix` would be if the messages ended with this block."""
+        if index >= len(self.messages) or block >= len(self.messages[index].blocks):
+            return -1
+        return fingerprint(bytes(self.digests[: index * _DIGEST_BYTES]) + self.messages[index].blocks[block].digest)
+
+    @property
+    def fallbacks(self) -> tuple[str, ...]:
+        """The string "default" names models that only the server knows, so it stands as an unknown model."""
+        chain = self.fields.get("fallbacks") or ()
+        return (chain,) if isinstance(chain, str) else tuple(str(decode(entry).get("model")) for entry in chain)
+
+    @property
+    def repeat_token(self) -> str | None:
+        """Present when the API requires this request to repeat an earlier one."""
+        credit = self.fields.get("fallback_credit_token")
+        token = credit if isinstance(credit, str) else self.option("fallback_credit_token", "token")
+        return token or self.option("resumption", "token") or None
+
+    @property
+    def compacted_at(self) -> int:
+        """The index of the last compaction block's message, or -1."""
+        return next((index for index, event in reversed(self.events) if event.kind == "reset"), -1)
+
+    def replays_thinking(self, stripped: frozenset[int] = frozenset(), start: int = 0) -> bool:
+        return any(m.thinking and m.thinking[-1] not in stripped for m in reversed(self.messages[start:]))
+
+
+class Reader:
+    """Remembers the parts that it has read. Callers give each credential its own secret `seed`."""
+
+    def __init__(self, max_bytes: int = 96 * 2**20) -> None:
+        self._messages: Memo[Message] = Memo(max_bytes * 2 // 3)
+        self._heads: Memo[Any] = Memo(max_bytes // 3)
+
+    def read(self, body: bytes, betas: tuple[str, ...] = (), *, seed: int = 0, model: str | None = None) -> Request:
+        try:
+            try:
+                fields = _split(body)
+            except msgspec.DecodeError:
+                fields = _split(hide_surrogates(body))
+            return self._read(body, fields, betas, seed, model)
+        except RecursionError as error:
+            raise TooDeep("the JSON is nested too deeply") from error
+        except KeyError as error:
+            raise Unreadable(f"a field is missing: {error}") from error
+        except ValueError as error:
+            raise Unreadable(str(error)) from error
+        except (TypeError, AttributeError) as error:
+            raise Unreadable("a field has the wrong type") from error
+
+    def _read(self, body: bytes, fields: dict[str, Any], betas: tuple[str, ...], seed: int, model: Any) -> Request:
+        model = model or fields["model"]
+        raws, system = fields["messages"], fields.get("system") or []
+        if not (isinstance(model, str) and isinstance(raws, list) and raws and isinstance(system, str | list)):
+            raise TypeError
+        known = self._messages.young.get
+        messages = [known(xxh3_128_digest(raw, seed)) or self._message(raw, seed) for raw in raws]
+        billing = system[0] if system and isinstance(system, list) and is_billing_block(system[0]) else None
+        system = system[1:] if billing else system
+        source = system.encode() if isinstance(system, str) else b"".join(system)
+        prompt, system_markers = self._head(type(system), source, seed, lambda: read_system(system))
+        notable = [index for index, message in enumerate(messages) if message.notable]
+        end = len(messages)
+        while end and messages[end - 1].role == "assistant":
+            end -= 1
+        return Request(
+            body,
+            fields,
+            model,
+            betas,
+            self._tools(fields.get("tools") or [], seed),
+            prompt,
+            system_markers,
+            billing,
+            messages,
+            memoryview(b"".join([message.digest for message in messages])),
+            notable,
+            [(index, event) for index in notable for event in messages[index].events],
+            end,
+        )
+
+    def _message(self, raw: Raw, seed: int) -> Message:
+        key = xxh3_128_digest(memoryview(raw), seed)
+        if (message := self._messages.get(key)) is None:
+            message = read_message(raw)
+            size = _MESSAGE_BYTES + 150 * len(message.blocks) + (len(raw) if message.events else 0)
+            self._messages.put(key, message, size)
+        return message
+
+    def _tools(self, raws: list[Raw], seed: int) -> ToolList:
+        def read_one(raw: Raw) -> Any:
+            return self._head("tool", memoryview(raw), seed, lambda: read_marked_tool(raw))
+
+        return self._head("tools", b"".join(raws), seed, lambda: ToolList.of([*map(read_one, raws)]))  # type: ignore[arg-type]
+
+    def _head(self, part: object, source: bytes | memoryview, seed: int, read: Callable[[], _T]) -> _T:
+        key = (part, xxh3_128_digest(source, seed))
+        known: _T | None = self._heads.get(key)
+        if known is None:
+            known = read()
+            self._heads.put(key, known, 2 * len(source) + 500)
+        return known
