@@ -11,3 +11,7 @@ class SettingsError(KeepwarmError):
 
 class StoreError(KeepwarmError):
     """The store cannot be opened, read or written."""
+
+
+class StoreBusy(StoreError):
+    """Another writer holds the store, and this thread has asked never to wait. Nothing was written."""

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from keepwarm.errors import StoreError
 
@@ -28,7 +28,7 @@ class Database(ABC):
     """Safe to share between threads. Every failure is a StoreError."""
 
     name: str  # for messages; holds no password
-    integer_key: str  # what `{integer_key}` in a migration stands for
+    dialect: ClassVar[dict[str, str]]  # what `{integer_key}` and `{clustered}` in a migration stand for
 
     @abstractmethod
     def reading(self) -> AbstractContextManager[Connection]: ...
@@ -42,6 +42,13 @@ class Database(ABC):
 
     @abstractmethod
     def close(self) -> None: ...
+
+    def never_wait(self) -> bool:
+        """Make this thread's calls raise StoreBusy instead of blocking. False if the backend cannot."""
+        return False
+
+    def maintain(self) -> None:  # noqa: B027
+        """Housekeeping to run in the background every second or so."""
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         with self.reading() as connection:
@@ -66,7 +73,7 @@ class Database(ABC):
             done = self.version(connection)
             connection.execute("CREATE TABLE IF NOT EXISTS keepwarm_schema (version INTEGER PRIMARY KEY)")
             for version, path in enumerate(MIGRATIONS[done:], start=done + 1):
-                script = path.read_text(encoding="utf-8").replace("{integer_key}", self.integer_key)
+                script = path.read_text(encoding="utf-8").format_map(self.dialect)
                 for statement in filter(str.strip, script.split(";\n")):
                     connection.execute(statement)
                 connection.execute("INSERT INTO keepwarm_schema VALUES (?)", (version,))

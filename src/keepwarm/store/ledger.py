@@ -1,0 +1,208 @@
+"""The ledger: one row per request, which is also how the next request finds its state."""
+
+import secrets
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Struct, msgpack
+
+from keepwarm.core.lineage import MAX_CANDIDATES, Candidate, Mark
+from keepwarm.core.state import Change, Trace, Turn
+from keepwarm.core.tools import Tool
+from keepwarm.core.usage import Usage
+from keepwarm.errors import StoreError
+from keepwarm.store import blobs
+from keepwarm.store.blobs import Node
+from keepwarm.store.database import Connection, Database
+from keepwarm.store.turns import Turns
+
+Arm = Literal["keepwarm", "holdout", "observe"]
+CLIENT_HUNG_UP = 499
+
+
+class Row(Struct, kw_only=True, gc=False):
+    id: int = 0
+    conversation: str
+    parent: int | None = None
+    started: float  # Unix time
+    kind: Literal["message", "thread", "refresh"] = "message"
+    arm: Arm = "keepwarm"  # outside "keepwarm" the request went as sent, and the rest says what would have been done
+    model: str = ""
+    action: str = "passed"
+    reason: str = ""
+    changes: str = "[]"  # see `change_list`
+    new_input: int = 0  # 1 if it ends in a user turn that is more than tool results
+    results: str = "[]"  # JSON: [tool name, is_error] for each result in that turn
+    lifetime: int = 0  # of its last marker, in seconds; 0 without markers
+    overhead_tokens: int = 0  # estimated
+    tools: bytes | None = None  # see `Ledger.tools_in_force`
+
+    status: int | None = None  # None while it runs, or if the process died
+    error: str | None = None  # the API's error type, also when it came after a 200
+    stop_reason: str | None = None
+    input_tokens: int | None = None
+    read_tokens: int | None = None
+    write_5m_tokens: int | None = None
+    write_1h_tokens: int | None = None
+    output_tokens: int | None = None
+    passes: str | None = None  # JSON: [model, Usage] for each billed pass, if the API listed `iterations`
+    cost_usd: float | None = None  # from `usage`; None if unpriced
+    saved_usd: float | None = None  # an estimate, net of what carrying cost
+    verified: Literal["hit", "miss"] | None = None  # whether `usage` bore out a carried change
+    miss_reason: str | None = None  # the API's own
+    first_token_ms: float | None = None
+    first_output_ms: float | None = None  # the first text or tool call
+    total_ms: float | None = None
+    recording: bytes | None = None  # see `Ledger.recording`
+
+    credential: int = 0
+    user_id: int = 0
+    warm_at: float = 0  # when it, or its last refresh, began
+    state: bytes | None = None
+    trace: bytes | None = None
+    reply: int | None = None
+
+    @property
+    def usage(self) -> Usage | None:
+        return _usage(
+            self.input_tokens, self.read_tokens, self.write_5m_tokens, self.write_1h_tokens, self.output_tokens
+        )
+
+    @property
+    def change_list(self) -> list[Change]:
+        return msgspec.json.decode(self.changes, type=list[Change])
+
+
+class Recording(NamedTuple):
+    """What `--record` keeps of one request."""
+
+    headers: bytes  # JSON: the path, the platform, anthropic-version, and the betas as received and as sent
+    request: bytes
+    wire: bytes
+    reply: bytes  # JSON or server-sent events
+
+
+def _usage(*counts: Any) -> Usage | None:
+    return None if counts[0] is None else Usage(*counts)
+
+
+COLUMNS = Row.__struct_fields__
+_OUTCOME = (*COLUMNS[COLUMNS.index("status") : COLUMNS.index("credential")], "reply")
+_PLAN = tuple(column for column in COLUMNS[1:] if column not in _OUTCOME)
+_INSERT = f"INSERT INTO requests ({', '.join(_PLAN)}) VALUES ({', '.join('?' * len(_PLAN))}) RETURNING id"
+_REPLAN = f"UPDATE requests SET {', '.join(f'{column} = ?' for column in _PLAN)} WHERE id = ?"
+_FINISH = f"UPDATE requests SET {', '.join(f'{column} = ?' for column in _OUTCOME)} WHERE id = ?"
+_MARKED = """
+    SELECT r.id, conversation, credential, user_id, arm, warm_at, trace, state, tools, reply, status,
+        NOT EXISTS (SELECT 1 FROM requests later WHERE later.conversation = r.conversation AND later.id > r.id),
+        input_tokens, read_tokens, write_5m_tokens, write_1h_tokens, output_tokens
+    FROM marks JOIN requests r ON r.id = request WHERE mark = ? {} LIMIT {}"""
+_ANY_VARIANT = _MARKED.format("", MAX_CANDIDATES)
+_ONE_VARIANT = _MARKED.format("AND variant = ? ORDER BY request DESC", MAX_CANDIDATES)
+_plan_of, _outcome_of = attrgetter(*_PLAN), attrgetter(*_OUTCOME, "id")
+_read_trace = msgpack.Decoder(Trace).decode
+
+
+class Ledger:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._turns = Turns(database)
+
+    def secret(self) -> bytes:
+        query = "SELECT secret FROM secrets WHERE name = 'hash'"
+        if not self.database.rows(query):
+            with self.database.transaction() as connection:
+                connection.execute(
+                    "INSERT INTO secrets VALUES ('hash', ?) ON CONFLICT DO NOTHING", (secrets.token_bytes(32),)
+                )
+        return bytes(self.database.rows(query)[0][0])
+
+    def probe(self) -> None:
+        """A write, since a full disk or a held lock still lets reads through."""
+        with self.database.transaction() as connection:
+            query = "INSERT INTO secrets VALUES ('probe', ?) ON CONFLICT (name) DO UPDATE SET secret = excluded.secret"
+            connection.execute(query, (secrets.token_bytes(8),))
+
+    def marked(self, key: int, variant: int | None = None) -> list[Candidate]:
+        query, parameters = (_ANY_VARIANT, [key]) if variant is None else (_ONE_VARIANT, [key, variant])
+        try:
+            return [
+                Candidate(*row[:6], _read_trace(row[6]), *row[7:10], _usage(*row[12:]), row[10] is not None, row[11])  # type: ignore[call-arg]
+                for row in self.database.rows(query, parameters)
+            ]
+        except msgspec.DecodeError as error:
+            raise StoreError(f"The store is damaged: {error}. Restore a backup.") from error
+
+    def turn(self, candidate: Candidate) -> Turn:
+        return Turn(self._turns.state(candidate.state), *self._turns.tools(candidate.offered), candidate.trace)
+
+    def begin(self, row: Row, turn: Turn | None, marks: Sequence[Mark], parent: Candidate | None = None) -> None:
+        """Store a request before it is forwarded, or again when its plan has changed. Sets `row.id`."""
+        roots: list[Node] = []
+        if turn:
+            before = self.turn(parent) if parent and parent.conversation == row.conversation else None
+            if parent and before:
+                row.state, row.tools = parent.state, parent.offered
+            if before is None or before.state is not turn.state:
+                roots.append(self._turns.write_state(turn.state, row.state if before else None))
+                row.state = roots[-1].digest
+            if before is None or before.offered is not turn.offered:
+                roots.append(self._turns.write_tools(turn.offered, turn.declared))
+                row.tools = roots[-1].digest
+            row.trace = msgpack.encode(turn.trace)
+        with self.database.transaction() as connection:
+            if parent and not connection.execute("SELECT 1 FROM requests WHERE id = ?", (parent.id,)).fetchone():
+                raise StoreError("The conversation was forgotten while its request was under way. Send it again.")
+            if roots:
+                blobs.put(connection, row.conversation.encode(), roots)
+            request = row.id or connection.execute(_INSERT, _plan_of(row)).fetchall()[0][0]
+            if row.id:
+                connection.execute(_REPLAN, (*_plan_of(row), row.id))
+            _add_marks(connection, request, marks)
+        row.id = request
+
+    def add_marks(self, row: Row, marks: Sequence[Mark]) -> None:
+        with self.database.transaction() as connection:
+            _add_marks(connection, row.id, marks)
+
+    def finish(self, row: Row, marks: Sequence[Mark] = (), recording: Recording | None = None) -> None:
+        tree = recording and blobs.branch([blobs.text(part, b'"role"') for part in recording])
+        row.recording = tree.digest if tree else None
+        with self.database.transaction() as connection:
+            if not connection.execute(_FINISH, _outcome_of(row)).rowcount:
+                return  # forgotten meanwhile
+            _add_marks(connection, row.id, marks)
+            if tree:
+                blobs.put(connection, row.conversation.encode(), [tree])
+            if row.kind == "refresh" and row.read_tokens:
+                connection.execute("UPDATE requests SET warm_at = ? WHERE id = ?", (row.started, row.parent))
+
+    def rows(self, where: str = "1 = 1", parameters: Sequence[Any] = (), batch: int = 5000) -> Iterator[Row]:
+        """Oldest first, in bounded memory. `where` is SQL of the caller's own; values go in `parameters`."""
+        query = f"SELECT {', '.join(COLUMNS)} FROM requests WHERE ({where}) AND id > ? ORDER BY id LIMIT {batch}"
+        last = 0
+        while found := self.database.rows(query, (*parameters, last)):
+            yield from (Row(**dict(zip(COLUMNS, values, strict=True))) for values in found)
+            last = found[-1][0]
+
+    def conversation(self, conversation: str) -> list[Row]:
+        """Its requests; a request's index is its place in this list. Keep-alive refreshes do not count."""
+        return [*self.rows("conversation = ? AND kind <> 'refresh'", (conversation,))]
+
+    def tools_in_force(self, row: Row) -> tuple[Tool, ...]:
+        """What the model was offered at the end of that request."""
+        return self._turns.tools(row.tools)[0] if row.tools else ()
+
+    def recording(self, row: Row) -> Recording | None:
+        if row.recording is None:
+            return None
+        with self.database.reading() as connection:
+            return Recording(*(part.content() for part in blobs.get(connection, row.recording).children or ()))
+
+
+def _add_marks(connection: Connection, request: int, marks: Sequence[Mark]) -> None:
+    if marks:
+        rows = [(key, variant, request) for key, variant in marks]
+        connection.executemany("INSERT INTO marks VALUES (?, ?, ?) ON CONFLICT DO NOTHING", rows)
