@@ -64,7 +64,7 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
         return self.platform or self.profiles.platform_of(urlsplit(self.upstream).hostname or "")
 
 
-def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
+def load_settings(config: str | Path | None = None, defaults: dict[str, Any] | None = None, **flags: Any) -> Settings:
     """Flags that are None count as not given."""
     variables = {k.removeprefix(_PREFIX).lower(): v for k, v in os.environ.items() if k.startswith(_PREFIX) and v}
     config = config or variables.get("config")
@@ -75,7 +75,7 @@ def load_settings(config: str | Path | None = None, **flags: Any) -> Settings:
         f"the {_PREFIX}* variables": {key: _from_variable(key, value) for key, value in variables.items()},
         "the options": {k: os.fspath(v) if isinstance(v, Path) else v for k, v in flags.items() if v is not None},
     }
-    merged: dict[str, Any] = {}
+    merged = dict(defaults or {})
     for source, layer in layers.items():
         convert(layer, Settings, source)
         merged |= layer

@@ -1,6 +1,11 @@
 """Options that several commands share. None means "not given", so that variables and the file can apply."""
 
+from collections.abc import Callable
+from typing import Any, TypeVar
+
 import click
+
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 state = click.option("--state", metavar="PATH_OR_URL", help="SQLite file or postgresql:// URL. [default: user data]")
 config = click.option("--config", metavar="FILE", help="Settings file. [default: ./keepwarm.toml]")
@@ -14,3 +19,31 @@ instructions = click.option(
     help="Which system prompt changes are carried. [default: safe]",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def flag(name: str, help: str) -> Callable[[_F], _F]:
+    return click.option(name, is_flag=True, default=None, help=help)
+
+
+def gateway(command: _F) -> _F:
+    """What `serve` and `run` share."""
+    options = [
+        upstream,
+        platform,
+        click.option("--host", help="The address to listen on. [default: 127.0.0.1]"),
+        click.option("--port", type=int, help="0 takes any free port. [default: 8787; for run, any free port]"),
+        state,
+        config,
+        instructions,
+        click.option("--ttl", type=click.Choice(["5m", "1h"]), help="For keepwarm's own markers. [default: 5m]"),
+        flag("--observe", "Change nothing; record what would have been carried and saved."),
+        click.option("--holdout", type=float, metavar="PERCENT", help="Leave this share of conversations untouched."),
+        flag("--record", "Also store message bodies and replies, for `keepwarm replay`."),
+        flag("--keep-alive", "Refresh idle conversations before their cache expires. This spends money."),
+        click.option("--workers", type=int, help="Processes that share the port and the store. [default: 1]"),
+        click.option("--log-format", type=click.Choice(["text", "json"]), help="[default: text]"),
+        flag("--allow-unauthenticated", "Listen beyond loopback without KEEPWARM_TOKEN."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command

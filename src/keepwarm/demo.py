@@ -1,0 +1,137 @@
+"""One agent task, run twice against the emulator by the real SDK: directly, and through the gateway."""
+
+import itertools
+import random
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import anthropic
+import httpx2
+from rich.console import Console
+from rich.table import Table
+
+from keepwarm.core.usage import Usage, cost_usd, read_usage
+from keepwarm.emulator import Emulator, Reply
+from keepwarm.gateway.server import in_thread
+from keepwarm.pipeline import Pipeline
+from keepwarm.settings import Settings
+from keepwarm.store.database import open_database
+
+MODEL = "claude-opus-5-6"
+REQUESTS = 24
+_WORDS = "order invoice customer refund ledger parcel carrier status amount region account policy record total".split()  # noqa: SIM905
+
+
+class Step(NamedTuple):
+    event: str
+    usage: Usage
+    refused: bool
+
+
+def _prose(seed: object, words: int) -> str:
+    return " ".join(random.Random(str(seed)).choices(_WORDS, k=words))
+
+
+def _tool(name: str, version: int = 1) -> dict[str, Any]:
+    query = {"type": "string", "description": _prose(name, 30)}
+    schema = {"type": "object", "properties": {"query": query}}
+    return {"name": name, "description": _prose((name, version), 120), "input_schema": schema}
+
+
+def _task() -> Iterator[tuple[str, list[dict[str, Any]], str]]:
+    """What the application wants on each request: its tools and its system prompt."""
+    tools = {f"lookup_{word}": _tool(f"lookup_{word}") for word in _WORDS}
+    server = {f"billing_{n}": _tool(f"billing_{n}") for n in range(25)}
+    date, memory = "2026-12-30", ["- The customer writes in English."]
+    for number in range(REQUESTS):
+        event = ""
+        if number == 3:
+            event, tools["issue_refund"] = "tool added", _tool("issue_refund")
+        elif number == 6:
+            event, tools = "MCP server joins", tools | server
+        elif number == 9:
+            event, tools["issue_refund"] = "tool redefined", _tool("issue_refund", 2)
+        elif number == 12:
+            event, date = "midnight", "2026-12-31"
+        elif number == 15:
+            event, tools = "MCP server leaves", {name: tool for name, tool in tools.items() if name not in server}
+        elif number == 18:
+            event, memory = "memory edited", [*memory, "- Refunds go to the original card."]
+        elif number == 21:
+            event, tools = "tools reordered", dict(reversed(tools.items()))
+        rules = "\n".join(f"Rule {n}: {_prose(n, 60)}." for n in range(60))
+        yield event, [*tools.values()], f"{rules}\n\nToday is {date}.\n\n# Memory\n" + "\n".join(memory)
+
+
+def _run_agent(url: str) -> list[Step]:
+    http = httpx2.Client(trust_env=False)
+    client = anthropic.Anthropic(base_url=url, api_key="demo", max_retries=0, http_client=http)
+    messages: list[Any] = [{"role": "user", "content": "Work through this month's disputed orders."}]
+    steps = []
+    for number, (event, tools, system) in enumerate(_task()):
+        request: Any = {"model": MODEL, "max_tokens": 1000, "tools": tools, "system": system, "messages": messages}
+        request |= {"thinking": {"type": "adaptive"}, "cache_control": {"type": "ephemeral"}}
+        refused = False
+        try:
+            reply = client.messages.create(**request)
+        except anthropic.BadRequestError as error:
+            if "bound to a different conversation" not in error.message:
+                raise
+            # All that an agent can do about it is to give up its reasoning so far.
+            refused = True
+            for message in messages[1::2]:
+                message["content"] = [block for block in message["content"] if block.type != "thinking"]
+            reply = client.messages.create(**request)
+        result = {"type": "tool_result", "tool_use_id": reply.content[-1].id, "content": _prose(number, 2000)}
+        messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": [result]}]
+        steps.append(Step(event, read_usage(reply.usage.model_dump()), refused))
+    http.close()
+    return steps
+
+
+def _emulator() -> Emulator:
+    emulator, calls = Emulator(log_limit=0), itertools.count()
+    emulator.responder = lambda _: Reply.tool_use("lookup_order", {"query": str(next(calls))}, thinking=_prose(0, 40))
+    return emulator
+
+
+def run_both() -> tuple[list[Step], list[Step]]:
+    with _emulator().serve() as upstream:
+        direct = _run_agent(upstream)
+    with _emulator().serve() as upstream, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        settings = Settings(upstream=upstream, platform="anthropic", port=0, state=str(Path(folder) / "state.db"))
+        with in_thread(Pipeline(settings, open_database(settings.state))) as gateway:
+            return direct, _run_agent(gateway)
+
+
+def show(direct: list[Step], kept: list[Step], console: Console) -> None:
+    model = Settings().profiles.get(MODEL).model
+
+    def dollars(steps: list[Step]) -> float:
+        return sum(cost_usd(step.usage, model) or 0 for step in steps)
+
+    def cells(steps: list[Step]) -> list[str]:
+        usage = sum((step.usage for step in steps), Usage())
+        note = "[red]*[/]" if len(steps) == 1 and steps[0].refused else " "
+        return [f"{usage.read:,}", f"{usage.written:,}", f"{dollars(steps):.3f}{note}"]
+
+    table = Table(title=f"One agent task on {MODEL} (emulated)", box=None, pad_edge=False, padding=(0, 1, 0, 0))
+    table.add_column("\n#", justify="right")
+    table.add_column("\nchange", no_wrap=True)
+    for side, style in (("direct", "yellow"), ("keepwarm", "green")):
+        for heading in (f"{side}\nread", "\nwritten", "\n$ "):
+            table.add_column(heading, justify="right", style=style, no_wrap=True, min_width=7)
+    for number, (one, other) in enumerate(zip(direct, kept, strict=True), start=1):
+        table.add_row(str(number), one.event, *cells([one]), *cells([other]))
+    table.add_row("", "total", *cells(direct), *cells(kept), style="bold")
+    console.print(table)
+    refusals = [sum(step.refused for step in steps) for steps in (direct, kept)]
+    console.print(
+        f"\nEmulated totals: direct ${dollars(direct):.2f}, with keepwarm ${dollars(kept):.2f} "
+        f"({1 - dollars(kept) / dollars(direct):.0%} less).\n"
+        f"[red]*[/] A 400 for replayed thinking, which the agent then had to drop: "
+        f"{refusals[0]} direct, {refusals[1]} with keepwarm.",
+        highlight=False,
+    )

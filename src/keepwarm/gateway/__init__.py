@@ -1,0 +1,1 @@
+"""The gateway: the pipeline behind HTTP, for any client."""

@@ -1,0 +1,64 @@
+"""Who may use the gateway."""
+
+import hmac
+import ipaddress
+from functools import lru_cache
+
+from aiohttp import web
+
+from keepwarm.errors import SettingsError
+from keepwarm.pipeline import Refusal
+from keepwarm.settings import Settings
+
+TOKEN_HEADER = "keepwarm-token"
+
+
+def is_loopback(host: str) -> bool:
+    address = _address(host)
+    return address.is_loopback if address else host == "localhost"
+
+
+@lru_cache(256)
+def _address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(host)
+    except ValueError:
+        return None
+
+
+def _host_of(authority: str) -> str:
+    return (authority[1:].partition("]")[0] if authority.startswith("[") else authority.partition(":")[0]).lower()
+
+
+def check_exposure(settings: Settings) -> None:
+    if not (is_loopback(settings.host) or settings.token or settings.allow_unauthenticated):
+        raise SettingsError(
+            f"Listening on {settings.host} would let other machines use this gateway. Set KEEPWARM_TOKEN, which "
+            f"clients then send in the {TOKEN_HEADER} header, or pass --allow-unauthenticated."
+        )
+
+
+def check_origin(request: web.BaseRequest, settings: Settings) -> None:
+    """A web page can reach a local port directly, or by pointing its own domain at it."""
+    headers, allowed = request.headers, settings.allowed_hosts
+    origin = headers.get("origin")
+    from_page = origin is not None or headers.get("sec-fetch-site", "none") != "none"
+    if from_page and _host_of((origin or "").partition("://")[2]) not in allowed:
+        raise Refusal(403, "requests from web pages are refused. To allow one, add its host to allowed_hosts.")
+    host = _host_of(headers.get("host", "localhost"))
+    if is_loopback(host) or host in allowed:
+        return
+    # No page can own an address or a name without a dot, and none knows the token.
+    if is_loopback(settings.host) or not (settings.token or _address(host) or "." not in host):
+        raise Refusal(403, "the Host header is not this gateway's. If it should be, add it to allowed_hosts.")
+
+
+def check_token(request: web.BaseRequest, settings: Settings, *, bearer: bool = False) -> None:
+    """`bearer` is for /metrics, since Prometheus sends its token that way."""
+    if settings.token is None:
+        return
+    given = request.headers.get(TOKEN_HEADER, "")
+    if bearer and not given:
+        given = request.headers.get("authorization", "").removeprefix("Bearer ")
+    if not hmac.compare_digest(given.encode(errors="surrogateescape"), settings.token.encode()):
+        raise Refusal(401, f"this gateway needs its token in the {TOKEN_HEADER} header.")

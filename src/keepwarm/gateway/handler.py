@@ -1,0 +1,209 @@
+"""Answering one HTTP request: guard, read, rewrite, forward, record."""
+
+import asyncio
+import logging
+import posixpath
+import re
+from collections.abc import Callable
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, TypeVar
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict
+
+from keepwarm.core.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
+from keepwarm.core.text import printable
+from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.gateway import guard
+from keepwarm.gateway.intake import InFlight, Intake, invite_body
+from keepwarm.gateway.relay import relay
+from keepwarm.gateway.upstream import NETWORK_ERRORS, Upstream, end_to_end, unreachable
+from keepwarm.pipeline import Call, Exchange, Pipeline, Refusal, endpoint_of
+from keepwarm.pipeline.call import Endpoint
+from keepwarm.store.ledger import CLIENT_HUNG_UP
+
+if TYPE_CHECKING:
+    from keepwarm.reports.metrics import Metrics
+
+log = logging.getLogger("keepwarm.requests")
+_T = TypeVar("_T")
+_INLINE_BYTES = 2 * 2**20  # a larger body is read in a thread, so that it does not stall the others
+_OTHER_MODEL_PATHS = re.compile(r"/(invoke|converse)[\w-]*$|/chat/completions$|/v1/responses$")
+
+
+class Gateway:
+    """Create it on the event loop that will run it."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._settings = pipeline, pipeline.settings
+        self._platform = self._settings.platform_name
+        self._upstream = Upstream(self._settings)
+        self._in_flight = InFlight(self._settings)
+        self._store_is_local = pipeline.ledger.database.never_wait()
+        self._loop = asyncio.get_running_loop()
+
+    async def close(self) -> None:
+        await self._upstream.close()
+
+    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+        path = posixpath.normpath(request.path)
+        try:
+            if path == "/healthz" and request.method in ("GET", "HEAD"):
+                return await asyncio.to_thread(self._health, request)
+            guard.check_origin(request, self._settings)
+            guard.check_token(request, self._settings, bearer=path == "/metrics")
+            if not request.raw_path.startswith("/"):
+                raise Refusal(400, "this is not a forward proxy. Use its address as the API's base URL.")
+            if path == "/metrics" and request.method == "GET":
+                return await asyncio.to_thread(self._metrics_page)
+            if endpoint := endpoint_of(request.method, path):
+                return await self._reconcile(request, *endpoint)
+            if self._pipeline.enforcing and request.method == "POST" and _OTHER_MODEL_PATHS.search(path):
+                raise Refusal(400, "the tool policy cannot check this endpoint. Use /v1/messages.")
+            return await self._pass(request)
+        except Refusal as refusal:
+            log.warning("%s %s %s refused: %s", refusal.status, request.method, printable(path), refusal)
+            headers = refusal.headers | {"keepwarm-action": "passed", "keepwarm-reason": "refused by keepwarm"}
+            response = web.Response(status=refusal.status, body=refusal.body, headers=headers)
+            if not request.content.at_eof():
+                response.force_close()
+            return response
+
+    def _health(self, request: web.BaseRequest) -> web.Response:
+        if "origin" in request.headers:
+            guard.check_origin(request, self._settings)
+        problem = self._pipeline.store_problem()
+        return web.json_response({"status": problem or "ok"}, status=503 if problem else 200)
+
+    @cached_property
+    def _metrics(self) -> "Metrics":
+        from keepwarm.reports.metrics import Metrics
+
+        return Metrics(self._pipeline.ledger, self._settings.profiles)
+
+    def _metrics_page(self) -> web.Response:
+        try:
+            return web.Response(body=self._metrics.render(), headers={"content-type": "text/plain; version=0.0.4"})
+        except StoreError as error:
+            raise Refusal(503, "the store is unavailable. See the gateway's log.") from error
+
+    async def _pass(self, request: web.BaseRequest) -> web.StreamResponse:
+        invite_body(request)
+        body = request.content if request.body_exists else None
+        headers = end_to_end(request.headers)
+        async with await self._upstream.send(
+            request.method, request.raw_path, headers, body, decompress=False
+        ) as reply:
+            headers = end_to_end(reply.headers)
+            headers.update({"keepwarm-action": "passed", "keepwarm-reason": "not a Messages request"})
+            response, status = await relay(request, reply, headers, self._settings.client_timeout_seconds)
+        log.info("%s %s %s passed", status, request.method, printable(request.path))
+        return response
+
+    async def _reconcile(self, request: web.BaseRequest, endpoint: Endpoint, model: str | None) -> web.StreamResponse:
+        intake = Intake(self._in_flight, self._settings, MAX_BATCH_BYTES if endpoint == "batch" else MAX_BODY_BYTES)
+        exchange, status, headers = None, CLIENT_HUNG_UP, end_to_end(request.headers)
+        try:
+            call, compressed = await self._read(request, intake, headers, endpoint, model)
+            exchange = await self._run(partial(self._pipeline.open, call), heavy=len(call.body) > _INLINE_BYTES)
+            reply, error = await self._send(request, exchange, headers, compressed)
+            exchange.status, compressed = reply.status, None
+            exchange.release()
+            intake.release()
+            async with reply:
+                response, status = await self._answer(request, exchange, reply, error)
+            return response
+        except Refusal as refusal:
+            status = refusal.status
+            raise
+        finally:
+            intake.release()
+            if exchange and not exchange.finished:
+                await asyncio.shield(self._run(partial(exchange.finish, status)))
+            if exchange and self._pipeline.keep_alive:
+                self._pipeline.keep_alive.hold(exchange, partial(self._refresh, request.raw_path, headers))
+
+    async def _read(
+        self, request: web.BaseRequest, intake: Intake, headers: CIMultiDict[str], endpoint: Endpoint, model: str | None
+    ) -> tuple[Call, bytes | None]:
+        """The call, and the body as it came if that was compressed."""
+        body, compressed, untouchable = await intake.read(request), None, None
+        seen = request.headers.copy()
+        if len(betas := seen.getall("anthropic-beta", ())) > 1:
+            seen["anthropic-beta"] = headers["anthropic-beta"] = ",".join(betas)
+        if headers.get("authorization", "").startswith("AWS4-") or "X-Amz-Signature=" in request.raw_path:
+            untouchable = "the body is signed (SigV4), so it cannot be changed; use keepwarm.Middleware"
+        elif (encoding := headers.get("content-encoding", "identity").lower()) != "identity":
+            if (plain := await intake.inflate(body, encoding)) is None:
+                untouchable = "unreadable body: it cannot be decompressed"
+            else:
+                body, compressed = plain, body
+        call = Call(body, seen, self._settings.upstream, self._platform, endpoint, model, request.path, untouchable)
+        return call, compressed
+
+    async def _send(
+        self, request: web.BaseRequest, exchange: Exchange, headers: CIMultiDict[str], compressed: bytes | None
+    ) -> tuple[aiohttp.ClientResponse, bytes | None]:
+        """The upstream's last word, with its body if that had to be read."""
+        call = exchange.call
+        headers.popall("content-length", None)
+        if not call.untouchable:
+            headers["accept-encoding"] = "identity"  # a compressor would hold events back
+        while True:
+            if compressed and exchange.body is not call.body:
+                headers.popall("content-encoding", None)
+                compressed = None
+            if not call.untouchable and ",".join(exchange.betas) != headers.get("anthropic-beta", "").replace(" ", ""):
+                headers["anthropic-beta"] = ",".join(exchange.betas)
+                if not exchange.betas:
+                    del headers["anthropic-beta"]
+            body = compressed or exchange.body
+            reply = await self._upstream.send("POST", request.raw_path, headers, body, decompress=True)
+            if reply.status not in (400, 413):
+                return reply, None
+            error = await _whole(reply)
+            if not await self._run(partial(exchange.retry, reply.status, error), heavy=len(body) > _INLINE_BYTES):
+                return reply, error
+
+    async def _answer(
+        self, request: web.BaseRequest, exchange: Exchange, reply: aiohttp.ClientResponse, body: bytes | None
+    ) -> tuple[web.StreamResponse, int]:
+        headers = end_to_end(reply.headers)
+        headers.popall("content-encoding", None)
+        headers.popall("content-length", None)
+        headers.update(exchange.response_headers())
+        if body is None and reply.headers.get("content-type", "").startswith("text/event-stream"):
+            patience = self._settings.client_timeout_seconds
+            return await relay(request, reply, headers, patience, exchange.see_chunk, partial(self._run, exchange.save))
+        exchange.see_body(body := await _whole(reply) if body is None else body)
+        await self._run(exchange.finish)
+        return web.Response(status=reply.status, reason=reply.reason, headers=headers, body=body), reply.status
+
+    async def _run(self, work: Callable[[], _T], *, heavy: bool = False) -> _T:
+        """A local store answers in less time than a hand-over to a thread takes, unless another writer has it."""
+        if self._store_is_local and not heavy:
+            try:
+                return work()
+            except StoreBusy:
+                pass
+        return await asyncio.to_thread(work)
+
+    def _refresh(self, target: str, headers: CIMultiDict[str], body: bytes) -> tuple[int, bytes]:
+        """Called from the keep-alive's thread."""
+
+        async def send() -> tuple[int, bytes]:
+            headers.popall("content-encoding", None)
+            reply = await self._upstream.send(
+                "POST", target.replace(":streamRaw", ":raw"), headers, body, decompress=True
+            )
+            return reply.status, await _whole(reply)
+
+        return asyncio.run_coroutine_threadsafe(send(), self._loop).result()
+
+
+async def _whole(reply: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await reply.read()
+    except NETWORK_ERRORS as error:
+        raise unreachable(error) from error

@@ -1,0 +1,88 @@
+"""Reading a request's body within the limits."""
+
+import asyncio
+from collections.abc import Callable
+
+from aiohttp import compression_utils, web
+
+from keepwarm.pipeline import Refusal
+from keepwarm.settings import Settings
+
+_SLOWEST_BYTES_PER_SECOND = 100_000
+_DECOMPRESSORS: dict[str, Callable[[], compression_utils.DecompressionBaseHandler]] = {
+    "gzip": lambda: compression_utils.ZLibDecompressor("gzip"),
+    "deflate": lambda: compression_utils.ZLibDecompressor("deflate"),
+    "br": compression_utils.BrotliDecompressor,
+    "zstd": compression_utils.ZSTDDecompressor,
+}
+_INFLATE_STEP = 2**20
+
+
+class InFlight:
+    """The bytes of all request bodies now in memory."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.room = int(settings.max_in_flight_mb * 2**20)
+
+
+class Intake:
+    """One request's share of the bytes in flight. `release` gives it back."""
+
+    def __init__(self, in_flight: InFlight, settings: Settings, limit: int) -> None:
+        self._in_flight, self._settings, self._limit = in_flight, settings, limit
+        self._taken = 0
+
+    def release(self) -> None:
+        self._in_flight.room += self._taken
+        self._taken = 0
+
+    def _check(self, total: int, more: int) -> None:
+        limit = min(self._limit, int(self._settings.max_in_flight_mb * 2**20))
+        if total > limit:
+            raise Refusal(413, f"the request is larger than {limit / 2**20:g} MB. Send less.")
+        if more > self._in_flight.room:
+            raise Refusal(503, "too many request bytes are in flight. Try again, or raise max_in_flight_mb.")
+
+    def _take(self, total: int, more: int) -> None:
+        self._check(total, more)
+        self._in_flight.room -= more
+        self._taken += more
+
+    async def read(self, request: web.BaseRequest) -> bytes:
+        self._check(request.content_length or 0, request.content_length or 0)
+        invite_body(request)
+        chunks, size, content = [], 0, request.content
+        try:
+            async with asyncio.timeout(self._settings.client_timeout_seconds) as timeout:
+                deadline = timeout.when() or 0
+                while chunk := await content.readany():
+                    chunks.append(chunk)
+                    size += len(chunk)
+                    self._take(size, len(chunk))
+                    if content.at_eof():
+                        break
+                    timeout.reschedule(deadline + size / _SLOWEST_BYTES_PER_SECOND)
+        except TimeoutError as error:
+            raise Refusal(408, "the request's body came too slowly. Send it again.") from error
+        return b"".join(chunks)
+
+    async def inflate(self, body: bytes, encoding: str) -> bytes | None:
+        """None if it cannot be decompressed. It works in steps, so that a bomb is refused before it fills memory."""
+        if encoding not in _DECOMPRESSORS:
+            return None
+        decompressor, chunks, size = _DECOMPRESSORS[encoding](), [], 0
+        while body or decompressor.data_available:
+            try:
+                chunk, body = decompressor.decompress_sync(body, max_length=_INFLATE_STEP), b""
+            except Exception:  # each codec has errors of its own
+                return None
+            chunks.append(chunk)
+            size += len(chunk)
+            self._take(size, len(chunk))
+            await asyncio.sleep(0)
+        return b"".join(chunks)
+
+
+def invite_body(request: web.BaseRequest) -> None:
+    if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
+        request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")

@@ -1,0 +1,38 @@
+"""Where the gateway's log goes, and in what form."""
+
+import logging
+from datetime import UTC, datetime
+
+from keepwarm.core.codec import encode
+from keepwarm.settings import Settings
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC),
+            "level": record.levelname.lower(),
+            "message": super().format(record).encode(errors="backslashreplace").decode(),
+        }
+        return encode(line | getattr(record, "fields", {})).decode()
+
+
+def _without_request_bytes(record: logging.LogRecord) -> bool:
+    """aiohttp's parser errors quote the offending header, which may be a credential."""
+    error = record.exc_info[1] if record.exc_info else None
+    if type(error).__module__ == "aiohttp.http_exceptions":
+        record.msg, record.args, record.exc_info = (
+            f"A malformed request was refused ({type(error).__name__}).",
+            (),
+            None,
+        )
+    return True
+
+
+def configure_logging(settings: Settings, level: int = logging.INFO) -> None:
+    handler = logging.StreamHandler()
+    text = logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S")
+    handler.setFormatter(_JsonFormatter() if settings.log_format == "json" else text)
+    handler.addFilter(_without_request_bytes)
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.getLogger("keepwarm").setLevel(level)

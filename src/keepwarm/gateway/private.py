@@ -1,0 +1,78 @@
+"""A gateway that lives as long as one command."""
+
+import logging
+import os
+import signal
+import subprocess
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from keepwarm.core.usage import Usage
+from keepwarm.errors import KeepwarmError
+from keepwarm.gateway import server
+from keepwarm.gateway.guard import TOKEN_HEADER
+from keepwarm.gateway.logs import configure_logging
+from keepwarm.gateway.workers import warn_of_unknown_upstream
+from keepwarm.pipeline import Exchange, Pipeline
+from keepwarm.settings import Settings
+from keepwarm.store.database import open_database
+
+
+@dataclass
+class _Totals:
+    actions: Counter[str] = field(default_factory=Counter)
+    usage: Usage = field(default_factory=Usage)
+    cost: float = 0
+    saved: float = 0
+    unpriced: int = 0
+
+    def add(self, exchange: Exchange) -> None:
+        if row := exchange.row:
+            self.actions["refreshes" if row.kind == "refresh" else exchange.action] += 1
+            self.usage += row.usage or Usage()
+            self.cost += row.cost_usd or 0
+            self.saved += row.saved_usd or 0
+            self.unpriced += row.usage is not None and row.cost_usd is None
+
+    def summary(self, *, observed: bool) -> str:
+        if not self.actions:
+            return "keepwarm: no requests came. Does the command read ANTHROPIC_BASE_URL?"
+        actions = ", ".join(f"{count} {action}" for action, count in self.actions.items())
+        unpriced = f" and {self.unpriced} unpriced requests" if self.unpriced else ""
+        return (
+            f"keepwarm: {self.actions.total()} requests ({actions}). "
+            f"{self.usage.read:,} of {self.usage.prompt:,} input tokens came from the cache. "
+            f"Spent ${self.cost:.4f}{unpriced}; {'would have ' * observed}saved an estimated ${self.saved:.4f}. "
+            "`keepwarm explain` has the details."
+        )
+
+
+def run_behind_gateway(settings: Settings, program: Sequence[str]) -> tuple[int, str]:
+    """The command's exit status, and a summary."""
+    configure_logging(settings, logging.WARNING)  # the terminal is the command's
+    warn_of_unknown_upstream(settings)
+    pipeline, totals = Pipeline(settings, open_database(settings.state)), _Totals()
+    pipeline.recorder.listeners.append(totals.add)
+    with server.in_thread(pipeline) as url:
+        try:
+            child = subprocess.Popen(program, env=_environment(settings, url))
+        except OSError as error:
+            raise KeepwarmError(f"Cannot run {program[0]!r}: {error.strerror}. Check the command after --.") from error
+        signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends it to the command too
+        signal.signal(signal.SIGTERM, lambda *_: child.terminate())
+        status = child.wait()
+    pipeline.ledger.database.close()
+    return status if status >= 0 else 128 - status, totals.summary(observed=settings.observe)
+
+
+def _environment(settings: Settings, url: str) -> dict[str, str]:
+    environment = dict(os.environ)
+    if "ANTHROPIC_BASE_URL" not in environment and settings.platform_name == "anthropic":
+        # Claude Code before 2.1.304 turns its tool search off behind any other base URL.
+        environment.setdefault("ENABLE_TOOL_SEARCH", "true")
+    if settings.token:
+        headers = [environment.get("ANTHROPIC_CUSTOM_HEADERS"), f"{TOKEN_HEADER}: {settings.token}"]
+        environment["ANTHROPIC_CUSTOM_HEADERS"] = "\n".join(filter(None, headers))
+    direct = ",".join(filter(None, [environment.get("no_proxy") or environment.get("NO_PROXY"), settings.host]))
+    return environment | {"ANTHROPIC_BASE_URL": url, "NO_PROXY": direct, "no_proxy": direct}

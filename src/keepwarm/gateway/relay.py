@@ -1,0 +1,48 @@
+"""Passing an upstream's response on as it arrives."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+
+import aiohttp
+from aiohttp import web
+from multidict import CIMultiDict
+
+from keepwarm.gateway.upstream import NETWORK_ERRORS
+from keepwarm.store.ledger import CLIENT_HUNG_UP
+
+_UPSTREAM_BROKE = 502
+_NEVER_BLOCKS_BELOW = 2**15
+
+
+async def relay(
+    request: web.BaseRequest,
+    source: aiohttp.ClientResponse,
+    headers: CIMultiDict[str],
+    patience: float,
+    needs_saving: Callable[[bytes], bool] | None = None,
+    save: Callable[[], Awaitable[None]] | None = None,
+) -> tuple[web.StreamResponse, int]:
+    """Returns the response and how it ended. If either side breaks off, the other sees a broken connection."""
+    response = web.StreamResponse(status=source.status, reason=source.reason, headers=headers)
+    transport, status = request.transport, CLIENT_HUNG_UP
+    if transport is None:
+        return response, status
+    try:
+        await response.prepare(request)
+        while True:
+            status = _UPSTREAM_BROKE
+            chunk = await source.content.readany()
+            status = CLIENT_HUNG_UP
+            if needs_saving and save and chunk and needs_saving(chunk):
+                await save()
+            write = response.write_eof if source.content.at_eof() else response.write
+            if len(chunk) + transport.get_write_buffer_size() < _NEVER_BLOCKS_BELOW:
+                await write(chunk)
+            else:
+                async with asyncio.timeout(patience):
+                    await write(chunk)
+            if write == response.write_eof:
+                return response, source.status
+    except (*NETWORK_ERRORS, ConnectionError):
+        transport.close() if status == _UPSTREAM_BROKE else transport.abort()
+        return response, status

@@ -1,0 +1,123 @@
+"""Running the gateway: the socket, the event loop and the signals."""
+
+import asyncio
+import ctypes
+import gc
+import platform
+import signal
+import socket
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any, TypeVar
+
+from aiohttp import web
+
+from keepwarm.errors import KeepwarmError
+from keepwarm.gateway.guard import check_exposure
+from keepwarm.gateway.handler import Gateway
+from keepwarm.pipeline import Pipeline, background
+from keepwarm.settings import Settings
+
+_T = TypeVar("_T")
+_BACKLOG = 2048
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def listen(settings: Settings) -> socket.socket:
+    check_exposure(settings)
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        where = f"{settings.host}:{settings.port}"
+        raise KeepwarmError(f"Cannot listen on {where}: {error.strerror}. Choose another --host or --port.") from error
+
+
+def url_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@asynccontextmanager
+async def serving(pipeline: Pipeline, listener: socket.socket) -> AsyncIterator[None]:
+    """On leaving, new connections are refused and running requests get `drain_seconds` to finish."""
+    settings, gateway = pipeline.settings, Gateway(pipeline)
+    server = web.Server(
+        gateway.handle,
+        handler_cancellation=True,  # a client that hangs up cancels the upstream call
+        access_log=None,
+        auto_decompress=False,
+        max_field_size=32 * 1024,
+        keepalive_timeout=max(settings.client_timeout_seconds, 1),
+    )
+    runner = web.ServerRunner(server, shutdown_timeout=settings.drain_seconds)
+    await runner.setup()
+    stop = background.start(pipeline)
+    try:
+        await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+        yield
+    finally:
+        stop.set()
+        await runner.cleanup()
+        await gateway.close()
+
+
+async def until_signalled(ready: Callable[[], None]) -> None:
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+
+    def on_signal(number: int, _: object) -> None:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)  # a second Ctrl-C does not wait for the streams
+        loop.call_soon_threadsafe(stop.set)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, on_signal)
+    ready()
+    await stop.wait()
+
+
+def run(main: Coroutine[Any, Any, _T]) -> _T:
+    if sys.platform == "win32":
+        return asyncio.run(main)
+    import uvloop
+
+    return uvloop.run(main)
+
+
+def tune_process() -> None:
+    """For a process that is only a gateway."""
+    if platform.libc_ver()[0] == "glibc":
+        # By default each large body is mapped and unmapped, and the page faults cost more than all the parsing.
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+    gc.freeze()
+    gc.set_threshold(20_000)
+
+
+@contextmanager
+def in_thread(pipeline: Pipeline) -> Iterator[str]:
+    """A gateway beside the caller's own code. Gives its URL."""
+    listener, ready, stop = listen(pipeline.settings), threading.Event(), threading.Event()
+    failures: list[BaseException] = []
+
+    async def main() -> None:
+        try:
+            async with serving(pipeline, listener):
+                ready.set()
+                await asyncio.to_thread(stop.wait)
+        except Exception as error:
+            failures.append(error)
+            ready.set()
+
+    url, thread = url_of(listener), threading.Thread(target=lambda: run(main()), daemon=True)
+    thread.start()
+    try:
+        ready.wait()
+        if failures:
+            raise failures[0]
+        yield url
+    finally:
+        stop.set()
+        thread.join()

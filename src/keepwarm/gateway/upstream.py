@@ -1,0 +1,80 @@
+"""The connection to the one upstream that the settings name."""
+
+import ssl
+import urllib.request
+from typing import Any
+
+import aiohttp
+from multidict import CIMultiDict, CIMultiDictProxy
+from yarl import URL
+
+from keepwarm.errors import SettingsError
+from keepwarm.pipeline import Refusal
+from keepwarm.settings import Settings
+
+_HOP_BY_HOP = frozenset(
+    [
+        "connection",
+        "keep-alive",
+        "proxy-authenticate",
+        "proxy-authorization",
+        "proxy-connection",
+        "te",
+        "trailer",
+        "transfer-encoding",
+        "upgrade",
+        "host",
+        "expect",
+    ]
+)
+_CONNECT_SECONDS = 30
+NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError)
+
+
+def end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
+    """The headers that a proxy passes on. Those named keepwarm-* are between the client and this gateway."""
+    local = _HOP_BY_HOP.union(name.strip() for name in headers.get("connection", "").lower().split(","))
+    return CIMultiDict(
+        [(k, v) for k, v in headers.items() if (name := k.lower()) not in local and not name.startswith("keepwarm-")]
+    )
+
+
+def unreachable(error: BaseException) -> Refusal:
+    if isinstance(error, TimeoutError):
+        return Refusal(504, "the upstream did not answer in time. Try again, or raise upstream_timeout_seconds.")
+    why = error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
+    return Refusal(502, f"the connection to the upstream failed ({why}). Try again, or check --upstream.")
+
+
+class Upstream:
+    def __init__(self, settings: Settings) -> None:
+        url = URL(settings.upstream)
+        self._base = str(url).rstrip("/")
+        try:
+            tls = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else True
+        except OSError as error:
+            raise SettingsError(f"Cannot use ca_file {settings.ca_file}: {error}. It must be a PEM file.") from error
+        # aiohttp's trust_env would look this up on every request, and would add credentials from ~/.netrc.
+        proxies = {} if urllib.request.proxy_bypass(url.host or "") else urllib.request.getproxies()
+        self._session = aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0, ssl=tls, resolver=aiohttp.ThreadedResolver()),
+            proxy=proxies.get(url.scheme),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
+            timeout=aiohttp.ClientTimeout(connect=_CONNECT_SECONDS, sock_read=settings.upstream_timeout_seconds),
+        )
+
+    async def send(
+        self, method: str, target: str, headers: CIMultiDict[str], body: Any, *, decompress: bool
+    ) -> aiohttp.ClientResponse:
+        """`target` is a path with its query. Redirects go to the client, never followed with its credential."""
+        url = URL(self._base + target, encoded=True)
+        try:
+            return await self._session.request(
+                method, url, headers=headers, data=body, allow_redirects=False, auto_decompress=decompress
+            )
+        except NETWORK_ERRORS as error:
+            raise unreachable(error) from error
+
+    async def close(self) -> None:
+        await self._session.close()

@@ -1,0 +1,93 @@
+"""The `serve` process: one worker, or several that share the socket and the store."""
+
+import logging
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import socket
+import threading
+import time
+
+import msgspec
+
+from keepwarm.core.profiles import UNKNOWN_PLATFORM
+from keepwarm.gateway import server
+from keepwarm.gateway.logs import configure_logging
+from keepwarm.pipeline import Pipeline
+from keepwarm.settings import Settings
+from keepwarm.store.database import open_database
+
+log = logging.getLogger("keepwarm")
+
+
+def serve(settings: Settings) -> None:
+    configure_logging(settings)
+    listener = server.listen(settings)
+    pipeline = Pipeline(settings, open_database(settings.state))
+    warn_of_unknown_upstream(settings)
+    banner = (
+        f"keepwarm is listening on {server.url_of(listener)}, in front of {settings.upstream} "
+        f"({settings.platform_name}), with its state in {pipeline.ledger.database.name}"
+    )
+    if settings.workers == 1:
+        _work(pipeline, listener, banner)
+    else:
+        pipeline.ledger.database.close()
+        log.info("%s", banner)
+        _supervise(settings, listener)
+
+
+def warn_of_unknown_upstream(settings: Settings) -> None:
+    if settings.platform_name == UNKNOWN_PLATFORM:
+        log.warning(
+            "%s is an unknown upstream, so no change will be carried: a look-alike API may ignore inserted messages "
+            "silently. If it leads to Claude, name the platform, as in --platform anthropic.",
+            settings.upstream,
+        )
+
+
+def _work(pipeline: Pipeline, listener: socket.socket, banner: str = "") -> None:
+    async def main() -> None:
+        async with server.serving(pipeline, listener):
+            server.tune_process()
+            await server.until_signalled(lambda: log.info("%s", banner) if banner else None)
+
+    server.run(main())
+    pipeline.ledger.database.close()
+
+
+def _worker(encoded_settings: bytes, listener: socket.socket) -> None:
+    def stop_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    settings = msgspec.json.decode(encoded_settings, type=Settings)
+    configure_logging(settings)
+    _work(Pipeline(settings, open_database(settings.state)), listener)
+
+
+def _supervise(settings: Settings, listener: socket.socket) -> None:
+    def start() -> multiprocessing.process.BaseProcess:
+        process = multiprocessing.get_context("spawn").Process(
+            target=_worker, args=(msgspec.json.encode(settings), listener)
+        )
+        process.start()
+        return process
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    workers = [start() for _ in range(settings.workers)]
+    try:
+        while True:
+            multiprocessing.connection.wait([worker.sentinel for worker in workers])
+            log.error("A worker stopped. Another takes its place.")
+            time.sleep(1)
+            workers = [worker if worker.is_alive() else start() for worker in workers]
+    except KeyboardInterrupt:
+        listener.close()
+        for worker in workers:
+            worker.terminate()
+        for worker in workers:
+            worker.join()

@@ -1,0 +1,5 @@
+"""The pipeline inside a Python process, as middleware for the `anthropic` SDK."""
+
+from keepwarm.middleware.middleware import Middleware
+
+__all__ = ["Middleware"]

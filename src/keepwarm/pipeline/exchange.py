@@ -1,0 +1,302 @@
+"""One request's trip upstream and back: what to send, whether to try again, and what to record."""
+
+import logging
+import re
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from keepwarm.core import savings
+from keepwarm.core.codec import encode, fingerprint
+from keepwarm.core.lineage import Mark, Match, Owner, request_marks, text_reply_marks
+from keepwarm.core.reconciler.job import Action, Job, Plan
+from keepwarm.core.reconciler.reconcile import reconcile
+from keepwarm.core.recovery import Remedy, remedy
+from keepwarm.core.reply import ReplyTap
+from keepwarm.core.request import Request
+from keepwarm.core.routes import PAUSE_SECONDS, RouteHealth
+from keepwarm.core.state import Change
+from keepwarm.core.text import header_safe, printable, shorten
+from keepwarm.core.usage import billed_passes, cost_usd, read_usage
+from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.pipeline.call import Call
+from keepwarm.settings import Settings
+from keepwarm.store.ledger import Arm, Ledger, Recording, Row
+
+log = logging.getLogger("keepwarm")
+_MCP_TOKEN = re.compile(rb'("authorization_token"\s*:\s*)"(?:[^"\\]|\\.)*"')  # a credential, so never recorded
+
+
+@dataclass(slots=True)
+class Recorder:
+    """What all exchanges of one process share."""
+
+    ledger: Ledger
+    settings: Settings
+    health: RouteHealth
+    clock: Callable[[], float]
+    listeners: list[Callable[["Exchange"], None]] = field(default_factory=list)  # told of each finished exchange
+
+
+class Exchange:
+    """A request that goes as it is. Only `retry`, `save` and `finish` block, and they raise nothing but StoreBusy."""
+
+    def __init__(self, call: Call, recorder: Recorder, row: Row | None) -> None:
+        self.call, self.row = call, row
+        self.body, self.betas = call.body, call.betas
+        self.action: Action = "passed"
+        self.reason = ""
+        self.status = 0
+        self.finished = False
+        self._recorder = recorder
+        self._tap = ReplyTap()
+        self._unsaved: list[int] = []
+        self._began = time.monotonic()
+        self._reply: list[bytes] | None = [] if recorder.settings.record and row else None
+
+    def response_headers(self) -> dict[str, str]:
+        headers = {"keepwarm-action": self.action, "keepwarm-reason": header_safe(self.reason)}
+        return headers | ({"keepwarm-conversation": self.row.conversation} if self.row else {})
+
+    def retry(self, status: int, body: bytes) -> bool:
+        """After a 400 or a 413. If true, `body` and `betas` have changed and should be sent."""
+        return False
+
+    def release(self) -> None:
+        """Let go of the request once the upstream has taken it, so that a long stream holds little memory."""
+        if self._reply is None and not self._recorder.settings.keep_alive:
+            self._forget_bodies()
+
+    def _forget_bodies(self) -> None:
+        self.call.body = self.body = b""
+
+    def see_chunk(self, chunk: bytes) -> bool:
+        """Part of an event stream. If true, `save` must run before the client gets the chunk."""
+        self._tap.feed(chunk)
+        self._seen(chunk)
+        return bool(self._tap.marks) or (self._tap.complete and not self.finished)
+
+    def see_body(self, body: bytes) -> None:
+        """A whole reply or error. `finish` must run before the client gets it."""
+        if self.status < 300:
+            self._tap.read_whole(body)
+        else:
+            self._tap.feed(b"data:" + body.replace(b"\n", b" ") + b"\n")
+        self._seen(body)
+
+    def _seen(self, data: bytes) -> None:
+        if (row := self.row) and row.first_output_ms is None:
+            elapsed = (time.monotonic() - self._began) * 1000
+            if row.first_token_ms is None and self._tap.has_content:
+                row.first_token_ms = elapsed
+            if self._tap.has_output:
+                row.first_output_ms = elapsed
+        if self._reply is not None:
+            self._reply.append(data)
+
+    def save(self) -> None:
+        if self._tap.complete and not self.finished:
+            self.finish()
+        elif (row := self.row) and (marks := self._marks()):
+            self._store(lambda: self._recorder.ledger.add_marks(row, marks))
+        else:
+            self._tap.marks.clear()
+
+    def finish(self, status: int | None = None) -> None:
+        if self.finished:
+            return
+        self.status = status or self.status
+        if row := self.row:
+            self._tap.close()
+            self._account(row)
+            self._store(lambda: self._recorder.ledger.finish(row, self._marks(), self._recording()))
+        self.finished = True
+        self._conclude()
+        for listener in self._recorder.listeners:
+            listener(self)
+
+    def _store(self, write: Callable[[], None]) -> None:
+        try:
+            write()
+        except StoreBusy:
+            raise
+        except StoreError as error:
+            # The row stays unfinished, and the next request can still find it by its weak mark.
+            log.error("%s", error)
+            self._unsaved += self._tap.marks
+        self._tap.marks.clear()
+
+    def _marks(self) -> list[Mark]:
+        return []
+
+    def _conclude(self) -> None:
+        pass
+
+    def _account(self, row: Row) -> None:
+        tap, profiles = self._tap, self._recorder.settings.profiles
+        row.status, row.error, row.stop_reason, row.miss_reason = (
+            self.status,
+            tap.error,
+            tap.stop_reason,
+            tap.miss_reason,
+        )
+        row.total_ms, row.reply = (time.monotonic() - self._began) * 1000, tap.reply
+        try:
+            usage, passes = read_usage(tap.usage), billed_passes(tap.usage, row.model or tap.model)
+            costs = [cost_usd(spent, profiles.get(model, self.call.platform).model) for model, spent in passes]
+            counts = [
+                int(count) % 2**53 for count in (usage.input, usage.read, usage.write_5m, usage.write_1h, usage.output)
+            ]
+        except (TypeError, ValueError, AttributeError, OverflowError):
+            return  # a look-alike API's `usage` of another shape
+        if tap.usage:
+            row.input_tokens, row.read_tokens, row.write_5m_tokens, row.write_1h_tokens, row.output_tokens = counts
+            row.cost_usd = None if None in costs else sum(filter(None, costs))
+            row.passes = encode(passes).decode() if tap.usage.get("iterations") else None
+
+    def _recording(self) -> Recording | None:
+        if self._reply is None:
+            return None
+        call = self.call
+        headers = {
+            "path": call.path,
+            "platform": call.platform,
+            "version": call.headers.get("anthropic-version"),
+            "side_request": call.is_side_request,
+            "betas": call.betas,
+            "wire_betas": self.betas,
+        }
+        request, wire = (_MCP_TOKEN.sub(rb'\1""', body) for body in (call.body, self.body))
+        return Recording(encode(headers), request, wire, b"".join(self._reply))
+
+
+class Reconciled(Exchange):
+    """A request that went through the reconciler. Without a row, nothing of it is stored."""
+
+    def __init__(
+        self,
+        call: Call,
+        recorder: Recorder,
+        row: Row | None,
+        job: Job,
+        owner: Owner,
+        match: Match | None,
+        notes: tuple[str, ...],
+        arm: Arm = "keepwarm",
+    ) -> None:
+        super().__init__(call, recorder, row)
+        self._owner, self._match, self._arm = owner, match, row.arm if row else arm
+        self._notes = [Change("policy", "applied", detail=note) for note in notes]
+        self._remedy: Remedy | None = None
+        self._adopt_plan(job, self._notes)
+
+    def _adopt_plan(self, job: Job, notes: list[Change]) -> None:
+        plan = reconcile(job)
+        match, request = self._match, job.request
+        if match and not match.same_conversation:
+            plan.changes, plan.quote = [], ""  # they would describe another conversation
+            plan.reason = "no parent of this owner's can be proven" if plan.action == "rebased" else plan.reason
+        plan.turn.trace.proof = match.proof if match else 0
+        reason = "; ".join(dict.fromkeys([plan.reason, *(note.detail for note in notes)]))
+        if self.row:
+            self._describe(self.row, job, plan, reason, [*plan.changes, *notes])
+            marks = request_marks(request, self._owner, proven=bool(match and match.proof))
+            if match is None and request.tools.loaded:
+                marks.append((self._owner.head(request), 0))
+            self._recorder.ledger.begin(self.row, plan.turn, marks, match.candidate if match else None)
+        self.job, self.plan, self._notes = job, plan, notes
+        if self._arm == "keepwarm":
+            self.body, self.betas, self.action, self.reason = plan.body, plan.betas, plan.action, reason
+        else:
+            self.body, self.reason = request.body, f"{self._arm}: would be {plan.action}: {reason}"
+
+    def _describe(self, row: Row, job: Job, plan: Plan, reason: str, changes: list[Change]) -> None:
+        request, match = job.request, self._match
+        row.parent = match.candidate.id if match and match.same_conversation else None
+        row.kind = "thread" if request.fields.get("thread") else "message"
+        row.model, row.action, row.reason = shorten(printable(request.model), 200), plan.action, printable(reason)
+        row.changes = encode(changes).decode()
+        row.lifetime, row.overhead_tokens = plan.turn.trace.lifetime, plan.overhead_tokens
+        row.credential, row.user_id, row.warm_at = self._owner.credential, self._owner.user, row.started
+        row.new_input, row.results = _last_turn(request)
+
+    def response_headers(self) -> dict[str, str]:
+        headers = super().response_headers()
+        if self.plan.quote:
+            headers["keepwarm-reason"] = header_safe(f"{self.reason}: {self.plan.quote}")
+        if self._arm == "keepwarm" and self.job.strip_thinking:
+            headers["keepwarm-recovery"] = "thinking-stripped"
+        return headers
+
+    def retry(self, status: int, body: bytes) -> bool:
+        cure = remedy(self.job, self.plan, status, body) if self._arm == "keepwarm" else None
+        if cure is None:
+            return False
+        if cure.strip_thinking:
+            job = replace(self.job, strip_thinking=True)
+            note = Change("thinking_stripped", "applied", detail="thinking signed over an earlier rewrite was stripped")
+        else:
+            routes = " and ".join(sorted(cure.without))
+            why = f"the upstream rejected what keepwarm added ({routes})"
+            job = replace(self.job, force_rebase=why, rejected=self.job.rejected | cure.without)
+            note = Change("route_rejected", "rebased", routes, why)
+        sent = self.body, self.betas
+        try:
+            self._adopt_plan(job, [*self._notes, note])
+        except StoreBusy:
+            raise
+        except Exception:
+            log.exception("Could not prepare the retry, so the upstream's error goes to the client.")
+            return False
+        self._remedy = cure if cure.without else self._remedy
+        return (self.body, self.betas) != sent
+
+    def _forget_bodies(self) -> None:
+        super()._forget_bodies()
+        request = self.job.request
+        self.plan.body, request.body, request.fields, request.billing = b"", b"", {}, None
+
+    def _marks(self) -> list[Mark]:
+        tap, request = self._tap, self.job.request
+        strong = [*self._unsaved, *tap.marks]
+        if tap.complete and self.row and self.row.kind == "thread":
+            strong.append(fingerprint(tap.message_id.encode()))
+        prefix = request.prefix(request.end)
+        marks = [(self._owner.strong(mark), prefix) for mark in strong]
+        if tap.reply is not None and not tap.has_lasting_mark:
+            marks += text_reply_marks(self.plan.turn.trace, self._owner, tap.reply)
+        return marks
+
+    def _account(self, row: Row) -> None:
+        super()._account(row)
+        if usage := row.usage:
+            live = self._arm == "keepwarm"
+            row.saved_usd = (savings.saved_usd if live else savings.would_have_saved_usd)(self.job, self.plan, usage)
+            row.verified = savings.verdict(self.job, self.plan, usage) if live else None
+
+    def _conclude(self) -> None:
+        health, now, model = self._recorder.health, self._recorder.clock(), self.job.profile.model_id
+        target, minutes = (self.call.upstream, model), PAUSE_SECONDS // 60
+        if self._remedy and self._remedy.blames_route and self.status < 300:
+            health.reject(target, self._remedy.without, now)
+            for route in sorted(self._remedy.without):
+                log.warning("The upstream rejects the %s route on %s. It is off for %d minutes.", route, model, minutes)
+        if self.row and self.row.verified:
+            for route in health.check(target, self.plan.carried, self.row.verified == "hit", now):
+                log.warning(
+                    "The %s route keeps missing the cache on %s. New conversations avoid it for %d minutes. "
+                    "Run `keepwarm doctor` for the settings that fit this upstream.",
+                    *(route, model, minutes),
+                )
+
+
+def _last_turn(request: Request) -> tuple[int, str]:
+    """Whether the user said something new, and how the tool calls of the last reply went."""
+    new_input, results = False, list[tuple[str, bool]]()
+    for message in reversed(request.messages):
+        if message.role == "assistant":
+            names = dict(message.calls)
+            return int(new_input), encode([(names.get(call, ""), failed) for call, failed in results]).decode()
+        new_input |= message.new_input and not message.results
+        results += message.results
+    return int(new_input), "[]"
