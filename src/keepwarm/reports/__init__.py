@@ -1,0 +1,1 @@
+"""What the ledger says: the pilot measures, /metrics, comparisons and the web pages."""
