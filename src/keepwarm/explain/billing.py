@@ -1,0 +1,40 @@
+"""From the API's `usage` to one request's bill, and the price of the tokens that it should have read."""
+
+from functools import reduce
+from operator import add
+
+from msgspec import Struct, structs
+
+from keepwarm.core.profiles import Model, Profiles
+from keepwarm.core.usage import Usage, cost_usd
+
+
+class Bill(Struct, gc=False):
+    total: Usage
+    cost_usd: float | None
+    first: Usage  # the pass that could read what the request before left
+    last: Usage  # the pass whose cache entry the next request can read
+    batch: bool = False
+
+
+def bill(passes: list[tuple[str, Usage]], profiles: Profiles, *, batch: bool = False) -> Bill:
+    costs = [cost_usd(usage, profiles.get(model).model, batch=batch) for model, usage in passes]
+    total = reduce(add, [usage for _, usage in passes])
+    return Bill(total, None if None in costs else sum(filter(None, costs), 0.0), passes[0][1], passes[-1][1], batch)
+
+
+def loss_usd(lost: int, paid: Bill, model: Model) -> float | None:
+    """The bill, less what it would have been had `lost` more tokens been read."""
+    usage = paid.first
+    # In prompt order: one-hour writes come first, then five-minute writes, then uncached input.
+    long = min(lost, usage.write_1h)
+    short = min(lost - long, usage.write_5m)
+    warm = structs.replace(
+        usage,
+        read=usage.read + lost,
+        write_1h=usage.write_1h - long,
+        write_5m=usage.write_5m - short,
+        input=usage.input - (lost - long - short),
+    )
+    spent, needed = cost_usd(usage, model, batch=paid.batch), cost_usd(warm, model, batch=paid.batch)
+    return None if spent is None or needed is None else spent - needed
