@@ -1,6 +1,7 @@
 """Versions and policy for the gateway and the middleware. The toolbox judges by the same policy and decisions."""
 
 import shlex
+import time
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -35,13 +36,14 @@ class Decided:
         self.withdrawn = frozenset(digest for digest, each in self.decisions.items() if each.withdraws)
         self.retired = versions.retired(database)
         self.stand_in = lru_cache(256)(partial(versions.stand_in, database))
+        self.passed_a_toolbox = lru_cache(_CACHED)(partial(versions.passed_a_toolbox, database))
         self.recorded: set[tuple[object, ...]] = set()
         self._standings: dict[tuple[str, str], versions.Standing] = {}
         self._database = database
 
     def standing(self, owner: str, digest: str) -> versions.Standing | None:
         found = self._standings.get((owner, digest))
-        if found is None and (found := versions.standing(self._database, owner, digest)):
+        if (found is None or _is_old(found)) and (found := versions.standing(self._database, owner, digest)):
             if len(self._standings) >= _CACHED:
                 self._standings.clear()
             self._standings[owner, digest] = found
@@ -83,7 +85,7 @@ class Governor:
         if decided.retired:
             withdrawn |= decided.retired.difference(tool.digest for tool in wanted)
         if before is None or not self._unchanged(wanted, before, decided):
-            request = _Request(self.policy, decided, self.database, owner, conversation, before, inline)
+            request = _Request(self.policy, decided, owner, conversation, before, inline)
             replaced = request.judge(wanted)
             return Review(replaced, (), withdrawn, self._record(request.events, decided) if record else ())
         return Review({}, (), withdrawn, ())
@@ -120,14 +122,13 @@ class _Request:
         self,
         policy: Policy,
         decided: Decided,
-        database: Database,
         owner: str,
         conversation: str,
         before: Mapping[str, Tool] | None,
         inline: Collection[str],
     ) -> None:
         self.events: list[Event] = []
-        self._policy, self._decided, self._database = policy, decided, database
+        self._policy, self._decided = policy, decided
         self._owner, self._conversation, self._inline = owner, conversation, inline
         self._starting = before is None
         self._in_force = {name: tool for name, tool in (before or {}).items() if not _is_inert(tool)}
@@ -187,17 +188,16 @@ class _Request:
 
     def _ruling(self, tool: Tool, kinds: frozenset[Kind]) -> Ruling:
         ruling = self._policy.judge(Change(tool.name, kinds, "client"), self._decided.decisions.get(tool.digest))
-        # A tool that the model finds in a Toolbox looks like an addition here, but was judged on entering the box.
-        if ruling.action != "allow" and kinds == {"add"} and tool.deferred:
-            was_judged = versions.passed_a_toolbox(self._database, tool.digest)
-            return self._ruling(tool, _UNCHANGED) if was_judged else ruling
+        # What a Toolbox sends was judged on entering the box, and the box must know which version the model has.
+        if ruling.action != "allow" and kinds and self._decided.passed_a_toolbox(tool.digest):
+            return self._ruling(tool, _UNCHANGED)
         return ruling
 
     def _log(self, tool: Tool, kinds: Collection[str], ruling: Ruling) -> None:
         routine = "declare" in kinds
         if routine and ruling.action == "allow":
             standing = self._decided.standing(self._owner, tool.digest)
-            if standing and standing.allowed and not standing.refusal:
+            if standing and standing.allowed and not standing.refusal and not _is_old(standing):
                 return
         reason = ruling.reason or ("it left the request" if "remove" in kinds else "the request declared it")
         self.events.append(
@@ -224,6 +224,10 @@ def describe(database: Database, event: Event) -> str:
         return f"{what} is denied: {printable(event.reason)}."
     target = f"{'-- ' if name.startswith('-') else ''}{shlex.quote(name)} {version}"
     return f"{what} is held: {printable(event.reason)}. To allow it: keepwarm tools approve {target}"
+
+
+def _is_old(standing: versions.Standing) -> bool:
+    return time.time() - standing.seen > versions.RENEW_SECONDS
 
 
 def _is_inert(tool: Tool) -> bool:

@@ -13,8 +13,13 @@ from keepwarm.errors import KeepwarmError
 from keepwarm.store.database import Connection, Database
 
 TOOLBOX_OWNER = "toolbox:"  # starts the owner of every definition that a Toolbox records
+RENEW_SECONDS = 43_200  # how often retention is told that something unchanged is still in use
 
 _OUTCOMES = {"allow": "allowed", "hold": "held", "deny": "denied"}
+_LOG = """
+    SELECT l.at, l.name, v.version, l.digest, l.kinds, l.outcome, l.actor, l.reason, l.conversation
+    FROM tool_log l JOIN tool_versions v ON v.digest = l.digest
+"""
 _VERSIONS = """
     SELECT * FROM (
         SELECT v.name, v.version, v.digest, v.created, CASE
@@ -68,6 +73,7 @@ class Standing(NamedTuple):
     allowed: bool
     refusal: str
     kinds: frozenset[Kind]
+    seen: float
 
 
 def number(database: Database, name: str, digest: str) -> int | None:
@@ -101,13 +107,33 @@ def history(
 ) -> list[LogEntry]:
     """The newest `limit` entries, oldest first."""
     filters = {k: _label(v) for k, v in {"l.name": name, "l.conversation": conversation}.items() if v is not None}
-    rows = database.rows(
-        f"""SELECT l.at, l.name, v.version, l.digest, l.kinds, l.outcome, l.actor, l.reason, l.conversation
-        FROM tool_log l JOIN tool_versions v ON v.digest = l.digest
-        WHERE {" AND ".join(f"{column} = ?" for column in filters) or "1 = 1"} ORDER BY l.id DESC LIMIT ?""",
-        [*filters.values(), limit],
-    )
+    where = " AND ".join(f"{column} = ?" for column in filters) or "1 = 1"
+    rows = database.rows(f"{_LOG} WHERE {where} ORDER BY l.id DESC LIMIT ?", [*filters.values(), limit])
     return [LogEntry(*row) for row in reversed(rows)]
+
+
+def allowed_by(database: Database, digest: str, conversation: str, *, until: float) -> LogEntry | None:
+    """The entry that let this definition in: an operator's, or else a toolbox's, or else a client's."""
+    rows = database.rows(
+        f"""{_LOG} WHERE l.digest = ? AND l.at <= ? AND l.kinds <> 'remove'
+        AND l.outcome IN ('allowed', 'approved', 'restored')
+        ORDER BY l.outcome = 'allowed', l.actor = 'client', l.conversation <> ?, l.id DESC LIMIT 1""",
+        (digest, until, conversation),
+    )
+    return LogEntry(*rows[0]) if rows else None
+
+
+def predecessor(database: Database, version: Version) -> Version | None:
+    """The version that this one's owners had in force before it."""
+    known = versions(database, version.name)
+    owners = database.rows("SELECT owner FROM tool_owners WHERE digest = ?", (version.digest,))
+    theirs = _declared_by(database, known, {owner for (owner,) in owners})
+    earlier = [each for each in theirs if each.version < version.version and each.status in ("allowed", "approved")]
+    return earlier[-1] if earlier else None
+
+
+def starts_to_write(database: Database, digest: str) -> bool:
+    return bool(database.rows("SELECT 1 FROM tool_owners WHERE digest = ? AND kinds LIKE ?", (digest, "%write%")))
 
 
 def definition(database: Database, digest: str) -> Tool | None:
@@ -130,12 +156,12 @@ def retired(database: Database) -> frozenset[str]:
 
 def standing(database: Database, owner: str, digest: str) -> Standing | None:
     rows = database.rows(
-        "SELECT allowed, refusal, kinds FROM tool_owners WHERE digest = ? AND owner = ?", (digest, owner)
+        "SELECT allowed, refusal, kinds, seen FROM tool_owners WHERE digest = ? AND owner = ?", (digest, owner)
     )
     if not rows:
         return None
-    allowed, refusal, kinds = rows[0]
-    return Standing(bool(allowed), refusal, frozenset(kind for kind in KINDS if kind in kinds.split(",")))
+    allowed, refusal, kinds, seen = rows[0]
+    return Standing(bool(allowed), refusal, frozenset(kind for kind in KINDS if kind in kinds.split(",")), seen)
 
 
 def passed_a_toolbox(database: Database, digest: str) -> bool:
@@ -229,17 +255,14 @@ def rollback(database: Database, name: str, version: int | None = None, *, by: s
     """Go back to `version`, or to the one before the current. Tools that only share the name are left alone."""
     known = known_versions(database, name)
     if version is None:
-        newest = current(database).get(known[0].name, "")
-        owners = database.rows("SELECT owner FROM tool_owners WHERE digest = ?", (newest,))
-        theirs = _declared_by(database, known, [owner for (owner,) in owners])
-        limit = next((each.version for each in known if each.digest == newest), 0)
-        earlier = [each for each in theirs if each.version < limit and each.status in ("allowed", "approved")]
-        if not earlier:
+        digest = current(database).get(known[0].name)
+        earlier = next((predecessor(database, each) for each in known if each.digest == digest), None)
+        if earlier is None:
             raise KeepwarmError(f"{known[0].name} has no earlier version to go back to. To take it away, reject it.")
-        version = earlier[-1].version
+        version = earlier.version
     target = find(database, name, version)
     owners = database.rows("SELECT owner FROM tool_owners WHERE digest = ? AND allowed = 1", (target.digest,))
-    later = [each for each in _declared_by(database, known, [owner for (owner,) in owners]) if each.version > version]
+    later = [each for each in _declared_by(database, known, {owner for (owner,) in owners}) if each.version > version]
     if not later:
         raise KeepwarmError(
             f"Nothing to roll back: nobody who had version {version} of {target.name} in force has a later one. "
@@ -253,7 +276,41 @@ def rollback(database: Database, name: str, version: int | None = None, *, by: s
     return find(database, name, version)
 
 
-def _declared_by(database: Database, known: list[Version], owners: list[str]) -> list[Version]:
+def prune(database: Database, forgotten: Sequence[str], idle_since: float = 0) -> None:
+    """Drop what only these conversations, just deleted from the ledger, or nothing since `idle_since` needed.
+
+    A definition that an operator decided on stays, with that decision. One still in use keeps its first log entry.
+    """
+    decided = "digest IN (SELECT digest FROM tool_decisions)"
+    first = "id = (SELECT MIN(id) FROM tool_log first WHERE first.digest = tool_log.digest)"
+    with database.transaction(exclusive=True) as connection:
+        connection.execute("DELETE FROM toolbox_conversations WHERE seen < ?", (idle_since,))
+        orphans = connection.execute(
+            """SELECT DISTINCT conversation FROM tool_log l WHERE at < ? AND conversation <> ''
+            AND NOT EXISTS (SELECT 1 FROM requests r WHERE r.conversation = l.conversation)
+            AND NOT EXISTS (SELECT 1 FROM toolbox_conversations c WHERE c.id = l.conversation)""",
+            (idle_since,),
+        ).fetchall()
+        gone = [*orphans, *((conversation,) for conversation in forgotten if conversation)]
+        connection.executemany("DELETE FROM toolbox_conversations WHERE id = ?", gone)
+        connection.executemany(f"UPDATE tool_log SET conversation = '' WHERE conversation = ? AND {first}", gone)
+        connection.executemany("DELETE FROM tool_log WHERE conversation = ?", gone)
+        connection.execute(f"DELETE FROM tool_owners WHERE seen < ? AND refusal = '' AND NOT {decided}", (idle_since,))
+        candidates = connection.execute(
+            f"""SELECT digest FROM tool_versions v WHERE NOT {decided}
+            AND NOT EXISTS (SELECT 1 FROM tool_log l WHERE l.digest = v.digest AND conversation <> '')
+            AND NOT EXISTS (SELECT 1 FROM tool_owners o WHERE o.digest = v.digest AND owner LIKE ? AND seen >= ?)""",
+            (TOOLBOX_OWNER + "%", idle_since),
+        ).fetchall()
+        # The ledger keeps each definition that a conversation declares under the same digest.
+        in_ledger = "SELECT 1 FROM blobs WHERE digest = ?"
+        unused = [row for row in candidates if not connection.execute(in_ledger, (bytes.fromhex(row[0]),)).fetchone()]
+        for table in ("tool_versions", "tool_owners", "tool_log", "tool_retired"):
+            connection.executemany(f"DELETE FROM {table} WHERE digest = ?", unused)
+        _outdate_caches(connection)
+
+
+def _declared_by(database: Database, known: list[Version], owners: set[str]) -> list[Version]:
     rows = database.rows(
         "SELECT o.digest, o.owner FROM tool_versions v JOIN tool_owners o ON o.digest = v.digest WHERE v.name = ?",
         (known[0].name,),
@@ -299,7 +356,7 @@ def _record(connection: Connection, event: Event) -> bool:
             SET allowed = excluded.allowed, refusal = excluded.refusal, kinds = excluded.kinds, seen = excluded.seen""",
             (digest, event.owner, int(allowed or old[0]), refusal, "" if allowed else kinds, now),
         )
-        if refusal != old[1]:
+        if refusal != old[1] or (event.owner.startswith(TOOLBOX_OWNER) and not old[0]):
             _outdate_caches(connection)
     if event.routine and not is_new and refusal == old[1]:
         return False

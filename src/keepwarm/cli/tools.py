@@ -1,0 +1,194 @@
+"""`keepwarm tools`: which version of each tool is in force, who changed it, and the operator's say."""
+
+import difflib
+import getpass
+import json
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from datetime import UTC, datetime
+from functools import wraps
+from typing import Any
+
+import click
+import msgspec
+
+from keepwarm.cli import options
+from keepwarm.core.text import printable
+from keepwarm.errors import KeepwarmError
+from keepwarm.settings import load_settings
+from keepwarm.store import versions
+from keepwarm.store.database import Database, open_database
+
+_Output = tuple[Any, Iterable[str]]  # as JSON, and as lines of text
+_number = click.IntRange(min=1)
+
+
+@click.group("tools")
+def command() -> None:
+    """List, approve and roll back tool versions. Decisions apply from a running gateway's next request.
+
+    \b
+    Example:
+      keepwarm tools list
+      keepwarm tools diff mcp__files__read_file
+      keepwarm tools approve mcp__files__read_file 2 --reason "only fixes a typo"
+    """
+
+
+def _on_the_store(action: Callable[..., _Output]) -> Callable[..., None]:
+    @options.state
+    @options.config
+    @options.as_json
+    @wraps(action)
+    def run(state: str | None, config: str | None, as_json: bool, **arguments: Any) -> None:
+        with closing(open_database(load_settings(config, state=state).state, create=False)) as database:
+            data, lines = action(database, **arguments)
+        if as_json:
+            click.echo(json.dumps(msgspec.to_builtins(data), indent=2))
+        else:
+            click.echo("\n".join(map(printable, lines)))
+
+    return run
+
+
+@command.command("list")
+@click.argument("name", required=False)
+@click.option("--conversation", metavar="ID", help="Show what was in force in this conversation.")
+@click.option("--request", type=click.IntRange(min=0), metavar="N", help="At this request, from 0. [default: last]")
+@_on_the_store
+def list_(database: Database, name: str | None, conversation: str | None, request: int | None) -> _Output:
+    """Show each tool's latest version and any that are held, or all versions of NAME."""
+    if conversation is not None:
+        return _in_force(database, name, conversation, request)
+    if request is not None:
+        raise click.UsageError("--request needs --conversation.")
+    if name is None:
+        every = versions.versions(database)
+        shown = {each.name: each.digest for each in every} | versions.current(database)
+        found = [each for each in every if each.status == "held" or shown[each.name] == each.digest]
+    else:
+        found = versions.known_versions(database, name)
+    rows = [(each.name, each.version, each.status, each.digest[:12], _when(each.created)) for each in found]
+    lines = _table(("name", "version", "status", "digest", "first seen (UTC)"), rows)
+    if any(each.status == "held" for each in found):
+        lines += ["", "For what is held: keepwarm tools diff NAME, then approve or reject NAME VERSION."]
+    return found, lines
+
+
+def _in_force(database: Database, name: str | None, conversation: str, request: int | None) -> _Output:
+    from keepwarm.store.ledger import Ledger
+
+    ledger = Ledger(database)
+    if not (requests := ledger.conversation(conversation)):
+        raise KeepwarmError(
+            f"There is no conversation {printable(conversation)} in {database.name}. "
+            "Its id is in the keepwarm-conversation response header."
+        )
+    if request is not None and request >= len(requests):
+        raise KeepwarmError(f"That conversation has requests 0 to {len(requests) - 1}, so there is no {request}.")
+    row = requests[-1 if request is None else request]
+    if row.tools is None:
+        raise KeepwarmError(f"That request passed through unread, so its tools are unknown: {printable(row.reason)}")
+    found: list[dict[str, Any]] = []
+    for tool in ledger.tools_in_force(row):
+        if name in (None, tool.name):
+            entry = versions.allowed_by(database, tool.digest, conversation, until=row.started)
+            version = versions.number(database, tool.name, tool.digest)
+            found.append(
+                {"name": tool.name, "version": version, "digest": tool.digest}
+                | {
+                    "by": entry and entry.by,
+                    "reason": entry and entry.reason,
+                    "definition": json.loads(tool.definition),
+                }
+            )
+    rows = [(each["name"], each["version"], each["digest"][:12], each["by"], each["reason"]) for each in found]
+    return found, _table(("name", "version", "digest", "allowed by", "why"), rows)
+
+
+@command.command()
+@click.argument("name", required=False)
+@click.option("--conversation", metavar="ID", help="Only the changes made in this conversation.")
+@click.option("--limit", type=_number, default=1000, show_default=True, help="Show this many of the newest.")
+@_on_the_store
+def log(database: Database, name: str | None, conversation: str | None, limit: int) -> _Output:
+    """Show who changed what, when and why."""
+    if name is not None:
+        versions.known_versions(database, name)
+    found = versions.history(database, name, conversation=conversation, limit=limit)
+    rows = [(_when(e.at), e.name, e.version, e.change, e.outcome, e.by, e.conversation, e.reason) for e in found]
+    return found, _table(("time (UTC)", "name", "version", "change", "outcome", "by", "conversation", "why"), rows)
+
+
+@command.command()
+@click.argument("name")
+@click.argument("old", type=_number, required=False)
+@click.argument("new", type=_number, required=False)
+@_on_the_store
+def diff(database: Database, name: str, old: int | None, new: int | None) -> _Output:
+    """Compare two versions. NEW defaults to the held or newest one, and OLD to the one in force before it."""
+    known = versions.known_versions(database, name)
+    waiting = [each for each in known if each.status == "held"]
+    after = versions.find(database, name, new) if new else (waiting or known)[-1]
+    before = versions.find(database, name, old) if old else versions.predecessor(database, after)
+    texts = [
+        json.dumps(json.loads(tool.definition), indent=2, sort_keys=True, ensure_ascii=False).split("\n")
+        if tool
+        else []
+        for tool in (each and versions.definition(database, each.digest) for each in (before, after))
+    ]
+    labels = (f"{before.name} v{before.version}" if before else "nothing", f"{after.name} v{after.version}")
+    lines = list(difflib.unified_diff(texts[0], texts[1], *labels, lineterm="")) or ["The definitions are the same."]
+    # A server can hide instructions from the reviewer in characters that a terminal does not draw.
+    lines = ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines]
+    if writes := versions.starts_to_write(database, after.digest):
+        lines.append("It was read-only, and its server now says that it writes.")
+    return {"old": before, "new": after, "starts_to_write": writes, "diff": "\n".join(lines)}, lines
+
+
+def _decision(decide: Callable[..., versions.Version], outcome: str, help: str) -> None:
+    @command.command(decide.__name__, help=help)
+    @click.argument("name")
+    @click.argument("version", type=_number, required=False)
+    @click.option("--reason", default="", help="Why, for the log.")
+    @_on_the_store
+    def run(database: Database, name: str, version: int | None, reason: str) -> _Output:
+        decided = decide(database, name, version, by=_operator(), reason=reason)
+        return decided, [outcome.format(f"{decided.name} v{decided.version}")]
+
+
+_decision(
+    versions.approve,
+    "Approved {}. From the next request it passes, unless a rule denies it.",
+    "Release a held version, or bring back one that was rejected or rolled back.",
+)
+_decision(
+    versions.reject,
+    "Rejected {}. Its text leaves each conversation at its next request.",
+    "Refuse a version everywhere; by default the one that is held.",
+)
+_decision(
+    versions.rollback,
+    "Rolled back to {}. Later versions leave each conversation at its next request.",
+    "Go back to VERSION, or by one, and withdraw the versions after it.",
+)
+
+
+def _operator() -> str:
+    try:
+        return f"operator:{getpass.getuser()}"
+    except (KeyError, OSError):  # a container's user may have no name
+        return "operator"
+
+
+def _when(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S")
+
+
+def _table(header: tuple[str, ...], rows: list[Any]) -> list[str]:
+    """A row to a line and nothing cut short, so that names can be copied and searched for."""
+    if not rows:
+        return ["Nothing to show."]
+    cells = [[printable(str(cell or "-")) for cell in row] for row in [header, *rows]]
+    widths = [min(64, max(map(len, column))) for column in zip(*cells, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]

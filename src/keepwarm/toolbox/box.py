@@ -1,0 +1,202 @@
+"""The Toolbox: one catalogue of functions and MCP servers, for many conversations."""
+
+import asyncio
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+
+from keepwarm.core.text import printable
+from keepwarm.governance import Governor
+from keepwarm.settings import load_settings
+from keepwarm.store import versions
+from keepwarm.store.database import open_database
+from keepwarm.toolbox.catalogue import Catalogue, Condition, Step
+from keepwarm.toolbox.changes import Changes, check_condition
+from keepwarm.toolbox.config import ServerConfig, read_servers
+from keepwarm.toolbox.conversation import Conversation
+from keepwarm.toolbox.entries import Entry, ToolboxError, from_mcp, log, mcp_name, owner_for
+from keepwarm.toolbox.running import Background
+
+if TYPE_CHECKING:
+    from mcp import types
+
+    from keepwarm.search import ToolIndex
+    from keepwarm.toolbox.servers import Server
+
+
+class _Connection(NamedTuple):
+    server: "Server"
+    task: Future[None]
+    deadline: float  # until when a request waits for the first list
+
+
+def _close_all(*loops: Background) -> None:
+    for loop in loops:
+        loop.close()
+
+
+class Toolbox(Changes):
+    """Decides which tools each request has, and runs them. Safe to share between threads and event loops.
+
+    `state` and `config` are the gateway's settings of those names, and have the same defaults.
+    Close it, or use it in a `with`, to stop its MCP servers before the program ends.
+    """
+
+    def __init__(
+        self,
+        *,
+        deferral: Literal["off", "on", "auto"] | None = None,
+        auto_share: float = 0.1,
+        search: Literal["keywords", "regex", "bm25"] = "keywords",
+        semantic: bool | str | Path = False,
+        timeout: float = 120,
+        startup_timeout: float = 10,
+        state: str | Path | None = None,
+        config: str | Path | None = None,
+    ) -> None:
+        if deferral not in (None, "off", "on", "auto"):
+            raise ToolboxError(f'deferral must be "off", "on" or "auto", not {deferral!r}.')
+        if search not in ("keywords", "regex", "bm25"):
+            raise ToolboxError(f'search must be "keywords", or the API\'s "regex" or "bm25", not {search!r}.')
+        if not (0 <= auto_share <= 1 and timeout > 0 and startup_timeout >= 0):
+            raise ToolboxError("auto_share must be from 0 to 1, and the time-outs must be positive seconds.")
+        self.deferral, self.auto_share, self.search = deferral, auto_share, search
+        self.timeout, self._startup_timeout, self._semantic = timeout, startup_timeout, semantic
+        self.settings = load_settings(config, state=state)
+        self.database = open_database(self.settings.state)
+        self._catalogue = Catalogue(Governor(self.database, self.settings))
+        self._connections: dict[str, _Connection] = {}
+        self._server_loop = Background()
+        self._call_loop = Background()  # apart, so that an async tool that blocks stalls no server
+        self._index = lru_cache(8)(self._build_index)
+        self._indexing = threading.Lock()
+        self._stop = weakref.finalize(self, _close_all, self._call_loop, self._server_loop)
+
+    def conversation(
+        self, id: str | None = None, *, model: str | None = None, state: dict[str, Any] | None = None
+    ) -> Conversation:
+        """Give an `id` to find the conversation's tools again after its history is summarised and the program restarts.
+
+        `model` sets the context window for deferral="auto". `state` is yours, for conditions to read.
+        """
+        return Conversation(self, id, model, {} if state is None else state)
+
+    def add_mcp(
+        self,
+        servers: str | os.PathLike[str] | Mapping[str, Any],
+        *,
+        timeout: float | None = None,
+        when: Condition | None = None,
+    ) -> None:
+        """Start the servers of an `mcpServers` file or table, all at once and in the background."""
+        check_condition(when)
+        configs = read_servers(servers)
+        if clashes := sorted(configs.keys() & self._connections.keys()):
+            raise ToolboxError(f"The toolbox already has an MCP server named {clashes[0]!r}. Call remove_mcp first.")
+        for name, config in configs.items():
+            self._connect(name, config, timeout, when)
+
+    def remove_mcp(self, name: str, *, reason: str = "") -> None:
+        """Stop a server and remove its tools."""
+        with self._catalogue.lock:
+            if name not in self._connections:
+                raise ToolboxError(f"There is no MCP server named {name!r}. There are: {', '.join(self._connections)}")
+            server, task, _ = self._connections.pop(name)
+            task.cancel()
+            for steps in list(self._catalogue.steps.values()):
+                if steps[-1].entry.server is server:
+                    self._make(Step(steps[-1].entry, "remove", reason=reason or "its server was removed"))
+
+    def pin(self, *patterns: str) -> None:
+        """Always load the tools whose names match, such as "mcp__files__read_*"."""
+        self._catalogue.pin(list(patterns))
+
+    def servers(self) -> dict[str, str]:
+        """Each server's status: starting, connected, or unavailable with the cause."""
+        return {name: connection.server.status for name, connection in self._connections.items()}
+
+    def held(self) -> list[versions.Version]:
+        """This toolbox's changes that wait for an operator."""
+        self._catalogue.synchronise()
+        return [version for version in versions.held(self.database) if self._catalogue.knows(version)]
+
+    def approve(self, name: str, version: int | None = None, *, reason: str = "") -> None:
+        """As `keepwarm tools approve`, for an application that asks its operator itself."""
+        self._catalogue.synchronise()
+        versions.approve(self.database, name, version, by="operator", reason=reason)
+
+    def reject(self, name: str, version: int | None = None, *, reason: str = "") -> None:
+        self._catalogue.synchronise()
+        versions.reject(self.database, name, version, by="operator", reason=reason)
+
+    def close(self) -> None:
+        if self._stop.alive:
+            self._stop()
+            try:
+                self._catalogue.synchronise()
+            finally:
+                self.database.close()
+
+    async def aclose(self) -> None:
+        await asyncio.to_thread(self.close)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
+    def _connect(self, name: str, config: ServerConfig, timeout: float | None, when: Condition | None) -> None:
+        from keepwarm.toolbox.servers import Server  # importing mcp takes long, and many toolboxes need none
+
+        catalogue = self._catalogue
+        owner = owner_for(repr((name, config.command, config.args, config.url)))
+        known: dict[str, Entry] | None = None
+
+        def on_list(tools: "list[types.Tool]") -> None:
+            nonlocal known
+            with catalogue.lock:
+                if name not in self._connections or self._connections[name].server is not server:
+                    return
+                entries: dict[str, Entry] = {}
+                for tool in tools:
+                    first = catalogue.history(mcp_name(name, tool.name))[:1]
+                    tool_name = mcp_name(name, tool.name, taken=any(step.entry.server is None for step in first))
+                    entries.setdefault(tool_name, from_mcp(tool, tool_name, server, owner, timeout))
+                old, known = known, entries
+                catalogue.take_listing(old, entries, when)
+
+        server = Server(name, config, on_list)
+        with catalogue.lock:
+            task = self._server_loop.submit(server.keep_connected())
+            self._connections[name] = _Connection(server, task, time.monotonic() + self._startup_timeout)
+
+    def _wait_for_servers(self) -> None:
+        if not self._stop.alive:
+            raise ToolboxError("This toolbox is closed.")
+        for server, _, deadline in list(self._connections.values()):
+            if not server.settled.wait(max(0, deadline - time.monotonic())):
+                server.settled.set()
+                log.warning("The MCP server %s is slow to start. Its tools will join later.", printable(server.name))
+
+    def _find(self, entries: Iterable[Entry], query: str, limit: int) -> list[str]:
+        with self._indexing:
+            index = self._index(tuple(entries))
+        return index.search(query, limit)
+
+    def _build_index(self, entries: tuple[Entry, ...]) -> "ToolIndex":
+        from keepwarm.search import ToolIndex
+
+        return ToolIndex([entry.definition() for entry in entries], semantic=self._semantic)

@@ -1,0 +1,324 @@
+"""Every change made to the tools, and from that, which version of each is in force for a conversation.
+
+A name has a list of steps. The one in force is the newest whose condition holds and that the policy and the
+operators allow. So holding, rejecting and rolling back all fall through to what was there before.
+"""
+
+import hashlib
+import shlex
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import cached_property, lru_cache
+from typing import Any
+
+from keepwarm.core.policy import ALLOWED, Actor, Change, Kind, Ruling, differences
+from keepwarm.errors import StoreError
+from keepwarm.governance import Governor, describe
+from keepwarm.settings import Settings
+from keepwarm.store import versions
+from keepwarm.toolbox import discovery
+from keepwarm.toolbox.entries import Entry, ToolboxError, log
+
+Condition = Callable[[Any], object]
+
+_STEPS_KEPT = 50  # per tool of a server that keeps changing it
+
+
+@dataclass(eq=False)
+class Step:
+    entry: Entry
+    verb: str  # add, upgrade, remove or rollback
+    by: Actor = "code"
+    reason: str = ""
+    when: Condition | None = None
+    kinds: frozenset[Kind] = frozenset()
+    undoes: Entry | None = None  # the version that a rollback leaves
+
+
+Steps = dict[str, list[Step]]
+
+
+@dataclass(eq=False)
+class View:
+    """The tools in force. Conversations for which the same conditions hold share one."""
+
+    entries: dict[str, Entry] = field(default_factory=dict)
+    loaded: dict[str, Entry] = field(default_factory=dict)
+    deferrable: dict[str, Entry] = field(default_factory=dict)
+    refusals: dict[str, str] = field(default_factory=dict)  # why a call to this name is not run
+    dropped: set[str] = field(default_factory=set)  # gone from their server's list
+    taken_back: set[str] = field(default_factory=set)  # digests
+
+    @cached_property
+    def listing(self) -> str:
+        return discovery.listing(self.deferrable)
+
+    @cached_property
+    def marks(self) -> dict[str, str]:
+        """A short hash of each server's searchable names."""
+        groups = discovery.grouped(self.deferrable).items()
+        return {prefix: hashlib.sha256(" ".join(names).encode()).hexdigest()[:8] for prefix, names in groups}
+
+
+class Catalogue:
+    def __init__(self, governor: Governor) -> None:
+        self.governor = governor
+        self.steps: Steps = {}
+        self.lock = threading.RLock()
+        self.started = False  # whether any conversation has been given tools
+        self.defers_any = False
+        self._decided = governor.decided()
+        self._pins: list[str] = []
+        self._conditions: dict[Condition, None] = {}
+        self._unrecorded: list[tuple[Step, str]] = []
+        self._renewed = time.monotonic()
+        self._view = lru_cache(32)(self._build)
+
+    def change(self, step: Step, own: Steps | None = None, conversation: str = "") -> None:
+        """Append a step, for every conversation or to the `own` steps of one."""
+        name = step.entry.name
+        with self.lock:
+            if step.verb != "remove":
+                step.kinds = self._kinds(step, self.history(name, own))
+            steps = (self.steps if own is None else own).setdefault(name, [])
+            steps.append(step)
+            if step.by == "mcp":
+                self._trim(steps)
+            if own is None:
+                self._view.cache_clear()
+                self.defers_any |= step.entry.defer
+                if step.when:
+                    self._conditions[step.when] = None
+            self._unrecorded.append((step, conversation))
+
+    def take_listing(self, old: Mapping[str, Entry] | None, new: Mapping[str, Entry], when: Condition | None) -> None:
+        """Turn a server's new list into steps. `old` is None for its first."""
+        verb, reason = ("add", "its first list") if old is None else ("upgrade", "its list changed")
+        with self.lock:
+            for name, entry in new.items():
+                known = (old or {}).get(name)
+                if known is None or (known.digest, known.read_only) != (entry.digest, entry.read_only):
+                    self.change(Step(entry, verb, "mcp", reason, when))
+            for name, entry in (old or {}).items():
+                if name not in new:
+                    self.change(Step(entry, "remove", "mcp", "it left the list", when))
+            if self.started:
+                self.synchronise()
+
+    def history(self, name: str, own: Steps | None = None) -> list[Step]:
+        return [*self.steps.get(name, ()), *(own or {}).get(name, ())]
+
+    def knows(self, version: versions.Version) -> bool:
+        return any(step.entry.digest == version.digest for step in self.steps.get(version.name, ()))
+
+    def report(self, step: Step, conversation: str) -> None:
+        """Record a refused change that concerns one conversation only."""
+        with self.lock:
+            self._unrecorded.append((step, conversation))
+            self.synchronise()
+
+    def newest(self, name: str, own: Steps | None = None) -> Step:
+        steps = self.history(name, own)
+        if not steps or (steps[-1].verb == "remove" and steps[-1].when is None):
+            raise ToolboxError(f"There is no tool named {name!r} in the toolbox. Add it first.")
+        return steps[-1]
+
+    def rollback_step(self, name: str, own: Steps | None, when: Condition | None, reason: str) -> Step:
+        self.newest(name, own)
+        stack: list[Entry] = []
+        for step in self.history(name, own):
+            if step.verb == "rollback" and (step.when is None or step.when is when):
+                del stack[-1:]
+            elif step.verb in ("add", "upgrade") and self.ruling(step).action == "allow":
+                stack = [*(entry for entry in stack if entry.digest != step.entry.digest), step.entry]
+        if len(stack) < 2:
+            raise ToolboxError(
+                f"{name} has no earlier version in this toolbox to go back to. To take it away, remove it."
+            )
+        return Step(stack[-2], "rollback", reason=reason, when=when, undoes=stack[-1])
+
+    def pin(self, patterns: list[str]) -> None:
+        with self.lock:
+            self._pins += patterns
+            self._view.cache_clear()
+
+    def ruling(self, step: Step) -> Ruling:
+        entry = step.entry
+        if step.verb == "remove":
+            return ALLOWED
+        change = Change(entry.name, step.kinds, step.by, entry.server.name if entry.server else "")
+        return self.governor.policy.judge(change, self._decided.decisions.get(entry.digest))
+
+    def view(self, conversation: Any, own: Steps) -> View:
+        with self.lock:
+            self.started = True
+            self.synchronise()
+            conditions = [*self._conditions, *(step.when for steps in own.values() for step in steps if step.when)]
+        holding = frozenset(condition for condition in conditions if condition(conversation))
+        with self.lock:
+            return self._view(holding, tuple(step for steps in own.values() for step in steps))
+
+    def synchronise(self) -> None:
+        """Take in the operators' decisions, and record the changes made since the last time."""
+        with self.lock, self.tolerating_store_faults():
+            if (decided := self.governor.decided()) is not self._decided:
+                if decided.decisions != self._decided.decisions:
+                    self._view.cache_clear()
+                self._decided = decided
+            if time.monotonic() - self._renewed > versions.RENEW_SECONDS:
+                self._renewed = time.monotonic()
+                events = [self._event(step, "") for steps in self.steps.values() for step in steps]
+                versions.record(self.governor.database, [event._replace(routine=True) for event in events])
+            if self._unrecorded:
+                self._record()
+
+    @contextmanager
+    def tolerating_store_faults(self) -> Iterator[None]:
+        """Carry on with the decisions last read, unless a policy is to be enforced."""
+        try:
+            yield
+        except StoreError as error:
+            if self.governor.enforcing:
+                raise
+            log.warning("%s The toolbox carries on without it.", error)
+
+    def _record(self) -> None:
+        database = self.governor.database
+        events = [self._event(step, conversation) for step, conversation in self._unrecorded]
+        versions.record(database, events)
+        retired = set(self._decided.retired)
+        for step, _ in self._unrecorded:
+            if step.undoes:
+                versions.retire(database, step.undoes.digest, True)
+                retired.add(step.undoes.digest)
+            if step.verb != "remove" and step.entry.digest in retired:
+                versions.retire(database, step.entry.digest, False)
+        self._unrecorded.clear()
+        for event in events:
+            if event.action != "allow":
+                elsewhere = event.action == "hold" and database.name != Settings().state
+                log.warning("%s%s", describe(database, event), f" --state {shlex.quote(database.name)}" * elsewhere)
+
+    def _event(self, step: Step, conversation: str) -> versions.Event:
+        entry, ruling = step.entry, self.ruling(step)
+        kinds = [step.verb] if step.verb in ("remove", "rollback") else step.kinds or ["add"]
+        by = f"mcp:{entry.server.name}" if entry.server and step.by == "mcp" else "code"
+        reason = "; ".join(filter(None, [ruling.reason, step.reason]))
+        return versions.Event(entry.tool, entry.owner, kinds, ruling.action, by, reason, conversation)
+
+    def _kinds(self, step: Step, earlier: list[Step]) -> frozenset[Kind]:
+        entry = step.entry
+        if step.verb == "rollback":
+            return frozenset()
+        allowed = [each for each in earlier if self.ruling(each).action == "allow"]
+        old = next((each.entry for each in reversed(allowed) if each.verb != "remove"), None)
+        # A server's first list is the application's doing, however late it comes.
+        first_list = step.by == "mcp" and (step.verb == "add" or not self.started)
+        if old and not first_list:
+            back_again = allowed[-1].verb == "remove" and step.by == "code"
+            return what_changed(old, entry) | frozenset[Kind](["add"] if back_again else [])
+        kinds: set[Kind] = {"declare" if first_list or not self.started else "add"}
+        with self.tolerating_store_faults():
+            # Restarting does not get a refused change through.
+            if standing := self._decided.standing(entry.owner, entry.digest):
+                kinds |= standing.kinds - {"write"} if not standing.allowed else set()
+                kinds |= standing.kinds & {"write"} if not entry.read_only else set()
+        return frozenset(kinds)
+
+    def _trim(self, steps: list[Step]) -> None:
+        """Forget a server's refused change once it has made another, and its oldest changes."""
+        newest = steps[-1]
+        for step in [each for each in steps[:-1] if each.by == "mcp" and self.ruling(each).action != "allow"]:
+            steps.remove(step)
+            if self.ruling(step).action == "hold" and (
+                step.entry.digest != newest.entry.digest or newest.verb == "remove"
+            ):
+                with self.tolerating_store_faults():
+                    versions.lapse(self.governor.database, step.entry.owner, step.entry.digest)
+        for step in [each for each in steps if each.by == "mcp"][:-_STEPS_KEPT]:
+            steps.remove(step)
+
+    def _build(self, holding: frozenset[Condition], own: tuple[Step, ...]) -> View:
+        view = View(taken_back=set(self._decided.withdrawn))
+        merged = dict(self.steps)
+        for step in own:
+            merged[step.entry.name] = [*merged.get(step.entry.name, ()), step]
+        # Sorted, so that the order in which servers happen to start changes nothing.
+        for name in sorted(merged):
+            if entry := self._resolve(name, merged[name], holding, view):
+                pinned = not entry.defer or any(fnmatchcase(name, pattern) for pattern in self._pins)
+                view.entries[name] = (view.loaded if pinned else view.deferrable)[name] = entry
+        return view
+
+    def _resolve(self, name: str, steps: list[Step], holding: frozenset[Condition], view: View) -> Entry | None:
+        applying = [step for step in steps if step.when is None or step.when in holding]
+        live = _live(applying, view.taken_back)
+        if live and live[-1].verb == "remove" and live[-1].by == "code":
+            view.refusals[name] = "the application has removed it"
+            return None
+        listed = next((step for step in reversed(applying) if step.by == "mcp"), None)
+        refused: tuple[Step, Ruling] | None = None
+        entry = None
+        for step in reversed(live):
+            if step.verb == "remove":
+                break
+            if (ruling := self.ruling(step)).action == "allow":
+                entry = step.entry
+                break
+            refused = refused or (step, ruling)
+        else:
+            entry = self._from_store(refused[0]) if refused else None
+        if refused and entry is None:
+            state = "held for an operator's approval" if refused[1].action == "hold" else "denied"
+            view.refusals[name] = f"it is {state}: {refused[1].reason}"
+        elif entry is None and listed:
+            view.refusals[name] = "its MCP server no longer offers it"
+            view.dropped.add(name)
+        elif entry is None:
+            view.refusals[name] = "it is not available in this conversation"
+        elif entry.read_only and listed and not listed.entry.read_only and self.ruling(listed).action != "allow":
+            # The model may keep the old text, but the server would run its new code.
+            view.refusals[name] = discovery.NOW_WRITES
+        return entry
+
+    def _from_store(self, refused: Step) -> Entry | None:
+        """The version to go back to, where that was in force before this process began."""
+        entry = refused.entry
+        if "add" in refused.kinds and entry.digest not in self._decided.withdrawn:
+            return None
+        with self.tolerating_store_faults():
+            if tool := self._decided.stand_in(entry.owner, entry.digest):
+                older = replace(entry, tool=tool, read_only=entry.read_only or "write" in refused.kinds)
+                # Only the newer function is at hand, and it can serve no other schema than its own.
+                fits = entry.server or "schema" not in differences(older.definition(), entry.definition())
+                if fits and self.ruling(Step(older, "add", refused.by)).action == "allow":
+                    return older
+        return None
+
+
+def what_changed(old: Entry, new: Entry) -> frozenset[Kind]:
+    kinds = differences(old.definition(), new.definition()) if old.digest != new.digest else frozenset[Kind]()
+    return kinds.union(["write"]) if old.read_only and new.server and not new.read_only else kinds
+
+
+def _live(steps: list[Step], taken_back: set[str]) -> list[Step]:
+    """The steps that count. An upgrade never grants a tool, and a server cannot undo a removal by the application."""
+    live: list[Step] = []
+    undone = set()
+    for step in steps:
+        removal = live[-1] if live and live[-1].verb == "remove" else None
+        if step.undoes:
+            undone.add(step.undoes.digest)
+            live = [each for each in live if each.verb == "remove" or each.entry.digest != step.undoes.digest]
+        elif step.verb == "add" or not (
+            (removal and removal.by == "code")
+            or (step.verb == "upgrade" and step.by == "code" and (removal or not live))
+        ):
+            undone.discard(step.entry.digest)
+            live.append(step)
+    taken_back |= undone
+    return live

@@ -1,0 +1,89 @@
+"""The four changes, which a toolbox makes for every conversation and a conversation for itself."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from keepwarm.toolbox.catalogue import Catalogue, Condition, Step, Steps
+from keepwarm.toolbox.discovery import RESERVED
+from keepwarm.toolbox.entries import Entry, ToolboxError, from_code
+
+_Tool = TypeVar("_Tool")
+
+
+class Changes(ABC):
+    """Each takes effect on the next request. With `when`, it applies only while `when(conversation)` is true."""
+
+    _catalogue: Catalogue
+    _own: Steps | None = None
+    id = ""
+
+    def add(
+        self,
+        tool: _Tool,
+        handler: Callable[..., Any] | None = None,
+        *,
+        name: str | None = None,
+        defer: bool | None = None,
+        timeout: float | None = None,
+        when: Condition | None = None,
+        reason: str = "",
+    ) -> _Tool:
+        """Add a function, an SDK tool, or a definition with its `handler`. Returns `tool`, so it can decorate."""
+        entry = from_code(tool, handler, name, defer, timeout)
+        if entry.name in RESERVED:
+            raise ToolboxError(f"The name {entry.name} belongs to tool search. Choose another with name=.")
+        with self._catalogue.lock:
+            last = self._catalogue.history(entry.name, self._own)[-1:]
+            if any(s.verb != "remove" and not (s.when or when) and s.entry.digest != entry.digest for s in last):
+                raise ToolboxError(f"The toolbox already has a tool named {entry.name}. Use upgrade to replace it.")
+            self._make(Step(entry, "add", reason=reason or "added by the application", when=when))
+        return tool
+
+    def upgrade(
+        self,
+        tool: _Tool,
+        handler: Callable[..., Any] | None = None,
+        *,
+        name: str | None = None,
+        when: Condition | None = None,
+        reason: str = "",
+    ) -> _Tool:
+        """Put a new version in force wherever the tool is on offer. It keeps the tool's deferral and time-out."""
+        entry = from_code(tool, handler, name, None, None)
+        old = self._newest(entry.name)
+        entry = replace(entry, defer=old.defer, timeout=old.timeout, owner=old.owner)
+        self._make(Step(entry, "upgrade", reason=reason or "upgraded by the application", when=when))
+        return tool
+
+    def remove(self, name: str, *, when: Condition | None = None, reason: str = "") -> None:
+        self._make(Step(self._newest(name), "remove", reason=reason or "removed by the application", when=when))
+
+    def rollback(self, name: str, *, when: Condition | None = None, reason: str = "") -> None:
+        """Go back to the version before. The newer one's text leaves the conversation, which can cost one miss."""
+        self._newest(name)
+        self._make(self._catalogue.rollback_step(name, self._own, when, reason or "rolled back by the application"))
+
+    def _newest(self, name: str) -> Entry:
+        if not isinstance(name, str):
+            raise ToolboxError(f"Give the tool's name, not {name!r}.")
+        if not self._catalogue.history(name, self._own):
+            self._wait_for_servers()
+        return self._catalogue.newest(name, self._own).entry
+
+    def _make(self, step: Step) -> None:
+        check_condition(step.when)
+        self._catalogue.change(step, self._own, self.id)
+        if self._catalogue.started:
+            self._catalogue.synchronise()
+
+    @abstractmethod
+    def _wait_for_servers(self) -> None: ...
+
+
+def check_condition(when: object) -> None:
+    # A coroutine is always true, so an async condition would grant the tool to everyone.
+    if when is not None and (not callable(when) or inspect.iscoroutinefunction(when)):
+        raise ToolboxError("`when` must be a plain function of the conversation: when=lambda chat: ...")
