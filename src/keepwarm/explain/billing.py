@@ -2,11 +2,35 @@
 
 from functools import reduce
 from operator import add
+from typing import Annotated, Any, TypedDict
 
-from msgspec import Struct, structs
+from msgspec import Meta, Struct, structs
 
 from keepwarm.core.profiles import Model, Profiles
-from keepwarm.core.usage import Usage, cost_usd
+from keepwarm.core.usage import Usage, billed_passes, cost_usd
+
+_Count = Annotated[int, Meta(ge=0, le=2**40)] | None
+
+
+class _Lifetimes(TypedDict, total=False):
+    ephemeral_1h_input_tokens: _Count
+
+
+class _Pass(TypedDict, total=False):
+    model: str | None
+    input_tokens: _Count
+    output_tokens: _Count
+    cache_read_input_tokens: _Count
+    cache_creation_input_tokens: _Count
+    cache_creation: _Lifetimes | None
+
+
+class LoggedUsage(_Pass, total=False):
+    """The shape that a `usage` from a file must have."""
+
+    iterations: list[_Pass] | None
+    service_tier: str | None
+    speed: str | None
 
 
 class Bill(Struct, gc=False):
@@ -18,9 +42,17 @@ class Bill(Struct, gc=False):
 
 
 def bill(passes: list[tuple[str, Usage]], profiles: Profiles, *, batch: bool = False) -> Bill:
+    if len(passes) == 1:
+        model, usage = passes[0]
+        return Bill(usage, cost_usd(usage, profiles.get(model).model, batch=batch), usage, usage, batch)
     costs = [cost_usd(usage, profiles.get(model).model, batch=batch) for model, usage in passes]
     total = reduce(add, [usage for _, usage in passes])
     return Bill(total, None if None in costs else sum(filter(None, costs), 0.0), passes[0][1], passes[-1][1], batch)
+
+
+def bill_logged(usage: Any, model: str, profiles: Profiles) -> Bill:
+    """`usage` has been checked against LoggedUsage."""
+    return bill(billed_passes(usage, model), profiles, batch=usage.get("service_tier") == "batch")
 
 
 def loss_usd(lost: int, paid: Bill, model: Model) -> float | None:

@@ -5,13 +5,13 @@ from itertools import zip_longest
 from typing import Any
 
 from keepwarm.core.codec import decode, encode
-from keepwarm.core.reconciler.changes import system_change
+from keepwarm.core.reconciler.text_diff import diff as line_diff
 from keepwarm.core.text import shorten
 from keepwarm.core.tools import Tool
 from keepwarm.explain.misses import Finding
 
 _ABSENT: Any = object()
-_WIDTH, _LEAD = 160, 40
+_WIDTH, _LEAD, _LINES = 160, 40, 3
 
 
 def first_difference(old: Any, new: Any, path: str = "") -> tuple[str, str] | None:
@@ -81,14 +81,22 @@ def tool_differences(before: Sequence[Tool], after: Sequence[Tool]) -> Iterator[
 
 
 def system_edit(before: str, after: str) -> Finding:
-    change = system_change(before, after, "forwarded")
-    if not change.name:
+    old, new = before.split("\n"), after.split("\n")
+    hunks = line_diff(old, new)
+    if not hunks:
         return Finding("system_changed", "the system prompt has the same text in other blocks")
-    diff = change.detail
-    old, new = next((a, b) for a, b in zip_longest(before.split("\n"), after.split("\n")) if a != b)
-    if old and new and _shared_length(old, new) > _WIDTH - _LEAD:
-        diff = _around_the_change({"-": old, "+": new})
-    return Finding("system_changed", f"system {change.name} changed: {first_line(diff)}", diff, change.name)
+    hunk = next((hunk for hunk in hunks if hunk.kind != "blank"), hunks[0])
+    sides = [
+        [lines[i] for i in span if lines[i].strip()][:_LINES] for lines, span in ((old, hunk.old), (new, hunk.new))
+    ]
+    if len(sides[0]) == len(sides[1]) == 1:
+        diff = _around_the_change({"-": sides[0][0], "+": sides[1][0]})
+    else:
+        diff = "\n".join(
+            f"{sign} {shorten(line, _WIDTH)}" for sign, side in zip("-+", sides, strict=True) for line in side
+        )
+    name = f"line {hunk.new.start + 1}"
+    return Finding("system_changed", f"system {name} changed: {first_line(diff)}", diff, name)
 
 
 def first_line(diff: str) -> str:

@@ -1,7 +1,7 @@
 """Explaining keepwarm's own ledger."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
 import msgspec
@@ -21,14 +21,19 @@ from keepwarm.store.ledger import Ledger, Row
 _read_passes = msgspec.json.Decoder(list[tuple[str, Usage]]).decode
 
 
-def explain_ledger(ledger: Ledger, profiles: Profiles) -> Report:
+def explain_ledger(ledger: Ledger, profiles: Profiles, progress: Callable[[int, int], None] | None = None) -> Report:
     """Every conversation, oldest first."""
     by_conversation: defaultdict[str, list[Row]] = defaultdict(list)
     for row in ledger.rows():
         row.trace = None  # the bulk of a row, and of no use here
         by_conversation[row.conversation].append(row)
     explainer = _Explainer(ledger, profiles)
-    return Report.of([explainer.conversation(rows) for rows in by_conversation.values()])
+    conversations = []
+    for rows in by_conversation.values():
+        conversations.append(explainer.conversation(rows))
+        if progress:
+            progress(len(conversations), len(by_conversation))
+    return Report.of(conversations)
 
 
 def explain_conversation(rows: Iterable[Row], ledger: Ledger, profiles: Profiles) -> Conversation:

@@ -7,6 +7,7 @@ from msgspec import Struct, structs
 
 from keepwarm.core.limits import LIFETIME_SECONDS, LOOKBACK
 from keepwarm.core.profiles import Model
+from keepwarm.core.state import Change
 from keepwarm.core.usage import Usage
 from keepwarm.explain.billing import Bill, loss_usd
 from keepwarm.explain.report import Cause, Miss
@@ -40,6 +41,13 @@ FIXES: dict[Cause, str] = {
     "expired": 'For pauses under an hour use ttl "1h" or `serve --keep-alive`. Before a longer one, compact.',
     "unknown": "Send `diagnostics` with each request, or run behind `keepwarm serve --observe`, to see what differs.",
 }
+_FIXES_ON_OLDER_MODELS: dict[Cause, str] = FIXES | {
+    "tool_added": "Declare it from the start with defer_loading, and load it by tool search, as Toolbox does.",
+    "tool_removed": "Leave the tool listed and refuse its calls: this model takes no tool_removal.",
+    "tool_changed": "Keep definitions fixed for a conversation: this model takes no tool changes.",
+    "first_deferred_tool": "Declare one deferred tool from the first request on, or upgrade to a client that does.",
+    "system_changed": "Keep the system prompt fixed, and put what changes in a user turn.",
+}
 
 
 class Finding(Struct, frozen=True):
@@ -52,6 +60,10 @@ class Finding(Struct, frozen=True):
     inferred: bool = False
     fix: str = ""
     weak: bool = False  # it should have kept the cache, so it is blamed only if nothing else can be
+
+
+def as_changes(findings: Sequence[Finding]) -> tuple[Change, ...]:
+    return tuple(Change(f.cause, "forwarded", f.name, f"{f.detail}\n{f.diff}".strip()) for f in findings if not f.weak)
 
 
 class Gap(Struct, frozen=True, gc=False):
@@ -81,7 +93,7 @@ def diagnose(
     changes = [finding for finding in findings if not finding.weak]
     lost = lost_tokens(before, now)
     if lost > (0 if changes and gap.seen else NOISE_TOKENS):
-        blamed = _blame(gap, findings, api_reason)
+        blamed = _blame(gap, now, findings, api_reason)
         if blamed.cause == "unknown" and gap.seen and now.read and now.prompt < before.prompt:
             return None  # the earlier usage was a sum over the passes of a server tool
     elif emulated and changes and not before.cached:
@@ -97,7 +109,7 @@ def diagnose(
         detail=blamed.detail,
         lost_tokens=lost,
         cost_usd=loss_usd(lost, paid, model),
-        fix=blamed.fix or FIXES[blamed.cause],
+        fix=blamed.fix or (FIXES if model.system_messages else _FIXES_ON_OLDER_MODELS)[blamed.cause],
         diff=blamed.diff,
         api_reason=api_reason,
         emulated=emulated,
@@ -110,12 +122,13 @@ def _rank(finding: Finding) -> tuple[bool, int]:
 
 
 def _resent_uncached(gap: Gap, now: Usage) -> int:
+    """Tokens that both requests left uncached, close enough together for a marker to have paid."""
     if (gap.idle or 0) >= LIFETIME_SECONDS["5m"] or now.prompt < gap.before.prompt:
         return 0
-    return gap.before.prompt - now.read
+    return gap.before.prompt - now.cached
 
 
-def _blame(gap: Gap, findings: list[Finding], api_reason: str | None) -> Finding:
+def _blame(gap: Gap, now: Usage, findings: list[Finding], api_reason: str | None) -> Finding:
     if named := _API_REASONS.get(api_reason):
         for finding in findings:
             if finding.cause in named:
@@ -129,13 +142,21 @@ def _blame(gap: Gap, findings: list[Finding], api_reason: str | None) -> Finding
     if findings:
         return findings[0]
     if not gap.seen:
-        return Finding("unknown", "the log does not show what changed", inferred=True)
+        return Finding("unknown", _where_it_was_lost(gap.before, now), inferred=True)
     if gap.idle is None:
         return Finding(
             "unknown", "the prompt extends the one before, and no times show whether it expired", inferred=True
         )
     fix = "Check that both went to one workspace and region, and that the earlier response had begun."
     return Finding("unknown", "the prompt extends the one before, within the cache's lifetime", inferred=True, fix=fix)
+
+
+def _where_it_was_lost(before: Usage, now: Usage) -> str:
+    if not now.read:
+        return "nothing was read, so the tools or the system prompt probably changed"
+    if now.read == before.read:
+        return "what the request before wrote was not read: it was edited, or not yet readable"
+    return f"only the first {now.read:,} tokens were read, and the log does not show what changed there"
 
 
 def _duration(seconds: float) -> str:

@@ -1,0 +1,142 @@
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from keepwarm.cli import options
+
+if TYPE_CHECKING:
+    from keepwarm.settings import Settings
+
+_QUIET_SECONDS = 1.0
+_DEFAULT_TOOL_TOKENS = 15_000
+
+
+@click.command("explain")
+@click.argument("paths", nargs=-1, metavar="[PATH]...")
+@options.state
+@options.config
+@options.platform
+@options.instructions
+@options.as_json
+@click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a self-contained page.")
+@click.option("--top", type=click.IntRange(0), default=10, show_default=True, help="How many misses to describe.")
+@click.option("--fail-on-miss", is_flag=True, help="Exit with status 1 if there is a miss.")
+@click.option("--what-if", is_flag=True, help="Price ordinary events instead. Needs --model and --tokens.")
+@click.option("--model", help="For --what-if.")
+@click.option("--tokens", type=click.IntRange(1, 10**9), help="For --what-if: the size of the context.")
+@click.option("--tool-tokens", type=click.IntRange(0), help="For --what-if: how much of it is tools. [default: 15000]")
+@click.option(
+    "--ttl",
+    "--lifetime",
+    type=click.Choice(["5m", "1h"]),
+    help="For --what-if, and for keepwarm's own markers. [default: 5m]",
+)
+def command(
+    paths: tuple[str, ...],
+    as_json: bool,
+    html: Path | None,
+    top: int,
+    fail_on_miss: bool,
+    what_if: bool,
+    model: str | None,
+    tokens: int | None,
+    tool_tokens: int | None,
+    **flags: str | None,
+) -> None:
+    """Explain every cache miss, in dollars.
+
+    A PATH is a Claude Code transcript, JSON Lines of requests, a HAR file, a request body, or a folder of these.
+    With none, keepwarm's ledger is read.
+
+    \b
+    Examples:
+      keepwarm explain ~/.claude/projects
+      keepwarm explain before.json after.json
+      keepwarm explain --what-if --model claude-opus-5-5 --tokens 200000
+    """
+    from keepwarm.settings import load_settings
+
+    settings = load_settings(flags.pop("config"), None, **flags)
+    if what_if:
+        if not (model and tokens) or paths or html or fail_on_miss:
+            raise click.UsageError("--what-if needs --model and --tokens, and takes no PATH, --html or --fail-on-miss.")
+        _what_if(settings, model, tokens, tool_tokens, as_json)
+    elif model or tokens or tool_tokens is not None:
+        raise click.UsageError("--model, --tokens and --tool-tokens go with --what-if.")
+    elif paths and flags["state"]:
+        raise click.UsageError("Give either PATH or --state. A SQLite store can also be named as a PATH.")
+    elif _explain(settings, paths, as_json, html, top) and fail_on_miss:
+        sys.exit(1)
+
+
+def _explain(settings: "Settings", paths: tuple[str, ...], as_json: bool, html: Path | None, top: int) -> int:
+    """Returns the number of misses."""
+    with ExitStack() as stack:
+        ledger = None
+        if paths:
+            from keepwarm.explain.sources import explain_paths
+
+            with _progress() as progress:
+                report = explain_paths(paths, settings, progress)
+        else:
+            from keepwarm.explain.ledger import explain_ledger
+            from keepwarm.store.database import open_database
+            from keepwarm.store.ledger import Ledger
+
+            ledger = Ledger(stack.enter_context(closing(open_database(settings.state, create=False))))
+            with _progress() as progress:
+                report = explain_ledger(ledger, settings.profiles, progress)
+        if html:
+            from keepwarm.reports.html import write_page
+
+            write_page(report, html, ledger=ledger)
+            click.echo(f"Wrote {html}", err=True)
+    if as_json:
+        _print_json(report.to_json())
+    else:
+        from keepwarm.explain.terminal import print_report
+
+        print_report(report, top)
+    return len(report.misses)
+
+
+def _what_if(settings: "Settings", model: str, tokens: int, tool_tokens: int | None, as_json: bool) -> None:
+    from keepwarm.explain.terminal import print_what_if
+    from keepwarm.explain.what_if import what_if
+
+    tool_tokens = min(_DEFAULT_TOOL_TOKENS, tokens // 2) if tool_tokens is None else tool_tokens
+    (_print_json if as_json else print_what_if)(what_if(settings, model, tokens, tool_tokens))
+
+
+def _print_json(value: object) -> None:
+    """In ASCII, so that no control character in a log reaches the terminal."""
+    import json
+
+    import msgspec
+
+    click.echo(msgspec.json.format(json.dumps(msgspec.to_builtins(value))))
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[[int, int], None]]:
+    """Nothing for a quick scan; then a line on stderr that updates in a terminal, and rarely in a log."""
+    live = sys.stderr.isatty()
+    due = first = time.monotonic() + _QUIET_SECONDS
+
+    def show(done: int, total: int) -> None:
+        nonlocal due
+        if time.monotonic() >= due:
+            due = time.monotonic() + (0.1 if live else 10)
+            click.echo(f"Reading: {min(1, done / max(1, total)):.0%}", err=True, nl=False)
+            click.echo("\r" if live else "\n", err=True, nl=False)
+
+    try:
+        yield show
+    finally:
+        if live and due != first:
+            click.echo(" " * 16 + "\r", err=True, nl=False)
