@@ -1,0 +1,71 @@
+import json
+import time
+from contextlib import closing
+
+import click
+
+from keepwarm.cli import options
+from keepwarm.errors import KeepwarmError
+
+_ARM = click.Choice(["keepwarm", "holdout", "observe"])
+
+
+@click.command("compare")
+@click.argument("ledgers", nargs=-1, metavar="[LEDGER [LEDGER]]")
+@click.option("--arms", type=(_ARM, _ARM), metavar="ARM ARM", help="Two of keepwarm, holdout and observe.")
+@click.option("--model", help="Only this model's requests.")
+@click.option("--days", type=click.FloatRange(0, min_open=True), metavar="N", help="Only the last N days.")
+@options.state
+@options.config
+@options.as_json
+def command(
+    ledgers: tuple[str, ...],
+    arms: tuple[str, str] | None,
+    model: str | None,
+    days: float | None,
+    state: str | None,
+    config: str | None,
+    as_json: bool,
+) -> None:
+    """Set keepwarm beside the holdout, or one ledger beside another: cost, cache, speed and tool errors.
+
+    \b
+    Example:
+      keepwarm serve --holdout 20
+      keepwarm compare
+      keepwarm compare before.db after.db
+    """
+    from rich.console import Console
+
+    from keepwarm.reports import terminal
+    from keepwarm.reports.compare import compare
+    from keepwarm.reports.pilot import read_pilot
+    from keepwarm.reports.tables import tables
+    from keepwarm.settings import load_settings
+    from keepwarm.store.database import open_database
+    from keepwarm.store.ledger import Ledger
+
+    if len(ledgers) > 2 or (len(ledgers) == 2 and arms) or (ledgers and state):
+        raise KeepwarmError("Name either two ledgers, or one whose arms are compared.")
+    if arms and arms[0] == arms[1]:
+        raise KeepwarmError("Name two different arms, such as `--arms holdout keepwarm`.")
+    settings, since, pilots = load_settings(config, state=state), time.time() - days * 86_400 if days else 0, []
+    for location in ledgers or [settings.state]:
+        with closing(open_database(location, create=False)) as database:
+            pilot = read_pilot(Ledger(database), settings.profiles, by_arm=len(ledgers) < 2, model=model, since=since)
+            pilots.append((database.name, pilot))
+    if len(pilots) == 2:
+        comparison = compare(*((name, pilot.samples[""]) for name, pilot in pilots))
+    else:
+        comparison = pilots[0][1].arms(arms or ())
+
+    if as_json:
+        details = [{"name": name} | {t.key: t.records() for t in tables(pilot.measures)} for name, pilot in pilots]
+        click.echo(json.dumps(terminal.comparison_json(comparison) | {"ledgers": details}, indent=2))
+        return
+    console = Console(highlight=False)
+    console = console if console.is_terminal else Console(highlight=False, width=200)
+    terminal.show_comparison(comparison, console)
+    for name, pilot in pilots:
+        for table in tables(pilot.measures):
+            terminal.show_table(table, console, f"{name}: " if len(pilots) == 2 else "")

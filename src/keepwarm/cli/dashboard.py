@@ -1,0 +1,34 @@
+from contextlib import closing
+
+import click
+
+from keepwarm.cli import options
+
+
+@click.command("dashboard")
+@click.option("--port", type=click.IntRange(0, 65535), default=8789, show_default=True, help="0 takes any free port.")
+@options.state
+@options.config
+def command(port: int, state: str | None, config: str | None) -> None:
+    """Browse the ledger in a web page: what broke the cache, what it cost, and which tools were in force.
+
+    It only reads, and only this machine can reach it.
+
+    \b
+    Example:
+      keepwarm dashboard --state pilot.db
+    """
+    from keepwarm.gateway.server import run, until_signalled, url_of
+    from keepwarm.reports.dashboard import listen, serving
+    from keepwarm.settings import load_settings
+    from keepwarm.store.database import open_database
+    from keepwarm.store.ledger import Ledger
+
+    settings = load_settings(config, state=state)
+    with closing(open_database(settings.state, create=False)) as database, listen(port) as listener:
+
+        async def main() -> None:
+            async with serving(Ledger(database), settings.profiles, listener):
+                await until_signalled(lambda: click.echo(f"The dashboard is at {url_of(listener)}"))
+
+        run(main())

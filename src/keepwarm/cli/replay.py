@@ -1,0 +1,91 @@
+import json
+import os
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from keepwarm.cli import options
+from keepwarm.errors import KeepwarmError
+
+if TYPE_CHECKING:
+    from keepwarm.store.ledger import Arm, Row
+
+
+@click.command("replay")
+@click.argument("conversation")
+@options.state
+@options.config
+@options.instructions
+@click.option("--ttl", type=click.Choice(["5m", "1h"]), help="For keepwarm's own markers. [default: 5m]")
+@click.option("--observe/--no-observe", default=None, help="Without keepwarm's changes, or with. [default: as it ran]")
+@click.option("--tool", "choices", multiple=True, metavar="NAME=VERSION", help="Use this version throughout.")
+@click.option("--upstream", metavar="URL", help="Send it here with ANTHROPIC_API_KEY. [default: the emulator]")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask before sending to --upstream.")
+@click.option("--out", type=click.Path(file_okay=False, path_type=Path), help="Also write each wire request here.")
+@options.as_json
+def command(
+    conversation: str,
+    observe: bool | None,
+    choices: tuple[str, ...],
+    yes: bool,
+    out: Path | None,
+    as_json: bool,
+    **flags: Any,
+) -> None:
+    """Run a conversation that was recorded with --record again, offline unless you name an upstream.
+
+    \b
+    Example:
+      keepwarm replay 3fa85f64
+      keepwarm replay 3fa85f64 --instructions supersede --tool search=1
+    """
+    from rich.console import Console
+    from rich.progress import track
+
+    from keepwarm.replay import recorded, run, summary
+    from keepwarm.replay.targets import Emulated, Named
+    from keepwarm.settings import load_settings
+    from keepwarm.store.database import open_database
+    from keepwarm.store.ledger import Ledger
+
+    settings = load_settings(**flags)
+    arm: Arm | None = None if observe is None else "observe" if observe else "keepwarm"
+    with ExitStack() as stack:
+        ledger = Ledger(stack.enter_context(closing(open_database(settings.state, create=False))))
+        rows = recorded.find_rows(ledger, conversation)
+        tools = run.chosen_tools(ledger, rows, choices)
+        if flags["upstream"]:
+            named = Named(settings, _confirmed_key(settings.upstream, [*filter(run.is_sent, rows)], yes))
+            stack.callback(named.client.close)
+            changed = arm or tools or flags["instructions"] or flags["ttl"] or flags["config"]
+            # Only one of the two goes, since the second would read what the first had cached.
+            plan = run.Plan(settings, None if changed else named, named if changed else None, arm, tools, out)
+        else:
+            plan = run.Plan(settings, Emulated(settings), Emulated(settings), arm, tools, out)
+        errors, count = Console(stderr=True), sum(row.kind != "refresh" for row in rows)
+        steps = run.replay(ledger, rows, plan)
+        results = [*track(steps, "Replaying", count, console=errors, transient=True, disable=not errors.is_terminal)]
+    totals = summary.summary(rows[0].conversation, flags["upstream"] or "emulator", results, plan)
+    if as_json:
+        click.echo(json.dumps(totals, indent=2))
+    else:
+        summary.show(totals, results, Console(highlight=False))
+    if failures := summary.new_failures(results):
+        raise KeepwarmError(f"{failures} requests that were accepted at the time failed now. Their errors are above.")
+
+
+def _confirmed_key(upstream: str, rows: "list[Row]", yes: bool) -> str:
+    key = os.environ.get("ANTHROPIC_API_KEY", "").strip()
+    if not (key and key.isascii() and key.isprintable()):
+        raise KeepwarmError(f"Set ANTHROPIC_API_KEY to the key for {upstream}, or leave --upstream out to run offline.")
+    costs = [row.cost_usd for row in rows if row.usage]
+    cost = "an unknown amount" if None in costs else f"${sum(filter(None, costs)):,.2f}"
+    question = (
+        f"This sends {len(rows)} recorded requests, with their message text, to {upstream}. They cost {cost} at the "
+        "time and may cost more now, and server tools and MCP servers in them will run again. Go on?"
+    )
+    if not yes:
+        click.confirm(question, abort=True, err=True)
+    return key

@@ -1,0 +1,141 @@
+"""Two arms, or two ledgers, side by side on the pilot measures and on cost."""
+
+from array import array
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import numpy as np
+from msgspec import Struct
+
+from keepwarm.reports import intervals
+from keepwarm.reports.figures import Unit
+from keepwarm.reports.intervals import MIN_CONVERSATIONS, Estimate
+from keepwarm.reports.measures import PERCENTILES
+from keepwarm.reports.steps import Step
+
+Verdict = Literal["better", "worse", "no clear difference", "too little data"]
+
+
+class Totals(Struct, gc=False):
+    """Of one conversation."""
+
+    place: int
+    requests: int = 0
+    failed: int = 0
+    unpriced: int = 0
+    cost_usd: float = 0
+    prompt: int = 0
+    read: int = 0
+    calls: int = 0
+    errors: int = 0
+    retries: int = 0
+
+
+class _Timings:
+    def __init__(self) -> None:
+        self.values, self.conversations = array("d"), array("q")
+
+    def add(self, ms: float | None, conversation: int) -> None:
+        if ms is not None:
+            self.values.append(ms)
+            self.conversations.append(conversation)
+
+    def estimates(self, name: str) -> Iterator[tuple[str, Unit, Estimate]]:
+        values, conversations = np.array(self.values), np.array(self.conversations)
+        for percent in PERCENTILES:
+            yield f"{name} p{percent}", "ms", intervals.percentile(values, conversations, percent)
+
+
+class Sample:
+    """One side of a comparison."""
+
+    def __init__(self) -> None:
+        self.conversations: dict[str, Totals] = {}
+        self._first_output, self._task = _Timings(), _Timings()
+
+    def add(self, step: Step) -> None:
+        if not step.model:  # unreadable, so never dealt to an arm
+            return
+        if (totals := self.conversations.get(step.conversation)) is None:
+            totals = self.conversations[step.conversation] = Totals(len(self.conversations))
+        if step.uncached is not None:
+            totals.cost_usd += step.cost_usd or 0
+            totals.unpriced += step.cost_usd is None
+        if step.kind == "refresh":
+            return
+        totals.requests += 1
+        totals.failed += not step.answered
+        if step.uncached is not None:
+            totals.prompt += step.uncached + step.read + step.written
+            totals.read += step.read
+        for _, failed, retried in step.calls():
+            totals.calls += 1
+            totals.errors += failed
+            totals.retries += retried
+        self._first_output.add(step.first_output_ms, totals.place)
+        self._task.add(step.task_ms, totals.place)
+
+    def _column(self, name: str) -> intervals.Numbers:
+        return np.array([getattr(totals, name) for totals in self.conversations.values()], dtype=float)
+
+    def estimates(self) -> Iterator[tuple[str, Unit, Estimate]]:
+        requests, calls = self._column("requests"), self._column("calls")
+        priced = (self._column("unpriced") == 0).astype(float)
+        cost = self._column("cost_usd") * priced
+        yield "cost per conversation", "usd", intervals.mean(cost, priced)
+        yield "cost per request", "usd", intervals.mean(cost, requests * priced)
+        yield _READ_SHARE, "share", intervals.share(self._column("read"), self._column("prompt"))
+        yield from self._first_output.estimates("first output")
+        yield from self._task.estimates("task time")
+        yield "tool errors", "share", intervals.share(self._column("errors"), calls)
+        yield "tool retries", "share", intervals.share(self._column("retries"), calls)
+        yield "failed requests", "share", intervals.share(self._column("failed"), requests)
+
+
+_READ_SHARE = "input read from cache"  # the one measure of which more is better
+
+
+class Line(NamedTuple):
+    measure: str
+    unit: Unit
+    first: Estimate
+    second: Estimate
+    difference: Estimate
+    verdict: Verdict  # on the second side
+
+
+class Side(NamedTuple):
+    name: str
+    conversations: int
+    requests: int
+
+
+class Comparison(NamedTuple):
+    first: Side
+    second: Side
+    lines: list[Line]
+    notes: list[str]
+
+
+def compare(first: tuple[str, Sample], second: tuple[str, Sample]) -> Comparison:
+    lines = []
+    for (measure, unit, one), (_, _, other) in zip(first[1].estimates(), second[1].estimates(), strict=True):
+        gap = intervals.difference(one, other)
+        lines.append(Line(measure, unit, one, other, gap, _verdict(gap, more_is_better=measure == _READ_SHARE)))
+    sides, notes = [], []
+    for name, sample in (first, second):
+        totals = sample.conversations.values()
+        sides.append(Side(name, len(totals), sum(each.requests for each in totals)))
+        if len(totals) < MIN_CONVERSATIONS:
+            notes.append(f"Too little data: {name} has {len(totals)} of the {MIN_CONVERSATIONS} conversations needed.")
+        if unpriced := sum(each.unpriced > 0 for each in totals):
+            notes.append(f"{name}: {unpriced:,} conversations used an unpriced model, and are left out of the costs.")
+    return Comparison(sides[0], sides[1], lines, notes)
+
+
+def _verdict(gap: Estimate, *, more_is_better: bool) -> Verdict:
+    if gap.low is None or gap.high is None:
+        return "too little data"
+    if gap.low <= 0 <= gap.high:
+        return "no clear difference"
+    return "better" if (gap.low > 0) == more_is_better else "worse"
