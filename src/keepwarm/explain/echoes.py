@@ -6,7 +6,7 @@ that the pipeline must refuse.
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from msgspec import Struct
 
@@ -22,15 +22,17 @@ class Echo(Struct, frozen=True):
     turn: int  # the assistant turn that repeats its reply, or -1
 
 
-def find_echoes(requests: Sequence[Request], failed: Sequence[bool]) -> list[Echo | None]:
+def find_echoes(requests: Sequence[Request], dead_ends: Container[int], compacted: Container[int]) -> list[Echo | None]:
+    """Nothing follows from `dead_ends`. The client says that it compacted the history of those in `compacted`."""
     search = _Search(requests)
     echoes = []
     for index, request in enumerate(requests):
-        echoes.append(echo := search.find(request))
-        if echo:
+        echoes.append(echo := search.find(request, compacted=index in compacted))
+        if index in dead_ends:
+            continue
+        if echo and not has_another_head(requests[echo.parent], request):
             search.answered.add(echo.parent)
-        if not failed[index]:
-            search.add(index)
+        search.add(index)
     return echoes
 
 
@@ -49,14 +51,14 @@ class _Search:
         for digest in _last_turns(request, request.end):
             self._by_last_turns[digest].append(index)
 
-    def find(self, request: Request) -> Echo | None:
+    def find(self, request: Request, *, compacted: bool) -> Echo | None:
         roles = [message.role for message in request.messages[: request.end]]
         turns = [i for i, role in enumerate(roles) if role == "assistant" and (not i or roles[i - 1] != role)]
         for turn in turns[: -_TURNS_SEARCHED - 1 : -1]:
             found = self._by_history[request.prefix(turn)][-_CANDIDATES:] or self._resembling(request, turn)
             if found:
                 return Echo(max(found, key=lambda index: self._rank(request, index)), turn)
-        return self._by_head_alone(request, turns)
+        return self._by_head_alone(request, turns, compacted or request.compacted_at >= 0)
 
     def _resembling(self, request: Request, turn: int) -> list[int]:
         """Requests that end as this one does before `turn`, and share the most with it: half at least."""
@@ -69,9 +71,8 @@ class _Search:
         most = max(shared.values(), default=0)
         return [i for i, count in shared.items() if count == most and 2 * count + 1 >= min(turn, self._requests[i].end)]
 
-    def _by_head_alone(self, request: Request, turns: list[int]) -> Echo | None:
+    def _by_head_alone(self, request: Request, turns: list[int], compacted: bool) -> Echo | None:
         """After a compaction, or an edit of the only message, the same user, tools and system are all that is left."""
-        compacted = request.compacted_at >= 0
         for index in reversed(self._by_head[_head(request)][-_CANDIDATES:]):
             earlier = self._requests[index]
             if index in self.answered:
@@ -92,6 +93,12 @@ class _Search:
             index not in self.answered,
             index,
         )
+
+
+def has_another_head(before: Request, request: Request) -> bool:
+    """It borrows a history for a job of its own, such as a title or a summary."""
+    old, new = (set(filter(str.strip, each.system.text.split("\n"))) for each in (before, request))
+    return 2 * len(request.tools.loaded) < len(before.tools.loaded) and 2 * len(old & new) < len(old)
 
 
 def _head(request: Request) -> object:

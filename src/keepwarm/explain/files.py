@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from io import TextIOWrapper
 from itertools import islice
@@ -20,6 +21,7 @@ _SUFFIXES = (".jsonl", ".ndjson", ".json", ".har", ".jsonl.record")
 _TRANSCRIPT_KEYS = {"sessionId", "uuid", "parentUuid", "leafUuid", "messageId", "message"}
 _REQUEST_KEYS = {"request", "body", "messages"}
 _RECORDS_TO_SNIFF = 200
+_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _BOM = b"\xef\xbb\xbf"
 _split_documents = msgspec.json.Decoder(Raw).decode_lines
 
@@ -104,4 +106,5 @@ def _lines(path: Path) -> Iterator[bytes]:
 
 def repaired(record: bytes) -> bytes:
     """Without what a strict parser refuses: a byte-order mark left by `cat`, bad UTF-8, half a surrogate pair."""
-    return hide_surrogates(record.removeprefix(_BOM).decode(errors="replace").encode())
+    record = record if record.isascii() else record.decode("utf-8-sig", "replace").encode()
+    return hide_surrogates(record) if _SURROGATE.search(record) else record

@@ -112,9 +112,6 @@ class _Explainer:
             elif change.outcome == "forwarded" and change.kind.startswith("tool_"):  # the client appended it itself
                 finding = structs.replace(finding, weak=True, inferred=True)
             yield finding
-        if not live and before and after and after.state.deferred and not before.state.deferred:
-            name = after.state.deferred[0].name
-            yield Finding("first_deferred_tool", f"{name} is the first deferred tool", name=name)
         if live and row.action == "rebased":
             fix = "Nothing to change: a rebase costs one miss, and drops what keepwarm had carried."
             yield Finding("history_changed", f"keepwarm rebased: {row.reason}", fix=fix)

@@ -73,6 +73,7 @@ class Gap(Struct, frozen=True, gc=False):
     idle: float | None  # seconds from start to start
     lifetime: int
     seen: bool = True  # the prompts were compared, so no findings means no change
+    summed: bool = False  # a server tool ran, so `before` is a sum over several passes
 
 
 def lost_tokens(before: Usage, now: Usage) -> int:
@@ -94,8 +95,8 @@ def diagnose(
     lost = lost_tokens(before, now)
     if lost > (0 if changes and gap.seen else NOISE_TOKENS):
         blamed = _blame(gap, now, findings, api_reason)
-        if blamed.cause == "unknown" and gap.seen and now.read and now.prompt < before.prompt:
-            return None  # the earlier usage was a sum over the passes of a server tool
+        if blamed.cause == "unknown" and now.read and (gap.summed or (gap.seen and now.prompt < before.prompt)):
+            return None  # an extension cannot be shorter, so the earlier figures were a sum
     elif emulated and changes and not before.cached:
         blamed = structs.replace(changes[0], detail=f"{changes[0].detail} (nothing was cached yet)")
     elif (lost := _resent_uncached(gap, now)) >= max(_WORTH_A_MARKER, model.min_cacheable_tokens):
@@ -123,7 +124,7 @@ def _rank(finding: Finding) -> tuple[bool, int]:
 
 def _resent_uncached(gap: Gap, now: Usage) -> int:
     """Tokens that both requests left uncached, close enough together for a marker to have paid."""
-    if (gap.idle or 0) >= LIFETIME_SECONDS["5m"] or now.prompt < gap.before.prompt:
+    if (gap.idle or 0) >= LIFETIME_SECONDS["5m"] or gap.summed or now.prompt < gap.before.prompt:
         return 0
     return gap.before.prompt - now.cached
 

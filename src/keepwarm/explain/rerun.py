@@ -16,7 +16,8 @@ from keepwarm.explain.prompts import MALFORMED, View
 from keepwarm.pipeline import Call, Pipeline
 from keepwarm.pipeline.exchange import Reconciled
 from keepwarm.settings import Settings
-from keepwarm.store.database import Database, open_database
+from keepwarm.store.database import Database
+from keepwarm.store.sqlite import SQLite
 
 
 class Outcome(Struct, frozen=True):
@@ -26,12 +27,18 @@ class Outcome(Struct, frozen=True):
     rebase: str = ""  # the reason, if it could not carry a change
 
 
+class _Scratch(SQLite):
+    def flush(self) -> None:
+        """Nothing here has to outlive a power cut."""
+
+
 @contextmanager
 def temporary_store() -> Iterator[Database]:
     with (
         TemporaryDirectory(prefix="keepwarm-") as folder,
-        closing(open_database(str(Path(folder, "state.db")))) as store,
+        closing(_Scratch(Path(folder, "state.db"))) as store,
     ):
+        store.migrate()
         yield store
 
 

@@ -125,6 +125,7 @@ def _explain_file(path: Path, profiles: Profiles, advance: Callable[[int], None]
 
 def _step(call: Call, shapes: "_Shapes", profiles: Profiles) -> Step:
     paid, before = call.paid, call.before
+    call.started = call.start_time()
     step = Step(call.model, call.started, paid.total, paid.cost_usd)
     if paid.last.write_5m or not (paid.last.write_1h or before):
         call.lifetime = LIFETIME_SECONDS["5m"]
@@ -158,8 +159,9 @@ def _guesses(before: Call, call: Call, *, shapes_known: bool) -> Iterator[Findin
     if call.model != before.model:
         yield Finding("model_changed", f"model changed: {before.model} -> {call.model}")
     at_the_front = now.read != was.read or lost_tokens(was, now) >= _A_TURN_TOKENS
-    if before.searches_tools and not before.has_searched and at_the_front:
-        yield Finding("first_deferred_tool", "ToolSearch loaded the first deferred tool", inferred=True)
+    if before.searches_tools and not before.had_loaded and at_the_front:
+        detail = "ToolSearch loaded the first deferred tool"
+        yield Finding("first_deferred_tool", detail, inferred=True, weak=not before.found_tools)
     if before.version and call.version and before.version != call.version:
         fix = "A new version has new tools and a new prompt. Upgrade between tasks."
         detail = f"Claude Code went from {before.version} to {call.version}"

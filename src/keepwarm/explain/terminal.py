@@ -1,7 +1,6 @@
 """Reports for a terminal. Everything from a log goes through `_plain`, so it is neither markup nor control codes."""
 
 from rich.console import Console
-from rich.padding import Padding
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -31,7 +30,7 @@ def _count(number: int, noun: str) -> str:
 
 
 def print_report(report: Report, top: int) -> None:
-    console, usage = Console(highlight=False), report.usage
+    console, usage = Console(highlight=False, soft_wrap=True), report.usage
     sizes = f"{_count(report.requests, 'request')} in {_count(len(report.conversations), 'conversation')}"
     console.print(_plain(f"{sizes}: {dollars(report.cost_usd)}", "bold"))
     share = f" ({usage.read / usage.prompt:.1%} of input)" if usage.prompt else ""
@@ -48,7 +47,8 @@ def print_report(report: Report, top: int) -> None:
         table = _table("cause", "misses", "tokens lost", "cost")
         for total in report.causes:
             table.add_row(total.cause, f"{total.misses:,}", f"{total.lost_tokens:,}", dollars(total.cost_usd))
-        console.print(table, "")
+        console.print(table)
+        console.print()
     else:
         console.print("No cache misses.\n")
     for miss in report.misses[:top]:
@@ -63,7 +63,7 @@ def print_report(report: Report, top: int) -> None:
     skipped = [f"Skipped {path}: it holds no API calls in a known format." for path in report.skipped_files]
     for group in (notes, damage, skipped):
         for note in group[:_MOST_NOTES]:
-            console.print(_plain(note, "yellow"), soft_wrap=True)
+            console.print(_plain(note, "yellow"))
         if len(group) > _MOST_NOTES:
             console.print(f"... and {len(group) - _MOST_NOTES:,} more like these. --json lists them all.")
 
@@ -71,10 +71,10 @@ def print_report(report: Report, top: int) -> None:
 def _print_miss(console: Console, miss: Miss) -> None:
     title = f"{dollars(miss.cost_usd)}  {miss.cause}{' (inferred)' * miss.inferred}"
     where = f"  {miss.lost_tokens:,} tokens, request {miss.request} of {miss.conversation}"
-    console.print(_plain(title, "bold") + _plain(where), soft_wrap=True)
+    console.print(_plain(title, "bold") + _plain(where))
     diff = [_plain(line, "red" if line.startswith("-") else "green") for line in miss.diff.split("\n") if line]
     for line in (_plain(miss.detail), *diff, _plain(f"Fix: {miss.fix}", "cyan")):
-        console.print(Padding(line, (0, 0, 0, 2), expand=False))
+        console.print(Text("  ") + line)
     console.print()
 
 
@@ -91,13 +91,14 @@ def _print_savings(console: Console, report: Report) -> None:
 
 
 def print_what_if(what_if: WhatIf) -> None:
-    console = Console(highlight=False)
+    console = Console(highlight=False, soft_wrap=True)
     sizes = f"{what_if.tokens:,} tokens of context, {what_if.tool_tokens:,} of them tools, {what_if.ttl} lifetime"
-    console.print(_plain(f"{what_if.model}: {sizes}", "bold"), "")
+    console.print(_plain(f"{what_if.model}: {sizes}", "bold"), end="\n\n")
     table = _table("event", "without", "over a hit", "with keepwarm")
     for event in what_if.events:
         table.add_row(event.event, *map(dollars, (event.without_usd, event.extra_usd, event.with_keepwarm_usd)))
-    console.print(table, "", "Each price is the input of the one request that follows the event.", sep="\n")
+    console.print(table)
+    console.print("\nEach price is the input of the one request that follows the event.")
     for event in what_if.events:
         if event.note:
             console.print(_plain(f"{event.event}: {event.note}."))

@@ -19,7 +19,7 @@ from keepwarm.core.request import Reader, Request, Unreadable
 from keepwarm.core.usage import Usage, cost_usd
 from keepwarm.explain import hazards
 from keepwarm.explain.billing import Bill, LoggedUsage, bill, bill_logged
-from keepwarm.explain.echoes import Echo, find_echoes
+from keepwarm.explain.echoes import Echo, find_echoes, has_another_head
 from keepwarm.explain.logs import Logged
 from keepwarm.explain.misses import TOOL_CAUSES, Finding, Gap, as_changes, diagnose
 from keepwarm.explain.prompts import MALFORMED, View, compare
@@ -28,6 +28,8 @@ from keepwarm.explain.rerun import Outcome, Rerun, temporary_store
 from keepwarm.pipeline import Call
 from keepwarm.settings import Settings
 
+_COMPACTED = "x-claude-code-context-compacted"
+_SERVER_CALL = re.compile(rb'"type"\s*:\s*"(?:server|mcp)_tool_use"')
 _SIDE_CLASSES = ("compaction", "auxiliary")
 
 
@@ -88,7 +90,9 @@ class Traffic:
             yield sent
 
     def _explain_run(self, run: list[_Sent], rerun: Rerun) -> None:
-        echoes = find_echoes([sent.request for sent in run], [sent.failed for sent in run])
+        dead_ends = {index for index, sent in enumerate(run) if sent.failed or sent.side}
+        compacted = {index for index, sent in enumerate(run) if _COMPACTED in sent.logged.headers}
+        echoes = find_echoes([sent.request for sent in run], dead_ends, compacted)
         if len(run) == 2 and run[0].logged.bare and run[0].logged.source != run[1].logged.source:
             echoes[1] = echoes[1] or Echo(0, -1)  # two bodies, named in order to be compared
         replies = {
@@ -119,7 +123,7 @@ class Traffic:
             if outcome.parent is not None and outcome.turn >= (echo.turn if echo else 0):
                 parent = outcome.parent
             before = run[parent] if parent is not None and run[parent].paid else None
-            if before and index not in replies and _has_another_head(before.request, sent.request):
+            if before and index not in replies and has_another_head(before.request, sent.request):
                 sent.side = len(run) > 2
             if before and parent is not None and not sent.side:
                 self._compare(before, sent, step, view_of(parent), view, outcome)
@@ -145,12 +149,20 @@ class Traffic:
     def _compare(self, before: _Sent, sent: _Sent, step: Step, old: View, new: View, outcome: Outcome) -> None:
         assert before.paid and sent.paid
         findings = compare(old, new)
+        if _COMPACTED in sent.logged.headers and findings:
+            findings = [f for f in findings if f.cause not in ("compaction", "history_changed")]
+            findings.append(Finding("compaction", "the client compacted the history"))
         if _edits_context(sent):
             findings.append(Finding("history_changed", "context_management cleared earlier blocks", weak=True))
         step.changes = as_changes(findings)
         times = sent.logged.started, before.logged.started
         idle = None if times[0] is None or times[1] is None else times[0] - times[1]
-        gap = Gap(before.paid.last, idle, LIFETIME_SECONDS.get(old.ttl or "", 0))
+        gap = Gap(
+            before.paid.last,
+            idle,
+            LIFETIME_SECONDS.get(old.ttl or "", 0),
+            summed=bool(_SERVER_CALL.search(before.logged.reply)),
+        )
         miss = step.miss = diagnose(
             gap, sent.paid, sent.profile.model, findings, sent.tap.miss_reason, emulated=step.emulated
         )
@@ -159,8 +171,9 @@ class Traffic:
             miss.fix = f"{own}keepwarm too would have to rebase: {outcome.rebase}."
 
     def _file(self, sent: _Sent, step: Step, before: _Sent | None) -> Conversation:
-        """A side request that echoes a conversation is kept out of it, and so is whatever follows from it."""
-        conversation = before.conversation if before and not sent.side else None
+        """A side request that echoes a conversation is kept out of it, but a request that follows it is not."""
+        home = before.conversation if before else None
+        conversation = None if sent.side else home
         if conversation is None:
             stem = PurePath(sent.logged.source).stem
             self._named[stem] += 1
@@ -168,7 +181,7 @@ class Traffic:
             agent = "x-claude-code-agent-id" in sent.logged.headers
             conversation.kind = "side" if sent.side else "subagent" if agent else "main"
             self.conversations.append(conversation)
-        sent.conversation = conversation
+        sent.conversation = home or conversation
         conversation.steps.append(step)
         return conversation
 
@@ -225,9 +238,3 @@ def _previous_message(request: Request) -> str | None:
 
 def _edits_context(sent: _Sent) -> bool:
     return re.search(rb'"applied_edits"\s*:\s*\[\s*\{', sent.logged.reply) is not None
-
-
-def _has_another_head(before: Request, request: Request) -> bool:
-    """It borrows a history for a job of its own, such as a title or a summary."""
-    old, new = (set(filter(str.strip, each.system.text.split("\n"))) for each in (before, request))
-    return 2 * len(request.tools.loaded) < len(before.tools.loaded) and 2 * len(old & new) < len(old)

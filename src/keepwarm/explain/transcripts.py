@@ -84,7 +84,8 @@ class Call(Struct, gc=False):
     id: str
     thread: tuple[str, str]  # the session, and the subagent if it is one
     model: str
-    started: float | None
+    asked: str | None  # the time of the input row before it
+    answered: str | None
     paid: Bill
     before: "Call | None" = None
     events: tuple[Finding, ...] = ()  # logged since the call before
@@ -93,8 +94,17 @@ class Call(Struct, gc=False):
     request: str | None = None  # see `Transcript.sent`
     api_reason: str | None = None
     searches_tools: bool = False
-    has_searched: bool = False  # an earlier call of its history did
+    found_tools: bool = False  # and the result loaded one
+    had_loaded: bool = False  # an earlier call of its history found tools
+    started: float | None = None  # these two are worked out once the file is read
     lifetime: int = 0
+
+    def start_time(self) -> float | None:
+        """The lifetime runs from the request's start: the input's time, unless retries held it up."""
+        asked, answered = _seconds(self.asked), _seconds(self.answered)
+        if asked is None or answered is None:
+            return asked or answered
+        return max(asked, answered - _LONGEST_WAIT_SECONDS - self.paid.total.output / _SLOWEST_TOKENS_PER_SECOND)
 
 
 # Where a row stands: its thread's subagent, the last call above it, what happened since, and its time if it is input.
@@ -106,6 +116,7 @@ _read_sent = msgspec.json.Decoder(Sent).decode
 _read_type = msgspec.json.Decoder(_Reason).decode
 _COMPACTED = Finding("compaction", "the history was compacted", inferred=True)
 _CLEARED = Finding("history_changed", "old tool results were cleared", inferred=True)
+_LONGEST_WAIT_SECONDS, _SLOWEST_TOKENS_PER_SECOND = 60, 20
 SIDE = "side"
 
 
@@ -165,6 +176,8 @@ class Transcript:
                 place = agent, self._call(row, message, message.usage, place), (), None
         elif kind == "user":
             place = agent, call, events, row.timestamp
+            if call and call.searches_tools and b'"tool_reference"' in line:
+                call.found_tools = True
         elif row.subtype or row.attachment:
             place = agent, call, events + self._events(row), asked
         self._latest[lane] = place
@@ -188,7 +201,8 @@ class Transcript:
                 key,
                 (row.session_id or self._session, agent),
                 model,
-                _seconds(asked or row.timestamp),
+                asked,
+                row.timestamp,
                 bill_logged(usage, model, self._profiles),
                 before,
                 events,
@@ -196,12 +210,12 @@ class Transcript:
                 usage.get("speed"),
                 row.request_ref,
             )
-            call.has_searched = before is not None and (before.has_searched or before.searches_tools)
+            call.had_loaded = before is not None and (before.had_loaded or before.found_tools)
         elif (usage.get("output_tokens") or 0) > call.paid.total.output or len(usage.get("iterations") or ()) > 1:
             call.paid = bill_logged(usage, call.model, self._profiles)
         if message.diagnostics and message.diagnostics.cache_miss_reason:
             call.api_reason = message.diagnostics.cache_miss_reason.type
-        if not call.has_searched and b'"ToolSearch"' in bytes(message.content):
+        if not call.had_loaded and b'"ToolSearch"' in bytes(message.content):
             blocks = _read_blocks(message.content)
             call.searches_tools |= isinstance(blocks, list) and any(block.name == "ToolSearch" for block in blocks)
         return call
@@ -215,7 +229,7 @@ class Transcript:
         elif attachment.type == "model_call" and (answer := attachment.came) and answer.usage:
             key, thread = answer.request_id or row.uuid or "", (row.session_id or self._session, SIDE)
             paid = bill_logged(answer.usage, self._side_model, self._profiles)
-            self.calls[key] = Call(key, thread, self._side_model, _seconds(row.timestamp), paid)
+            self.calls[key] = Call(key, thread, self._side_model, None, row.timestamp, paid)
         elif attachment.type == "deferred_tools_delta" and (
             names := attachment.added_names or attachment.removed_names
         ):
