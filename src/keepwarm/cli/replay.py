@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @options.state
 @options.config
 @options.instructions
-@click.option("--ttl", type=click.Choice(["5m", "1h"]), help="For keepwarm's own markers. [default: 5m]")
+@click.option("--ttl", type=click.Choice(["5m", "1h"]), help="For keepwarm's own markers.")
 @click.option("--observe/--no-observe", default=None, help="Without keepwarm's changes, or with. [default: as it ran]")
 @click.option("--tool", "choices", multiple=True, metavar="NAME=VERSION", help="Use this version throughout.")
 @click.option("--upstream", metavar="URL", help="Send it here with ANTHROPIC_API_KEY. [default: the emulator]")
@@ -50,11 +50,12 @@ def command(
     from keepwarm.store.database import open_database
     from keepwarm.store.ledger import Ledger
 
-    settings = load_settings(**flags)
+    state = load_settings(**flags).state
     arm: Arm | None = None if observe is None else "observe" if observe else "keepwarm"
     with ExitStack() as stack:
-        ledger = Ledger(stack.enter_context(closing(open_database(settings.state, create=False))))
+        ledger = Ledger(stack.enter_context(closing(open_database(state, create=False))))
         rows = recorded.find_rows(ledger, conversation)
+        settings = load_settings(defaults=recorded.settings_of(ledger, rows), **flags)
         tools = run.chosen_tools(ledger, rows, choices)
         if flags["upstream"]:
             named = Named(settings, _confirmed_key(settings.upstream, [*filter(run.is_sent, rows)], yes))

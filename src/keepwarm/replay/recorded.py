@@ -1,7 +1,7 @@
 """A recorded conversation, read back from the store and checked against its digests."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -19,6 +19,9 @@ class Envelope(Struct):
     side_request: bool
     betas: tuple[str, ...]
     wire_betas: tuple[str, ...]
+    late_betas: tuple[str, ...] = ()
+    fallbacks: tuple[str, ...] = ()
+    settings: dict[str, Any] = {}  # those that shape a wire request
 
 
 class Wire(NamedTuple):
@@ -48,6 +51,10 @@ def find_rows(ledger: Ledger, conversation: str) -> list[Row]:
     if not any(row.recording for row in rows):
         raise KeepwarmError(f"Conversation {found[0]} was not recorded. Run the gateway with --record to replay later.")
     return rows
+
+
+def settings_of(ledger: Ledger, rows: list[Row]) -> dict[str, Any]:
+    return next((item.envelope.settings for item in read(ledger, rows) if isinstance(item, Recorded)), {})
 
 
 def read(ledger: Ledger, rows: list[Row]) -> Iterator[Recorded | Row]:

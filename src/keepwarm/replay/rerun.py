@@ -73,6 +73,7 @@ class Rerun(Pipeline):
         call = Call(
             recorded.request, headers, "replay", envelope.platform, "messages", model, envelope.path, untouchable
         )
+        call.fallbacks, self._late_betas = envelope.fallbacks, envelope.late_betas
         exchange = self.open(call)
         if any(change.kind == "thinking_stripped" for change in row.change_list):
             exchange.retry(400, _STALE_THINKING)
@@ -93,6 +94,11 @@ class Rerun(Pipeline):
         copy = structs.replace(row, id=0, parent=self._ids.get(row.parent))
         self.ledger.begin(copy, None, ())
         self.ledger.finish(copy)
+
+    def _place(self, call: Call, request: Request) -> Any:
+        placed = super()._place(call, request)
+        placed.job.late_betas = self._late_betas
+        return placed
 
     def _arm(self, inherited: str | None) -> Arm:
         return self._forced_arm or self._row.arm

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections import defaultdict
-from itertools import islice
+from itertools import islice, takewhile
 from typing import NamedTuple
 
 from keepwarm.core.profiles import Profiles
@@ -18,9 +18,11 @@ from keepwarm.reports.tables import Table, tables
 from keepwarm.store.ledger import Ledger, Row
 
 log = logging.getLogger("keepwarm")
-_CHUNK = 5000  # requests
+_CHUNK = 2000  # requests
 _AT_ONCE = 50  # conversations
 _PATIENCE_SECONDS = 0.5
+_EXPLAINING = 0.75  # its share of the first reading; the pilot measures take the rest
+_CONVERSATIONS = "SELECT DISTINCT conversation FROM requests WHERE id > ? AND id <= ?"
 _ID_RANGE = "SELECT (SELECT COALESCE(MIN(id), 0) FROM requests), (SELECT COALESCE(MAX(id), 0) FROM requests)"
 
 
@@ -29,7 +31,7 @@ class Snapshot(NamedTuple):
     comparison: Comparison
     tables: list[Table]
     taken: float
-    progress: float | None  # the share of the ledger that is in it, while that is not all
+    progress: float | None  # while the ledger is still being read
 
 
 class Board:
@@ -38,7 +40,10 @@ class Board:
         self._turn = threading.Condition()
         self._asked, self._answered, self._closed = 1, 0, False
         self._problem: str | None = None
-        self._start_over()
+        self._follower, self._pilot = Follower(ledger.database), Pilot(ledger)
+        self._listed: dict[str, Listed] = {}
+        self._explained_to: dict[str, int] = {}
+        self._due = 0.0
         self._publish(0)
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -78,36 +83,51 @@ class Board:
                 self._answered, self._problem = ticket, problem
                 self._turn.notify_all()
 
-    def _start_over(self) -> None:
-        self._follower, self._pilot = Follower(self._ledger.database), Pilot(self._ledger)
-        self._listed: dict[str, Listed] = {}
-        self._explained_to: dict[str, int] = {}
-
     def _catch_up(self) -> None:
-        if changed := bool(self._problem) or self._follower.lost_rows():
-            self._start_over()
+        self._due = time.monotonic() + _PATIENCE_SECONDS * 0.8
         first, last = self._ledger.database.rows(_ID_RANGE)[0]
-        steps, due = self._follower.new_steps(), time.monotonic() + _PATIENCE_SECONDS * 0.8
+        if changed := self._snapshot.progress is not None or bool(self._problem) or self._follower.lost_rows():
+            self._follower, self._pilot = Follower(self._ledger.database), Pilot(self._ledger)
+            self._explain_all(first, last)
+        steps = self._follower.new_steps()
         while not self._closed and (chunk := [*islice(steps, _CHUNK)]):
             changed = True
             for step in chunk:
                 self._pilot.add(step)
-            stale = [*{step.conversation for step in chunk if step.id > self._explained_to.get(step.conversation, 0)}]
-            for start in range(0, len(stale), _AT_ONCE):
-                self._explain(stale[start : start + _AT_ONCE])
-            if len(chunk) == _CHUNK and (now := time.monotonic()) > due:
-                self._publish(min(1, (chunk[-1].id - first) / (last - first + 1)))
-                due = now + max(1, 10 * (time.monotonic() - now))
-        if changed or self._snapshot.progress is not None:
+            self._explain(
+                {each.conversation for each in chunk if each.id > self._explained_to.get(each.conversation, 0)}
+            )
+            if len(chunk) == _CHUNK:
+                self._report(1 - (1 - _EXPLAINING) * max(0, last - chunk[-1].id) / (last - first + 1))
+        if changed:
             self._publish(None)
 
-    def _explain(self, conversations: list[str]) -> None:
-        found: dict[str, list[Row]] = defaultdict(list)
-        for row in self._ledger.rows(f"conversation IN ({', '.join('?' * len(conversations))})", conversations):
-            found[row.conversation].append(row)
-        for name, rows in found.items():
-            self._listed[name] = Listed.of(explain_conversation(rows, self._ledger, self._profiles))
-            self._explained_to[name] = next((row.id - 1 for row in rows if row.status is None), rows[-1].id)
+    def _explain_all(self, first: int, last: int) -> None:
+        """The newest first, since those are what a waiting user came for. Deleted conversations are dropped."""
+        present: set[str] = set()
+        for top in takewhile(lambda _: not self._closed, range(last, first - 1, -_CHUNK)):
+            found = {name for (name,) in self._ledger.database.rows(_CONVERSATIONS, (top - _CHUNK, top))}
+            self._explain({name for name in found if name not in self._listed})
+            present |= found
+            self._report(_EXPLAINING * min(1, (last - top + _CHUNK) / (last - first + 1)))
+        for name in self._listed.keys() - present:
+            del self._listed[name], self._explained_to[name]
+
+    def _explain(self, conversations: set[str]) -> None:
+        names = sorted(conversations)
+        for start in range(0, len(names), _AT_ONCE):
+            some, found = names[start : start + _AT_ONCE], defaultdict[str, list[Row]](list)
+            for row in self._ledger.rows(f"conversation IN ({', '.join('?' * len(some))})", some):
+                found[row.conversation].append(row)
+            for name, rows in found.items():
+                self._listed[name] = Listed.of(explain_conversation(rows, self._ledger, self._profiles))
+                self._explained_to[name] = next((row.id - 1 for row in rows if row.status is None), rows[-1].id)
+
+    def _report(self, progress: float) -> None:
+        """Summing up takes a while too, so it gets a small share of the time."""
+        if (now := time.monotonic()) > self._due:
+            self._publish(progress)
+            self._due = now + max(2, 20 * (time.monotonic() - now))
 
     def _publish(self, progress: float | None) -> None:
         overview = summed(self._listed.values())

@@ -1,6 +1,5 @@
 """The pilot measures as rows, for the terminal, JSON and the pages alike."""
 
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 from keepwarm.reports.figures import Unit, figure
@@ -79,21 +78,23 @@ def by_tool(measures: Measures) -> Table:
     return Table("tools", "Calls, by the version that was loaded", columns, rows)
 
 
+def _name(old: ToolVersion | None, new: ToolVersion | None) -> str:
+    if old and new:
+        return f"{old.name} v{old.label} to v{new.label}"
+    return next(f"{tool.name} v{tool.label} {verb}" for tool, verb in ((old, "removed"), (new, "added")) if tool)
+
+
 def by_change(measures: Measures) -> Table:
     """For a redefinition, the calls are that tool's. For a tool that came or went, they are those of all tools."""
-    own: dict[ToolVersion | None, Calls] = defaultdict(Calls)
-    for (_, version), seen in measures.calls.items():
-        own[version].add(seen.calls, seen.errors, seen.retries)
     rows = []
     for old, new, before, after in measures.changes(MAX_CHANGES):
-        what = f"{old.name} v{old.label} to v{new.label}" if old and new else ""
-        what = what or next(f"{v.name} v{v.label} {verb}" for v, verb in ((old, "removed"), (new, "added")) if v)
-        for side, tool, sets in (("before", old, before), ("after", new, after)):
-            tally = Tally()
-            for part in measures.groups(sets).values():
-                tally.merge(part)
-            rows.append((what, side, *_calls(own[tool] if old and new else tally.tools), *_tally(tally)))
-    columns = [Column("change", "change"), Column("side", ""), *_CALLS, *_TALLY]
+        sides = ("before", old, measures.groups(before)), ("after", new, measures.groups(after))
+        for group in sorted(sides[0][2] | sides[1][2]):
+            for side, tool, tallies in sides:
+                tally = tallies.get(group, Tally())
+                calls = measures.calls.get((group, tool), Calls()) if old and new and tool else tally.tools
+                rows.append((_name(old, new), *group, side, *_calls(calls), *_tally(tally)))
+    columns = [Column("change", "change"), *_GROUP, Column("side", ""), *_CALLS, *_TALLY]
     return Table("changes", "Before and after each tool change", columns, rows)
 
 

@@ -1,0 +1,11 @@
+from contextlib import closing
+
+import pytest
+
+from tests.reports.traffic import Site
+
+
+@pytest.fixture
+def site(tmp_path):
+    with closing(Site(tmp_path / "state.db")) as site:
+        yield site

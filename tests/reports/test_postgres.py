@@ -1,0 +1,31 @@
+import json
+from contextlib import closing
+
+import pytest
+
+from keepwarm.reports.dashboard import Dashboard
+from keepwarm.reports.metrics import Metrics
+from tests.reports.test_metrics import total
+from tests.reports.test_replay import record, replay
+from tests.reports.traffic import Site, keepwarm
+from tests.store.cluster import PASSWORD
+from tests.store.conftest import cluster  # noqa: F401
+
+
+def test_every_report_reads_postgresql(cluster):  # noqa: F811
+    with closing(Site(cluster.new_store())) as site:
+        agent, metrics = record(site), Metrics(site.ledger, site.settings.profiles, lambda: site.now)
+        running = agent.open()
+        assert total(metrics.render(), "requests_total") == 6
+        site.complete(running, None)
+        assert total(metrics.render(), "requests_total") == 7
+        assert replay(site, agent)["identical"] == 7
+        compared = keepwarm("compare", site.state, "--json").output
+        cost = json.loads(compared)["measures"][0]["second"]["value"]
+        assert cost == pytest.approx(sum(row.cost_usd for row in site.ledger.rows())) and PASSWORD not in compared
+        dashboard = Dashboard(site.ledger, site.settings.profiles)
+        with closing(dashboard.board):
+            assert dashboard.board.snapshot(patience=30).overview.report.requests == 7
+            for path in ("/", "/conversation", "/tools"):
+                status, page = dashboard.page(path, {"id": agent.conversation})
+                assert status == 200 and agent.conversation in page and PASSWORD not in page

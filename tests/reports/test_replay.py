@@ -1,0 +1,167 @@
+import json
+import re
+import zlib
+from hashlib import sha256
+
+import pytest
+
+from keepwarm.emulator import Emulator, Reply
+from keepwarm.store import versions
+from keepwarm.store.ledger import Row
+from tests.reports.traffic import KEY, Agent, keepwarm, tool
+
+THINKING = {"thinking": {"type": "adaptive"}}
+
+
+def record(site, **request):
+    site.restart(record=True)
+    agent = Agent(site, **request).call()
+    agent.tools["refund"] = tool("refund")
+    agent.call().call()
+    agent.tools["search"] = tool("search", 2)
+    agent.call()
+    agent.system = agent.system.replace("a receipt", "approval")
+    return agent.call().answer()
+
+
+def replay(site, agent, *arguments):
+    result = keepwarm("replay", agent.conversation[:8], "--state", site.state, "--json", *arguments)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+@pytest.mark.parametrize("request_fields", [{}, THINKING, THINKING | {"stream": True}])
+def test_every_wire_request_is_rebuilt_byte_for_byte(site, tmp_path, request_fields):
+    agent = record(site, **request_fields)
+    accepted = [entry for entry in site.emulator.requests if entry.status == 200]
+    report = replay(site, agent, "--out", tmp_path / "wire")
+    assert [path.read_bytes() for path in sorted((tmp_path / "wire").iterdir())] == [entry.raw for entry in accepted]
+    assert [each["sha256"] for each in report["requests"]] == [sha256(entry.raw).hexdigest() for entry in accepted]
+    assert report["identical"] == report["rebuilt"] == 6
+    assert [each["as_recorded"]["usage"]["read"] for each in report["requests"]] == [e.usage.read for e in accepted]
+    assert report["as_recorded_usd"] == pytest.approx(sum(row.cost_usd for row in site.ledger.rows()))
+    assert len([*site.ledger.rows()]) == 6
+
+
+def test_signatures_of_the_real_api_pass(site):
+    site.restart(record=True)
+    agent = Agent(site, **THINKING)
+    site.emulator = Emulator(accepts_foreign_signatures=True)
+    agent.call().messages[1]["content"][0]["signature"] = "EqQBCkYIBxgCKkDfromTheRealApi"
+    report = replay(site, agent.call().answer())
+    assert [each["as_recorded"]["status"] for each in report["requests"]] == [200] * 3
+
+
+def test_other_settings_show_the_difference(site):
+    agent = record(site, **THINKING)
+    report = replay(site, agent, "--instructions", "supersede")
+    edit = report["requests"][4]
+    assert (edit["action"], edit["new_action"], report["identical"]) == ("rebased", "carried", 4)
+    assert edit["as_changed"]["usage"]["read"] > edit["as_recorded"]["usage"]["read"]
+    untouched = replay(site, agent, "--observe")
+    assert untouched["as_changed_usd"] > untouched["as_recorded_usd"]
+    text = keepwarm("replay", agent.conversation, "--state", site.state, "--instructions", "supersede").output
+    assert "rebased > carried" in text and "Emulated cost, as changed" in text and "+Refunds need a receipt" in text
+
+
+def test_another_tool_version_shows_the_difference(site, tmp_path):
+    report = replay(site, record(site, **THINKING), "--tool", "search=2", "--out", tmp_path / "wire")
+    assert {line[0] for line in report["requests"][0]["diff"] if "Version" in line} == {"-", "+"}
+    assert report["requests"][3]["new_action"] == "unchanged"
+    first = json.loads((tmp_path / "wire" / "0000.changed.json").read_text())
+    assert first["tools"][0] == tool("search", 2)
+
+
+def test_the_versions_are_those_of_the_time(site):
+    site.restart(record=True, policy={"rules": [{"change": ["description"], "action": "hold"}]})
+    agent = Agent(site).call()
+    agent.tools["search"] = tool("search", 2)
+    agent.call()
+    versions.approve(site.database, "search", by="test")
+    agent.call().answer()
+    site.database.rows("UPDATE tool_log SET at = 0")
+    assert [b"Version 2" in entry.raw for entry in site.emulator.requests] == [False, False, True, True]
+    assert replay(site, agent)["identical"] == 4
+
+
+def test_a_holdout_replays_as_it_ran_or_as_keepwarm_would_have_run_it(site):
+    site.restart(record=True, holdout=100)
+    agent = Agent(site).call()
+    agent.tools["refund"] = tool("refund")
+    agent.call().call().answer()
+    assert replay(site, agent)["identical"] == 4
+    report = replay(site, agent, "--no-observe")
+    assert report["as_changed_usd"] < report["as_recorded_usd"]
+
+
+def test_pauses_refreshes_outages_and_gaps_are_kept(site):
+    site.restart(record=True)
+    agent = Agent(site).call(seconds=400).call(seconds=280)
+    refresh = Row(conversation=agent.conversation, parent=2, started=site.now, kind="refresh", status=200)
+    site.ledger.begin(refresh, None, ())
+    site.ledger.finish(refresh)
+    site.now += 280
+    agent.ask(Reply.error(529, "Overloaded"))
+    agent.call()
+    site.restart()
+    report = replay(site, agent.answer())
+    sent = [each["as_recorded"] and each["as_recorded"]["usage"]["read"] > 0 for each in report["requests"]]
+    assert sent == [False, False, None, True, None] and report["rebuilt"] == 4
+
+
+def test_a_thread_goes_on_under_the_emulators_own_ids(site):
+    site.restart(record=True)
+    site.betas = "message-threads-2026-08-12"
+    agent = Agent(site, thread={"type": "create"})
+    first = agent.ask(Reply.tool_use("search"))
+    result = {"type": "tool_result", "tool_use_id": first["content"][0]["id"], "content": "Found."}
+    thread = {"type": "continue", "previous_message_id": first["id"]}
+    request = agent.request | {"thread": thread, "messages": [{"role": "user", "content": [result]}]}
+    assert site.complete(site.open(request), None)
+    assert [each["as_recorded"]["status"] for each in replay(site, agent)["requests"]] == [200, 200]
+
+
+def test_a_named_upstream_is_asked_about_first(site, monkeypatch):
+    agent, upstream = record(site, **THINKING), Emulator()
+    with upstream.serve() as url:
+        command = ["replay", agent.conversation, "--state", site.state]
+        monkeypatch.setenv("KEEPWARM_UPSTREAM", url)
+        assert keepwarm(*command).exit_code == 0
+        command += ["--upstream", url]
+        assert keepwarm(*command, input="n\n").exit_code == keepwarm(*command).exit_code == 1
+        assert not upstream.requests
+        assert keepwarm(*command, input="y\n").exit_code == 0
+        assert [entry.raw for entry in upstream.requests] == [e.raw for e in site.emulator.requests if e.status == 200]
+        assert upstream.requests[0].headers["x-api-key"] == "dummy"
+        changed = keepwarm(*command, "--yes", "--tool", "search=2")
+        assert changed.exit_code == 0 and "left out from here on" in re.sub(r"\s+", " ", changed.output)
+        upstream.script(Reply.error(500, "Broken"))
+        assert "1 requests that were accepted" in keepwarm(*command, "--yes").output
+        monkeypatch.delenv("ANTHROPIC_API_KEY")
+        assert "Set ANTHROPIC_API_KEY" in keepwarm(*command, "--yes").output
+
+
+def test_a_recording_holds_each_message_once_and_no_key(site):
+    record(site)
+    stored = b"".join(
+        zlib.decompress(data) for (data,) in site.database.rows("SELECT data FROM blobs WHERE NOT is_branch")
+    )
+    assert 1 <= stored.count(b"My secret order") <= 3 and KEY.encode() not in stored
+
+
+def test_bad_input_says_what_to_do(site):
+    plain, agent = Agent(site).answer(), record(site)
+
+    def error(*arguments):
+        result = keepwarm("replay", "--state", site.state, *arguments)
+        assert result.exit_code == 1
+        return result.output
+
+    assert "--record" in error(plain.conversation)
+    assert "No conversation" in error("%") and "More than one" in error("")
+    assert "NAME=VERSION" in error(agent.conversation, "--tool", "search")
+    assert "has no version 9" in error(agent.conversation, "--tool", "search=9")
+    for digest, data in site.database.rows("SELECT digest, data FROM blobs WHERE NOT is_branch"):
+        altered = zlib.compress(zlib.decompress(data).replace(b"is late", b"is lost"))
+        site.database.rows("UPDATE blobs SET data = ? WHERE digest = ?", (altered, digest))
+    assert "does not match its digest" in error(agent.conversation)
