@@ -10,6 +10,7 @@ from keepwarm.store import retention
 
 log = logging.getLogger("keepwarm")
 _RETENTION_EVERY_SECONDS = 3600
+_LOOK_EVERY_SECONDS = 60
 
 
 def start(pipeline: Pipeline) -> threading.Event:
@@ -22,13 +23,19 @@ def start(pipeline: Pipeline) -> threading.Event:
 
 
 def _housekeep(pipeline: Pipeline, stop: threading.Event) -> None:
-    database, retention_due = pipeline.ledger.database, 0.0
+    database, kept_for = pipeline.ledger.database, pipeline.settings.retention_days * 86400
+    every = min(_RETENTION_EVERY_SECONDS, kept_for / 2)
+    next_look, scrubbed = 0.0, True
     while not stop.wait(1):
         try:
-            if time.time() >= retention_due:
-                retention_due = time.time() + _RETENTION_EVERY_SECONDS
-                retention.expire(database, time.time() - pipeline.settings.retention_days * 86400)
+            if time.monotonic() >= next_look:
+                next_look = time.monotonic() + min(every, _LOOK_EVERY_SECONDS)
+                if retention.claim(database, time.time(), every):
+                    if count := retention.expire(database, time.time() - kept_for):
+                        log.info("Retention deleted %d idle conversations.", count)
+                    scrubbed = False
+                scrubbed = scrubbed or database.scrub()
             database.maintain()
         except StoreError as error:
             log.error("%s", error)
-            stop.wait(60)
+            stop.wait(10)

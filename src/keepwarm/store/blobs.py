@@ -1,7 +1,7 @@
 """Content-addressed trees. Lists and texts are cut where their content says, so an edit leaves most pieces shared."""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass
 from hashlib import blake2b, sha256
 from typing import Any
@@ -10,6 +10,7 @@ from keepwarm.errors import StoreError
 from keepwarm.store.database import Connection
 
 DIGEST_BYTES = 32
+LOCK = "blobs"  # shared around `put`, exclusive around `release`
 _FAN_OUT = 16
 _BATCH = 500
 
@@ -72,7 +73,7 @@ def put(connection: Connection, holder: bytes, roots: Sequence[Node]) -> None:
     rows: dict[bytes, tuple[bytes, int, bytes]] = {}
     level = {root.digest: root for root in roots}
     while level:
-        stored = {row[0] for row in _select(connection, "digest", [*level])}
+        stored = {row[0] for row in _each(connection, "SELECT digest FROM blobs WHERE digest IN ({})", [*level])}
         fresh = [node for digest, node in level.items() if digest not in stored and digest not in rows]
         level = {}
         for node in fresh:
@@ -98,7 +99,7 @@ def get(connection: Connection, digest: bytes, depth: int = -1) -> Node:
     nodes = {digest: Node(digest)}
     level = [digest]
     while level and depth:
-        rows = _select(connection, "digest, is_branch, data", level)
+        rows = _each(connection, "SELECT digest, is_branch, data FROM blobs WHERE digest IN ({})", level)
         if len(rows) < len(level):
             raise StoreError("The store is damaged: part of a conversation's state is missing. Restore a backup.")
         level, depth = [], depth - 1
@@ -112,15 +113,13 @@ def get(connection: Connection, digest: bytes, depth: int = -1) -> Node:
     return nodes[digest]
 
 
-def release(connection: Connection, holder: bytes) -> None:
-    """Let go of what `holder` kept, and delete whatever nothing else keeps."""
-    holders = [holder]
+def release(connection: Connection, holders: list[bytes]) -> None:
+    """Let go of what `holders` kept, and delete whatever nothing else keeps."""
+    unheld = """DELETE FROM blobs WHERE digest IN ({})
+        AND NOT EXISTS (SELECT 1 FROM holds WHERE holds.digest = blobs.digest) RETURNING digest"""
     while holders:
-        held = connection.execute("DELETE FROM holds WHERE holder = ? RETURNING digest", (holders.pop(),)).fetchall()
-        for (digest,) in held:
-            unheld = "DELETE FROM blobs WHERE digest = ? AND NOT EXISTS (SELECT 1 FROM holds WHERE digest = ?)"
-            if connection.execute(unheld, (digest, digest)).rowcount:
-                holders.append(digest)
+        held = _each(connection, "DELETE FROM holds WHERE holder IN ({}) RETURNING digest", holders)
+        holders = [row[0] for row in _each(connection, unheld, [*{row[0] for row in held}])]
 
 
 def _inflate(data: bytes) -> bytes:
@@ -130,10 +129,10 @@ def _inflate(data: bytes) -> bytes:
         raise StoreError(f"The store is damaged: {error}. Restore a backup.") from error
 
 
-def _select(connection: Connection, columns: str, digests: list[bytes]) -> list[Any]:
-    rows = []
-    for start in range(0, len(digests), _BATCH):
-        batch = digests[start : start + _BATCH]
-        query = f"SELECT {columns} FROM blobs WHERE digest IN ({', '.join('?' * len(batch))})"
-        rows += connection.execute(query, batch).fetchall()
-    return rows
+def slots(values: Sized) -> str:
+    return ", ".join("?" * len(values))
+
+
+def _each(connection: Connection, query: str, digests: list[bytes]) -> list[Any]:
+    batches = [digests[start : start + _BATCH] for start in range(0, len(digests), _BATCH)]
+    return [row for batch in batches for row in connection.execute(query.format(slots(batch)), batch).fetchall()]

@@ -94,6 +94,7 @@ _PLAN = tuple(column for column in COLUMNS[1:] if column not in _OUTCOME)
 _INSERT = f"INSERT INTO requests ({', '.join(_PLAN)}) VALUES ({', '.join('?' * len(_PLAN))}) RETURNING id"
 _REPLAN = f"UPDATE requests SET {', '.join(f'{column} = ?' for column in _PLAN)} WHERE id = ?"
 _FINISH = f"UPDATE requests SET {', '.join(f'{column} = ?' for column in _OUTCOME)} WHERE id = ?"
+_MARK = "INSERT INTO marks SELECT ?, ?, id FROM requests WHERE id = ? ON CONFLICT DO NOTHING"
 _MARKED = """
     SELECT r.id, conversation, credential, user_id, arm, warm_at, trace, state, tools, reply, status,
         NOT EXISTS (SELECT 1 FROM requests later WHERE later.conversation = r.conversation AND later.id > r.id),
@@ -113,7 +114,7 @@ class Ledger:
     def secret(self) -> bytes:
         query = "SELECT secret FROM secrets WHERE name = 'hash'"
         if not self.database.rows(query):
-            with self.database.transaction() as connection:
+            with self.database.transaction(durable=True) as connection:
                 connection.execute(
                     "INSERT INTO secrets VALUES ('hash', ?) ON CONFLICT DO NOTHING", (secrets.token_bytes(32),)
                 )
@@ -121,6 +122,8 @@ class Ledger:
 
     def probe(self) -> None:
         """A write, since a full disk or a held lock still lets reads through."""
+        if self.database.damage:
+            raise StoreError(self.database.damage)
         with self.database.transaction() as connection:
             query = "INSERT INTO secrets VALUES ('probe', ?) ON CONFLICT (name) DO UPDATE SET secret = excluded.secret"
             connection.execute(query, (secrets.token_bytes(8),))
@@ -152,30 +155,39 @@ class Ledger:
                 roots.append(self._turns.write_tools(turn.offered, turn.declared))
                 row.tools = roots[-1].digest
             row.trace = msgpack.encode(turn.trace)
-        with self.database.transaction() as connection:
-            if parent and not connection.execute("SELECT 1 FROM requests WHERE id = ?", (parent.id,)).fetchone():
+        # New state cannot be made again, so it is on the disk before the client hears anything signed over it.
+        with self.database.transaction(durable=bool(roots)) as connection:
+            self.database.lock(connection, row.conversation)
+            # Both are sent before either is read, which on PostgreSQL is one round trip.
+            needed = row.id or (parent.id if parent and parent.conversation == row.conversation else row.parent)
+            kept = connection.execute("SELECT 1 FROM requests WHERE id = ?", (needed,)) if needed else None
+            stored = connection.execute(*((_REPLAN, (*_plan_of(row), row.id)) if row.id else (_INSERT, _plan_of(row))))
+            if kept and not kept.fetchall():
                 raise StoreError("The conversation was forgotten while its request was under way. Send it again.")
-            if roots:
-                blobs.put(connection, row.conversation.encode(), roots)
-            request = row.id or connection.execute(_INSERT, _plan_of(row)).fetchall()[0][0]
-            if row.id:
-                connection.execute(_REPLAN, (*_plan_of(row), row.id))
+            request = row.id or stored.fetchall()[0][0]
+            self._hold(connection, row, roots)
             _add_marks(connection, request, marks)
         row.id = request
 
+    def _hold(self, connection: Connection, row: Row, roots: Sequence[Node]) -> None:
+        if roots:
+            self.database.lock(connection, blobs.LOCK, shared=True)
+            blobs.put(connection, row.conversation.encode(), roots)
+
     def add_marks(self, row: Row, marks: Sequence[Mark]) -> None:
         with self.database.transaction() as connection:
+            self.database.lock(connection, row.conversation)
             _add_marks(connection, row.id, marks)
 
     def finish(self, row: Row, marks: Sequence[Mark] = (), recording: Recording | None = None) -> None:
         tree = recording and blobs.branch([blobs.text(part, b'"role"') for part in recording])
         row.recording = tree.digest if tree else None
         with self.database.transaction() as connection:
-            if not connection.execute(_FINISH, _outcome_of(row)).rowcount:
-                return  # forgotten meanwhile
+            self.database.lock(connection, row.conversation)
+            finished = connection.execute(_FINISH, _outcome_of(row))
             _add_marks(connection, row.id, marks)
-            if tree:
-                blobs.put(connection, row.conversation.encode(), [tree])
+            if tree and finished.rowcount:  # else it was forgotten meanwhile
+                self._hold(connection, row, [tree])
             if row.kind == "refresh" and row.read_tokens:
                 connection.execute("UPDATE requests SET warm_at = ? WHERE id = ?", (row.started, row.parent))
 
@@ -205,4 +217,4 @@ class Ledger:
 def _add_marks(connection: Connection, request: int, marks: Sequence[Mark]) -> None:
     if marks:
         rows = [(key, variant, request) for key, variant in marks]
-        connection.executemany("INSERT INTO marks VALUES (?, ?, ?) ON CONFLICT DO NOTHING", rows)
+        connection.executemany(_MARK, rows)

@@ -1,23 +1,69 @@
 """Deleting conversations: on request, or once they have been idle for long."""
 
-from keepwarm.store import blobs
+import math
+import time
+from collections.abc import Iterator, Sequence
+
+from keepwarm.store import blobs, versions
 from keepwarm.store.database import Database
+
+_ROWS_AT_ONCE = 500
+_PAUSE_SECONDS = 0.02  # lets waiting writers in
 
 
 def forget(database: Database, conversation: str) -> int:
-    """Returns how many requests it had."""
-    with database.transaction() as connection:
-        connection.execute(
-            "DELETE FROM marks WHERE request IN (SELECT id FROM requests WHERE conversation = ?)", (conversation,)
-        )
-        count = connection.execute("DELETE FROM requests WHERE conversation = ?", (conversation,)).rowcount
-        blobs.release(connection, conversation.encode())
+    """Returns how many requests it had. `Database.scrub` then clears what the files still hold of it."""
+    count = sum(_delete(database, [conversation], math.inf).values())
+    versions.prune(database, [conversation])
     return count
 
 
 def expire(database: Database, idle_since: float) -> int:
     """Returns how many conversations went."""
-    idle = database.rows(
-        "SELECT conversation FROM requests GROUP BY conversation HAVING MAX(started) < ?", (idle_since,)
-    )
-    return sum(forget(database, conversation) > 0 for (conversation,) in idle)
+    gone: list[str] = []
+    for conversations in _with_old_requests(database, idle_since):
+        gone += _delete(database, conversations, idle_since)
+        time.sleep(_PAUSE_SECONDS)
+    versions.prune(database, gone, idle_since)
+    return len(gone)
+
+
+def claim(database: Database, now: float, every: float) -> bool:
+    """True for one process in each period, however many share the store and however often they start."""
+    due = "name = 'retention' AND ABS(began - ?) >= ?"
+    if not database.rows(f"SELECT 1 FROM chores WHERE {due}", (now, every)):
+        return False
+    with database.transaction() as connection:
+        return connection.execute(f"UPDATE chores SET began = ? WHERE {due}", (now, now, every)).rowcount > 0
+
+
+def _with_old_requests(database: Database, before: float) -> Iterator[list[str]]:
+    """Ids follow time, so the walk ends at the first stretch without an old request."""
+    query, last = f"SELECT id, conversation, started FROM requests WHERE id > ? ORDER BY id LIMIT {_ROWS_AT_ONCE}", 0
+    while True:
+        rows = database.rows(query, (last,))
+        if not (old := {conversation for _, conversation, started in rows if started < before}):
+            return
+        yield sorted(old)
+        last = rows[-1][0]
+
+
+def _delete(database: Database, conversations: Sequence[str], idle_since: float) -> dict[str, int]:
+    """Idleness is judged under the lock that a new request takes too. Returns the requests deleted of each."""
+    with database.transaction() as connection:
+        for conversation in conversations:
+            database.lock(connection, conversation)
+        idle = dict(
+            connection.execute(
+                f"""SELECT conversation, COUNT(*) FROM requests WHERE conversation IN ({blobs.slots(conversations)})
+                GROUP BY conversation HAVING MAX(started) < ?""",
+                (*conversations, idle_since),
+            ).fetchall()
+        )
+        if idle:
+            theirs = f"FROM requests WHERE conversation IN ({blobs.slots(idle)})"
+            connection.execute(f"DELETE FROM marks WHERE request IN (SELECT id {theirs})", [*idle])
+            connection.execute(f"DELETE {theirs}", [*idle])
+            database.lock(connection, blobs.LOCK)
+            blobs.release(connection, [conversation.encode() for conversation in idle])
+    return idle

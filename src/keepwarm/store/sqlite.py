@@ -5,89 +5,149 @@ import sqlite3
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from keepwarm.errors import StoreBusy, StoreError
-from keepwarm.store.database import Connection, Database
+from keepwarm.store.database import BUSY_SECONDS, Connection, Database
 
-BUSY_SECONDS = 5
+_MOMENT = 0.01  # seconds; longer than another worker's ordinary commit
+_FLUSH_SECONDS = 0.1  # less than any model takes to answer
+_DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+_sync = getattr(os, "fdatasync", os.fsync)
+
+
+class _ThreadState(threading.local):
+    impatient: sqlite3.Connection | None = None
 
 
 class SQLite(Database):
     dialect: ClassVar = {"integer_key": "INTEGER PRIMARY KEY AUTOINCREMENT", "clustered": "WITHOUT ROWID"}
+    _errors = (sqlite3.Error,)
 
-    def __init__(self, path: Path, *, create: bool) -> None:
-        self.name = str(path)
-        if not create and not path.exists():
-            raise StoreError(f"There is no store at {path}. Run `keepwarm serve` first, or name one with --state.")
-        self._path = path.absolute()
-        self._idle: list[sqlite3.Connection] = []
-        self._impatient: dict[int, sqlite3.Connection] = {}
-        self._process = os.getpid()
+    def __init__(self, path: Path) -> None:
+        super().__init__(str(path))
+        self._path, self._thread = path.resolve(), _ThreadState()
+        self._wal, self._flush_at = f"{self._path}-wal", 0.0
+        self._impatient: list[sqlite3.Connection] = []
         try:
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            if not path.exists():
+            self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with suppress(FileExistsError):
                 # SQLite gives its -wal and -shm files the mode of this one.
-                os.close(os.open(path, os.O_CREAT | os.O_RDWR, 0o600))
-            connection = self._connect(BUSY_SECONDS)
-            self._idle.append(connection)
-            self.version(connection)
+                os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
+            self._idle.append(connection := self._connect())
+            self._check_is_ours(connection)
+            for file in (self._path, Path(self._wal), Path(f"{self._path}-shm")):
+                with suppress(FileNotFoundError):
+                    if file.stat().st_mode & 0o077:
+                        file.chmod(0o600)
             _use_wal(connection)
         except (OSError, sqlite3.Error) as error:
+            self.close()
             raise StoreError(f"Cannot open the store {path}: {error}. Repair it, or choose another --state.") from error
+        except StoreError:
+            self.close()
+            raise
 
-    def _connect(self, patience: float) -> sqlite3.Connection:
+    def _check_is_ours(self, connection: sqlite3.Connection) -> None:
+        has_tables = connection.execute("SELECT 1 FROM sqlite_master").fetchone()
+        if has_tables and not self.version(connection):
+            raise StoreError(f"{self.name} is another program's database. Choose another --state.")
+
+    def _connect(self, patience: float = BUSY_SECONDS) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode=rw"
         connection = sqlite3.connect(uri, patience, isolation_level=None, check_same_thread=False, uri=True)
-        # A commit outlives the process at once, and a power cut from the next checkpoint on.
+        # A commit outlives the process at once, and a power cut from the next `flush` on.
         connection.execute("PRAGMA synchronous = NORMAL")
         connection.execute("PRAGMA secure_delete = ON")
         return connection
 
+    def _failure(self, error: Any) -> StoreError:
+        if _code(error) in _DAMAGED:
+            self.damage = f"The store {self.name} is damaged: {error}. Restore a backup."
+            return StoreError(self.damage)
+        busy = self._thread.impatient and _code(error) == sqlite3.SQLITE_BUSY
+        return (StoreBusy if busy else StoreError)(f"The store {self.name} failed: {error}")
+
     def never_wait(self) -> bool:
-        connection = self._impatient[threading.get_ident()] = self._connect(0)
+        connection = self._thread.impatient = self._connect()
+        connection.execute(f"PRAGMA busy_timeout = {_MOMENT * 1000:.0f}")
         connection.execute("PRAGMA wal_autocheckpoint = 20000")  # `maintain` does it sooner, off this thread
+        self._impatient.append(connection)
         return True
+
+    def reading(self) -> AbstractContextManager[Connection]:
+        connection = self._thread.impatient
+        return self._lend(connection) if connection else super().reading()
+
+    @contextmanager
+    def _lend(self, connection: sqlite3.Connection) -> Iterator[Connection]:
+        try:
+            yield connection
+        except sqlite3.Error as error:
+            raise self._failure(error) from error
+
+    @contextmanager
+    def transaction(self, *, exclusive: bool = False, durable: bool = False) -> Iterator[Connection]:
+        with self.reading() as connection, connection:  # type: ignore[attr-defined]
+            connection.execute("BEGIN IMMEDIATE")
+            yield connection
+        if not durable:
+            self._flush_soon()
+        elif self._thread.impatient:
+            self.owes_flush = True
+        else:
+            self.flush()
+
+    def _flush_soon(self) -> None:
+        """One flush serves all the commits of its interval."""
+
+        def flush() -> None:
+            with suppress(StoreError):  # closed since, or failing in a way that the next commit reports
+                self.flush()
+
+        if (now := time.monotonic()) >= self._flush_at:
+            self._flush_at, timer = now + _FLUSH_SECONDS, threading.Timer(_FLUSH_SECONDS, flush)
+            timer.daemon = True
+            with suppress(RuntimeError):  # the interpreter is exiting
+                timer.start()
+
+    def flush(self) -> None:
+        # Closing a file drops the process's locks on it, but SQLite keeps none on this one.
+        try:
+            wal = os.open(self._wal, os.O_RDWR)
+            try:
+                _sync(wal)
+            finally:
+                os.close(wal)
+        except OSError as error:
+            raise StoreError(f"The store {self.name} failed: {error}") from error
 
     def maintain(self) -> None:
         self.rows("PRAGMA wal_checkpoint(PASSIVE)")
 
-    @contextmanager
-    def reading(self) -> Iterator[Connection]:
-        if self._process != os.getpid():  # a connection must not be used, or closed, across a fork
-            self._inherited, self._idle, self._impatient = (self._idle, self._impatient), [], {}
-            self._process = os.getpid()
-        impatient = connection = self._impatient.get(threading.get_ident())
-        try:
-            yield (connection := connection or self._borrow())
-        except sqlite3.Error as error:
-            busy = impatient and getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
-            raise (StoreBusy if busy else StoreError)(f"The store {self.name} failed: {error}") from error
-        finally:
-            if connection and not impatient:
-                self._idle.append(connection)
-
-    def _borrow(self) -> sqlite3.Connection:
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return self._connect(BUSY_SECONDS)
-
-    @contextmanager
-    def transaction(self, *, exclusive: bool = False) -> Iterator[Connection]:
-        with self.reading() as connection, connection:  # type: ignore[attr-defined]
-            connection.execute("BEGIN IMMEDIATE")
-            yield connection
+    def scrub(self) -> bool:
+        # Writers wait while a truncation waits for readers, so each try is short.
+        with self.reading(), closing(self._connect(10 * _MOMENT)) as connection:
+            deadline = time.monotonic() + BUSY_SECONDS
+            while connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(10 * _MOMENT)
+        return True
 
     def has_table(self, connection: Connection, name: str) -> bool:
         return connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone() is not None
 
     def close(self) -> None:
-        for connection in (*self._idle, *self._impatient.values()):
-            connection.close()
-        self._idle, self._impatient = [], {}
+        while self._impatient:
+            self._impatient.pop().close()
+        super().close()
+
+
+def _code(error: sqlite3.Error) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
 def _use_wal(connection: sqlite3.Connection) -> None:
@@ -98,6 +158,6 @@ def _use_wal(connection: sqlite3.Connection) -> None:
             connection.execute("PRAGMA journal_mode = WAL")
             return
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+            if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                 raise
-            time.sleep(0.01)
+            time.sleep(_MOMENT)

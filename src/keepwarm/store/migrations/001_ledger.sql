@@ -50,3 +50,6 @@ CREATE INDEX requests_conversation ON requests (conversation, id);
 -- How a later request finds this one.
 CREATE TABLE marks (mark BIGINT NOT NULL, variant BIGINT NOT NULL, request BIGINT NOT NULL, PRIMARY KEY (mark, variant, request)) {clustered};
 CREATE INDEX marks_request ON marks (request);
+-- When any process last began a periodic job.
+CREATE TABLE chores (name TEXT PRIMARY KEY, began DOUBLE PRECISION NOT NULL);
+INSERT INTO chores VALUES ('retention', 0);

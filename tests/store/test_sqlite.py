@@ -1,0 +1,116 @@
+import random
+import sqlite3
+import stat
+import time
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+
+from keepwarm.errors import StoreError
+from keepwarm.pipeline import background
+from keepwarm.store import retention, sqlite
+from keepwarm.store.database import open_database
+from tests.support.world import Agent, tool
+
+
+def files(folder):
+    return b"".join(path.read_bytes() for path in folder.glob("state.db*"))
+
+
+@pytest.mark.parametrize("made_by_the_user", [False, True])
+def test_files_are_their_owners_alone(tmp_path, made_by_the_user):
+    path = tmp_path / "new" / "state.db"
+    if made_by_the_user:
+        path.parent.mkdir(0o700)
+        path.touch(0o644)
+    with closing(open_database(str(path))):
+        modes = {file.name: stat.S_IMODE(file.stat().st_mode) for file in (path.parent, *path.parent.iterdir())}
+    assert modes == {"new": 0o700, "state.db": 0o600, "state.db-wal": 0o600, "state.db-shm": 0o600}
+
+
+@pytest.mark.parametrize("kind", ["text", "truncated", "foreign", "newer"])
+def test_a_file_that_cannot_be_used_is_reported_and_left_alone(tmp_path, kind):
+    path = tmp_path / "state.db"
+    if kind in ("truncated", "newer"):
+        open_database(str(path)).close()
+    if kind in ("text", "truncated"):
+        path.write_bytes(b"my notes " * 100 if kind == "text" else path.read_bytes()[:9000])
+    else:
+        with closing(sqlite3.connect(path, isolation_level=None)) as connection:
+            connection.execute("CREATE TABLE t (x)" if kind == "foreign" else "INSERT INTO keepwarm_schema VALUES (99)")
+    before = path.read_bytes()
+    with pytest.raises(StoreError, match=str(path)):
+        open_database(str(path))
+    assert path.read_bytes() == before
+
+
+def test_damage_found_later_shows_in_the_health_check(make_world):
+    world = make_world()
+    agent = Agent(world)
+    agent.turn()
+    ((page,),) = world.ledger.database.rows("SELECT rootpage FROM sqlite_master WHERE name = 'marks'")
+    world.ledger.database.close()
+    with Path(world.settings.state).open("r+b") as file:
+        file.seek((page - 1) * 4096)
+        file.write(b"\xff" * 4096)
+    world.restart()
+    assert agent.send().status == 503
+    assert world.pipeline.store_problem()
+
+
+def test_forgotten_text_leaves_the_files(make_world, tmp_path, monkeypatch):
+    """Enough conversations, deleted out of order, that SQLite moves rows between pages."""
+    monkeypatch.setattr(sqlite, "_sync", lambda _: None)
+    world, chance = make_world(), random.Random(1)
+    database, conversations = world.ledger.database, []
+    for n in range(120):
+        agent = Agent(world, [tool("t0"), tool(f"canary_{n}_", words=chance.randrange(90))], f"Rule canary_{n}_ ")
+        agent.turn()
+        agent.system += f"\n\nAlso canary_{n}_ ."
+        conversations.append((f"canary_{n}_".encode(), agent.turn().conversation))
+    chance.shuffle(conversations)
+    leaves = "SELECT data FROM blobs WHERE is_branch = 0"
+    before = set(database.rows(leaves))
+    assert all(canary in files(tmp_path) for canary, _ in conversations[:3])
+    for _, conversation in conversations[:100]:
+        retention.forget(database, conversation)
+    assert database.scrub()
+    left, compressed = files(tmp_path), before - set(database.rows(leaves))
+    assert [canary for canary, _ in conversations[:100] if canary in left] == []
+    assert len(compressed) > 100
+    assert not any(data in left for (data,) in compressed)
+
+
+def test_scrubbing_says_when_a_reader_is_in_the_way(make_world, monkeypatch):
+    monkeypatch.setattr(sqlite, "BUSY_SECONDS", 0)
+    world = make_world()
+    Agent(world).turn()
+    with closing(sqlite3.connect(world.settings.state)) as reader:
+        reader.executescript("BEGIN; SELECT * FROM requests")
+        assert not world.ledger.database.scrub()
+    assert world.ledger.database.scrub()
+
+
+def test_retention_runs_in_the_background(make_world, tmp_path):
+    world = make_world(retention_days=1e-6)
+    world.now = time.time()
+    Agent(world, [tool("t0"), tool("canary")]).turn()
+    stop, deadline = background.start(world.pipeline), time.monotonic() + 20
+    while b"canary" in files(tmp_path) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    stop.set()
+    assert b"canary" not in files(tmp_path)
+    assert not [*world.ledger.rows()]
+
+
+@pytest.mark.parametrize("via", ["pipeline", "gateway"])
+def test_new_state_is_on_the_disk_before_the_reply(make_world, monkeypatch, via):
+    monkeypatch.setattr(sqlite, "_FLUSH_SECONDS", 1000)
+    agent, flushes = Agent(make_world(via)), []
+    monkeypatch.setattr(sqlite, "_sync", lambda _: time.sleep(0.2) or flushes.append(1))
+    agent.turn()
+    assert len(flushes) == 1
+    agent.tools.append(tool("new"))
+    agent.turn()
+    assert len(flushes) == 2
