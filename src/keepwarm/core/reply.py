@@ -6,8 +6,9 @@ from msgspec import DecodeError
 
 from keepwarm.core.codec import decode, fingerprint, hide_surrogates
 from keepwarm.core.messages import REPLY_SAMPLE, reply_sample, strong_mark
+from keepwarm.core.text import printable, shorten
 
-_BLOCK_EDGE = (b"content_block_st",)
+_BLOCK_EDGE = (b"content_block_st", b'"error"')  # an error event can come in the middle of a block
 _MAX_LINE_BYTES = 64 * 2**20
 
 
@@ -30,7 +31,6 @@ class ReplyTap:
         self._partial: list[bytes] = []
         self._partial_bytes = 0
         self._wake_on: tuple[bytes, ...] = ()
-        self._skipped = b""
         self._compaction: dict[str, Any] | None = None
 
     @property
@@ -56,9 +56,8 @@ class ReplyTap:
         self._partial, self._partial_bytes = [chunk[end:]] if end < len(chunk) else [], 0
 
     def close(self) -> None:
-        """An error event can end the stream in the middle of a block."""
-        if not self.complete and (start := self._skipped.rfind(b"data:")) >= 0:
-            self._read(self._skipped[start + 5 :])
+        """The client got the last line too, even if the stream broke off before its end."""
+        self.feed(b"\n")
 
     def _scan(self, data: bytes, start: int, end: int) -> None:
         while start < end:
@@ -68,8 +67,6 @@ class ReplyTap:
                     if (at := data.find(needle, start, found)) >= 0:
                         found = at
                 if found == end:
-                    if end - start > 2:
-                        self._skipped = data[max(start, end - 2000) : end]
                     return
                 start = data.rfind(b"\n", start, found) + 1 or start
             line_end = data.index(b"\n", start)
@@ -105,13 +102,13 @@ class ReplyTap:
                 self._message(event["message"])
                 self.complete = True
             case "error":
-                self.error = str(event["error"]["type"])
+                self.error = _label(event["error"]["type"])
 
     def _message(self, message: dict[str, Any]) -> None:
         self.message_id = str(message.get("id") or self.message_id)
         self.model = str(message.get("model") or self.model)
         if reason := message.get("stop_reason"):
-            self.stop_reason = str(reason)
+            self.stop_reason = _label(reason)
         self.usage |= {key: value for key, value in (message.get("usage") or {}).items() if value is not None}
         for block in message.get("content") or ():
             self._block(block)
@@ -119,7 +116,7 @@ class ReplyTap:
             tokens = details.get("fallback_credit_token"), (details.get("resumption") or {}).get("token")
             self.marks += [fingerprint(token.encode()) for token in tokens if token]
         if reason := (message.get("diagnostics") or {}).get("cache_miss_reason"):
-            self.miss_reason = str(reason["type"])
+            self.miss_reason = _label(reason["type"])
 
     def _start_block(self, block: dict[str, Any]) -> None:
         self._block(block)
@@ -154,3 +151,8 @@ class ReplyTap:
         if text:
             self.has_output = True
             self._sample = (self._sample + reply_sample(text))[:REPLY_SAMPLE]
+
+
+def _label(value: object) -> str:
+    """The upstream chooses it, and it ends up in the store and on terminals."""
+    return shorten(printable(str(value)), 100)

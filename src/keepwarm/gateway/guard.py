@@ -2,6 +2,7 @@
 
 import hmac
 import ipaddress
+import re
 from functools import lru_cache
 
 from aiohttp import web
@@ -40,7 +41,7 @@ def check_exposure(settings: Settings) -> None:
 
 def check_origin(request: web.BaseRequest, settings: Settings) -> None:
     """A web page can reach a local port directly, or by pointing its own domain at it."""
-    headers, allowed = request.headers, settings.allowed_hosts
+    headers, allowed = request.headers, [*map(_host_of, settings.allowed_hosts)]
     origin = headers.get("origin")
     from_page = origin is not None or headers.get("sec-fetch-site", "none") != "none"
     if from_page and _host_of((origin or "").partition("://")[2]) not in allowed:
@@ -53,9 +54,17 @@ def check_origin(request: web.BaseRequest, settings: Settings) -> None:
         raise Refusal(403, "the Host header is not this gateway's. If it should be, add it to allowed_hosts.")
 
 
+def check_target(request: web.BaseRequest) -> None:
+    """The target is appended to the upstream's URL, and must stay under it."""
+    if not request.raw_path.startswith("/"):
+        raise Refusal(400, "this is not a forward proxy. Use its address as the API's base URL.")
+    if ".." in request.path and ".." in re.split(r"[/\\;]", request.path):
+        raise Refusal(400, "the path has a .. segment. Send the full path instead.")
+
+
 def check_token(request: web.BaseRequest, settings: Settings, *, bearer: bool = False) -> None:
     """`bearer` is for /metrics, since Prometheus sends its token that way."""
-    if settings.token is None:
+    if not settings.token:
         return
     given = request.headers.get(TOKEN_HEADER, "")
     if bearer and not given:

@@ -4,9 +4,9 @@ import asyncio
 import logging
 import posixpath
 import re
-from collections.abc import Callable
+from concurrent.futures import Future
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import aiohttp
 from aiohttp import web
@@ -14,10 +14,11 @@ from multidict import CIMultiDict
 
 from keepwarm.core.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
 from keepwarm.core.text import printable
-from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.errors import StoreError
 from keepwarm.gateway import guard
-from keepwarm.gateway.intake import InFlight, Intake, invite_body
-from keepwarm.gateway.relay import relay
+from keepwarm.gateway.intake import InFlight, Intake, arriving
+from keepwarm.gateway.relay import relay, send_whole
+from keepwarm.gateway.store_work import StoreWork, flushed
 from keepwarm.gateway.upstream import NETWORK_ERRORS, Upstream, end_to_end, unreachable
 from keepwarm.pipeline import Call, Exchange, Pipeline, Refusal, endpoint_of
 from keepwarm.pipeline.call import Endpoint
@@ -27,7 +28,6 @@ if TYPE_CHECKING:
     from keepwarm.reports.metrics import Metrics
 
 log = logging.getLogger("keepwarm.requests")
-_T = TypeVar("_T")
 _INLINE_BYTES = 2 * 2**20  # a larger body is read in a thread, so that it does not stall the others
 _OTHER_MODEL_PATHS = re.compile(r"/(invoke|converse)[\w-]*$|/chat/completions$|/v1/responses$")
 
@@ -40,40 +40,54 @@ class Gateway:
         self._platform = self._settings.platform_name
         self._upstream = Upstream(self._settings)
         self._in_flight = InFlight(self._settings)
-        self._store_is_local = pipeline.ledger.database.never_wait()
+        self._store = StoreWork(pipeline.ledger.database)
+        self._running, self._draining = 0, False
         self._loop = asyncio.get_running_loop()
+
+    async def drain(self) -> None:
+        """Wait for the running requests. From now on each response closes its connection."""
+        self._draining = True
+        deadline = self._loop.time() + self._settings.drain_seconds
+        while self._running and self._loop.time() < deadline:
+            await asyncio.sleep(0.02)
 
     async def close(self) -> None:
         await self._upstream.close()
+        self._store.close()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
-        path = posixpath.normpath(request.path)
+        self._running += 1
         try:
-            if path == "/healthz" and request.method in ("GET", "HEAD"):
-                return await asyncio.to_thread(self._health, request)
-            guard.check_origin(request, self._settings)
-            guard.check_token(request, self._settings, bearer=path == "/metrics")
-            if not request.raw_path.startswith("/"):
-                raise Refusal(400, "this is not a forward proxy. Use its address as the API's base URL.")
-            if path == "/metrics" and request.method == "GET":
-                return await asyncio.to_thread(self._metrics_page)
-            if endpoint := endpoint_of(request.method, path):
-                return await self._reconcile(request, *endpoint)
-            if self._pipeline.enforcing and request.method == "POST" and _OTHER_MODEL_PATHS.search(path):
-                raise Refusal(400, "the tool policy cannot check this endpoint. Use /v1/messages.")
-            return await self._pass(request)
+            response = await self._route(request)
         except Refusal as refusal:
-            log.warning("%s %s %s refused: %s", refusal.status, request.method, printable(path), refusal)
+            log.warning("%s %s %s refused: %s", refusal.status, request.method, printable(request.path), refusal)
             headers = refusal.headers | {"keepwarm-action": "passed", "keepwarm-reason": "refused by keepwarm"}
             response = web.Response(status=refusal.status, body=refusal.body, headers=headers)
-            if not request.content.at_eof():
-                response.force_close()
-            return response
+        finally:
+            self._running -= 1
+        if self._draining or not request.content.at_eof():
+            response.force_close()
+        return response
+
+    async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
+        path = posixpath.normpath(request.path)
+        if path == "/healthz" and request.method in ("GET", "HEAD"):
+            return await self._store.run(partial(self._health, request), heavy=True)
+        guard.check_origin(request, self._settings)
+        guard.check_token(request, self._settings, bearer=path == "/metrics")
+        guard.check_target(request)
+        if path == "/metrics" and request.method == "GET":
+            return await self._store.run(self._metrics_page, heavy=True)
+        if endpoint := endpoint_of(request.method, path):
+            return await self._reconcile(request, *endpoint)
+        if self._pipeline.enforcing and request.method == "POST" and _OTHER_MODEL_PATHS.search(path):
+            raise Refusal(400, "the tool policy cannot check this endpoint. Use /v1/messages.")
+        return await self._pass(request)
 
     def _health(self, request: web.BaseRequest) -> web.Response:
         if "origin" in request.headers:
             guard.check_origin(request, self._settings)
-        problem = self._pipeline.store_problem()
+        problem = "draining" if self._draining else self._pipeline.store_problem()
         return web.json_response({"status": problem or "ok"}, status=503 if problem else 200)
 
     @cached_property
@@ -86,11 +100,11 @@ class Gateway:
         try:
             return web.Response(body=self._metrics.render(), headers={"content-type": "text/plain; version=0.0.4"})
         except StoreError as error:
+            log.error("%s", error)
             raise Refusal(503, "the store is unavailable. See the gateway's log.") from error
 
     async def _pass(self, request: web.BaseRequest) -> web.StreamResponse:
-        invite_body(request)
-        body = request.content if request.body_exists else None
+        body = arriving(request, self._settings.client_timeout_seconds) if request.body_exists else None
         headers = end_to_end(request.headers)
         async with await self._upstream.send(
             request.method, request.raw_path, headers, body, decompress=False
@@ -106,21 +120,26 @@ class Gateway:
         exchange, status, headers = None, CLIENT_HUNG_UP, end_to_end(request.headers)
         try:
             call, compressed = await self._read(request, intake, headers, endpoint, model)
-            exchange = await self._run(partial(self._pipeline.open, call), heavy=len(call.body) > _INLINE_BYTES)
-            reply, error = await self._send(request, exchange, headers, compressed)
-            exchange.status, compressed = reply.status, None
-            exchange.release()
-            intake.release()
+            exchange = await self._store.run(partial(self._pipeline.open, call), heavy=len(call.body) > _INLINE_BYTES)
+            reply, error, flush = await self._send(request, exchange, headers, compressed)
             async with reply:
+                exchange.status, compressed = reply.status, None
+                exchange.release()
+                if not call.body:
+                    intake.release()
+                await flushed(flush)
                 response, status = await self._answer(request, exchange, reply, error)
             return response
         except Refusal as refusal:
             status = refusal.status
             raise
+        except Exception:
+            status = 500
+            raise
         finally:
             intake.release()
             if exchange and not exchange.finished:
-                await asyncio.shield(self._run(partial(exchange.finish, status)))
+                await self._store.run(partial(exchange.finish, status))
             if exchange and self._pipeline.keep_alive:
                 self._pipeline.keep_alive.hold(exchange, partial(self._refresh, request.raw_path, headers))
 
@@ -144,8 +163,8 @@ class Gateway:
 
     async def _send(
         self, request: web.BaseRequest, exchange: Exchange, headers: CIMultiDict[str], compressed: bytes | None
-    ) -> tuple[aiohttp.ClientResponse, bytes | None]:
-        """The upstream's last word, with its body if that had to be read."""
+    ) -> tuple[aiohttp.ClientResponse, bytes | None, Future[None] | None]:
+        """The upstream's last word, its body if that had to be read, and the flush of the request's state."""
         call = exchange.call
         headers.popall("content-length", None)
         if not call.untouchable:
@@ -158,13 +177,13 @@ class Gateway:
                 headers["anthropic-beta"] = ",".join(exchange.betas)
                 if not exchange.betas:
                     del headers["anthropic-beta"]
-            body = compressed or exchange.body
+            body, flush = compressed or exchange.body, self._store.start_flush()
             reply = await self._upstream.send("POST", request.raw_path, headers, body, decompress=True)
             if reply.status not in (400, 413):
-                return reply, None
+                return reply, None, flush
             error = await _whole(reply)
-            if not await self._run(partial(exchange.retry, reply.status, error), heavy=len(body) > _INLINE_BYTES):
-                return reply, error
+            if not await self._store.run(partial(exchange.retry, reply.status, error), heavy=len(body) > _INLINE_BYTES):
+                return reply, error, flush
 
     async def _answer(
         self, request: web.BaseRequest, exchange: Exchange, reply: aiohttp.ClientResponse, body: bytes | None
@@ -175,19 +194,14 @@ class Gateway:
         headers.update(exchange.response_headers())
         if body is None and reply.headers.get("content-type", "").startswith("text/event-stream"):
             patience = self._settings.client_timeout_seconds
-            return await relay(request, reply, headers, patience, exchange.see_chunk, partial(self._run, exchange.save))
+            return await relay(
+                request, reply, headers, patience, exchange.see_chunk, partial(self._store.run, exchange.save)
+            )
         exchange.see_body(body := await _whole(reply) if body is None else body)
-        await self._run(exchange.finish)
-        return web.Response(status=reply.status, reason=reply.reason, headers=headers, body=body), reply.status
-
-    async def _run(self, work: Callable[[], _T], *, heavy: bool = False) -> _T:
-        """A local store answers in less time than a hand-over to a thread takes, unless another writer has it."""
-        if self._store_is_local and not heavy:
-            try:
-                return work()
-            except StoreBusy:
-                pass
-        return await asyncio.to_thread(work)
+        await self._store.run(exchange.finish)
+        response = web.Response(status=reply.status, reason=reply.reason, headers=headers, body=body)
+        await send_whole(request, response, len(body), self._settings.client_timeout_seconds)
+        return response, reply.status
 
     def _refresh(self, target: str, headers: CIMultiDict[str], body: bytes) -> tuple[int, bytes]:
         """Called from the keep-alive's thread."""

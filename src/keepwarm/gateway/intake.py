@@ -1,14 +1,16 @@
 """Reading a request's body within the limits."""
 
 import asyncio
-from collections.abc import Callable
+import time
+from collections.abc import AsyncIterator, Callable
 
 from aiohttp import compression_utils, web
+from aiohttp.http import HttpProcessingError
 
 from keepwarm.pipeline import Refusal
 from keepwarm.settings import Settings
 
-_SLOWEST_BYTES_PER_SECOND = 100_000
+SLOWEST_BYTES_PER_SECOND = 100_000
 _DECOMPRESSORS: dict[str, Callable[[], compression_utils.DecompressionBaseHandler]] = {
     "gzip": lambda: compression_utils.ZLibDecompressor("gzip"),
     "deflate": lambda: compression_utils.ZLibDecompressor("deflate"),
@@ -22,7 +24,7 @@ class InFlight:
     """The bytes of all request bodies now in memory."""
 
     def __init__(self, settings: Settings) -> None:
-        self.room = int(settings.max_in_flight_mb * 2**20)
+        self.size = self.room = int(settings.max_in_flight_mb * 2**20)
 
 
 class Intake:
@@ -37,8 +39,8 @@ class Intake:
         self._taken = 0
 
     def _check(self, total: int, more: int) -> None:
-        limit = min(self._limit, int(self._settings.max_in_flight_mb * 2**20))
-        if total > limit:
+        if total > self._limit or self._taken + more > self._in_flight.size:
+            limit = min(self._limit, self._in_flight.size)
             raise Refusal(413, f"the request is larger than {limit / 2**20:g} MB. Send less.")
         if more > self._in_flight.room:
             raise Refusal(503, "too many request bytes are in flight. Try again, or raise max_in_flight_mb.")
@@ -50,20 +52,11 @@ class Intake:
 
     async def read(self, request: web.BaseRequest) -> bytes:
         self._check(request.content_length or 0, request.content_length or 0)
-        invite_body(request)
-        chunks, size, content = [], 0, request.content
-        try:
-            async with asyncio.timeout(self._settings.client_timeout_seconds) as timeout:
-                deadline = timeout.when() or 0
-                while chunk := await content.readany():
-                    chunks.append(chunk)
-                    size += len(chunk)
-                    self._take(size, len(chunk))
-                    if content.at_eof():
-                        break
-                    timeout.reschedule(deadline + size / _SLOWEST_BYTES_PER_SECOND)
-        except TimeoutError as error:
-            raise Refusal(408, "the request's body came too slowly. Send it again.") from error
+        chunks, size = [], 0
+        async for chunk in arriving(request, self._settings.client_timeout_seconds):
+            chunks.append(chunk)
+            size += len(chunk)
+            self._take(size, len(chunk))
         return b"".join(chunks)
 
     async def inflate(self, body: bytes, encoding: str) -> bytes | None:
@@ -83,6 +76,21 @@ class Intake:
         return b"".join(chunks)
 
 
-def invite_body(request: web.BaseRequest) -> None:
+async def arriving(request: web.BaseRequest, patience: float) -> AsyncIterator[bytes]:
+    """The body. After `patience` seconds of silence, or as many behind the slowest rate, the client is refused."""
     if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+    content, left = request.content, patience
+    try:
+        while not content.at_eof():
+            if not (chunk := content.read_nowait()):
+                began = time.monotonic()
+                async with asyncio.timeout(left):
+                    chunk = await content.readany()
+                left -= time.monotonic() - began
+            left = min(patience, left + len(chunk) / SLOWEST_BYTES_PER_SECOND)
+            yield chunk
+    except TimeoutError as error:
+        raise Refusal(408, "the request's body came too slowly. Send it again.") from error
+    except (web.RequestPayloadError, HttpProcessingError) as error:
+        raise Refusal(400, "the request's body is not valid HTTP. Check its length and chunking.") from error

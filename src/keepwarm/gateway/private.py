@@ -38,10 +38,11 @@ class _Totals:
     def summary(self, *, observed: bool) -> str:
         if not self.actions:
             return "keepwarm: no requests came. Does the command read ANTHROPIC_BASE_URL?"
+        total = self.actions.total()
         actions = ", ".join(f"{count} {action}" for action, count in self.actions.items())
         unpriced = f" and {self.unpriced} unpriced requests" if self.unpriced else ""
         return (
-            f"keepwarm: {self.actions.total()} requests ({actions}). "
+            f"keepwarm: {total} request{'s' * (total != 1)} ({actions}). "
             f"{self.usage.read:,} of {self.usage.prompt:,} input tokens came from the cache. "
             f"Spent ${self.cost:.4f}{unpriced}; {'would have ' * observed}saved an estimated ${self.saved:.4f}. "
             "`keepwarm explain` has the details."

@@ -7,6 +7,7 @@ import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 
+from keepwarm.gateway.intake import SLOWEST_BYTES_PER_SECOND
 from keepwarm.gateway.upstream import NETWORK_ERRORS
 from keepwarm.store.ledger import CLIENT_HUNG_UP
 
@@ -46,3 +47,14 @@ async def relay(
     except (*NETWORK_ERRORS, ConnectionError):
         transport.close() if status == _UPSTREAM_BROKE else transport.abort()
         return response, status
+
+
+async def send_whole(request: web.BaseRequest, response: web.Response, size: int, patience: float) -> None:
+    """aiohttp would wait for ever on a client that does not read a large response."""
+    if size >= _NEVER_BLOCKS_BELOW and (transport := request.transport):
+        try:
+            async with asyncio.timeout(patience + size / SLOWEST_BYTES_PER_SECOND):
+                await response.prepare(request)
+                await response.write_eof()
+        except (TimeoutError, ConnectionError):
+            transport.abort()

@@ -3,13 +3,14 @@
 import asyncio
 import ctypes
 import gc
+import logging
 import platform
 import signal
 import socket
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, TypeVar
 
 from aiohttp import web
@@ -17,16 +18,19 @@ from aiohttp import web
 from keepwarm.errors import KeepwarmError
 from keepwarm.gateway.guard import check_exposure
 from keepwarm.gateway.handler import Gateway
+from keepwarm.gateway.upstream import proxy_of, tls_of
 from keepwarm.pipeline import Pipeline, background
 from keepwarm.settings import Settings
 
 _T = TypeVar("_T")
 _BACKLOG = 2048
+_LAST_WRITE_SECONDS = 0.25
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def listen(settings: Settings) -> socket.socket:
     check_exposure(settings)
+    tls_of(settings), proxy_of(settings)  # a bad setting stops the command, not each worker in turn
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)
@@ -52,7 +56,7 @@ async def serving(pipeline: Pipeline, listener: socket.socket) -> AsyncIterator[
         max_field_size=32 * 1024,
         keepalive_timeout=max(settings.client_timeout_seconds, 1),
     )
-    runner = web.ServerRunner(server, shutdown_timeout=settings.drain_seconds)
+    runner = web.ServerRunner(server, shutdown_timeout=_LAST_WRITE_SECONDS)
     await runner.setup()
     stop = background.start(pipeline)
     try:
@@ -60,6 +64,9 @@ async def serving(pipeline: Pipeline, listener: socket.socket) -> AsyncIterator[
         yield
     finally:
         stop.set()
+        for site in runner.sites:
+            await site.stop()
+        await gateway.drain()  # aiohttp's own would stop reading a body that is still arriving
         await runner.cleanup()
         await gateway.close()
 
@@ -92,6 +99,14 @@ def tune_process() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+    if sys.platform != "win32":
+        import resource
+
+        with suppress(ValueError, OSError):  # a stream takes two sockets, and the usual soft limit is 1,024
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else max(soft, 10_240), hard))
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None  # the documented way to skip the search for the caller
     gc.freeze()
     gc.set_threshold(20_000)
 

@@ -1,5 +1,6 @@
 """The connection to the one upstream that the settings name."""
 
+import asyncio
 import ssl
 import urllib.request
 from typing import Any
@@ -40,25 +41,45 @@ def end_to_end(headers: CIMultiDictProxy[str]) -> CIMultiDict[str]:
 
 
 def unreachable(error: BaseException) -> Refusal:
+    if isinstance(error.__cause__, Refusal):  # from reading the client's body
+        return error.__cause__
     if isinstance(error, TimeoutError):
         return Refusal(504, "the upstream did not answer in time. Try again, or raise upstream_timeout_seconds.")
     why = error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
     return Refusal(502, f"the connection to the upstream failed ({why}). Try again, or check --upstream.")
 
 
+def tls_of(settings: Settings) -> ssl.SSLContext | bool:
+    """`ca_file` adds to the system's authorities."""
+    if not settings.ca_file:
+        return True
+    context = ssl.create_default_context()
+    try:
+        context.load_verify_locations(settings.ca_file)
+    except OSError as error:
+        raise SettingsError(f"Cannot use ca_file {settings.ca_file}: {error}. It must be a PEM file.") from error
+    return context
+
+
+def proxy_of(settings: Settings) -> str | None:
+    """aiohttp's trust_env would look this up on every request, and would add credentials from ~/.netrc."""
+    url, proxies = URL(settings.upstream), urllib.request.getproxies()
+    proxy = proxies.get(url.scheme) or proxies.get("all")
+    if not proxy or urllib.request.proxy_bypass(f"{url.host}:{url.port}"):
+        return None
+    proxy = proxy if "://" in proxy else f"http://{proxy}"
+    if not proxy.lower().startswith(("http://", "https://")):
+        raise SettingsError(f"Only HTTP proxies work. Set {url.scheme.upper()}_PROXY to one, or use NO_PROXY.")
+    return proxy
+
+
 class Upstream:
     def __init__(self, settings: Settings) -> None:
-        url = URL(settings.upstream)
-        self._base = str(url).rstrip("/")
-        try:
-            tls = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else True
-        except OSError as error:
-            raise SettingsError(f"Cannot use ca_file {settings.ca_file}: {error}. It must be a PEM file.") from error
-        # aiohttp's trust_env would look this up on every request, and would add credentials from ~/.netrc.
-        proxies = {} if urllib.request.proxy_bypass(url.host or "") else urllib.request.getproxies()
+        self._base, self._patience = str(URL(settings.upstream)).rstrip("/"), settings.upstream_timeout_seconds
+        proxy = proxy_of(settings)
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=tls, resolver=aiohttp.ThreadedResolver()),
-            proxy=proxies.get(url.scheme),
+            connector=aiohttp.TCPConnector(limit=0, ssl=tls_of(settings), resolver=aiohttp.ThreadedResolver()),
+            proxy=proxy,
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
             timeout=aiohttp.ClientTimeout(connect=_CONNECT_SECONDS, sock_read=settings.upstream_timeout_seconds),
@@ -70,9 +91,10 @@ class Upstream:
         """`target` is a path with its query. Redirects go to the client, never followed with its credential."""
         url = URL(self._base + target, encoded=True)
         try:
-            return await self._session.request(
-                method, url, headers=headers, data=body, allow_redirects=False, auto_decompress=decompress
-            )
+            async with asyncio.timeout(self._patience):  # aiohttp's own starts only once the body has been taken
+                return await self._session.request(
+                    method, url, headers=headers, data=body, allow_redirects=False, auto_decompress=decompress
+                )
         except NETWORK_ERRORS as error:
             raise unreachable(error) from error
 

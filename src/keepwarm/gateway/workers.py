@@ -12,6 +12,7 @@ import time
 import msgspec
 
 from keepwarm.core.profiles import UNKNOWN_PLATFORM
+from keepwarm.errors import KeepwarmError
 from keepwarm.gateway import server
 from keepwarm.gateway.logs import configure_logging
 from keepwarm.pipeline import Pipeline
@@ -34,8 +35,7 @@ def serve(settings: Settings) -> None:
         _work(pipeline, listener, banner)
     else:
         pipeline.ledger.database.close()
-        log.info("%s", banner)
-        _supervise(settings, listener)
+        _supervise(settings, listener, banner)
 
 
 def warn_of_unknown_upstream(settings: Settings) -> None:
@@ -66,10 +66,13 @@ def _worker(encoded_settings: bytes, listener: socket.socket) -> None:
     threading.Thread(target=stop_with_parent, daemon=True).start()
     settings = msgspec.json.decode(encoded_settings, type=Settings)
     configure_logging(settings)
-    _work(Pipeline(settings, open_database(settings.state)), listener)
+    try:
+        _work(Pipeline(settings, open_database(settings.state)), listener)
+    except KeepwarmError as error:
+        log.error("%s", error)
 
 
-def _supervise(settings: Settings, listener: socket.socket) -> None:
+def _supervise(settings: Settings, listener: socket.socket, banner: str) -> None:
     def start() -> multiprocessing.process.BaseProcess:
         process = multiprocessing.get_context("spawn").Process(
             target=_worker, args=(msgspec.json.encode(settings), listener)
@@ -80,12 +83,14 @@ def _supervise(settings: Settings, listener: socket.socket) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     workers = [start() for _ in range(settings.workers)]
     try:
+        log.info("%s", banner)
         while True:
             multiprocessing.connection.wait([worker.sentinel for worker in workers])
             log.error("A worker stopped. Another takes its place.")
             time.sleep(1)
             workers = [worker if worker.is_alive() else start() for worker in workers]
     except KeyboardInterrupt:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
         listener.close()
         for worker in workers:
             worker.terminate()
