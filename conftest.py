@@ -7,12 +7,15 @@ import tempfile
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 SHARED_DATA = Path(__file__).parent.parent / "shared" / "data"
 CLOSED_PORT = "http://127.0.0.1:9"
 
-settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
+# Without shrinking, which takes minutes over whole conversations.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+)
 settings.load_profile("seeded")
 
 # Set before collection, so that module-level code and child processes are covered too.

@@ -170,3 +170,13 @@ def test_the_log_can_be_bounded(limit):
     for number in range(5):
         talk.handle("GET", f"/{number}", {}, b"")
     assert [entry.path for entry in talk.requests] == ["/3", "/4"][:limit]
+
+
+def test_a_resumption_must_repeat_the_paused_request():
+    talk = Talk()
+    talk.script(Reply([text("Half")], "max_tokens"))
+    paused = talk.send(HI, resumption={"type": "enabled"})
+    resumption = {"type": "enabled", "token": paused.reply["stop_details"]["resumption"]["token"]}
+    assert talk.send(HI, echo(paused), resumption=resumption).status == 200
+    assert "differs" in talk.send(HI, echo(paused), resumption=resumption, system="Other.").error
+    assert "not valid" in talk.send(HI, echo(paused), resumption=resumption | {"token": "x"}).error

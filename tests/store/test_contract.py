@@ -77,6 +77,18 @@ def test_queries_mean_the_same(world):
     assert (type(total), average + 0.5, literal) == (int, 300.5, "?%")
 
 
+def test_the_commands_read_it(world, state):
+    converse(world)
+    for command, shown in (
+        (["explain", "--json"], '"requests"'),
+        (["tools", "list"], "tool_of_a"),
+        (["tools", "log", "tool_of_a"], "allowed"),
+        (["tools", "reject", "tool_of_a", "1"], "tool_of_a"),
+    ):
+        result = CliRunner().invoke(main, [*command, "--state", state], catch_exceptions=False)
+        assert (result.exit_code, shown in result.output) == (0, True), result.output
+
+
 def test_odd_text_from_a_client_is_stored(world):
     agent, _ = converse(world)
     agent.tools.append(tool("odd", description="a\x00b"))
@@ -126,10 +138,11 @@ def test_a_reader_does_not_create_a_store(state):
             open_database(state, create=False)
 
 
-def test_missing_state_is_reported_not_replaced(world):
+@pytest.mark.parametrize("is_branch", [0, 1])
+def test_damaged_state_is_reported_not_replaced(world, is_branch):
     agent, _ = converse(world)
     with world.ledger.database.transaction() as connection:
-        connection.execute("UPDATE blobs SET data = ? WHERE is_branch = 0", (b"rubbish",))
+        connection.execute("UPDATE blobs SET data = SUBSTR(data, 1, 32) WHERE is_branch = ?", (is_branch,))
     world.restart()
     assert agent.send().status == 503
 

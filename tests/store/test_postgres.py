@@ -53,14 +53,14 @@ def test_an_unchanged_request_takes_few_round_trips(cluster, make_world):
 
     def relay(listener):
         """Holds the server's answers until the client has fallen silent, so each delivery is one wait."""
-        with listener.accept()[0] as client, socket.create_connection(("127.0.0.1", cluster.port)) as server:
-            with suppress(OSError):
-                while data := client.recv(2**20):
-                    server.sendall(data)
-                    while not select([client], [], [], 0.03 * counting.is_set() + 0.001)[0]:
-                        if select([server], [], [], 0)[0]:
-                            trips.append(1)
-                            client.sendall(server.recv(2**20))
+        client, server = listener.accept()[0], socket.create_connection(("127.0.0.1", cluster.port))
+        with client, server, suppress(OSError):
+            while data := client.recv(2**20):
+                server.sendall(data)
+                while not select([client], [], [], 0.1 * counting.is_set() + 0.001)[0]:
+                    if select([server], [], [], 0)[0]:
+                        trips.append(1)
+                        client.sendall(server.recv(2**20))
 
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=relay, args=(listener,), daemon=True).start()

@@ -1,4 +1,5 @@
 import random
+import re
 import sqlite3
 import stat
 import time
@@ -11,6 +12,7 @@ from keepwarm.errors import StoreError
 from keepwarm.pipeline import background
 from keepwarm.store import retention, sqlite
 from keepwarm.store.database import open_database
+from keepwarm.store.ledger import Ledger, Row
 from tests.support.world import Agent, tool
 
 
@@ -45,6 +47,11 @@ def test_a_file_that_cannot_be_used_is_reported_and_left_alone(tmp_path, kind):
     assert path.read_bytes() == before
 
 
+def test_a_folder_is_not_a_store(tmp_path):
+    with pytest.raises(StoreError, match="not a regular file"):
+        open_database(str(tmp_path))
+
+
 def test_damage_found_later_shows_in_the_health_check(make_world):
     world = make_world()
     agent = Agent(world)
@@ -60,11 +67,10 @@ def test_damage_found_later_shows_in_the_health_check(make_world):
 
 
 def test_forgotten_text_leaves_the_files(make_world, tmp_path, monkeypatch):
-    """Enough conversations, deleted out of order, that SQLite moves rows between pages."""
     monkeypatch.setattr(sqlite, "_sync", lambda _: None)
     world, chance = make_world(), random.Random(1)
     database, conversations = world.ledger.database, []
-    for n in range(120):
+    for n in range(12):
         agent = Agent(world, [tool("t0"), tool(f"canary_{n}_", words=chance.randrange(90))], f"Rule canary_{n}_ ")
         agent.turn()
         agent.system += f"\n\nAlso canary_{n}_ ."
@@ -73,13 +79,31 @@ def test_forgotten_text_leaves_the_files(make_world, tmp_path, monkeypatch):
     leaves = "SELECT data FROM blobs WHERE is_branch = 0"
     before = set(database.rows(leaves))
     assert all(canary in files(tmp_path) for canary, _ in conversations[:3])
-    for _, conversation in conversations[:100]:
+    for _, conversation in conversations[:10]:
         retention.forget(database, conversation)
     assert database.scrub()
     left, compressed = files(tmp_path), before - set(database.rows(leaves))
-    assert [canary for canary, _ in conversations[:100] if canary in left] == []
-    assert len(compressed) > 100
+    assert [canary for canary, _ in conversations[:10] if canary in left] == []
+    assert len(compressed) > 10
     assert not any(data in left for (data,) in compressed)
+
+
+def test_no_copy_stays_behind_where_a_row_used_to_be(tmp_path):
+    """Rows that grow, and then go out of order, make SQLite move their neighbours between pages."""
+    with closing(open_database(str(tmp_path / "state.db"))) as database:
+        ledger, chance = Ledger(database), random.Random(1)
+        rows = [Row(conversation=f"c{n}", started=0) for n in range(4000)]
+        for n, row in enumerate(rows):
+            row.changes = "x" * chance.randrange(300) + f"canary{n}_"
+            ledger.begin(row, None, ())
+            if n > 5:
+                rows[n - 5].error = "e" * chance.randrange(80)
+                ledger.finish(rows[n - 5])
+        chance.shuffle(order := [*range(4000)])
+        for start in range(0, 3000, 20):
+            retention._delete(database, [f"c{n}" for n in order[start : start + 20]], 1)
+        assert database.scrub()
+        assert {int(n) for n in re.findall(rb"canary(\d+)_", files(tmp_path))} == set(order[3000:])
 
 
 def test_scrubbing_says_when_a_reader_is_in_the_way(make_world, monkeypatch):

@@ -157,10 +157,7 @@ def test_a_rule_for_clients_does_not_swap_versions_behind_the_toolboxs_back(make
     assert text(agent.step("t")) == "new" and agent.answered[-1].offered["t"]["description"] == "New."
 
 
-stale_thinking = pytest.mark.xfail(strict=True, reason="thinking that a withdrawal invalidates is not stripped")
-
-
-@pytest.mark.parametrize("model", [pytest.param(OPUS, marks=stale_thinking), SONNET])
+@both_models
 def test_rejecting_a_found_tool_takes_its_text_off_the_wire(box, model):
     agent = Agent(stocked(box).conversation(), model)
     agent.load("weather")

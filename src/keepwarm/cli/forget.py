@@ -17,6 +17,7 @@ def command(conversation: str, state: str | None, config: str | None) -> None:
     Example:
       keepwarm forget 3f9c1a7be02d4c55
     """
+    import math
     from contextlib import closing
 
     from keepwarm.core.text import printable
@@ -29,11 +30,12 @@ def command(conversation: str, state: str | None, config: str | None) -> None:
     with closing(open_database(load_settings(config, state=state).state, create=False)) as database:
         in_toolbox = versions.load_conversation(database, conversation) is not None
         count = retention.forget(database, conversation)
-        if not database.scrub():
+        found = bool(count) or in_toolbox
+        if not database.scrub(math.inf if found else 0):
             raise KeepwarmError(
                 f"{conversation} is out of the store, but another program is reading {database.name}, so copies "
                 "remain in its files. Close that program and run this again."
             )
-    if not (count or in_toolbox):
+    if not found:
         raise KeepwarmError(f"There is no conversation {conversation} in {database.name}. Check the id and --state.")
     click.echo(f"Forgot {conversation} and its {count} request{'s' * (count != 1)}.")

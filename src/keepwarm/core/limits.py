@@ -8,3 +8,5 @@ MAX_BODY_BYTES = 128 * 2**20
 MAX_BATCH_BYTES = 256 * 2**20
 MAX_ADDED_TOOLS = 10_000
 MAX_ADDED_TOOL_BYTES = 4 * 2**20
+
+MAX_JSON_DEPTH = 200  # keepwarm's own: well under what any Python's parser allows

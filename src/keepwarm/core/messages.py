@@ -94,7 +94,7 @@ def _read_reply(message: Message, content: list[dict[str, Any]]) -> None:
     marked = [(block["type"], mark) for block in content if (mark := strong_mark(block))]
     message.marks = tuple(mark for _, mark in marked)
     message.thinking = tuple(mark for kind, mark in marked if kind in THINKING)
-    message.calls = tuple((block["id"], block["name"]) for block in content if block["type"] == "tool_use")
+    message.calls = tuple((str(block["id"]), str(block["name"])) for block in content if block["type"] == "tool_use")
     message.listings = tuple(block["mcp_server_name"] for block in content if block["type"] == "mcp_tool_listing")
     sample = reply_sample("".join(block["text"] for block in content if block["type"] == "text"))
     message.reply, message.long_reply = fingerprint(sample.encode()), len(sample) >= LONG_REPLY
@@ -107,7 +107,7 @@ def _read_reply(message: Message, content: list[dict[str, Any]]) -> None:
 
 def _read_results(message: Message, content: list[dict[str, Any]]) -> None:
     results = [block for block in content if block["type"] == "tool_result"]
-    message.results = tuple((block["tool_use_id"], bool(block.get("is_error"))) for block in results)
+    message.results = tuple((str(block["tool_use_id"]), bool(block.get("is_error"))) for block in results)
     message.new_input = len(results) < len(content)
     message.events = _loads([part for block in results for part in _inner_blocks(block)])
 

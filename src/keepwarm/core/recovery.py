@@ -28,6 +28,7 @@ _PARTICULAR = re.compile(
     r"|compaction|must (?:follow|precede)|paus",
     re.IGNORECASE,
 )
+_REWRITTEN_FIELDS = ("messages", "tools", "system", "mcp_servers", "cache_control", "tool_choice", "anthropic_beta")
 _PATH = re.compile(r"([a-z_]+)(?:\.(\d+))?[\w.]*:")
 
 
@@ -44,11 +45,13 @@ def remedy(job: Job, plan: Plan, status: int, body: bytes) -> Remedy | None:
         return Remedy(strip_thinking=True) if _invalidated_by_keepwarm(job, plan) else None
     if job.force_rebase or not plan.added or job.request.repeat_token:
         return None
+    path = _PATH.match(message)
+    if path and path[1] not in _REWRITTEN_FIELDS:
+        return None
     if status == 413 or (plan.inserted_at and _PARTICULAR.search(message)):
         return Remedy(without=plan.added) if plan.inserted_at else None
     if named := frozenset(route for route in plan.added if _NAMES[route].search(message)):
         return Remedy(without=named, blames_route=True)
-    path = _PATH.match(message)
     if "beta" in message.lower() and plan.betas != job.request.betas:
         ours = not any(beta in message for beta in job.request.betas)
         return Remedy(without=plan.added & {"tools", "effort"}, blames_route=True) if ours else None

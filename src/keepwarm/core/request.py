@@ -9,6 +9,7 @@ from msgspec import Raw
 from xxhash import xxh3_128_digest
 
 from keepwarm.core.codec import canonical, decode, encode, fingerprint, hide_surrogates
+from keepwarm.core.limits import MAX_JSON_DEPTH
 from keepwarm.core.memo import Memo
 from keepwarm.core.messages import Message, read_message
 from keepwarm.core.system import System, is_billing_block, read_system
@@ -25,7 +26,20 @@ class Unreadable(Exception):
 
 
 class TooDeep(Unreadable):
-    pass
+    def __init__(self) -> None:
+        super().__init__(f"the JSON is nested more than {MAX_JSON_DEPTH} levels deep")
+
+
+def _shallow(raw: Raw) -> Raw:
+    """`raw` is an item of a top-level field, so it starts at the third level."""
+    if len(raw) < MAX_JSON_DEPTH or (data := bytes(raw)).count(b"{") + data.count(b"[") < MAX_JSON_DEPTH - 2:
+        return raw
+    level: list[Any] = [[decode(raw)]]
+    for _ in range(MAX_JSON_DEPTH - 1):
+        values = (value for outer in level for value in (outer.values() if type(outer) is dict else outer))
+        if not (level := [value for value in values if type(value) in (dict, list)]):
+            return raw
+    raise TooDeep
 
 
 @dataclass(slots=True)
@@ -33,6 +47,7 @@ class Request:
     body: bytes
     fields: dict[str, Any]  # in the client's order; the items of lists and objects are Raw
     model: str
+    fallbacks: tuple[str, ...]
     betas: tuple[str, ...]
     tools: ToolList
     system: System
@@ -65,12 +80,6 @@ class Request:
         return fingerprint(bytes(self.digests[: index * _DIGEST_BYTES]) + self.messages[index].blocks[block].digest)
 
     @property
-    def fallbacks(self) -> tuple[str, ...]:
-        """The string "default" names models that only the server knows, so it stands as an unknown model."""
-        chain = self.fields.get("fallbacks") or ()
-        return (chain,) if isinstance(chain, str) else tuple(str(decode(entry).get("model")) for entry in chain)
-
-    @property
     def repeat_token(self) -> str | None:
         """Present when the API requires this request to repeat an earlier one."""
         credit = self.fields.get("fallback_credit_token")
@@ -101,7 +110,7 @@ class Reader:
                 fields = _split(hide_surrogates(body))
             return self._read(body, fields, betas, seed, model)
         except RecursionError as error:
-            raise TooDeep("the JSON is nested too deeply") from error
+            raise TooDeep from error
         except KeyError as error:
             raise Unreadable(f"a field is missing: {error}") from error
         except ValueError as error:
@@ -114,12 +123,16 @@ class Reader:
         raws, system = fields["messages"], fields.get("system") or []
         if not (isinstance(model, str) and isinstance(raws, list) and raws and isinstance(system, str | list)):
             raise TypeError
+        for name, value in fields.items():
+            if name not in ("messages", "tools", "system") and isinstance(value, list | dict):
+                for raw in value.values() if isinstance(value, dict) else value:
+                    _shallow(raw)
         known = self._messages.young.get
         messages = [known(xxh3_128_digest(raw, seed)) or self._message(raw, seed) for raw in raws]
         billing = system[0] if system and isinstance(system, list) and is_billing_block(system[0]) else None
         system = system[1:] if billing else system
         source = system.encode() if isinstance(system, str) else b"".join(system)
-        prompt, system_markers = self._head(type(system), source, seed, lambda: read_system(system))
+        prompt, system_markers = self._head(type(system), source, seed, lambda: _read_system(system))
         notable = [index for index, message in enumerate(messages) if message.notable]
         end = len(messages)
         while end and messages[end - 1].role == "assistant":
@@ -128,6 +141,7 @@ class Reader:
             body,
             fields,
             model,
+            _fallbacks(fields.get("fallbacks")),
             betas,
             self._tools(fields.get("tools") or [], seed),
             prompt,
@@ -143,14 +157,14 @@ class Reader:
     def _message(self, raw: Raw, seed: int) -> Message:
         key = xxh3_128_digest(memoryview(raw), seed)
         if (message := self._messages.get(key)) is None:
-            message = read_message(raw)
+            message = read_message(_shallow(raw))
             size = _MESSAGE_BYTES + 150 * len(message.blocks) + (len(raw) if message.events else 0)
             self._messages.put(key, message, size)
         return message
 
     def _tools(self, raws: list[Raw], seed: int) -> ToolList:
         def read_one(raw: Raw) -> Any:
-            return self._head("tool", memoryview(raw), seed, lambda: read_marked_tool(raw))
+            return self._head("tool", memoryview(raw), seed, lambda: read_marked_tool(_shallow(raw)))
 
         return self._head("tools", b"".join(raws), seed, lambda: ToolList.of([*map(read_one, raws)]))  # type: ignore[arg-type]
 
@@ -161,3 +175,12 @@ class Reader:
             known = read()
             self._heads.put(key, known, 2 * len(source) + 500)
         return known
+
+
+def _read_system(source: str | list[Raw]) -> tuple[System, tuple[tuple[int, bytes], ...]]:
+    return read_system(source if isinstance(source, str) else [*map(_shallow, source)])
+
+
+def _fallbacks(chain: Any) -> tuple[str, ...]:
+    """The string "default" names models that only the server knows, so it stands as an unknown model."""
+    return (chain,) if isinstance(chain, str) else tuple(str(decode(entry)["model"]) for entry in chain or ())

@@ -79,6 +79,7 @@ class Trace(Struct, array_like=True):
     self_marked: bool = False  # the client set no markers and keepwarm did
     credit: float = 0  # what those markers have saved before this request, in uncached tokens
     compacted_at: int = -1
+    head_unknown: bool = False  # it continued a thread that began without keepwarm
 
 
 class Turn(Struct, frozen=True):

@@ -84,6 +84,7 @@ class ToolList(Struct, frozen=True):
     entries: tuple[Tool, ...] = ()
     loaded: tuple[Tool, ...] = ()
     deferred: tuple[Tool, ...] = ()
+    built_in: tuple[Tool, ...] = ()
     by_name: dict[str, Tool] = {}
     markers: tuple[tuple[int, bytes], ...] = ()
     form: int = 0  # of the loaded tools as written: order and key order count
@@ -100,6 +101,7 @@ class ToolList(Struct, frozen=True):
             entries,
             loaded,
             tuple(tool for tool in entries if tool.deferred),
+            tuple(tool for tool in entries if tool.kind != "custom"),
             by_name,
             tuple((index, marker) for index, (_, marker) in enumerate(marked) if marker),
             fingerprint(b"".join(tool.definition for tool in loaded)),

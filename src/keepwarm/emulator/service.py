@@ -15,6 +15,7 @@ from keepwarm.emulator.admission import Admitted, admit
 from keepwarm.emulator.call import ApiError, Call, Exchange, new_id
 from keepwarm.emulator.diagnostics import Diagnostics
 from keepwarm.emulator.replies import Reply, complete, plain_reply
+from keepwarm.emulator.resumption import stop_details
 from keepwarm.emulator.rules import Rules
 from keepwarm.emulator.shapes import check_request
 from keepwarm.emulator.threads import Threads
@@ -123,6 +124,8 @@ class Service:
             | {"service_tier": "batch" if batch else "standard"}
             | ({} if kind == "message" else {"iterations": iterations}),
         }
+        if details := stop_details(admitted.call, stop_reason):
+            message["stop_details"] = details
         if BINDING_BETA in entry.betas:
             message["input_transformations"] = admitted.binding.transformations
         if request.get("context_management"):

@@ -4,6 +4,7 @@ from itertools import groupby
 
 from keepwarm.core.prompt import TOOL_CHANGE_KINDS, Json, blocks_of, effort_of, has_new_input
 from keepwarm.emulator.call import ApiError, Call
+from keepwarm.emulator.resumption import is_resumption
 from keepwarm.emulator.parameters import EXTRA
 
 _DIRECTIVE_HINT = "; the directive-only form (content: [] with output_config) is accepted at any position"
@@ -37,7 +38,9 @@ def check_turns(call: Call) -> None:
     _check_pairing(turns, async_tools=any(t.get("type") == "wait_20261101" for t in call.request.get("tools") or ()))
 
     last = turns[-1]
-    resumes = last.ending.endswith("_tool_result") or last.ending in (*_SERVER_CALLS, "compaction")
+    resumes = (
+        is_resumption(call) or last.ending.endswith("_tool_result") or last.ending in (*_SERVER_CALLS, "compaction")
+    )
     generates = call.request.get("max_tokens") is not None and not call.request.get("compaction")
     if last.role == "assistant" and generates and not resumes and call.profile.known and not call.profile.model.prefill:
         raise ApiError(

@@ -115,6 +115,7 @@ def stream_response(message: Json, failure: ApiError | None, headers: Mapping[st
 def _events(message: Json, failure: ApiError | None) -> Iterator[Json]:
     usage = message["usage"]
     opening: Json = {**message, "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 1}}
+    details = opening.pop("stop_details", None)
     yield {"type": "message_start", "message": opening}
     yield {"type": "ping"}
     for index, block in enumerate(message["content"]):
@@ -126,7 +127,9 @@ def _events(message: Json, failure: ApiError | None) -> Iterator[Json]:
         yield failure.envelope()
         return
     late: Json = {key: message[key] for key in ("context_management", "input_transformations") if key in message}
-    delta = {"stop_reason": message["stop_reason"], "stop_sequence": None}
+    delta = {"stop_reason": message["stop_reason"], "stop_sequence": None} | (
+        {"stop_details": details} if details else {}
+    )
     yield {"type": "message_delta", "delta": delta, "usage": usage, **late}
     yield {"type": "message_stop"}
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypedDict
 from msgspec import Meta, Struct, structs
 
 from keepwarm.core.profiles import Model, Profiles
-from keepwarm.core.usage import Usage, billed_passes, cost_usd
+from keepwarm.core.usage import Usage, billed_passes, cost_usd, read_usage
 
 _Count = Annotated[int, Meta(ge=0, le=2**40)] | None
 
@@ -42,9 +42,6 @@ class Bill(Struct, gc=False):
 
 
 def bill(passes: list[tuple[str, Usage]], profiles: Profiles, *, batch: bool = False) -> Bill:
-    if len(passes) == 1:
-        model, usage = passes[0]
-        return Bill(usage, cost_usd(usage, profiles.get(model).model, batch=batch), usage, usage, batch)
     costs = [cost_usd(usage, profiles.get(model).model, batch=batch) for model, usage in passes]
     total = reduce(add, [usage for _, usage in passes])
     return Bill(total, None if None in costs else sum(filter(None, costs), 0.0), passes[0][1], passes[-1][1], batch)
@@ -52,7 +49,11 @@ def bill(passes: list[tuple[str, Usage]], profiles: Profiles, *, batch: bool = F
 
 def bill_logged(usage: Any, model: str, profiles: Profiles) -> Bill:
     """`usage` has been checked against LoggedUsage."""
-    return bill(billed_passes(usage, model), profiles, batch=usage.get("service_tier") == "batch")
+    batch = usage.get("service_tier") == "batch"
+    if (passes := usage.get("iterations")) and (len(passes) > 1 or passes[0].get("model")):
+        return bill(billed_passes(usage, model), profiles, batch=batch)
+    only = read_usage(passes[0] if passes else usage)  # the common case, at half the cost
+    return Bill(only, cost_usd(only, profiles.get(model).model, batch=batch), only, only, batch)
 
 
 def loss_usd(lost: int, paid: Bill, model: Model) -> float | None:

@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 from keepwarm.core.profiles import Profiles
-from keepwarm.core.reconciler.clocks import without_clocks
 from keepwarm.core.state import Change
 from keepwarm.core.system import BOUNDARY, BOUNDARY_LINE
 from keepwarm.core.text import shorten
@@ -44,6 +43,8 @@ def head_warnings(conversation: str, tools: Sequence[Tool], static_text: str, *,
 @lru_cache(maxsize=1024)
 def _volatile(text: str) -> str | None:
     """The first sentence with an id or the present time. Dates in examples never change."""
+    from keepwarm.core.reconciler.clocks import without_clocks  # its patterns are slow to compile
+
     for piece in filter(_DIGIT.search, _PIECES.split(text)):
         clock = _PRESENT.search(piece) and without_clocks(piece) != piece
         if (clock or _UUID.search(piece)) and not _ILLUSTRATION.search(piece):

@@ -1,29 +1,31 @@
 """Explaining Claude Code transcripts: each file alone, and then together, since a fork copies its original's rows."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec import Struct, msgpack, structs
 
-from keepwarm.core.codec import decode, encode
 from keepwarm.core.limits import LIFETIME_SECONDS
 from keepwarm.core.profiles import Model, Profiles
-from keepwarm.core.request import Reader, Unreadable
 from keepwarm.core.text import printable
 from keepwarm.core.tools import Tool
 from keepwarm.explain import hazards
 from keepwarm.explain.files import records
 from keepwarm.explain.misses import Finding, Gap, as_changes, diagnose, lost_tokens, may_have_missed
-from keepwarm.explain.prompts import MALFORMED, View, head_differences
 from keepwarm.explain.report import Conversation, Damage, Step
-from keepwarm.explain.transcripts import SIDE, Call, Transcript
+from keepwarm.explain.transcripts import SIDE, Call, Transcript, seconds
+
+if TYPE_CHECKING:
+    from keepwarm.explain.shapes import Shapes
 
 _PARALLEL_FROM_BYTES = 32 * 2**20
 _MOST_WORKERS = 4
 _BATCH_BYTES = 4 * 2**20
+_SHORT, _LONG = LIFETIME_SECONDS["5m"], LIFETIME_SECONDS["1h"]
 _A_TURN_TOKENS = 1024  # a smaller loss is one turn written again, not a change at the front
 
 
@@ -84,7 +86,8 @@ def _read_all(paths: Sequence[Path], profiles: Profiles, advance: Callable[[int]
     from concurrent.futures import ProcessPoolExecutor
 
     read = msgpack.Decoder(list[_File]).decode
-    with ProcessPoolExecutor(workers) as pool:
+    # Rows and calls form no cycles, so the workers need no collector.
+    with ProcessPoolExecutor(workers, initializer=gc.disable) as pool:
         for size, packed in zip(sizes, pool.map(_in_worker, batches, [profiles.models] * len(batches)), strict=True):
             yield from read(packed)
             advance(size)
@@ -106,7 +109,11 @@ def _explain_file(path: Path, profiles: Profiles, advance: Callable[[int], None]
     name = printable(str(path))
     transcript = Transcript(name, printable(path.stem), profiles)
     transcript.read(_counted(records(path), advance) if advance else records(path))
-    shapes = _Shapes(transcript, profiles)
+    shapes = None
+    if transcript.sent:
+        from keepwarm.explain.shapes import Shapes  # slow to import, and only new versions log them
+
+        shapes = Shapes(transcript, profiles)
     threads: dict[tuple[str, str], _Thread] = {}
     for call in transcript.calls.values():
         thread = threads.get(call.thread)
@@ -114,33 +121,33 @@ def _explain_file(path: Path, profiles: Profiles, advance: Callable[[int], None]
             session, agent = call.thread
             conversation = Conversation(f"{session}/{agent}" if agent else session, source=name)
             conversation.kind = "side" if agent == SIDE else "subagent" if agent else "main"
-            if view := shapes.view(call):
+            if shapes and (view := shapes.view(call)):
                 conversation.warnings += view.warnings(conversation.id)
             thread = threads[call.thread] = _Thread(conversation, [], [])
         thread.conversation.steps.append(_step(call, shapes, profiles))
         thread.calls.append(call.id)
-        thread.shapes.append(shapes.note_tools(call) if call.request else "")
-    return _File(transcript.began, [*threads.values()], shapes.tools, transcript.damage)
+        thread.shapes.append(shapes.note_tools(call) if shapes else "")
+    return _File(transcript.began, [*threads.values()], shapes.tools if shapes else {}, transcript.damage)
 
 
-def _step(call: Call, shapes: "_Shapes", profiles: Profiles) -> Step:
+def _step(call: Call, shapes: "Shapes | None", profiles: Profiles) -> Step:
     paid, before = call.paid, call.before
-    call.started = call.start_time()
-    step = Step(call.model, call.started, paid.total, paid.cost_usd)
-    if paid.last.write_5m or not (paid.last.write_1h or before):
-        call.lifetime = LIFETIME_SECONDS["5m"]
+    call.before = None  # freeing one long chain at the end would overflow the stack
+    step = Step(call.model, seconds(call.asked or call.answered), paid.total, paid.cost_usd)
+    if paid.last.write_5m:
+        call.lifetime = _SHORT
     else:
-        call.lifetime = before.lifetime if before and not paid.last.write_1h else LIFETIME_SECONDS["1h"]
+        call.lifetime = _LONG if paid.last.write_1h else before.lifetime if before else _SHORT
     if before is None:
         return step
     suspect = may_have_missed(before.paid.last, paid.first)
-    if suspect or call.events or call.request or call.model != before.model:
-        logged = shapes.differences(before, call)
+    if suspect or shapes or call.events or call.model != before.model:
+        logged = shapes.differences(before, call) if shapes else None
         findings = [*call.events, *_guesses(before, call, shapes_known=logged is not None), *(logged or ())]
         step.changes = as_changes(findings)
         if suspect:
-            idle = None if call.started is None or before.started is None else call.started - before.started
-            gap = Gap(before.paid.last, idle, before.lifetime, seen=False)
+            then, now = before.start_time(), call.start_time()
+            gap = Gap(before.paid.last, None if then is None or now is None else now - then, before.lifetime, False)
             step.miss = diagnose(gap, paid, profiles.get(call.model).model, findings, call.api_reason)
     return step
 
@@ -170,43 +177,3 @@ def _guesses(before: Call, call: Call, *, shapes_known: bool) -> Iterator[Findin
         yield Finding(
             "parameter_changed", f"speed changed: {before.speed} -> {call.speed}", name="speed", inferred=True
         )
-
-
-class _Shapes:
-    """The tools, system prompt and parameters that new versions log for each request."""
-
-    def __init__(self, transcript: Transcript, profiles: Profiles) -> None:
-        self.tools: dict[str, tuple[Tool, ...]] = {}
-        self._transcript, self._profiles = transcript, profiles
-        self._view = lru_cache(maxsize=8)(self._lay_out)
-
-    def _lay_out(self, shape: str, parameters: bytes) -> View | None:
-        try:
-            body = (
-                decode(parameters) | self._transcript.shapes[shape] | {"messages": [{"role": "user", "content": "."}]}
-            )
-            request = Reader().read(encode(body), tuple(body.get("betas") or ()))
-            return View(request, self._profiles.get(request.model))
-        except (Unreadable, *MALFORMED):
-            return None
-
-    def view(self, call: Call) -> View | None:
-        sent = self._transcript.sent.get(call.request or "")
-        return self._view(sent.shape_hash, bytes(sent.params)) if sent else None
-
-    def note_tools(self, call: Call) -> str:
-        if not (view := self.view(call)):
-            return ""
-        shape = self._transcript.sent[call.request or ""].shape_hash
-        self.tools[shape] = view.request.tools.loaded
-        return shape
-
-    def differences(self, before: Call, call: Call) -> list[Finding] | None:
-        old, new = self.view(before), self.view(call)
-        if not (old and new):
-            return None
-        findings = [] if old is new else [*head_differences(old, new)]
-        was, now = (self._transcript.sent[each.request or ""] for each in (before, call))
-        if now.base == was.id and now.keep < was.keep + len(was.tail):
-            findings.append(Finding("history_changed", f"the history changed at messages.{now.keep}"))
-        return findings

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from datetime import datetime
-from typing import Any
 
 import msgspec
 from msgspec import Raw, Struct
@@ -12,6 +11,8 @@ from keepwarm.explain.billing import Bill, LoggedUsage, bill_logged
 from keepwarm.explain.files import BAD_JSON, repaired
 from keepwarm.explain.misses import Finding
 from keepwarm.explain.report import Damage
+
+_ABSENT = Raw(b"null")
 
 
 class _Block(Struct, gc=False):
@@ -29,8 +30,8 @@ class _Diagnostics(Struct, gc=False):
 class _Message(Struct, gc=False):
     id: str | None = None
     model: str | None = None
-    usage: LoggedUsage | None = None
-    content: Raw = Raw()
+    usage: Raw = _ABSENT
+    content: list[_Block] | str | None = None
     diagnostics: _Diagnostics | None = None
 
 
@@ -96,12 +97,11 @@ class Call(Struct, gc=False):
     searches_tools: bool = False
     found_tools: bool = False  # and the result loaded one
     had_loaded: bool = False  # an earlier call of its history found tools
-    started: float | None = None  # these two are worked out once the file is read
-    lifetime: int = 0
+    lifetime: int = 0  # worked out once the file is read
 
     def start_time(self) -> float | None:
         """The lifetime runs from the request's start: the input's time, unless retries held it up."""
-        asked, answered = _seconds(self.asked), _seconds(self.answered)
+        asked, answered = seconds(self.asked), seconds(self.answered)
         if asked is None or answered is None:
             return asked or answered
         return max(asked, answered - _LONGEST_WAIT_SECONDS - self.paid.total.output / _SLOWEST_TOKENS_PER_SECOND)
@@ -110,10 +110,11 @@ class Call(Struct, gc=False):
 # Where a row stands: its thread's subagent, the last call above it, what happened since, and its time if it is input.
 _Place = tuple[str, Call | None, tuple[Finding, ...], str | None]
 _read_row = msgspec.json.Decoder(_Row).decode
-_read_blocks = msgspec.json.Decoder(list[_Block] | str | None).decode
+_read_usage = msgspec.json.Decoder(LoggedUsage).decode
 _read_shape = msgspec.json.Decoder(Shape).decode
 _read_sent = msgspec.json.Decoder(Sent).decode
 _read_type = msgspec.json.Decoder(_Reason).decode
+_TOOL_SEARCH = _Block("ToolSearch")
 _COMPACTED = Finding("compaction", "the history was compacted", inferred=True)
 _CLEARED = Finding("history_changed", "old tool results were cleared", inferred=True)
 _LONGEST_WAIT_SECONDS, _SLOWEST_TOKENS_PER_SECOND = 60, 20
@@ -129,6 +130,8 @@ class Transcript:
         self.began = ""
         self._session, self._profiles = session, profiles
         self._side_model = ""  # a compaction's request and its answer are separate rows
+        self._last_call: Call | None = None
+        self._last_usage = _ABSENT
         self._places: dict[str | None, _Place] = {}
         self._latest: dict[tuple[str | None, str | bool | None], _Place] = {}
 
@@ -172,8 +175,8 @@ class Transcript:
             place = self._start(row, lane)
         agent, call, events, asked = place
         if kind == "assistant":
-            if (message := row.message) and message.usage and message.model != "<synthetic>":
-                place = agent, self._call(row, message, message.usage, place), (), None
+            if (message := row.message) and message.usage != _ABSENT and message.model != "<synthetic>":
+                place = agent, self._call(row, message, place), (), None
         elif kind == "user":
             place = agent, call, events, row.timestamp
             if call and call.searches_tools and b'"tool_reference"' in line:
@@ -190,11 +193,12 @@ class Transcript:
         opens = row.is_sidechain and not row.agent_id and not row.parent_uuid and row.type == "user"
         return (None if opens else self._latest.get(lane)) or (agent, None, (), None)
 
-    def _call(self, row: _Row, message: _Message, usage: Any, place: _Place) -> Call:
+    def _call(self, row: _Row, message: _Message, place: _Place) -> Call:
         """A call has a row for each block of its reply, and only the last may have the final count of output."""
         key = message.id or row.request_id or row.uuid or f"{self.damage.path} {len(self.calls)}"
         call = self.calls.get(key)
         if call is None:
+            usage = _read_usage(message.usage)
             agent, before, events, asked = place
             model = message.model or ""
             call = self.calls[key] = Call(
@@ -211,13 +215,14 @@ class Transcript:
                 row.request_ref,
             )
             call.had_loaded = before is not None and (before.had_loaded or before.found_tools)
-        elif (usage.get("output_tokens") or 0) > call.paid.total.output or len(usage.get("iterations") or ()) > 1:
-            call.paid = bill_logged(usage, call.model, self._profiles)
+        elif call is not self._last_call or message.usage != self._last_usage:
+            paid = bill_logged(_read_usage(message.usage), call.model, self._profiles)
+            call.paid = paid if paid.total.output >= call.paid.total.output else call.paid
+        self._last_call, self._last_usage = call, message.usage
         if message.diagnostics and message.diagnostics.cache_miss_reason:
             call.api_reason = message.diagnostics.cache_miss_reason.type
-        if not call.had_loaded and b'"ToolSearch"' in bytes(message.content):
-            blocks = _read_blocks(message.content)
-            call.searches_tools |= isinstance(blocks, list) and any(block.name == "ToolSearch" for block in blocks)
+        if isinstance(message.content, list) and _TOOL_SEARCH in message.content:
+            call.searches_tools = True
         return call
 
     def _events(self, row: _Row) -> tuple[Finding, ...]:
@@ -241,7 +246,7 @@ class Transcript:
         return ()
 
 
-def _seconds(timestamp: str | None) -> float | None:
+def seconds(timestamp: str | None) -> float | None:
     try:
         return datetime.fromisoformat(timestamp).timestamp() if timestamp else None
     except (ValueError, OverflowError, OSError):

@@ -22,6 +22,7 @@ from keepwarm.gateway.store_work import StoreWork, flushed
 from keepwarm.gateway.upstream import NETWORK_ERRORS, Upstream, end_to_end, unreachable
 from keepwarm.pipeline import Call, Exchange, Pipeline, Refusal, endpoint_of
 from keepwarm.pipeline.call import Endpoint
+from keepwarm.store.database import BUSY_SECONDS
 from keepwarm.store.ledger import CLIENT_HUNG_UP
 
 if TYPE_CHECKING:
@@ -47,11 +48,15 @@ class Gateway:
     async def drain(self) -> None:
         """Wait for the running requests. From now on each response closes its connection."""
         self._draining = True
-        deadline = self._loop.time() + self._settings.drain_seconds
+        await self._until_idle(self._settings.drain_seconds)
+
+    async def _until_idle(self, seconds: float) -> None:
+        deadline = self._loop.time() + seconds
         while self._running and self._loop.time() < deadline:
             await asyncio.sleep(0.02)
 
     async def close(self) -> None:
+        await self._until_idle(BUSY_SECONDS)  # the requests that were cut off are still being recorded
         await self._upstream.close()
         self._store.close()
 

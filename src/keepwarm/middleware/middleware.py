@@ -1,33 +1,29 @@
 """keepwarm.Middleware."""
 
-import asyncio
 import logging
-import os
-import threading
-import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+import time
 from pathlib import Path
 from typing import Any
 
 import anthropic
 import anyio
-import anyio.to_thread
+import anyio.from_thread
+import anyio.lowlevel
 import httpx2
 from anthropic import APIRequest, APIResponse, AsyncAPIResponse, AsyncCallNext, CallNext
+from anyio.to_thread import run_sync as in_thread
 
 from keepwarm.core.profiles import UNKNOWN_PLATFORM
+from keepwarm.core.refresh import LEAD_SECONDS
+from keepwarm.errors import KeepwarmError
 from keepwarm.middleware import sdk
-from keepwarm.middleware.streams import Tapped
-from keepwarm.pipeline import Exchange, Pipeline, Refusal, background
-from keepwarm.pipeline.keep_alive import Send
+from keepwarm.middleware.shared import Shared, share
+from keepwarm.middleware.trip import Refresh, Trip, status_of
+from keepwarm.pipeline import Refusal
 from keepwarm.settings import load_settings
-from keepwarm.store.database import open_database
-from keepwarm.store.ledger import CLIENT_HUNG_UP
 
 log = logging.getLogger("keepwarm")
-_CONNECTION_FAILED = 502
+_MAY_BE_OURS = (400, 413)
 
 
 class Middleware(anthropic.Middleware):
@@ -39,112 +35,98 @@ class Middleware(anthropic.Middleware):
     """
 
     def __init__(self, config: str | Path | None = None, **settings: Any) -> None:
-        loaded = load_settings(config, **settings)
-        self._pipeline = Pipeline(loaded, open_database(loaded.state))
-        self._stop: threading.Event | None = None
-        self._process = 0
-        self._warned = False
+        self._shared: Shared | None = share(load_settings(config, **settings))
 
     def close(self) -> None:
-        """Stop the background work, keep-alive included. It also stops when the middleware is collected."""
-        if self._stop:
-            self._stop.set()
+        """End keep-alive and let go of the store. Calls under way finish; later ones are an error."""
+        self._shared = None
 
     def handle(self, request: APIRequest, call_next: CallNext) -> APIResponse[Any]:
         client = sdk.client_of(call_next)
         try:
-            trip = self._open(request, client)
+            trip = self._open(request, client, lambda refresh: _whole(call_next(refresh).http_response))
         except Refusal as refusal:
-            return sdk.refusal_response(refusal, request, client, APIResponse)  # type: ignore[no-any-return]
+            return sdk.refusal_response(refusal, request, client, APIResponse)
         if trip is None:
             return call_next(request)
-        finish = partial(self._finish, trip, lambda refresh: _whole(call_next(refresh).http_response))
         try:
             response = call_next(trip.outgoing())
-            while response.status_code in (400, 413) and trip.exchange.retry(*_whole(response.http_response)):
+            while _status(response) in _MAY_BE_OURS and trip.exchange.retry(*_whole(response.http_response)):
                 response = call_next(trip.outgoing())
-            if not trip.receive(response, finish):
-                trip.exchange.see_body(response.http_response.read())
-                finish(response.status_code)
+            if not _status(response):
+                trip.finish(200)
+            elif not trip.receive(response):
+                trip.finish(*_whole(response.http_response))
         except BaseException as error:
-            finish(_status_of(error))
+            trip.finish(status_of(error))
             raise
         return response
 
     async def handle_async(self, request: APIRequest, call_next: AsyncCallNext) -> AsyncAPIResponse[Any]:
-        client, in_thread = sdk.client_of(call_next), anyio.to_thread.run_sync
+        client = sdk.client_of(call_next)
         try:
-            trip = await in_thread(self._open, request, client)
+            trip = await in_thread(self._open, request, client, _on_this_loop(call_next))
         except Refusal as refusal:
-            return sdk.refusal_response(refusal, request, client, AsyncAPIResponse)  # type: ignore[no-any-return]
+            return sdk.refusal_response(refusal, request, client, AsyncAPIResponse)
         if trip is None:
             return await call_next(request)
-        loop = asyncio.get_running_loop() if self._pipeline.keep_alive else None
-
-        async def refresh(request: APIRequest) -> tuple[int, bytes]:
-            return await _whole_async((await call_next(request)).http_response)
-
-        finish = partial(self._finish, trip, lambda r: asyncio.run_coroutine_threadsafe(refresh(r), loop).result(60))  # type: ignore[arg-type]
         try:
             response = await call_next(trip.outgoing())
-            while response.status_code in (400, 413):
+            while _status(response) in _MAY_BE_OURS:
                 if not await in_thread(trip.exchange.retry, *await _whole_async(response.http_response)):
                     break
                 response = await call_next(trip.outgoing())
-            if not trip.receive(response, finish):
-                trip.exchange.see_body(await response.http_response.aread())
-                await in_thread(finish, response.status_code)
+            if not _status(response):
+                await in_thread(trip.finish, 200)
+            elif not trip.receive(response):
+                await in_thread(trip.finish, *await _whole_async(response.http_response))
         except BaseException as error:
             with anyio.CancelScope(shield=True):
-                await in_thread(finish, _status_of(error))
+                await in_thread(trip.finish, status_of(error))
             raise
         return response
 
-    def _open(self, request: APIRequest, client: Any) -> "_Trip | None":
-        call = sdk.read_call(request, client, self._pipeline.settings)
+    def _open(self, request: APIRequest, client: Any, refresh: Refresh) -> Trip | None:
+        shared = self._in_use()
+        later = sdk.middleware_after(self, client)
+        call = sdk.read_call(request, client, later, shared.pipeline.settings)
         if call is None:
             return None
-        if self._process != os.getpid():  # threads do not survive a fork
-            self._process, self._stop = os.getpid(), background.start(self._pipeline)
-            weakref.finalize(self, self._stop.set)
-        if call.platform == UNKNOWN_PLATFORM and not self._warned:
-            self._warned = True
+        shared.start_threads()
+        if call.platform == UNKNOWN_PLATFORM and call.upstream not in shared.warned_of:
+            shared.warned_of.add(call.upstream)
             log.warning(
                 "keepwarm: the client's base URL is an unknown upstream, so no change will be carried. "
                 'If it leads to Claude, name the platform, as in Middleware(platform="anthropic").'
             )
-        last = client is not None and client.middleware[-1] is self
-        return _Trip(request, client, last, self._pipeline.open(call))
 
-    def _finish(self, trip: "_Trip", send: Callable[[APIRequest], tuple[int, bytes]], status: int) -> None:
-        trip.exchange.finish(status)
-        if self._pipeline.keep_alive:
-            self._pipeline.keep_alive.hold(trip.exchange, trip.refresher(send))
+        def refresh_while_open(request: APIRequest) -> tuple[int, bytes]:
+            self._in_use()
+            return refresh(request)
+
+        return Trip(shared, call, request, sdk.takes_bytes(client, later), refresh_while_open)
+
+    def _in_use(self) -> Shared:
+        if (shared := self._shared) is None:
+            raise KeepwarmError("This keepwarm.Middleware is closed. Give the client a new one.")
+        return shared
 
 
-@dataclass(slots=True)
-class _Trip:
-    request: APIRequest
-    client: Any
-    last: bool  # no other middleware will want to read the body
-    exchange: Exchange
+def _on_this_loop(call_next: AsyncCallNext) -> Refresh:
+    """Keep-alive runs in a thread, and an async client's connections belong to its loop."""
+    loop = anyio.lowlevel.current_token()
 
-    def outgoing(self) -> APIRequest:
-        return sdk.rewritten(self.request, self.client, self.last, self.exchange.body, self.exchange.betas)
+    async def send(request: APIRequest, asked: float) -> tuple[int, bytes]:
+        if time.monotonic() - asked > LEAD_SECONDS / 2:
+            raise TimeoutError  # the loop stood still, and by now this could pay for a write
+        return await _whole_async((await call_next(request)).http_response)
 
-    def receive(self, response: APIResponse[Any] | AsyncAPIResponse[Any], finish: Callable[[int], None]) -> bool:
-        """True if the reply is a stream, which is now being tapped."""
-        self.exchange.status = response.status_code
-        self.exchange.release()
-        streams = self.request.stream and response.http_response.is_success
-        if streams:
-            response.http_response = Tapped(response.http_response, self.exchange, finish).response()
-        response.http_response.headers.update(self.exchange.response_headers())
-        return streams
+    return lambda request: anyio.from_thread.run(send, request, time.monotonic(), token=loop)
 
-    def refresher(self, send: Callable[[APIRequest], tuple[int, bytes]]) -> Send:
-        bare, client, last, betas = sdk.as_refresh(self.request), self.client, self.last, self.exchange.betas
-        return lambda body: send(sdk.rewritten(bare, client, last, body, betas))
+
+def _status(response: object) -> int | None:
+    """None if a later middleware answered with a value of its own, such as a cached message."""
+    return response.status_code if isinstance(response, APIResponse | AsyncAPIResponse) else None
 
 
 def _whole(response: httpx2.Response) -> tuple[int, bytes]:
@@ -153,7 +135,3 @@ def _whole(response: httpx2.Response) -> tuple[int, bytes]:
 
 async def _whole_async(response: httpx2.Response) -> tuple[int, bytes]:
     return response.status_code, await response.aread()
-
-
-def _status_of(error: BaseException) -> int:
-    return _CONNECTION_FAILED if isinstance(error, Exception) else CLIENT_HUNG_UP

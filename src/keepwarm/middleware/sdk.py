@@ -3,15 +3,17 @@
 import copy
 import inspect
 from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
+from typing import Any, TypeVar
 
 import httpx2
-from anthropic import APIRequest
+from anthropic import APIRequest, APIResponse, AsyncAPIResponse, BetaRefusalFallbackMiddleware, omit
 from anthropic._utils._json import openapi_dumps
 
-from keepwarm.core.codec import decode
+from keepwarm.core.codec import decode, encode
 from keepwarm.core.profiles import UNKNOWN_PLATFORM
 from keepwarm.pipeline import Call, Refusal, endpoint_of
+from keepwarm.pipeline.call import SIDE_REQUEST_HEADER
 from keepwarm.settings import Settings
 
 _CLOUD_PLATFORMS = {
@@ -22,8 +24,9 @@ _CLOUD_PLATFORMS = {
     "AnthropicAWS": "aws",
     "AnthropicGoogleCloud": "google",
 }
-_CLOUD_IDENTITY = ("aws_access_key", "aws_profile", "project_id", "workspace_id")
-_EDIT_THE_BODY = ("bedrock-invoke", "vertex")  # their clients move the model into the path
+_CLOUD_IDENTITY = ("api_key", "aws_access_key", "aws_profile", "project_id", "workspace_id")
+_EDIT_THE_BODY = ("bedrock-invoke", "bedrock", "vertex")  # their clients move fields between body, path and headers
+_Response = TypeVar("_Response", APIResponse[Any], AsyncAPIResponse[Any])
 
 
 def client_of(call_next: Callable[..., Any]) -> Any:
@@ -41,36 +44,53 @@ def _cloud_platform(client: Any) -> str | None:
     return next((_CLOUD_PLATFORMS[name] for name in names if name in _CLOUD_PLATFORMS), None)
 
 
-def read_call(request: APIRequest, client: Any, settings: Settings) -> Call | None:
+def middleware_after(ours: object, client: Any) -> tuple[object, ...] | None:
+    """None if the client does not list ours, because another middleware calls it."""
+    listed: tuple[object, ...] = client.middleware if client else ()
+    return listed[listed.index(ours) + 1 :] if ours in listed else None
+
+
+def takes_bytes(client: Any, later: tuple[object, ...] | None) -> bool:
+    """Whether nothing further down reads the body, so that it need not be decoded and encoded again."""
+    return later == () and _cloud_platform(client) not in _EDIT_THE_BODY
+
+
+def _encoded(body: object) -> bytes:
+    """msgspec is far quicker than the SDK's encoder, but would quietly convert what that refuses: NaN, bytes."""
+    with suppress(TypeError, ValueError, RecursionError):
+        if decode(encoded := encode(body)) == body:
+            return encoded
+    return openapi_dumps(body)
+
+
+def read_call(request: APIRequest, client: Any, later: tuple[object, ...] | None, settings: Settings) -> Call | None:
     endpoint = endpoint_of(request.method, request.url.partition("?")[0])
-    if endpoint is None or not isinstance(request.json, dict):
+    if endpoint is None:
         return None
-    headers = {name.lower(): value for name, value in request.headers.items() if isinstance(value, str)}
+    cloud, readable = _cloud_platform(client), isinstance(request.json, dict)
     by_host = settings.profiles.platform_of(client.base_url.host) if client else UNKNOWN_PLATFORM
+    identity = [getattr(client, name, None) for name in _CLOUD_IDENTITY] if cloud else []
+    retriers = [other for other in later or () if isinstance(other, BetaRefusalFallbackMiddleware)]
     return Call(
-        openapi_dumps(request.json),
-        headers,
+        _encoded(request.json) if readable else b"",
+        {name.lower(): value for name, value in request.headers.items() if isinstance(value, str)},
         upstream=str(client.base_url if client else settings.upstream).rstrip("/"),
-        platform=_cloud_platform(client) or settings.platform or by_host,
+        platform=cloud or settings.platform or by_host,
         endpoint=endpoint[0],
-        identity=" ".join(value for name in _CLOUD_IDENTITY if isinstance(value := getattr(client, name, None), str)),
+        model=endpoint[1],
+        untouchable=None if readable else "the body was given to the SDK as bytes",
+        identity=" ".join(part for part in identity if isinstance(part, str)),
+        fallbacks=tuple(entry["model"] for retrier in retriers for entry in retrier._fallbacks),
     )
 
 
-def rewritten(request: APIRequest, client: Any, last: bool, body: bytes, betas: tuple[str, ...]) -> APIRequest:
-    """Unlike `APIRequest.copy`, this does not copy the old body, and it hands the new one over ready to send."""
-    options = request.options.model_copy()
-    headers = {name: value for name, value in request.headers.items() if not name.lower().startswith("keepwarm-side")}
-    if betas:
-        headers = {name: value for name, value in headers.items() if name.lower() != "anthropic-beta"}
-        headers["anthropic-beta"] = ",".join(betas)
-    options.headers = headers
-    if last and _cloud_platform(client) not in _EDIT_THE_BODY and "thread" not in request.json:  # type: ignore[operator]
-        options.json_data, options.content = None, body
-    else:
-        options.json_data = decode(body)
+def rewritten(request: APIRequest, body: bytes, betas: tuple[str, ...], as_bytes: bool) -> APIRequest:
+    """Unlike `APIRequest.copy`, this does not copy the old body."""
+    ours: dict[str, Any] = {SIDE_REQUEST_HEADER: omit} | ({"anthropic-beta": ",".join(betas)} if betas else {})
+    headers = {name: value for name, value in request.headers.items() if name.lower() not in ours} | ours
+    content = {"json_data": None, "content": body} if as_bytes else {"json_data": decode(body)}
     changed = copy.copy(request)
-    changed.options = options
+    changed.options = request.options.model_copy(update={"headers": headers, **content})
     return changed
 
 
@@ -81,7 +101,7 @@ def as_refresh(request: APIRequest) -> APIRequest:
     return bare
 
 
-def refusal_response(refusal: Refusal, request: APIRequest, client: Any, kind: type[Any]) -> Any:
+def refusal_response(refusal: Refusal, request: APIRequest, client: Any, kind: type[_Response]) -> _Response:
     """As if the API had answered, so that the SDK retries, or falls back from threads, as it would then."""
     sent = httpx2.Request(request.method, httpx2.URL(str(client.base_url) if client else "").join(request.url))
     raw = httpx2.Response(refusal.status, headers=refusal.headers, content=refusal.body, request=sent)

@@ -11,6 +11,7 @@ from keepwarm.store import retention
 log = logging.getLogger("keepwarm")
 _RETENTION_EVERY_SECONDS = 3600
 _LOOK_EVERY_SECONDS = 60
+_QUICK_REBUILD_BYTES = 128 * 2**20  # rebuilt well within the time that a writer will wait
 
 
 def start(pipeline: Pipeline) -> threading.Event:
@@ -33,8 +34,8 @@ def _housekeep(pipeline: Pipeline, stop: threading.Event) -> None:
                 if retention.claim(database, time.time(), every):
                     if count := retention.expire(database, time.time() - kept_for):
                         log.info("Retention deleted %d idle conversations.", count)
-                    scrubbed = False
-                scrubbed = scrubbed or database.scrub()
+                    scrubbed = database.scrub(_QUICK_REBUILD_BYTES if count else 0)
+                scrubbed = scrubbed or database.scrub(0)
             database.maintain()
         except StoreError as error:
             log.error("%s", error)

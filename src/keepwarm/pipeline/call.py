@@ -1,8 +1,9 @@
 """One incoming request, whichever way it came."""
 
 import re
+import secrets
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import unquote
 
@@ -49,7 +50,9 @@ class Call:
     model: str | None = None  # if the path names it
     path: str = "/v1/messages"
     untouchable: str | None = None  # why the body must go as it came
+    fallbacks: tuple[str, ...] = ()  # models that a later middleware may send this body to
     identity: str = ""  # stands for the credential where a client adds that later
+    new_conversation: str = field(default_factory=lambda: secrets.token_hex(8))  # its id, if it starts one
 
     @property
     def betas(self) -> tuple[str, ...]:

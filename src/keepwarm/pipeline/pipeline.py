@@ -2,7 +2,6 @@
 
 import logging
 import re
-import secrets
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -125,11 +124,11 @@ class Pipeline:
         owner = Owner.of(self._keys(call.upstream), self._credential(call), request)
         match = find_parent(request, owner, self.ledger, any_user=call.endpoint == "count")
         ours = match.candidate if match and match.same_conversation else None
-        conversation = ours.conversation if ours else secrets.token_hex(8)
+        conversation = ours.conversation if ours else call.new_conversation
         arm = self._arm(ours.arm if ours else None)
         turn = self.ledger.turn(match.candidate) if match else None
 
-        job = Job(request, None, self.settings.profiles.get(request.model, call.platform, request.fallbacks))
+        job = Job(request, None, self.settings.profiles.get(request.model, call.platform, request.fallbacks + call.fallbacks))
         placed = _Placed(job, owner, match, conversation, arm)
         if request.fields.get("thread"):
             self._check_thread(request, bool(turn and turn.trace.altered and ours and ours.arm == arm == "keepwarm"))
@@ -146,7 +145,7 @@ class Pipeline:
         job.options, job.late_betas, job.side_request = self._options, call.late_betas, call.is_side_request
         job.rejected = self.recorder.health.rejected(target, now)
         job.missing = self.recorder.health.missing(target, now)
-        job.transient = call.endpoint != "messages"
+        job.purpose = call.endpoint
         return placed
 
     def _arm(self, inherited: str | None) -> Arm:
@@ -199,7 +198,9 @@ class Pipeline:
             source = hide_surrogates(call.body)
             items = items_of(fields_of(source)["requests"])
             bodies = [bytes(fields_of(item)["params"]) for item in items]
-        except (DecodeError, KeyError, RecursionError) as error:
+        except RecursionError as error:
+            raise TooDeep from error
+        except (DecodeError, KeyError) as error:
             raise Unreadable("it is not a list of requests with params") from error
         betas, changed = dict.fromkeys(call.betas), 0
         for index, body in enumerate(bodies):
@@ -220,7 +221,7 @@ class Pipeline:
         return exchange
 
     def _as_it_came(self, call: Call, reason: str, *, recorded: bool) -> Exchange:
-        row = Row(conversation=secrets.token_hex(8), started=self._clock(), reason=reason) if recorded else None
+        row = Row(conversation=call.new_conversation, started=self._clock(), reason=reason) if recorded else None
         try:
             if row:
                 self.ledger.begin(row, None, ())

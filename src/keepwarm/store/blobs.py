@@ -38,7 +38,11 @@ def leaf(data: bytes) -> Node:
 
 
 def branch(children: Sequence[Node]) -> Node:
-    return Node(blake2b(b"".join([c.digest for c in children]), digest_size=DIGEST_BYTES).digest(), None, children)
+    return Node(_branch_digest(b"".join([child.digest for child in children])), None, children)
+
+
+def _branch_digest(digests: bytes) -> bytes:
+    return blake2b(digests, digest_size=DIGEST_BYTES).digest()
 
 
 def sequence(nodes: Sequence[Node]) -> Node:
@@ -107,6 +111,8 @@ def get(connection: Connection, digest: bytes, depth: int = -1) -> Node:
             if not is_branch:
                 nodes[key].data = _inflate(data)
                 continue
+            if _branch_digest(data) != key:
+                raise StoreError("The store is damaged: part of a conversation's state is altered. Restore a backup.")
             keys = [data[at : at + DIGEST_BYTES] for at in range(0, len(data), DIGEST_BYTES)]
             level += [child for child in dict.fromkeys(keys) if child not in nodes]
             nodes[key].children = [nodes.setdefault(child, Node(child)) for child in keys]

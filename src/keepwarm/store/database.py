@@ -1,5 +1,6 @@
 """One way to talk to SQLite and PostgreSQL. Queries use `?` and the SQL that both understand."""
 
+import math
 import os
 import time
 from abc import ABC, abstractmethod
@@ -78,8 +79,11 @@ class Database(ABC):
     def maintain(self) -> None:  # noqa: B027
         """Housekeeping to run in the background every second or so."""
 
-    def scrub(self) -> bool:
-        """Clear deleted rows out of the files, if they are keepwarm's own. False if a reader was in the way."""
+    def scrub(self, rebuild_up_to: float = math.inf) -> bool:
+        """Clear deleted rows out of the files, if they are keepwarm's own. False if a reader was in the way.
+
+        Only rebuilding a file clears every stray copy, and writers wait for it. `rebuild_up_to` bounds its bytes.
+        """
         return True
 
     def reading(self) -> AbstractContextManager[Connection]:

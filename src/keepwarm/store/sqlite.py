@@ -1,5 +1,6 @@
 """The SQLite backend: one owner-only file in WAL mode."""
 
+import math
 import os
 import sqlite3
 import threading
@@ -36,6 +37,8 @@ class SQLite(Database):
             with suppress(FileExistsError):
                 # SQLite gives its -wal and -shm files the mode of this one.
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
+            if not self._path.is_file():
+                raise OSError("it is not a regular file")
             self._idle.append(connection := self._connect())
             self._check_is_ours(connection)
             for file in (self._path, Path(self._wal), Path(f"{self._path}-shm")):
@@ -104,7 +107,7 @@ class SQLite(Database):
         """One flush serves all the commits of its interval."""
 
         def flush() -> None:
-            with suppress(StoreError):  # closed since, or failing in a way that the next commit reports
+            with suppress(StoreError):  # the next commit or checkpoint reports it
                 self.flush()
 
         if (now := time.monotonic()) >= self._flush_at:
@@ -121,13 +124,17 @@ class SQLite(Database):
                 _sync(wal)
             finally:
                 os.close(wal)
+        except FileNotFoundError:
+            return  # the last connection to close has moved the log into the file
         except OSError as error:
             raise StoreError(f"The store {self.name} failed: {error}") from error
 
     def maintain(self) -> None:
         self.rows("PRAGMA wal_checkpoint(PASSIVE)")
 
-    def scrub(self) -> bool:
+    def scrub(self, rebuild_up_to: float = math.inf) -> bool:
+        if self.rows("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0] <= rebuild_up_to:
+            self.rows("VACUUM")  # secure_delete misses the copy that a row can leave when it moves between pages
         # Writers wait while a truncation waits for readers, so each try is short.
         with self.reading(), closing(self._connect(10 * _MOMENT)) as connection:
             deadline = time.monotonic() + BUSY_SECONDS

@@ -11,7 +11,7 @@ from keepwarm.core.reconciler.job import Job, Rebase
 from keepwarm.core.reconciler.offering import Offering, replay
 from keepwarm.core.request import Request
 from keepwarm.core.state import Insertion, State
-from keepwarm.core.tools import PLACEHOLDER, Tool, ToolEvent, reference_to, tombstone
+from keepwarm.core.tools import PLACEHOLDER, TOOLSET_PREFIX, Tool, ToolEvent, reference_to, tombstone
 
 
 @dataclass(slots=True)
@@ -46,9 +46,11 @@ def declare(request: Request, state: State, insertions: tuple[Insertion, ...]) -
             sources = [request.tools.by_name.get(name), before.get(name)]
             if is_clients and request.messages[index].role == "assistant":
                 sources.reverse()  # the server's search loaded what the parent declared
+            if name in state.touched and not name.startswith(TOOLSET_PREFIX):
+                sources.append(tombstone(name))
             if not is_clients:
                 dangling = True
-            elif tool := sources[0] or sources[1] or (tombstone(name) if name in state.touched else None):
+            elif tool := next(filter(None, sources), None):
                 fixed[name] = tool.with_deferral(True)
     passing = tuple(tool for tool in request.tools.deferred if tool.name not in fixed)
     have = replay(fixed | {tool.name: tool for tool in passing}, (event for _, _, event in events))

@@ -1,13 +1,18 @@
 """What the client changed since the parent request, for the ledger."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Literal
 
 from keepwarm.core.codec import decode, fingerprint
-from keepwarm.core.reconciler.markers import is_long
+from keepwarm.core.reconciler import wire
+from keepwarm.core.reconciler.carry_text import text_in_force
+from keepwarm.core.reconciler.draft import Draft
+from keepwarm.core.reconciler.job import Job
+from keepwarm.core.reconciler.markers import is_long, rebuilt_blocks
 from keepwarm.core.reconciler.text_diff import diff
 from keepwarm.core.request import Request
-from keepwarm.core.state import Change, Marker, Parent
+from keepwarm.core.state import Change, Marker, Parent, State
 from keepwarm.core.text import shorten
 from keepwarm.core.tools import Tool
 
@@ -36,11 +41,51 @@ def parameters(request: Request, markers: list[Marker]) -> dict[str, str]:
     return {name: value for name, value in stated.items() if value}
 
 
-def parameter_changes(before: dict[str, str], after: dict[str, str], effort: Outcome) -> Iterator[Change]:
-    for name in dict.fromkeys([*before, *after]) if before != after else ():
+def since(
+    job: Job, parent: Parent, draft: Draft, state: State, offered: tuple[Tool, ...], betas: tuple[str, ...]
+) -> list[Change]:
+    request, before = job.request, parent.turn
+    handled: Outcome = (
+        "rebased" if draft.action == "rebased" else "forwarded" if draft.action == "passed" else "carried"
+    )
+    changes: list[Change] = []
+    outcomes = dict.fromkeys(draft.tools.names, handled) | dict[str, Outcome].fromkeys(draft.tools.waiting, "waiting")
+    if offered is not before.offered or outcomes:
+        changes += tool_changes(before.offered, offered, outcomes, "rebased" if handled == "rebased" else "forwarded")
+    if before.trace.tools_form != request.tools.form and not changes:
+        changes.append(Change("tool_order", handled))
+    if request.tools.deferred and not before.state.deferred and not any(tool.deferred for tool in before.declared):
+        covered = any(tool.deferred for tool in before.state.tools)
+        changes.append(
+            Change("first_deferred_tool", handled if covered else "forwarded", request.tools.deferred[0].name)
+        )
+    if before.trace.system_form != request.system.form or "text" in draft.carried:
+        outcome = "waiting" if draft.text_waits else handled
+        if parent.trusted:
+            old = text_in_force(before.state, before.state.insertions, before.trace.compacted_at)
+            changes.append(_system_change(old, request.system.text, outcome))
+        else:  # the earlier text may be another conversation's
+            changes.append(Change("system_changed", outcome))
+    changes += _history_change(request, parent)
+    if before.state.parameters != state.parameters:
+        # The client may add or drop a beta that keepwarm sends anyway.
+        earlier = {*before.state.parameters.get("betas", "").split(","), *before.state.betas} - {""}
+        ours = set(wire.betas(replace(job, request=replace(request, betas=tuple(earlier))), before.state))
+        kept = {"betas": ours == set(betas), "effort": "effort" in draft.carried}
+        changes += _parameter_changes(before.state.parameters, state.parameters, kept)
+    return changes
+
+
+def obstacles(changes: list[Change]) -> set[str]:
+    """The kinds of change that went as sent and lose the cache."""
+    return {c.kind for c in changes if c.outcome == "forwarded" and not c.kind.startswith("tool_")}
+
+
+def _parameter_changes(before: dict[str, str], after: dict[str, str], kept: dict[str, bool]) -> Iterator[Change]:
+    for name in dict.fromkeys([*before, *after]):
         old, new = before.get(name, "unset"), after.get(name, "unset")
         if old != new:
-            outcome = effort if name == "effort" else "forwarded"
+            outcome: Outcome = "carried" if kept.get(name) else "forwarded"
             yield Change(_KINDS.get(name, "parameter_changed"), outcome, name, shorten(f"{old} -> {new}", 400))
 
 
@@ -57,7 +102,7 @@ def tool_changes(
             yield Change("tool_restated", outcomes[name], name, new=now)
 
 
-def system_change(before: str, after: str, outcome: Outcome) -> Change:
+def _system_change(before: str, after: str, outcome: Outcome) -> Change:
     old, new = before.split("\n"), after.split("\n")
     hunks = diff(old, new)
     lines = [
@@ -70,8 +115,8 @@ def system_change(before: str, after: str, outcome: Outcome) -> Change:
     return Change("system_changed", outcome, name, "\n".join(lines[:_MAX_DIFF_LINES]))
 
 
-def history_change(request: Request, parent: Parent, rebuilt: int | None) -> Iterator[Change]:
-    tail = parent.turn.trace.tail
+def _history_change(request: Request, parent: Parent) -> Iterator[Change]:
+    tail, rebuilt = parent.turn.trace.tail, rebuilt_blocks(request, parent)
     if request.compacted_at >= parent.echo or (rebuilt is None and request.compacted_at >= 0):
         yield Change("compaction", "forwarded")
     elif rebuilt is None:

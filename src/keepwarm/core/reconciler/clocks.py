@@ -2,7 +2,7 @@
 
 import re
 
-_MONTH = r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"  # noqa: E501
+_MONTH = r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|(?-i:May|MAY)|june?|july?|aug(?:ust)?|sep(?:t|tember)?|oct(?:ober)?|nov(?:ember)?|dec(?:ember)?)\.?"
 _WEEKDAY = r"(?:(?:mon|tues|wednes|thurs|fri|satur|sun)day|mon|tues?|wed|thu(?:rs?)?|fri|sat|sun)\b\.?"
 _DAY = r"(?:[0-2]?\d|3[01])(?:st|nd|rd|th)?"
 _YEAR = r"(?:19|20)\d\d"
@@ -22,8 +22,8 @@ _HALF_DAY = r"\s?[ap]\.?m\b\.?"
 _ZONE = r"(?:\s?(?:Z\b|(?:UTC|GMT)(?:[+-]\d\d?:?\d{0,2})?|[+-]\d\d:?\d\d|(?-i:[A-Z]{1,3}[SD]?T)\b))?"
 _TIME = rf"(?:(?:[01]?\d|2[0-4]):[0-5]\d(?::[0-6]\d(?:[.,]\d+)?)?(?:{_HALF_DAY})?|1?\d{_HALF_DAY}){_ZONE}"
 _MOMENT = re.compile(
-    rf"(?<![0-9a-z.:/])(?:{_WEEKDAY},?\s+(?:the\s+)?)?(?:(?:{_DATE})(?:T{_TIME})?|{_TIME})"
-    rf"(?:,?\s+\(?{_WEEKDAY}\)?)?(?![0-9a-z]|\.\d)|(?<=[a-z]:)(?:{_YEAR}-\d\d-\d\d(?:[T ]{_TIME})?|{_TIME})",
+    rf"(?<![0-9a-z.:/])(?<![a-z][-_])(?:{_WEEKDAY},?\s+(?:the\s+)?)?(?:(?:{_DATE})(?:T{_TIME})?|{_TIME})"
+    rf"(?:,?\s+(?:on\s+|\()?{_WEEKDAY}\)?)?(?![0-9a-z]|\.\d)|(?<=[a-z]:)(?:{_YEAR}-\d\d-\d\d(?:[T ]{_TIME})?|{_TIME})",
     re.IGNORECASE,
 )
 _CLOCK = "\0"

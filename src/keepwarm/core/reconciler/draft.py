@@ -1,7 +1,7 @@
 """The next state: a new head, or the parent's with the difference said at the tail."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import structs
 
@@ -12,7 +12,7 @@ from keepwarm.core.reconciler import budget
 from keepwarm.core.reconciler.carry_effort import carry_effort, directs_effort_itself
 from keepwarm.core.reconciler.carry_text import TextChange, carry_text, text_in_force
 from keepwarm.core.reconciler.carry_tools import Declaration, ToolChanges, absent_servers, carry_tools, declare
-from keepwarm.core.reconciler.job import Job, Rebase
+from keepwarm.core.reconciler.job import Action, Job, Rebase
 from keepwarm.core.reconciler.offering import Offering, own_last_changes
 from keepwarm.core.reconciler.placement import Tail, find_tail, surviving
 from keepwarm.core.reconciler.wire import beta_family
@@ -27,6 +27,10 @@ _UNPROVEN = "nothing proves that the earlier request was this conversation's, an
 @dataclass(slots=True)
 class Draft:
     state: State
+    action: Action = "unchanged"
+    reason: str = ""
+    quote: str = ""
+    markers: Literal["placed", "as sent", "as before"] = "placed"
     carried: set[Route] = field(default_factory=set)
     tools: ToolChanges = field(default_factory=ToolChanges)
     text_waits: bool = False
@@ -40,16 +44,20 @@ def wire_definitions(state: State) -> list[Tool]:
     return [*state.tools, *inline]
 
 
-def adopt(job: Job) -> Draft:
+def withdrawn_from(job: Job, state: State) -> list[str]:
+    return [tool.name for tool in wire_definitions(state) if tool.digest in job.withdrawn]
+
+
+def adopt(job: Job, action: Action, reason: str) -> Draft:
     """The request exactly as sent, since its cache entries and its thinking were made without keepwarm."""
     request = job.request
     effort = request.option("output_config", "effort")
     state = State(request.tools.loaded, system=request.system, effort=effort, avoided=job.missing, **_lasting(job))
     wire = declare(request, state, ())
-    return Draft(structs.replace(state, tools=wire.fixed, deferred=wire.passing))
+    return Draft(structs.replace(state, tools=wire.fixed, deferred=wire.passing), action, reason, markers="as sent")
 
 
-def begin(job: Job, wanted: Offering) -> Draft:
+def begin(job: Job, wanted: Offering, action: Action, reason: str, quote: str = "") -> Draft:
     """The client's own tools and system as a new head, made ready for changes."""
     request = job.request
     avoided = job.parent.turn.state.avoided if job.parent else job.missing
@@ -65,7 +73,7 @@ def begin(job: Job, wanted: Offering) -> Draft:
     head = job.recent_head or request.tools.loaded
     state = State(head, (), request.system, split, (), effort, armed, tuple(betas), avoided=avoided, **_lasting(job))
     wire = declare(request, state, ())
-    draft = Draft(_declared(job, state, wire))
+    draft = Draft(_declared(job, state, wire, keep_deferred=armed), action, reason, quote)
     if request.events:
         # The history may hold what the client no longer wants: a loaded tool, or our changes in a compaction block.
         tail = find_tail(request, job.parent)
@@ -100,7 +108,7 @@ def extend(job: Job, parent: Parent, wanted: Offering) -> Draft:
         wire = declare(request, state, insertions)
     if insertions is not state.insertions:
         state = structs.replace(state, insertions=insertions)
-    draft = Draft(_declared(job, state, wire))
+    draft = Draft(_declared(job, state, wire, keep_deferred=state.armed and _has_deferred(state)))
     _check_inheritance(job, parent, draft.state)
     tail = find_tail(request, parent)
     in_force = text_in_force(state, insertions, request.compacted_at)
@@ -129,37 +137,48 @@ def extend(job: Job, parent: Parent, wanted: Offering) -> Draft:
         draft.overhead = budget.overhead_tokens(job, draft.state)
         budget.check_limits(job, parent, draft.state, draft.overhead)
         draft.rent = budget.pay_rent(job, parent, draft.state.insertions, draft.overhead, bound=bound)
+    draft.action = "carried" if draft.carried else "unchanged"
     return draft
 
 
-def repeat(job: Job, parent: Parent) -> Draft:
+def repeat(job: Job, parent: Parent) -> Draft | None:
     """The API compares a resumption, or a retry with a fallback credit, with the request that it received before."""
-    state = structs.replace(parent.turn.state, insertions=surviving(job.request, parent))
-    absent = absent_servers(job.request, wire_definitions(state))
-    return Draft(state, absent_servers=absent, rent=parent.turn.trace.rent)
+    request, before = job.request, parent.turn
+    if not (request.repeat_token and parent.trusted):
+        return None
+    if (before.trace.tools_form, before.trace.system_form) != (request.tools.form, request.system.form):
+        return None
+    state = structs.replace(before.state, insertions=surviving(request, parent))
+    _check_inheritance(job, parent, state)
+    absent = absent_servers(request, wire_definitions(state))
+    reason = "repeats the earlier request"
+    return Draft(state, reason=reason, markers="as before", absent_servers=absent, rent=before.trace.rent)
+
+
+def _has_deferred(state: State) -> bool:
+    return bool(state.deferred or (state.tools and state.tools[-1].deferred))
 
 
 def _armed_by_client(job: Job, state: State) -> bool:
     beta = INLINE_TOOLS_BETA if job.profile.can.inline_tool_definitions else TOOL_CHANGES_BETA
-    return beta in job.request.betas and bool(state.deferred or any(tool.deferred for tool in state.tools))
+    return beta in job.request.betas and _has_deferred(state)
 
 
-def _declared(job: Job, state: State, wire: Declaration) -> State:
-    """The state with this request's `tools`."""
+def _declared(job: Job, state: State, wire: Declaration, *, keep_deferred: bool) -> State:
+    """The state with this request's `tools`. With `keep_deferred`, the placeholder stands in when none is deferred."""
     request, tools = job.request, wire.fixed
-    had_deferred = state.deferred or not state.insertions or tools is not state.tools
-    if state.armed and had_deferred and tools and not (wire.passing or tools[-1].deferred):
-        tools += (PLACEHOLDER,) if PLACEHOLDER.name not in request.tools.by_name else ()
-    families = {beta_family(tool.kind) for tool in wanted_kinds(request)}
+    if (
+        keep_deferred
+        and tools
+        and not (wire.passing or tools[-1].deferred or PLACEHOLDER.name in request.tools.by_name)
+    ):
+        tools += (PLACEHOLDER,)
+    families = {beta_family(tool.kind) for tool in request.tools.built_in}
     kept = tuple(dict.fromkeys([*state.tool_betas, *(b for b in request.betas if beta_family(b) in families)]))
     touched = own_last_changes(request, state.touched)
     if tools is state.tools and (wire.passing, kept, touched) == (state.deferred, state.tool_betas, state.touched):
         return state
     return structs.replace(state, tools=tools, deferred=wire.passing, tool_betas=kept, touched=touched)
-
-
-def wanted_kinds(request: Request) -> list[Tool]:
-    return [tool for tool in request.tools.entries if tool.kind != "custom"] if request.betas else []
 
 
 def _check_inheritance(job: Job, parent: Parent, state: State) -> None:
@@ -168,8 +187,8 @@ def _check_inheritance(job: Job, parent: Parent, state: State) -> None:
         declared = {tool.digest for tool in (*request.tools.entries, PLACEHOLDER)}
         if any(t.digest not in declared for t in wire_definitions(state)) or any(i.withdraws for i in state.insertions):
             raise Rebase(_UNPROVEN)
-    if job.withdrawn and (gone := [tool.name for tool in wire_definitions(state) if tool.digest in job.withdrawn]):
-        raise Rebase(f"an operator withdrew a definition of {gone[0]}, so its text must leave the request")
+    if job.withdrawn and (gone := withdrawn_from(job, state)):
+        raise Rebase(f"a definition of {gone[0]} was withdrawn, so its text must leave the request")
     overrides = job.profile.model.later_system_overrides
     if can.inline_tool_definitions and can.per_message_effort and overrides and can.system_messages:
         return

@@ -31,7 +31,7 @@ class Job:
     withdrawn: frozenset[str] = frozenset()  # digests whose text must leave the wire
     late_betas: tuple[str, ...] = ()  # betas that this client is known to add partway
     side_request: bool = False  # its tail is not worth caching
-    transient: bool = False  # nothing will be stored: a token count or a batch item
+    purpose: Literal["messages", "count", "batch"] = "messages"  # nothing is stored of the last two
     governed: bool = False  # a policy changed the request before the reconciler saw it
     force_rebase: str | None = None  # the reason
     strip_thinking: bool = False

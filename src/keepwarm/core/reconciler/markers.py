@@ -50,6 +50,18 @@ def tail_spots(request: Request) -> tuple[Spot, ...]:
     return spots(request, islice(places_backwards(request, request.end), _TAIL_BLOCKS))
 
 
+def entry_spots(request: Request, markers: list[Marker]) -> tuple[Spot, ...]:
+    places = sorted({(marker.entry, marker.block) for marker in markers if marker.section == MESSAGES})
+    return spots(request, iter([at for at in places if request.messages[at[0]].role != "system"] or places))
+
+
+def repeated(parent: Parent, theirs: list[Marker]) -> Marking:
+    """The parent's markers, unless the client has since marked the part of the reply that it sends back."""
+    trace = parent.turn.trace
+    fresh = any(m.section == MESSAGES and m.entry >= trace.end and m.origin != "top" for m in theirs)
+    return Marking(theirs if fresh or not trace.markers else list(trace.markers), trace.self_marked, trace.credit)
+
+
 def rebuilt_blocks(request: Request, parent: Parent) -> int | None:
     """How many of the parent's last blocks the client did not keep. None if the history changed further back."""
     tail = parent.turn.trace.tail
@@ -93,18 +105,18 @@ def client_markers(request: Request, state: State, tools: tuple[Tool, ...]) -> l
     return [*moved.values(), *message_markers(request)]
 
 
-def place_markers(job: Job, state: State, markers: list[Marker], *, extends: bool) -> Marking:
+def place(job: Job, state: State, markers: list[Marker], *, extends: bool) -> Marking:
     """`extends` says that the wire's head and parameters are the parent's, so that its entries can be read."""
     request, parent = job.request, job.parent
     marking = Marking(markers, credit=_credit(job))
-    if job.transient or not job.may_use("markers", state.avoided) or len(markers) > MAX_MARKERS:
+    if job.purpose != "messages" or not job.may_use("markers", state.avoided) or len(markers) > MAX_MARKERS:
         return marking
     slots = _Slots(job, state, markers)
     unmarked = not markers
     rebuilt = rebuilt_blocks(request, parent) if parent else None
-    if unmarked and parent and extends and rebuilt is not None and _worth_marking(job, parent, marking.credit):
+    if unmarked and parent and _worth_marking(job, parent, marking.credit, extends and rebuilt is not None):
         marking.self_marked = True
-        slots.mark_the_end(rebuilt)
+        slots.mark_the_end(rebuilt or 0)
     if any(marker.section == MESSAGES for marker in markers):
         if job.side_request:
             slots.spare_the_tail()
@@ -129,11 +141,14 @@ def _credit(job: Job) -> float:
     return trace.credit + usage.read * (1 - read) - usage.written * (write - 1)
 
 
-def _worth_marking(job: Job, parent: Parent, credit: float) -> bool:
+def _worth_marking(job: Job, parent: Parent, credit: float, extends: bool) -> bool:
     """For a client that sets no markers. After a write that went unread, only earlier savings can pay for another."""
     trace = parent.turn.trace
     if parent.age >= LIFETIME_SECONDS[job.options.ttl]:
         return False
+    if not extends:  # it may well miss again, so this write must be paid for already
+        premium = price_ratios(job.profile, LIFETIME_SECONDS[job.options.ttl])[1] - 1
+        return credit >= premium * job.profile.tokens(len(job.request.body))
     never_read = trace.credit < 0 and parent.usage is not None and not parent.usage.read
     return credit >= 0 or (trace.self_marked and not never_read)
 

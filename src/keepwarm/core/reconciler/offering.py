@@ -14,11 +14,15 @@ class Offering:
     unsure: set[str]  # a search result named it after a removal or redefinition; the effect is not documented
 
 
-def replay(declared: dict[str, Tool], events: Iterable[ToolEvent]) -> Offering:
+def replay(declared: dict[str, Tool], events: Iterable[ToolEvent], offered: tuple[Tool, ...] | None = None) -> Offering:
+    """`offered` is what is on offer before the events, if that is not simply the loaded tools."""
+
     def start() -> Offering:
         return Offering({name: tool for name, tool in declared.items() if not tool.deferred}, dict(declared), set())
 
     now, removed = start(), set[str]()
+    if offered is not None:
+        now.offered = {tool.name: tool for tool in offered}
     for event in events:
         name = event.name
         if event.kind == "reset":
@@ -41,8 +45,17 @@ def replay(declared: dict[str, Tool], events: Iterable[ToolEvent]) -> Offering:
     return now
 
 
-def wanted_by(request: Request, touched: dict[str, str]) -> Offering:
-    return replay(request.tools.by_name, _own_events(request, touched))
+def wanted_by(request: Request, touched: dict[str, str], withdrawn: frozenset[str]) -> Offering:
+    """A policy cannot edit a signed compaction block, so a definition withdrawn from one is left out here."""
+    own = _own_events(request, touched)
+    return replay(
+        request.tools.by_name, (e for e in own if not (e.compacted and e.tool and e.tool.digest in withdrawn))
+    )
+
+
+def last_definitions(request: Request) -> tuple[Tool, ...]:
+    inline = {event.name: event.tool for _, event in request.events if event.tool and not event.compacted}
+    return tuple((request.tools.by_name | inline).values()) if inline else request.tools.entries
 
 
 def own_last_changes(request: Request, touched: dict[str, str]) -> dict[str, str]:

@@ -61,8 +61,10 @@ class Outline:
 
     def framed(self, lines: range) -> set[int]:
         """The lines with the headings above them, the tags around them and the label that introduces them."""
-        frame = set(lines)
-        first = next((index for index in lines if self.lines[index].strip()), lines.start)
+        return {*lines, *self._frame(next((index for index in lines if self.lines[index].strip()), lines.start))}
+
+    def _frame(self, first: int) -> set[int]:
+        frame = set()
         for title in self.titles(first):
             last = self.section(title)[-1]
             closed = self.lines[title].lstrip().startswith("<") and self.lines[last].lstrip().startswith("</")
@@ -89,7 +91,7 @@ class Outline:
             context = set(range(start, stop))
         else:
             context = {max(start, first - 1), min(stop - 1, last + 1)}
-        return context | set(range(first, last + 1)) | self.framed(range(start, start + 1))
+        return context | set(range(first, last + 1)) | self._frame(start) | self._frame(first)
 
     def _above_item(self, start: int, item: int) -> set[int]:
         above, depth = set(), _indent(self.lines[item])

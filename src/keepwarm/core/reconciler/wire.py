@@ -22,18 +22,18 @@ def beta_family(name: str) -> str:
     return name.replace("_", "-").partition("-")[0]
 
 
-def wire_betas(job: Job, state: State) -> tuple[str, ...]:
-    betas, can = job.request.betas, job.profile.can
+def betas(job: Job, state: State) -> tuple[str, ...]:
+    sent, can = job.request.betas, job.profile.can
     needed = [*state.betas] if can.system_messages else []
-    if state.armed and can.tool_changes_by_reference and INLINE_TOOLS_BETA not in betas:
+    if state.armed and can.tool_changes_by_reference and INLINE_TOOLS_BETA not in sent:
         needed.append(INLINE_TOOLS_BETA if can.inline_tool_definitions else TOOL_CHANGES_BETA)
     if state.tool_betas:
-        families = set(map(beta_family, betas))
+        families = set(map(beta_family, sent))
         needed += [beta for beta in state.tool_betas if beta_family(beta) not in families]
-    return tuple(dict.fromkeys([*betas, *needed])) if set(needed) - set(betas) else betas
+    return tuple(dict.fromkeys([*sent, *needed])) if set(needed) - set(sent) else sent
 
 
-def wire_tools(job: Job, state: State) -> tuple[Tool, ...]:
+def declared_tools(job: Job, state: State) -> tuple[Tool, ...]:
     """The client's own order wherever that leaves the prefix as it is."""
     declared, fixed = job.request.tools, state.tools
     if not job.profile.can.tool_changes_by_reference and not any(
@@ -47,7 +47,7 @@ def wire_tools(job: Job, state: State) -> tuple[Tool, ...]:
     return fixed + state.deferred
 
 
-def write_body(job: Job, state: State, tools: tuple[Tool, ...], markers: list[Marker], absent: list[str]) -> bytes:
+def body(job: Job, state: State, tools: tuple[Tool, ...], markers: list[Marker], absent: list[str]) -> bytes:
     request = job.request
     edits: dict[str, Any] = {
         **_tools(request, tools, {m.entry: m.control for m in markers if m.section == TOOLS}),

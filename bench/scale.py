@@ -1,0 +1,269 @@
+"""The gateway and its store at scale, on Linux: `python -m bench.scale [streams|soak|million|sizing]`.
+
+The upstream is a mock that streams a signed thought and a tool call, so that its own cost stays small.
+"""
+
+import asyncio
+import json
+import os
+import random
+import resource
+import secrets
+import statistics
+import sys
+import tempfile
+import time
+import timeit
+from collections import Counter
+from contextlib import asynccontextmanager, closing, contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import aiohttp
+from aiohttp import web
+
+from keepwarm.core.lineage import Owner, find_parent
+from keepwarm.pipeline import Call, Pipeline
+from keepwarm.settings import Settings
+from keepwarm.store import retention
+from keepwarm.store.database import open_database
+from keepwarm.store.ledger import COLUMNS
+from tests.gateway.support import HEADERS, Served
+from tests.store.cluster import Cluster
+from tests.support.world import prose, tool
+
+TURNS = 20
+
+
+class Talk:
+    """20 tools, a tool of its own every tenth turn, and `words` more words on each turn."""
+
+    def __init__(self, words):
+        self.tools, self.turns = [json.dumps(tool(f"t{n}")) for n in range(20)], 0
+        self._messages, self._filler = [f'{{"role":"user","content":"{secrets.token_hex(8)}"}}'], prose(1, words)
+
+    def body(self):
+        return (
+            '{"model":"claude-opus-5-6","max_tokens":99,"stream":true,"cache_control":{"type":"ephemeral"},'
+            f'"system":"{prose(0, 1000)}","tools":[{",".join(self.tools)}],"messages":[{",".join(self._messages)}]}}'
+        ).encode()
+
+    def take(self, mark):
+        result = {"type": "tool_result", "tool_use_id": f"toolu_{mark}", "content": self._filler}
+        turn = {"role": "assistant", "content": blocks(mark)}, {"role": "user", "content": [result]}
+        self._messages += map(json.dumps, turn)
+        self.turns += 1
+        if self.turns % 10 == 5:
+            self.tools.append(json.dumps(tool("own", description=f"{mark} {prose(2, 40)}")))
+            del self.tools[20:-1]
+
+
+def blocks(mark):
+    return [
+        {"type": "thinking", "thinking": "", "signature": mark},
+        {"type": "tool_use", "id": f"toolu_{mark}", "name": "t0", "input": {}},
+    ]
+
+
+def chunks(mark):
+    """Three of them make the gateway write to the store: the signature, the call and the end."""
+    usage = {"input_tokens": 5, "cache_read_input_tokens": 500_000, "output_tokens": 50}
+    events = [{"type": "message_start", "message": {"id": mark, "usage": usage}}]
+    events += [{"type": "content_block_start", "content_block": block} for block in blocks(mark)]
+    events += [{"type": "message_stop"}]
+    return [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode() for event in events]
+
+
+def memory_mb(pid):
+    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def _stat(pid):
+    return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+
+
+def cpu_seconds(pid):
+    """With its children, living or not."""
+    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
+    return sum(int(ticks) for each in (pid, *children) for ticks in _stat(each)[11:15]) / os.sysconf("SC_CLK_TCK")
+
+
+@contextmanager
+def stores():
+    with tempfile.TemporaryDirectory() as folder, Cluster() as cluster:
+        server = int((cluster.folder / "data" / "postmaster.pid").read_text().split()[0])
+        yield [("SQLite", f"{folder}/state.db", None), ("PostgreSQL", cluster.new_store(), server)]
+
+
+@asynccontextmanager
+async def rig(state=None):
+    """Streams pause after their first event until `flowing` is set."""
+    rig = SimpleNamespace(flowing=asyncio.Event(), actions=Counter())
+    rig.flowing.set()
+
+    async def upstream(request):
+        while await request.content.readany():
+            pass
+        mark = secrets.token_hex(12)
+        response = web.StreamResponse(headers={"content-type": "text/event-stream", "mark": mark})
+        await response.prepare(request)
+        for chunk in chunks(mark):
+            await response.write(chunk)
+            await asyncio.sleep(0.01)
+            await rig.flowing.wait()
+        return response
+
+    async def send(talk):
+        response = await session.post(f"{rig.gateway.url}/v1/messages", data=talk.body(), headers=HEADERS)
+        rig.actions[response.headers["keepwarm-action"]] += 1
+        return response
+
+    async def converse(words, hang_ups=0.0):
+        talk = Talk(words)
+        while talk.turns < TURNS:
+            async with await send(talk) as response:
+                if random.random() >= hang_ups:
+                    await response.read()
+                    talk.take(response.headers["mark"])
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    runner = web.ServerRunner(web.Server(upstream, handler_cancellation=True))
+    await runner.setup()
+    await web.TCPSite(runner, "127.0.0.1", 0, backlog=2048).start()
+    behind = SimpleNamespace(url=f"http://127.0.0.1:{runner.addresses[0][1]}", emulator=None)
+    with tempfile.TemporaryDirectory() as folder, Served(behind, state or f"{folder}/state.db") as rig.gateway:
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+            rig.send, rig.converse, rig.pid = send, converse, rig.gateway.process.pid
+            yield rig
+    await runner.cleanup()
+    assert not any("Traceback" in line for line in rig.gateway.log)
+    assert rig.actions.keys() <= {"new", "unchanged", "carried"}, rig.actions
+
+
+async def streams(count=1000):
+    async with rig() as running:
+        await running.converse(10)
+        print(f"idle: {memory_mb(running.pid):.0f} MB")
+        for _ in range(5):
+            running.flowing.clear()
+            held = []
+            for _ in range(count):
+                (talk := Talk(30_000)).take(secrets.token_hex(8))
+                held.append(await running.send(talk))
+            print(f"{count} open streams of {len(talk.body()) // 1000} KB requests: {memory_mb(running.pid):.0f} MB")
+            running.flowing.set()
+            assert all([b"message_stop" in await response.read() for response in held])
+
+
+async def soak(minutes=10):
+    async with rig() as running:
+        end = time.monotonic() + 60 * minutes
+
+        async def agent():
+            while time.monotonic() < end:
+                await running.converse(200, hang_ups=0.05)
+
+        agents = asyncio.gather(*(agent() for _ in range(32)))
+        for minute in range(1, minutes + 1):
+            await asyncio.sleep(end - 60 * (minutes - minute) - time.monotonic())
+            files = len(os.listdir(f"/proc/{running.pid}/fd"))
+            print(
+                f"minute {minute}: {running.actions.total():,} requests, {memory_mb(running.pid):.0f} MB, {files} files"
+            )
+        await agents
+
+
+async def sizing(agents=32):
+    with stores() as kinds:
+        for name, state, server in kinds:
+            async with rig(state) as running:
+                await running.converse(10)
+                for words in (150, 3000, 12_000):
+                    before = [cpu_seconds(pid) for pid in (running.pid, server) if pid]
+                    await asyncio.gather(*(running.converse(words) for _ in range(agents)))
+                    after = [cpu_seconds(pid) for pid in (running.pid, server) if pid]
+                    spent = [f"{(b - a) / agents / TURNS * 1000:.2f}" for a, b in zip(before, after, strict=True)]
+                    size = (len(Talk(0).body()) + (len(prose(1, words)) + 300) * (TURNS - 1) / 2) / 1000
+                    print(f"{name}, {size:.0f} KB on average: {' + server '.join(spent)} ms of CPU per request")
+
+
+def _run_requests(pipeline, conversations):
+    """Returns each conversation's next request."""
+    talks = [Talk(20) for _ in range(conversations)]
+    for talk in talks * TURNS:
+        exchange, mark = pipeline.open(Call(talk.body(), HEADERS, "upstream", "anthropic")), secrets.token_hex(12)
+        exchange.status = 200
+        exchange.see_chunk(b"".join(chunks(mark)))
+        exchange.finish()
+        talk.take(mark)
+    return [Call(talk.body(), HEADERS, "upstream", "anthropic") for talk in talks]
+
+
+def _lookup_microseconds(pipeline, calls):
+    """The median over conversations, each at its best of 20, since a wait for a core is not the store's doing."""
+
+    def best(call):
+        request = pipeline._read(call, call.body)
+        owner = Owner.of(pipeline._keys("upstream"), pipeline._credential(call), request)
+        assert find_parent(request, owner, pipeline.ledger).trusted
+        return min(timeit.repeat(lambda: find_parent(request, owner, pipeline.ledger), number=1, repeat=20))
+
+    return statistics.median(map(best, calls)) * 1e6
+
+
+def _bytes(database, postgres):
+    if not postgres:
+        return database.rows("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0]
+    tables = "FROM pg_class WHERE relkind = 'r' AND relnamespace = current_schema()::regnamespace"
+    return database.rows(f"SELECT SUM(pg_total_relation_size(oid)) {tables}")[0][0]
+
+
+def _multiply(database, copies):
+    """Copies of the first 1,000 requests under other conversation ids and marks."""
+    others = ", ".join(COLUMNS[2:])
+    for n in range(1, copies + 1):
+        with database.transaction() as connection:
+            connection.execute(
+                f"""INSERT INTO requests (conversation, {others})
+                SELECT SUBSTR(conversation, 1, 12) || '{n:04}', {others} FROM requests WHERE id <= 1000 ORDER BY id"""
+            )
+            connection.execute(
+                f"INSERT INTO marks SELECT mark / 2 + {n * 4_000_000_000_000_037}, variant, request + {n * 1000} "
+                "FROM marks WHERE request BETWEEN 1 AND 1000"
+            )
+
+
+async def million():
+    """Both stores are measured in alternation, so that other load on the machine falls on both."""
+    with stores() as small_stores, stores() as large_stores:
+        for (name, small, server), (_, large, _) in zip(small_stores, large_stores, strict=True):
+            with closing(open_database(small)) as few, closing(open_database(large)) as many:
+                pipelines = {"1,000": Pipeline(Settings(), few), "1,000,000": Pipeline(Settings(), many)}
+                calls = {size: _run_requests(pipeline, 1000 // TURNS) for size, pipeline in pipelines.items()}
+                _multiply(many, 999)
+                rounds = [{s: _lookup_microseconds(p, calls[s]) for s, p in pipelines.items()} for _ in range(3)]
+                for size, pipeline in pipelines.items():
+                    database, lookup = pipeline.ledger.database, statistics.median(each[size] for each in rounds)
+                    before = _bytes(database, server)
+                    _run_requests(pipeline, 2000 // TURNS)
+                    growth, began = (_bytes(database, server) - before) / 2000, time.perf_counter()
+                    retention.expire(database, 0)
+                    print(
+                        f"{name}, {size} stored ({before / 2**20:.0f} MB): lookup {lookup:.0f} us, {growth:.0f} bytes "
+                        f"per further request, retention pass {(time.perf_counter() - began) * 1000:.0f} ms"
+                    )
+                if not server:
+                    began = time.perf_counter()
+                    many.scrub()
+                    print(f"{name}: rebuilding the large store for `forget` took {time.perf_counter() - began:.1f} s")
+
+
+def main() -> None:
+    sys.stdout.reconfigure(line_buffering=True)
+    jobs = {job.__name__: job for job in (streams, sizing, million, soak)}
+    for name in sys.argv[1:] or jobs:
+        asyncio.run(jobs[name]())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,119 @@
+"""One attempt of the SDK's, tied to its exchange: what to send, and showing it the reply as the caller reads."""
+
+import sys
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+import anyio
+import httpx2
+from anthropic import APIRequest, APIResponse, APIStatusError, AsyncAPIResponse
+from anyio.to_thread import run_sync as in_thread
+
+from keepwarm.middleware import sdk
+from keepwarm.middleware.shared import Shared
+from keepwarm.pipeline import Call
+from keepwarm.store.ledger import CLIENT_HUNG_UP
+
+Refresh = Callable[[APIRequest], tuple[int, bytes]]
+_CONNECTION_FAILED = 502
+
+
+class Trip:
+    """Making one, and `finish`, block on the store."""
+
+    def __init__(self, shared: Shared, call: Call, request: APIRequest, as_bytes: bool, refresh: Refresh) -> None:
+        self.exchange = shared.pipeline.open(call)
+        self._shared, self._request, self._as_bytes, self._refresh = shared, request, as_bytes, refresh
+        self._finishing = threading.Lock()
+
+    def outgoing(self) -> APIRequest:
+        exchange = self.exchange
+        if exchange.call.untouchable:
+            return self._request
+        return sdk.rewritten(self._request, exchange.body, exchange.betas, self._as_bytes)
+
+    def receive(self, response: APIResponse[Any] | AsyncAPIResponse[Any]) -> bool:
+        """True if the reply is a stream, which is now being tapped and will finish the trip."""
+        self.exchange.status = response.status_code
+        self.exchange.release()
+        streams = self._request.stream and response.http_response.is_success
+        if streams:
+            response.http_response = _Tapped(response.http_response, self).response()
+        response.http_response.headers.update(self.exchange.response_headers())
+        return streams
+
+    def finish(self, status: int, body: bytes | None = None) -> None:
+        # A cancelled task finishes its trip again while the first thread may still be at it.
+        if not self._finishing.acquire(blocking=False):
+            return
+        if body is not None:
+            self.exchange.see_body(body)
+        self.exchange.finish(status)
+        if keep_alive := self._shared.pipeline.keep_alive:
+            # What is held must not refer to this trip, which would keep the pipeline's threads running.
+            bare, betas, as_bytes = sdk.as_refresh(self._request), self.exchange.betas, self._as_bytes
+            refresh = self._refresh
+            keep_alive.hold(self.exchange, lambda wire: refresh(sdk.rewritten(bare, wire, betas, as_bytes)))
+
+
+def status_of(error: BaseException) -> int:
+    if isinstance(error, APIStatusError):
+        return error.status_code
+    return _CONNECTION_FAILED if isinstance(error, Exception) else CLIENT_HUNG_UP
+
+
+class _Tapped(httpx2.SyncByteStream, httpx2.AsyncByteStream):
+    def __init__(self, source: httpx2.Response, trip: Trip) -> None:
+        self._source, self._trip, self._exchange = source, trip, trip.exchange
+        self._status = CLIENT_HUNG_UP
+
+    def response(self) -> httpx2.Response:
+        """The source, decoded. It takes the source's place."""
+        source = self._source
+        headers = [(k, v) for k, v in source.headers.raw if k.lower() not in (b"content-encoding", b"content-length")]
+        return httpx2.Response(
+            source.status_code, headers=headers, stream=self, request=source.request, extensions=source.extensions
+        )
+
+    @property
+    def elapsed(self) -> timedelta:
+        return self._source.elapsed
+
+    def __iter__(self) -> Iterator[bytes]:
+        with self._reading():
+            for chunk in self._source.iter_bytes():
+                if self._exchange.see_chunk(chunk):
+                    self._exchange.save()
+                yield chunk
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        with self._reading():
+            async for chunk in self._source.aiter_bytes():
+                if self._exchange.see_chunk(chunk):
+                    await in_thread(self._exchange.save)
+                yield chunk
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._status = status_of(error)
+            raise
+        self._status = self._source.status_code
+
+    def close(self) -> None:
+        self._source.close()
+        if isinstance(sys.exception(), GeneratorExit) and not sys.is_finalizing():
+            # The garbage collector is closing a dropped stream, maybe while this thread holds the store's lock.
+            threading.Thread(target=self._trip.finish, args=(self._status,), name="keepwarm-finish").start()
+        else:
+            self._trip.finish(self._status)
+
+    async def aclose(self) -> None:
+        with anyio.CancelScope(shield=True):
+            await self._source.aclose()
+            await in_thread(self._trip.finish, self._status)

@@ -1,0 +1,112 @@
+import re
+
+import pytest
+
+from tests.support.scenarios import BOUNDARY
+from tests.support.world import MARK, MARK_1H, Agent, prose, text, tool
+
+
+def count(result):
+    return result.seen.raw.count(b'"cache_control"')
+
+
+@pytest.mark.parametrize(
+    "markers",
+    ["top", "last", "tools system top", "tools system last top", "tools system last two", "tools system last 1h"],
+)
+@pytest.mark.parametrize("platform", ["anthropic", "bedrock"])
+def test_thirty_tools_at_once_keep_the_lookback_in_reach(worlds, markers, platform):
+    agent = Agent(worlds(platform=platform), markers=markers)
+    before = agent.turn()
+    agent.tools += [tool(f"new{n}", words=5) for n in range(30)]
+    for _ in range(3):
+        now = agent.turn()
+        assert now.hits(before) and len(now.attempts) == 1
+        before = now
+
+
+def test_a_marker_on_a_tool_that_went_inline_moves_to_the_end_of_the_head(world):
+    agent = Agent(world, markers="tools 1h")
+    agent.tools[0] = tool("t0", words=900)
+    first = agent.turn()
+    agent.tools.append(tool("x"))
+    second = agent.turn()
+    assert second.hits(first) and count(second) == 1 and second.wire["tools"][2]["cache_control"] == MARK_1H
+
+
+def test_unknown_marker_keys_are_forwarded_and_never_added(world):
+    scoped = MARK | {"scope": "global"}
+    agent = Agent(world, system=[text(prose(0, 900), cache_control=scoped)], markers="top")
+    agent.betas = ["prompt-caching-scope-2026-01-05"]
+    agent.turn()
+    agent.tools.append(tool("x"))
+    second = agent.turn()
+    assert count(second) == 3 and second.seen.raw.count(b'"scope"') == 1
+    assert second.wire["system"][0]["cache_control"] == scoped
+
+
+def test_a_client_without_markers_gets_them_from_its_second_request(world):
+    agent = Agent(world, markers="")
+    first, second, third = (agent.turn() for _ in range(3))
+    assert (count(first), first.usage.written) == (0, 0)
+    assert third.hits(second)
+
+
+def test_slow_chats_never_pay_for_a_write_and_fitful_ones_pay_once(world):
+    agent = Agent(world, markers="")
+    writes = []
+    for pause in (400, 400, 10, 400, 10, 400, 10):
+        agent.turn()
+        world.advance(pause)
+        writes.append(bool(world.emulator.requests[-1].usage.written))
+    assert writes == [False, False, False, True, False, False, False]
+
+
+def test_a_client_whose_every_request_misses_is_not_marked(world):
+    agent = Agent(world, model="claude-sonnet-4-6", markers="")
+    rules = agent.system
+    for minute in range(4):
+        agent.system = f"It is 10:0{minute}.\n{rules}"
+        assert agent.turn().usage.written == 0
+
+
+def test_the_ttl_setting_is_for_keepwarms_own_markers(worlds):
+    world = worlds(ttl="1h")
+    agent = Agent(world, markers="")
+    agent.turn()
+    world.advance(1000)
+    assert agent.turn().usage.write_1h
+    assert not any(Agent(world, markers="last").turn().usage.write_1h for _ in range(2))
+
+
+@pytest.mark.parametrize("markers", ["", "top", "system last", "system last 1h"])
+def test_conversations_share_the_static_block(world, markers):
+    static = prose("static", 900)
+    first, second = (Agent(world, system=f"{static}\n{BOUNDARY}\nUser {n}", markers=markers).turn() for n in "AB")
+    assert [block["text"] for block in second.wire["system"]] == [static, "User B"]
+    assert second.usage.read > 900 and first.usage.read == 0
+
+
+def test_a_new_conversation_reuses_its_owners_recent_tool_order(world):
+    tools = [tool(f"t{n}") for n in range(4)]
+    first = Agent(world, tools).turn()
+    assert Agent(world, tools[::-1]).turn().hits(first)
+    assert Agent(world, tools[::-1], key="other").turn().wire["tools"][:4] == tools[::-1]
+
+
+@pytest.mark.parametrize("markers", ["top", "last"])
+def test_a_side_request_is_marked_one_message_earlier(world, markers):
+    agent = Agent(world, markers=markers)
+    first = agent.turn(text("Done."), say=f"Suggest a title. {prose(1, 500)}")
+    agent.headers = {"keepwarm-side-request": "1"}
+    side = agent.send()
+    assert side.hits(first) and side.usage.input > 500 and count(side) == 1
+    assert "cache_control" in side.wire["messages"][-2]["content"][-1]
+
+
+def test_own_markers_never_put_an_hour_after_five_minutes(worlds):
+    agent = Agent(worlds(ttl="1h"), markers="system last")
+    agent.turn()
+    agent.turn(*[text(f"part {n}") for n in range(25)])
+    third = agent.turn()
+    assert count(third) == 3 and not re.search(b'"1h"', third.seen.raw)

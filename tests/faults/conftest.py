@@ -1,0 +1,1 @@
+from tests.gateway.conftest import cluster, gateway, make_gateway, make_world, state, upstream  # noqa: F401

@@ -1,0 +1,119 @@
+"""The store fails under a running gateway, and comes back."""
+
+import resource
+import sys
+from contextlib import closing, contextmanager
+
+import pytest
+
+from keepwarm.store import database, postgres, sqlite
+from keepwarm.store.database import open_database
+from tests.faults.drills import FULL_REPLY
+from tests.gateway.support import Served
+from tests.store.cluster import PASSWORD
+from tests.support.world import Agent, tool
+
+
+def under_way(gateway, **options):
+    agent = Agent(gateway, **options)
+    agent.turn()
+    agent.tools.append(tool("new"))
+    return agent, agent.turn()
+
+
+def rides_out(gateway, outage):
+    """Replayed thinking waits for the store. The rest goes as it came. Afterwards nothing is missing."""
+    (thinker, before), (plain, _) = under_way(gateway), under_way(gateway, thinking=False, key="other")
+    with outage:
+        refused, passed = thinker.send(), plain.send()
+        assert (refused.status, refused.headers["x-should-retry"]) == (503, "true")
+        assert (passed.status, passed.action, passed.wire) == (200, "passed", passed.sent)
+        assert gateway.get("/healthz").status == 503
+    assert thinker.turn().hits(before)
+    assert gateway.get("/healthz").status == 200
+
+
+@pytest.fixture
+def short_waits(monkeypatch):
+    monkeypatch.setattr(sqlite.SQLite._connect, "__defaults__", (0.05,))
+    monkeypatch.setattr(postgres, "_SESSION", "SET lock_timeout = '50ms'")
+
+
+@contextmanager
+def locked(state):
+    with closing(open_database(state)) as other, other.transaction() as connection:
+        if state.startswith("postgres"):
+            connection.execute("LOCK requests, secrets IN EXCLUSIVE MODE")
+            connection.execute("SELECT 1").fetchall()
+        yield
+
+
+@contextmanager
+def stopped(cluster):
+    cluster.crash()
+    try:
+        yield
+    finally:
+        cluster.start()
+
+
+def test_the_store_is_locked(short_waits, make_gateway, state):
+    rides_out(make_gateway(state=state), locked(state))
+
+
+def test_postgres_is_restarted(make_gateway, cluster, caplog):
+    gateway = make_gateway(state=cluster.new_store())
+    rides_out(gateway, stopped(cluster))
+    agent, before = under_way(gateway)
+    with stopped(cluster):
+        pass
+    assert agent.turn().hits(before)  # on connections that died while idle
+    assert "The store postgresql://127.0.0.1" in caplog.text
+    assert PASSWORD not in caplog.text
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits another process's file size")
+def test_the_disk_is_full(upstream, tmp_path):
+    @contextmanager
+    def full(pid):
+        before = resource.prlimit(pid, resource.RLIMIT_FSIZE, (1, resource.RLIM_INFINITY))
+        yield
+        resource.prlimit(pid, resource.RLIMIT_FSIZE, before)
+
+    with Served(upstream, tmp_path / "state.db", PYTHONDONTWRITEBYTECODE="1") as gateway:
+        rides_out(gateway, full(gateway.process.pid))
+    with closing(open_database(str(tmp_path / "state.db"))) as store:
+        assert store.rows("PRAGMA integrity_check") == [("ok",)]
+
+
+def test_a_policy_lets_nothing_through_without_the_store(short_waits, make_gateway, upstream):
+    gateway = make_gateway(policy={"rules": [{"name": "rm", "action": "deny"}]})
+    assert gateway.pipeline.enforcing
+    with locked(gateway.settings.state):
+        assert (Agent(gateway).send().status, upstream.seen) == (503, [])
+
+
+def test_thinking_goes_as_it_came_to_a_model_that_does_not_check(short_waits, gateway):
+    agent, _ = under_way(gateway, model="claude-opus-5")
+    with locked(gateway.settings.state):
+        assert (agent.send().status, agent.send().action) == (200, "passed")
+
+
+def test_the_store_fails_while_a_reply_is_on_its_way(short_waits, make_gateway, upstream, state):
+    gateway = make_gateway(state=state)
+    (agent, _), lock = under_way(gateway), locked(state)
+    agent.tools.append(tool("newer"))
+    upstream.script.append(lambda h: (lock.__enter__(), h.emulate()))
+    unsaved = agent.turn(*FULL_REPLY[1:])
+    lock.__exit__(None, None, None)
+    after = agent.turn()
+    assert (after.hits(unsaved), after.action) == (True, "unchanged")
+
+
+def test_callers_do_not_queue_up_behind_a_store_that_hangs(short_waits, tmp_path, monkeypatch):
+    monkeypatch.setattr(database, "BUSY_SECONDS", 0.05)
+    monkeypatch.setattr(database, "_SHED_SECONDS", 1000)
+    with closing(open_database(state := str(tmp_path / "state.db"))) as store, locked(state):
+        for why in ("database is locked", "is not answering"):
+            with pytest.raises(database.StoreError, match=why), store.transaction():
+                pass

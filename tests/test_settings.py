@@ -1,0 +1,103 @@
+import socket
+import sys
+
+import pytest
+
+from keepwarm.errors import SettingsError
+from keepwarm.settings import load_settings
+
+
+@pytest.fixture
+def file(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "keepwarm.toml"
+
+
+def test_flags_then_variables_then_the_file(file, monkeypatch):
+    file.write_text('port = 1\nworkers = 1\nttl = "1h"')
+    monkeypatch.setenv("KEEPWARM_PORT", "2")
+    monkeypatch.setenv("KEEPWARM_WORKERS", "2")
+    monkeypatch.setenv("KEEPWARM_VOLATILE", '["a,b"]')
+    monkeypatch.setenv("KEEPWARM_RECORD", "true")
+    settings = load_settings(port=3, workers=None)
+    assert (settings.port, settings.workers, settings.ttl, settings.volatile, settings.record) == (
+        3,
+        2,
+        "1h",
+        ("a,b",),
+        True,
+    )
+
+
+def test_a_file_as_windows_saves_it(file):
+    file.write_bytes(b'\xef\xbb\xbf\r\n# caf\xc3\xa9\r\nttl = "1h"\r\n\r\n')
+    assert load_settings().ttl == "1h"
+
+
+@pytest.mark.parametrize(
+    ("content", "named"),
+    [
+        ('instructons = "off"', "'instructons'.*Did you mean 'instructions'"),
+        ('ttl = "2h"', "'2h'.*ttl"),
+        ("holdout = 101", "holdout"),
+        ('volatile = ["("]', "not a regular expression"),
+        ('platform = "azure"', "'azure'"),
+        ("[models.claude-opus-5]\nthread = false", "'thread'.*models.claude-opus-5"),
+        ('[models.mine]\nlike = "gpt"', "'gpt'"),
+        ("port = ", "keepwarm.toml.*line 1|keepwarm.toml.*end of document"),
+    ],
+)
+def test_a_mistake_is_named(file, content, named):
+    file.write_text(content)
+    with pytest.raises(SettingsError, match=named):
+        load_settings()
+
+
+def test_an_unknown_variable_and_a_missing_file_are_named(file, monkeypatch):
+    with pytest.raises(SettingsError, match=r"other\.toml"):
+        load_settings("other.toml")
+    monkeypatch.setenv("KEEPWARM_PROT", "1")
+    with pytest.raises(SettingsError, match="KEEPWARM_PROT"):
+        load_settings()
+
+
+def test_overrides_keep_the_rest_of_an_entry(file):
+    file.write_text(
+        '[models.mine]\nlike = "claude-haiku-4-5"\nprices = { input = 9 }\n[platforms.vertex]\nsystem_messages = false'
+    )
+    profiles = load_settings().profiles
+    mine = profiles.get("mine").model
+    assert (mine.prices.input, mine.prices.output, mine.min_cacheable_tokens) == (9, 5, 4096)
+    assert not profiles.get("claude-opus-5", "vertex").can.system_messages
+
+
+@pytest.mark.parametrize(
+    ("upstream", "platform"),
+    [
+        ("https://api.anthropic.com", "anthropic"),
+        ("https://bedrock-mantle.us-east-1.api.aws/anthropic", "bedrock"),
+        ("https://us-east5-aiplatform.googleapis.com/v1", "vertex"),
+        ("https://acme.services.ai.azure.com/anthropic/", "foundry"),
+        ("https://api.anthropic.com.example.org", "unknown"),
+    ],
+)
+def test_a_known_host_implies_its_platform(upstream, platform):
+    assert load_settings(upstream=upstream).platform_name == platform
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "claude-sonnet-4-5",
+        "us.anthropic.claude-sonnet-4-5-20250929-v1:0",
+        "claude-sonnet-4-5@20250929",
+        "anthropic/claude-sonnet-4-5",
+    ],
+)
+def test_a_model_is_known_by_its_cloud_names(name):
+    assert load_settings().profiles.get(name).model_id == "claude-sonnet-4-5-20250929"
+
+
+def test_tests_cannot_look_up_an_outside_host():
+    with pytest.raises(RuntimeError, match="loopback"):
+        sys.audit("socket.getaddrinfo", "example.invalid", 443, socket.AF_INET, socket.SOCK_STREAM, 0)
