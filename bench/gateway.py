@@ -87,9 +87,8 @@ async def one_huge_request(session, name, server):
     sending = asyncio.ensure_future(client.send(huge, body=body))
     while not sending.done():
         times.append(await client.send(small))
-    print(
-        f"  {name:11}{len(body) / 2**20:.0f} MB: small ones' p99 {percentile(times, 0.99):.0f} ms, slowest {max(times) * 1000:.0f} ms"
-    )
+    waits = f"p99 {percentile(times, 0.99):.0f} ms, slowest {max(times) * 1000:.0f} ms"
+    print(f"  {name:11}{len(body) / 2**20:.0f} MB: small ones' {waits}")
 
 
 def start_up(upstream):

@@ -1,4 +1,4 @@
-"""The pipeline's CPU per request, store on, at one size and at ten times that size. Linear time gives a ratio near 1."""
+"""The pipeline's CPU per request, store on, at one size and at ten times that. Linear time gives a ratio near 1."""
 
 import tempfile
 import time

@@ -1,4 +1,4 @@
-"""The two baselines: a mock upstream, and a bare proxy that splits, hashes and splices. `python -m ... ROLE PORT URL`"""
+"""The two baselines: a mock upstream, and a bare proxy that splits, hashes and splices."""
 
 import asyncio
 import sys

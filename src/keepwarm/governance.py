@@ -22,7 +22,6 @@ _UNCHANGED: frozenset[Kind] = frozenset()
 
 class Review(NamedTuple):
     replaced: dict[str, Tool | None]  # by the digest of a wanted definition: what to send instead, if anything
-    kept: tuple[Tool, ...]  # always empty, since removals always pass
     withdrawn: frozenset[str]  # digests whose text must leave the wire
     notes: tuple[str, ...]
 
@@ -87,8 +86,8 @@ class Governor:
         if before is None or not self._unchanged(wanted, before, decided):
             request = _Request(self.policy, decided, owner, conversation, before, inline)
             replaced = request.judge(wanted)
-            return Review(replaced, (), withdrawn, self._record(request.events, decided) if record else ())
-        return Review({}, (), withdrawn, ())
+            return Review(replaced, withdrawn, self._record(request.events, decided) if record else ())
+        return Review({}, withdrawn, ())
 
     def _unchanged(self, wanted: Sequence[Tool], before: Mapping[str, Tool], decided: Decided) -> bool:
         digests = {tool.digest for tool in wanted}

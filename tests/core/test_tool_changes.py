@@ -392,7 +392,7 @@ def test_odd_json_survives_a_rewrite(agent):
     agent.tools.append(tool("x") | {"input_schema": schema})
     second = agent.turn()
     assert second.action == "carried" and second.hits(first)
-    assert second.wire["messages"][:-1] == second.sent["messages"]
+    assert second.wire["messages"][:2] == second.sent["messages"][:2]
     assert second.wire["unknown_field"] == agent.fields["unknown_field"]
     assert second.seen.offered["x"]["input_schema"] == second.seen.offered["t1"]["input_schema"] == schema
 

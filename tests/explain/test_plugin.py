@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from importlib.metadata import entry_points
 
 AGENT_TESTS = """
 import asyncio
@@ -46,8 +45,7 @@ def test_async(keepwarm_async_client):
 
 def test_the_fixture_fails_a_test_that_moves_the_prefix(tmp_path):
     (tmp_path / "test_agent.py").write_text(AGENT_TESTS)
-    plugin = [] if entry_points(group="pytest11", name="keepwarm") else ["-p", "keepwarm.pytest_plugin"]
-    command = [sys.executable, "-m", "pytest", "-q", "--strict-markers", *plugin]
+    command = [sys.executable, "-m", "pytest", "-q", "--strict-markers"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     assert "2 failed, 3 passed" in output, output
     assert "system line 1 changed: Mode: B\n    - Mode: A\n    + Mode: B" in output

@@ -196,6 +196,14 @@ def test_a_body_given_as_bytes_passes_unless_a_policy_must_check_it(emulator, ou
     assert [entry.raw for entry in emulator.requests] == [body]
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_for_the_bare_http_response_is_accounted(emulator, ours, state, stream):
+    body = Agent(stream=stream).ask(TOOLS[0])
+    response = connect(emulator, ours).post("/v1/messages", body=body, cast_to=httpx2.Response, stream=stream)
+    assert b"tool_use" in response.read() and response.headers["keepwarm-action"] == "new"
+    assert [row.usage for row in rows(state)] == [emulator.requests[0].usage]
+
+
 def test_an_unknown_upstream_is_named_once_and_gets_nothing_inserted(emulator, ours, caplog):
     Agent().run(connect(emulator, ours, base_url="http://127.0.0.1:9").messages.create, TOOLS[:1] * 2)
     assert [entry.body["tools"] for entry in emulator.requests] == TOOLS[:1] * 2

@@ -1,4 +1,4 @@
-"""A throwaway PostgreSQL server on loopback. Run as a script, it checks that one starts."""
+"""A throwaway PostgreSQL server on loopback."""
 
 import os
 import secrets
@@ -56,8 +56,3 @@ class Cluster:
         with psycopg.connect(url, autocommit=True) as connection:
             connection.execute(f"CREATE SCHEMA {schema}")
         return f"{url}?options=-csearch_path%3D{schema}"
-
-
-if __name__ == "__main__":
-    with Cluster():
-        print(f"PostgreSQL starts from {binaries()}")

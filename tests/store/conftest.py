@@ -12,7 +12,7 @@ def cluster():
     if not os.environ.get("REQUIRE_POSTGRES"):
         pytest.importorskip("psycopg", reason="the postgres extra is not installed")
         if not binaries():
-            pytest.skip("PostgreSQL is not installed; .ci/postgres installs it")
+            pytest.skip("PostgreSQL is not installed")
     with Cluster() as running:
         yield running
 

@@ -142,7 +142,7 @@ def test_a_reader_does_not_create_a_store(state):
 def test_damaged_state_is_reported_not_replaced(world, is_branch):
     agent, _ = converse(world)
     with world.ledger.database.transaction() as connection:
-        connection.execute("UPDATE blobs SET data = SUBSTR(data, 1, 32) WHERE is_branch = ?", (is_branch,))
+        connection.execute("UPDATE blobs SET data = ? WHERE is_branch = ?", (bytes(32), is_branch))
     world.restart()
     assert agent.send().status == 503
 

@@ -51,7 +51,7 @@ def _on_the_store(action: Callable[..., _Output]) -> Callable[..., None]:
     return run
 
 
-@command.command("list")
+@command.command("list", epilog="Example: keepwarm tools list --conversation 3f9c1a7be02d4c55 --request 40")
 @click.argument("name", required=False)
 @click.option("--conversation", metavar="ID", help="Show what was in force in this conversation.")
 @click.option("--request", type=click.IntRange(min=0), metavar="N", help="At this request, from 0. [default: last]")
@@ -106,7 +106,7 @@ def _in_force(database: Database, name: str | None, conversation: str, request: 
     return found, _table(("name", "version", "digest", "allowed by", "why"), rows)
 
 
-@command.command()
+@command.command(epilog="Example: keepwarm tools log refund --limit 20")
 @click.argument("name", required=False)
 @click.option("--conversation", metavar="ID", help="Only the changes made in this conversation.")
 @click.option("--limit", type=_number, default=1000, show_default=True, help="Show this many of the newest.")
@@ -120,7 +120,7 @@ def log(database: Database, name: str | None, conversation: str | None, limit: i
     return found, _table(("time (UTC)", "name", "version", "change", "outcome", "by", "conversation", "why"), rows)
 
 
-@command.command()
+@command.command(epilog="Example: keepwarm tools diff refund 1 2")
 @click.argument("name")
 @click.argument("old", type=_number, required=False)
 @click.argument("new", type=_number, required=False)
@@ -147,7 +147,7 @@ def diff(database: Database, name: str, old: int | None, new: int | None) -> _Ou
 
 
 def _decision(decide: Callable[..., versions.Version], outcome: str, help: str) -> None:
-    @command.command(decide.__name__, help=help)
+    @command.command(decide.__name__, help=help, epilog=f"Example: keepwarm tools {decide.__name__} refund 2")
     @click.argument("name")
     @click.argument("version", type=_number, required=False)
     @click.option("--reason", default="", help="Why, for the log.")

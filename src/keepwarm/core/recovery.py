@@ -10,6 +10,7 @@ from keepwarm.core.reconciler.job import Job, Plan
 from keepwarm.core.state import Route
 from keepwarm.core.tools import PLACEHOLDER
 
+REFUSALS = (400, 413)  # the statuses that a rewrite can cause
 _STALE_THINKING = "The block is bound to a different conversation"
 _SYSTEM_ROLE = r"role .{0,3}system|system.{0,3} (?:role|message|content)|messages\.\d+\.role|Unexpected role"
 _NAMES: dict[Route, re.Pattern[str]] = {

@@ -166,7 +166,7 @@ class Reader:
         def read_one(raw: Raw) -> Any:
             return self._head("tool", memoryview(raw), seed, lambda: read_marked_tool(_shallow(raw)))
 
-        return self._head("tools", b"".join(raws), seed, lambda: ToolList.of([*map(read_one, raws)]))  # type: ignore[arg-type]
+        return self._head("tools", b"".join(raws), seed, lambda: ToolList.of([*map(read_one, raws)]))
 
     def _head(self, part: object, source: bytes | memoryview, seed: int, read: Callable[[], _T]) -> _T:
         key = (part, xxh3_128_digest(source, seed))

@@ -4,8 +4,8 @@ from itertools import groupby
 
 from keepwarm.core.prompt import TOOL_CHANGE_KINDS, Json, blocks_of, effort_of, has_new_input
 from keepwarm.emulator.call import ApiError, Call
-from keepwarm.emulator.resumption import is_resumption
 from keepwarm.emulator.parameters import EXTRA
+from keepwarm.emulator.resumption import is_resumption
 
 _DIRECTIVE_HINT = "; the directive-only form (content: [] with output_config) is accepted at any position"
 _TURN_SCOPED = " (clear_at: 'next_user_message')"

@@ -13,6 +13,7 @@ from aiohttp import web
 from multidict import CIMultiDict
 
 from keepwarm.core.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
+from keepwarm.core.recovery import REFUSALS
 from keepwarm.core.text import printable
 from keepwarm.errors import StoreError
 from keepwarm.gateway import guard
@@ -184,7 +185,7 @@ class Gateway:
                     del headers["anthropic-beta"]
             body, flush = compressed or exchange.body, self._store.start_flush()
             reply = await self._upstream.send("POST", request.raw_path, headers, body, decompress=True)
-            if reply.status not in (400, 413):
+            if reply.status not in REFUSALS:
                 return reply, None, flush
             error = await _whole(reply)
             if not await self._store.run(partial(exchange.retry, reply.status, error), heavy=len(body) > _INLINE_BYTES):

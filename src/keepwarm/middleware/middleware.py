@@ -14,6 +14,7 @@ from anthropic import APIRequest, APIResponse, AsyncAPIResponse, AsyncCallNext, 
 from anyio.to_thread import run_sync as in_thread
 
 from keepwarm.core.profiles import UNKNOWN_PLATFORM
+from keepwarm.core.recovery import REFUSALS
 from keepwarm.core.refresh import LEAD_SECONDS
 from keepwarm.errors import KeepwarmError
 from keepwarm.middleware import sdk
@@ -23,7 +24,6 @@ from keepwarm.pipeline import Refusal
 from keepwarm.settings import load_settings
 
 log = logging.getLogger("keepwarm")
-_MAY_BE_OURS = (400, 413)
 
 
 class Middleware(anthropic.Middleware):
@@ -44,19 +44,21 @@ class Middleware(anthropic.Middleware):
     def handle(self, request: APIRequest, call_next: CallNext) -> APIResponse[Any]:
         client = sdk.client_of(call_next)
         try:
-            trip = self._open(request, client, lambda refresh: _whole(call_next(refresh).http_response))
+            trip = self._open(request, client, lambda refresh: _whole(_http(call_next(refresh))))
         except Refusal as refusal:
             return sdk.refusal_response(refusal, request, client, APIResponse)
         if trip is None:
             return call_next(request)
         try:
             response = call_next(trip.outgoing())
-            while _status(response) in _MAY_BE_OURS and trip.exchange.retry(*_whole(response.http_response)):
+            while (refused := _refused(response)) and trip.exchange.retry(*_whole(refused)):
                 response = call_next(trip.outgoing())
-            if not _status(response):
+            if (http := sdk.http_of(response)) is None:
                 trip.finish(200)
-            elif not trip.receive(response):
-                trip.finish(*_whole(response.http_response))
+            elif tapped := trip.receive(http):
+                response = sdk.with_http(response, tapped)
+            else:
+                trip.finish(*_whole(http))
         except BaseException as error:
             trip.finish(status_of(error))
             raise
@@ -72,14 +74,14 @@ class Middleware(anthropic.Middleware):
             return await call_next(request)
         try:
             response = await call_next(trip.outgoing())
-            while _status(response) in _MAY_BE_OURS:
-                if not await in_thread(trip.exchange.retry, *await _whole_async(response.http_response)):
-                    break
+            while (refused := _refused(response)) and await in_thread(trip.exchange.retry, *await _awhole(refused)):
                 response = await call_next(trip.outgoing())
-            if not _status(response):
+            if (http := sdk.http_of(response)) is None:
                 await in_thread(trip.finish, 200)
-            elif not trip.receive(response):
-                await in_thread(trip.finish, *await _whole_async(response.http_response))
+            elif tapped := trip.receive(http):
+                response = sdk.with_http(response, tapped)
+            else:
+                await in_thread(trip.finish, *await _awhole(http))
         except BaseException as error:
             with anyio.CancelScope(shield=True):
                 await in_thread(trip.finish, status_of(error))
@@ -119,19 +121,24 @@ def _on_this_loop(call_next: AsyncCallNext) -> Refresh:
     async def send(request: APIRequest, asked: float) -> tuple[int, bytes]:
         if time.monotonic() - asked > LEAD_SECONDS / 2:
             raise TimeoutError  # the loop stood still, and by now this could pay for a write
-        return await _whole_async((await call_next(request)).http_response)
+        return await _awhole(_http(await call_next(request)))
 
     return lambda request: anyio.from_thread.run(send, request, time.monotonic(), token=loop)
 
 
-def _status(response: object) -> int | None:
-    """None if a later middleware answered with a value of its own, such as a cached message."""
-    return response.status_code if isinstance(response, APIResponse | AsyncAPIResponse) else None
+def _refused(response: object) -> httpx2.Response | None:
+    """The response, if keepwarm's rewrite may be why the API refused the request."""
+    http = sdk.http_of(response)
+    return http if http and http.status_code in REFUSALS else None
+
+
+def _http(response: APIResponse[Any] | AsyncAPIResponse[Any]) -> httpx2.Response:
+    return sdk.http_of(response) or response.http_response
 
 
 def _whole(response: httpx2.Response) -> tuple[int, bytes]:
     return response.status_code, response.read()
 
 
-async def _whole_async(response: httpx2.Response) -> tuple[int, bytes]:
+async def _awhole(response: httpx2.Response) -> tuple[int, bytes]:
     return response.status_code, await response.aread()

@@ -4,7 +4,7 @@ import copy
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import httpx2
 from anthropic import APIRequest, APIResponse, AsyncAPIResponse, BetaRefusalFallbackMiddleware, omit
@@ -99,6 +99,19 @@ def as_refresh(request: APIRequest) -> APIRequest:
     bare = copy.copy(request)
     bare.options, bare.stream = request.options.model_copy(update={"json_data": {}}), False
     return bare
+
+
+def http_of(response: object) -> httpx2.Response | None:
+    """None if a later middleware answered with a value of its own, such as a cached message."""
+    http = getattr(response, "http_response", response)  # the caller may have asked for the bare response
+    return http if isinstance(http, httpx2.Response) else None
+
+
+def with_http(response: _Response, http: httpx2.Response) -> _Response:
+    if isinstance(response, httpx2.Response):
+        return cast(_Response, http)
+    response.http_response = http
+    return response
 
 
 def refusal_response(refusal: Refusal, request: APIRequest, client: Any, kind: type[_Response]) -> _Response:

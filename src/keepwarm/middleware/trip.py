@@ -5,11 +5,10 @@ import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
 
 import anyio
 import httpx2
-from anthropic import APIRequest, APIResponse, APIStatusError, AsyncAPIResponse
+from anthropic import APIRequest, APIStatusError
 from anyio.to_thread import run_sync as in_thread
 
 from keepwarm.middleware import sdk
@@ -35,15 +34,12 @@ class Trip:
             return self._request
         return sdk.rewritten(self._request, exchange.body, exchange.betas, self._as_bytes)
 
-    def receive(self, response: APIResponse[Any] | AsyncAPIResponse[Any]) -> bool:
-        """True if the reply is a stream, which is now being tapped and will finish the trip."""
+    def receive(self, response: httpx2.Response) -> httpx2.Response | None:
+        """For a stream, the tapped response that takes its place and will finish the trip."""
         self.exchange.status = response.status_code
         self.exchange.release()
-        streams = self._request.stream and response.http_response.is_success
-        if streams:
-            response.http_response = _Tapped(response.http_response, self).response()
-        response.http_response.headers.update(self.exchange.response_headers())
-        return streams
+        response.headers.update(self.exchange.response_headers())
+        return _Tapped(response, self).response() if self._request.stream and response.is_success else None
 
     def finish(self, status: int, body: bytes | None = None) -> None:
         # A cancelled task finishes its trip again while the first thread may still be at it.

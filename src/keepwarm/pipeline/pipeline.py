@@ -128,7 +128,9 @@ class Pipeline:
         arm = self._arm(ours.arm if ours else None)
         turn = self.ledger.turn(match.candidate) if match else None
 
-        job = Job(request, None, self.settings.profiles.get(request.model, call.platform, request.fallbacks + call.fallbacks))
+        job = Job(
+            request, None, self.settings.profiles.get(request.model, call.platform, request.fallbacks + call.fallbacks)
+        )
         placed = _Placed(job, owner, match, conversation, arm)
         if request.fields.get("thread"):
             self._check_thread(request, bool(turn and turn.trace.altered and ours and ours.arm == arm == "keepwarm"))

@@ -49,7 +49,8 @@ def since(
         "rebased" if draft.action == "rebased" else "forwarded" if draft.action == "passed" else "carried"
     )
     changes: list[Change] = []
-    outcomes = dict.fromkeys(draft.tools.names, handled) | dict[str, Outcome].fromkeys(draft.tools.waiting, "waiting")
+    outcomes: dict[str, Outcome] = dict.fromkeys(draft.tools.names, handled)
+    outcomes.update((name, "waiting") for name in draft.tools.waiting)
     if offered is not before.offered or outcomes:
         changes += tool_changes(before.offered, offered, outcomes, "rebased" if handled == "rebased" else "forwarded")
     if before.trace.tools_form != request.tools.form and not changes:
