@@ -74,7 +74,9 @@ class Middleware(anthropic.Middleware):
             return await call_next(request)
         try:
             response = await call_next(trip.outgoing())
-            while (refused := _refused(response)) and await in_thread(trip.exchange.retry, *await _awhole(refused)):
+            while refused := _refused(response):
+                if not await in_thread(trip.exchange.retry, *await _awhole(refused)):
+                    break
                 response = await call_next(trip.outgoing())
             if (http := sdk.http_of(response)) is None:
                 await in_thread(trip.finish, 200)

@@ -35,7 +35,7 @@ class _AsRuled(Governor):
             sent = sent and self.swapped.get(tool.name, sent)
             if sent is None or sent.digest != tool.digest:
                 replaced[tool.digest] = sent and sent.with_deferral(tool.deferred)
-        return Review(replaced, (), self.withdrawn - {tool.digest for tool in self.swapped.values()}, ())
+        return Review(replaced, self.withdrawn - {tool.digest for tool in self.swapped.values()}, ())
 
 
 class Rerun(Pipeline):
