@@ -6,7 +6,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from tests.support.scenarios import MARKERS, PROFILES, STEPS, Scenario, play
+from tests.support.scenarios import MARKERS, PROFILES, STEPS, Scenario, playing
 from tests.support.world import Agent, World, prose, tool
 
 MODELS = ["claude-opus-5-6", "claude-sonnet-5-5", "claude-sonnet-4-6"]
@@ -83,9 +83,10 @@ def generated(count):
         costs = []
         for via in ("pipeline", "direct"):
             with tempfile.TemporaryDirectory() as folder, World(Path(folder), via, scenario.profile[0]) as world:
-                play(world, scenario)
-                costs.append(world.cost())
-        ratios.append((costs[0] / costs[1], seed, scenario))
+                costs.append([world.cost() for _ in playing(world, scenario, [])])
+        # A run ends at a request that the API refuses, so the two are compared as far as both went.
+        *_, (kept, direct) = zip(*costs, strict=False)
+        ratios.append((kept / direct, seed, scenario))
     ratios.sort(reverse=True, key=lambda entry: entry[0])
     above = [entry for entry in ratios if entry[0] > 1.02]
     median = statistics.median(ratio for ratio, *_ in ratios)
