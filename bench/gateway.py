@@ -80,7 +80,7 @@ async def one_huge_request(session, name, server):
     await client.send(huge)
     for _ in range(20):
         huge.advance()
-    huge.result *= 330
+    huge.result *= 405
     for _ in range(20):
         huge.advance()
     body, times = huge.body(), []

@@ -164,9 +164,9 @@ def test_generators_and_extras_arrive_and_the_callers_objects_stay_as_they_were(
     assert client.default_headers["Anthropic-Beta"] == "mine-2026-01-01"
 
 
-@pytest.mark.parametrize("value", [float("nan"), b"output", object()])
+@pytest.mark.parametrize("value", [float("nan"), [{"a": [float("inf")]}], b"output", {b"key": 1}, object()])
 def test_a_value_that_json_lacks_is_the_sdks_own_error(value, emulator, ours):
-    with pytest.raises((ValueError, TypeError), match=r"not JSON (compliant|serializable)"):
+    with pytest.raises((ValueError, TypeError), match=r"not JSON (compliant|serializable)|keys must be"):
         connect(emulator, ours).messages.create(**Agent().ask(ADDED), extra_body={"x": value})
     assert emulator.requests == []
 

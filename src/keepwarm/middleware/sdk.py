@@ -1,9 +1,11 @@
 """Everything that depends on the inside of the `anthropic` SDK."""
 
 import copy
+import gc
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from math import isfinite
 from typing import Any, TypeVar, cast
 
 import httpx2
@@ -26,6 +28,7 @@ _CLOUD_PLATFORMS = {
 }
 _CLOUD_IDENTITY = ("api_key", "aws_access_key", "aws_profile", "project_id", "workspace_id")
 _EDIT_THE_BODY = ("bedrock-invoke", "bedrock", "vertex")  # their clients move fields between body, path and headers
+_PLAIN = {dict, list, tuple, str, int, float, bool, type(None)}
 _Response = TypeVar("_Response", APIResponse[Any], AsyncAPIResponse[Any])
 
 
@@ -58,9 +61,20 @@ def takes_bytes(client: Any, later: tuple[object, ...] | None) -> bool:
 def _encoded(body: object) -> bytes:
     """msgspec is far quicker than the SDK's encoder, but would quietly convert what that refuses: NaN, bytes."""
     with suppress(TypeError, ValueError, RecursionError):
-        if decode(encoded := encode(body)) == body:
+        encoded = encode(body)  # first, since it refuses a cycle
+        if _is_plain(body):
             return encoded
     return openapi_dumps(body)
+
+
+def _is_plain(body: object) -> bool:
+    level = [body]
+    while level:
+        kinds = set(map(type, level))
+        if kinds - _PLAIN or (float in kinds and not all(isfinite(v) for v in level if type(v) is float)):
+            return False
+        level = gc.get_referents(*level)  # a whole level in C: items, values, and any keys that are not strings
+    return True
 
 
 def read_call(request: APIRequest, client: Any, later: tuple[object, ...] | None, settings: Settings) -> Call | None:
