@@ -126,7 +126,7 @@ class Reader:
         for name, value in fields.items():
             if name not in ("messages", "tools", "system") and isinstance(value, list | dict):
                 for raw in value.values() if isinstance(value, dict) else value:
-                    _shallow(raw)
+                    decode(_shallow(raw))  # the split does not check the encoding
         known = self._messages.young.get
         messages = [known(xxh3_128_digest(raw, seed)) or self._message(raw, seed) for raw in raws]
         billing = system[0] if system and isinstance(system, list) and is_billing_block(system[0]) else None

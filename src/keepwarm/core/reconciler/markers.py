@@ -69,7 +69,7 @@ def rebuilt_blocks(request: Request, parent: Parent) -> int | None:
 
 
 def _holds(request: Request, spot: Spot) -> bool:
-    return request.prefix_through(spot.message, spot.block) == spot.prefix
+    return request.prefix_through(spot.message, spot.block) == spot.prefix >= 0  # -1 is a block that does not exist
 
 
 def _markable(request: Request, places: Iterator[Place]) -> Place | None:
