@@ -36,11 +36,11 @@ def enforce(request: Request, replaced: Replaced) -> bytes:
             gone = {tool.server for tool in request.tools.entries if tool.name not in allowed}
             fields["mcp_servers"] = [server for server in servers if decode(server).get("name") not in gone]
     defined = set(allowed)
-    messages: list[Raw | None] = list(fields["messages"])
+    messages: dict[int, Raw | None] = {}
     for index in request.notable if replaced else ():
         if request.messages[index].role == "system" and request.messages[index].events:
-            messages[index] = _system_message(fields["messages"][index], replaced, refused, defined)
-    fields["messages"] = [message for message in messages if message is not None]
+            messages[index] = _system_message(request.history[index], replaced, refused, defined)
+    fields["messages"] = request.history.spliced(messages)
     return restore_surrogates(encode(fields))
 
 

@@ -28,6 +28,7 @@ class Memo(Generic[_V]):
     def put(self, key: Hashable, value: _V, size: int) -> _V:
         if size > self._generation:
             return value
+        self._room += self._weights.pop(key, 0)
         if size > self._room:
             self._old, self._old_weights, self.young, self._weights = self.young, self._weights, {}, {}
             self._room = self._generation

@@ -9,6 +9,7 @@ from msgspec import Raw
 from xxhash import xxh3_128_digest
 
 from keepwarm.core.codec import canonical, decode, encode, fingerprint, hide_surrogates
+from keepwarm.core.history import History, Openings, weight_of
 from keepwarm.core.limits import MAX_JSON_DEPTH
 from keepwarm.core.memo import Memo
 from keepwarm.core.messages import Message, read_message
@@ -17,8 +18,7 @@ from keepwarm.core.tools import ToolEvent, ToolList, read_marked_tool
 
 _T = TypeVar("_T")
 _DIGEST_BYTES = 8
-_MESSAGE_BYTES = 900  # what a Message and its memo entry take, measured on agent traffic
-_split = msgspec.json.Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None]).decode
+_fields = msgspec.json.Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None]).decode
 
 
 class Unreadable(Exception):
@@ -28,6 +28,13 @@ class Unreadable(Exception):
 class TooDeep(Unreadable):
     def __init__(self) -> None:
         super().__init__(f"the JSON is nested more than {MAX_JSON_DEPTH} levels deep")
+
+
+def _split(body: bytes) -> dict[str, Any]:
+    try:
+        return _fields(body)
+    except msgspec.DecodeError:
+        return _fields(hide_surrogates(body))
 
 
 def _shallow(raw: Raw) -> Raw:
@@ -46,6 +53,7 @@ def _shallow(raw: Raw) -> Raw:
 class Request:
     body: bytes
     fields: dict[str, Any]  # in the client's order; the items of lists and objects are Raw
+    history: History  # for a message by its index, since an item of `fields["messages"]` may hold several
     model: str
     fallbacks: tuple[str, ...]
     betas: tuple[str, ...]
@@ -58,6 +66,10 @@ class Request:
     notable: list[int]  # the indexes of the notable messages
     events: list[tuple[int, ToolEvent]]
     end: int  # the number of messages, less a trailing assistant turn
+
+    def forget_text(self) -> None:
+        """Let go of everything that points into the body."""
+        self.body, self.fields, self.history, self.billing = b"", {}, History([]), None
 
     def option(self, name: str, key: str) -> Any:
         """One key of a top-level object, or None."""
@@ -98,17 +110,14 @@ class Request:
 class Reader:
     """Remembers the parts that it has read. Callers give each credential its own secret `seed`."""
 
-    def __init__(self, max_bytes: int = 96 * 2**20) -> None:
-        self._messages: Memo[Message] = Memo(max_bytes * 2 // 3)
-        self._heads: Memo[Any] = Memo(max_bytes // 3)
+    def __init__(self, max_bytes: int = 160 * 2**20) -> None:
+        self._messages: Memo[Message] = Memo(max_bytes * 2 // 5)
+        self._openings = Openings(max_bytes * 2 // 5)
+        self._heads: Memo[Any] = Memo(max_bytes // 5)
 
     def read(self, body: bytes, betas: tuple[str, ...] = (), *, seed: int = 0, model: str | None = None) -> Request:
         try:
-            try:
-                fields = _split(body)
-            except msgspec.DecodeError:
-                fields = _split(hide_surrogates(body))
-            return self._read(body, fields, betas, seed, model)
+            return self._read(body, betas, seed, model)
         except RecursionError as error:
             raise TooDeep from error
         except KeyError as error:
@@ -118,9 +127,10 @@ class Reader:
         except (TypeError, AttributeError) as error:
             raise Unreadable("a field has the wrong type") from error
 
-    def _read(self, body: bytes, fields: dict[str, Any], betas: tuple[str, ...], seed: int, model: Any) -> Request:
+    def _read(self, body: bytes, betas: tuple[str, ...], seed: int, model: Any) -> Request:
+        fields, history = self._openings.split(body, seed, _split)
         model = model or fields["model"]
-        raws, system = fields["messages"], fields.get("system") or []
+        opening, raws, system = history.opening, history.rest, fields.get("system") or []
         if not (isinstance(model, str) and isinstance(raws, list) and raws and isinstance(system, str | list)):
             raise TypeError
         for name, value in fields.items():
@@ -128,18 +138,21 @@ class Reader:
                 for raw in value.values() if isinstance(value, dict) else value:
                     decode(_shallow(raw))  # the split does not check the encoding
         known = self._messages.young.get
-        messages = [known(xxh3_128_digest(raw, seed)) or self._message(raw, seed) for raw in raws]
+        rest = [known(xxh3_128_digest(raw, seed)) or self._message(raw, seed) for raw in raws]
+        self._openings.remember(history, rest, seed)
+        messages = [*opening.messages, *rest]
         billing = system[0] if system and isinstance(system, list) and is_billing_block(system[0]) else None
         system = system[1:] if billing else system
         source = system.encode() if isinstance(system, str) else b"".join(system)
         prompt, system_markers = self._head(type(system), source, seed, lambda: _read_system(system))
-        notable = [index for index, message in enumerate(messages) if message.notable]
+        notable = [*opening.notable, *(i for i, message in enumerate(rest, len(opening.messages)) if message.notable)]
         end = len(messages)
         while end and messages[end - 1].role == "assistant":
             end -= 1
         return Request(
             body,
             fields,
+            history,
             model,
             _fallbacks(fields.get("fallbacks")),
             betas,
@@ -148,7 +161,7 @@ class Reader:
             system_markers,
             billing,
             messages,
-            memoryview(b"".join([message.digest for message in messages])),
+            memoryview(opening.digests + b"".join([message.digest for message in rest])),
             notable,
             [(index, event) for index in notable for event in messages[index].events],
             end,
@@ -158,8 +171,7 @@ class Reader:
         key = xxh3_128_digest(memoryview(raw), seed)
         if (message := self._messages.get(key)) is None:
             message = read_message(_shallow(raw))
-            size = _MESSAGE_BYTES + 150 * len(message.blocks) + (len(raw) if message.events else 0)
-            self._messages.put(key, message, size)
+            self._messages.put(key, message, weight_of(message, raw))
         return message
 
     def _tools(self, raws: list[Raw], seed: int) -> ToolList:

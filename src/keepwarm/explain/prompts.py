@@ -53,7 +53,7 @@ class View:
 
 
 def opens_with_summary(request: Request) -> bool:
-    return _SUMMARY.search(request.fields["messages"][0]) is not None
+    return _SUMMARY.search(request.history[0]) is not None
 
 
 def compare(old: View, new: View) -> list[Finding]:

@@ -96,7 +96,7 @@ class Traffic:
         if len(run) == 2 and run[0].logged.bare and run[0].logged.source != run[1].logged.source:
             echoes[1] = echoes[1] or Echo(0, -1)  # two bodies, named in order to be compared
         replies = {
-            echo.parent: bytes(sent.request.fields["messages"][echo.turn])
+            echo.parent: bytes(sent.request.history[echo.turn])
             for sent, echo in zip(reversed(run), reversed(echoes), strict=True)
             if echo and echo.turn >= 0
         }

@@ -253,8 +253,8 @@ class Reconciled(Exchange):
 
     def _forget_bodies(self) -> None:
         super()._forget_bodies()
-        request = self.job.request
-        self.plan.body, request.body, request.fields, request.billing = b"", b"", {}, None
+        self.plan.body = b""
+        self.job.request.forget_text()
 
     def _marks(self) -> list[Mark]:
         tap, request = self._tap, self.job.request

@@ -97,16 +97,16 @@ def _messages(request: Request, state: State, markers: list[Marker]) -> dict[str
     if not (moved or state.stripped or state.insertions):
         return {}
     edits: dict[str, Any] = {}
-    raws: list[Raw] = list(request.fields["messages"])
+    raws: dict[int, Raw] = {}
     for marker, control in moved:
         if marker.origin == "top":
             edits["cache_control"] = control and Raw(control)
         else:
-            raws[marker.entry] = with_block_marker(raws[marker.entry], marker.block, control)
+            source = raws.get(marker.entry) or request.history[marker.entry]
+            raws[marker.entry] = with_block_marker(source, marker.block, control)
     if state.stripped:
         for index, message in enumerate(request.messages):
             if not state.stripped.isdisjoint(message.thinking):
-                raws[index] = without_thinking(raws[index], state.stripped)
-    for insertion in reversed(state.insertions):
-        raws.insert(insertion.at, Raw(insertion.source))
-    return edits | {"messages": raws}
+                raws[index] = without_thinking(raws.get(index) or request.history[index], state.stripped)
+    inserted = [(insertion.at, Raw(insertion.source)) for insertion in state.insertions]
+    return edits | {"messages": request.history.spliced(raws, inserted)}
