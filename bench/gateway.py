@@ -16,7 +16,7 @@ from bench.load import processes
 from bench.load.traffic import Client, Conversation
 
 ROUNDS = 4  # the servers take turns, so that a slow spell of the machine falls on all alike
-LOADS = {"20 KB": (100, 4), "800 KB": (6, 20), "4 MB": (2, 20)}  # conversations a round, and requests in each
+LOADS = {"20 KB": (60, 7), "800 KB": (6, 21), "4 MB": (2, 21)}  # conversations a round, and requests in each
 
 
 def percentile(values, share):

@@ -26,10 +26,7 @@ CASES = {  # at a scale of 1 or 10: the conversation, and how many requests come
 
 def step(pipeline, conversation):
     body = conversation.body()
-    reply, began = (
-        b"".join(events(conversation.call_id(), 25)).replace(b":9000", b":%d" % len(body)),
-        time.process_time(),
-    )
+    reply, began = b"".join(events(conversation.call_id(), 25, len(body))), time.process_time()
     exchange = pipeline.open(Call(body, {"x-api-key": "dummy"}, "mock", "anthropic"))
     exchange.status = 200
     if exchange.see_chunk(reply):

@@ -11,16 +11,16 @@ from xxhash import xxh3_128_digest
 
 from keepwarm.gateway.server import tune_process
 
-USAGE = {"input_tokens": 3, "cache_read_input_tokens": 9000, "cache_creation_input_tokens": 500, "output_tokens": 1}
+USAGE = {"input_tokens": 3, "cache_creation_input_tokens": 500, "output_tokens": 1}
 
 
 def event(kind, **fields):
     return b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode({"type": kind, **fields}))
 
 
-def events(call_id, count):
+def events(call_id, count, request_bytes):
     message = {"id": "msg_1", "type": "message", "role": "assistant", "model": "claude-opus-5", "content": []}
-    yield event("message_start", message=message | {"usage": USAGE})
+    yield event("message_start", message=message | {"usage": USAGE | {"cache_read_input_tokens": request_bytes // 4}})
     yield event("content_block_start", index=0, content_block={"type": "text", "text": ""})
     yield from [event("content_block_delta", index=0, delta={"type": "text_delta", "text": "some words "})] * (
         count - 8
@@ -41,7 +41,8 @@ async def upstream(request):
         pass
     response = web.StreamResponse(headers={"content-type": "text/event-stream"})
     await response.prepare(request)
-    for data in events(request.headers.get("x-call-id", "toolu_0"), int(request.headers.get("x-events", 25))):
+    call_id, count = request.headers.get("x-call-id", "toolu_0"), int(request.headers.get("x-events", 25))
+    for data in events(call_id, count, request.content.total_bytes):
         await response.write(data)
     await response.write_eof()
     return response

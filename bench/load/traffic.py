@@ -62,7 +62,7 @@ class Conversation:
         return encode(fields | {"messages": self.messages + tail})
 
 
-SIZES = {"20 KB": (8, 3000, 1500, 5), "800 KB": (60, 20_000, 4500, 140), "4 MB": (60, 20_000, 4500, 740)}
+SIZES = {"20 KB": (8, 3000, 1500, 3), "800 KB": (60, 20_000, 4500, 155), "4 MB": (60, 20_000, 4500, 870)}
 
 
 class Client:
@@ -85,11 +85,11 @@ class Client:
         return took
 
     async def grown(self, size):
-        """A conversation brought to its size through this server, with one request for every twenty turns."""
+        """A conversation brought to its size through this server, which sees every twentieth turn and the last two."""
         *shape, turns = SIZES[size]
         conversation = Conversation(*shape)
         while conversation.turns < turns:
             await self.send(conversation)
-            for _ in range(min(19, turns - conversation.turns - 1)):
+            for _ in range(min(19, turns - conversation.turns - 2)):
                 conversation.advance()
         return conversation

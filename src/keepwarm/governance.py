@@ -138,7 +138,11 @@ class _Request:
         for name in sorted(self._in_force.keys() - last.keys()):
             self._log(self._in_force[name], ["remove"], ALLOWED)
         replaced: dict[str, Tool | None] = {}
+        enforcing = self._policy.enforcing
         for tool in wanted:
+            old = self._in_force.get(tool.name)
+            if old and old.digest == tool.digest and not (enforcing or tool.digest in self._decided.withdrawn):
+                continue
             if last[tool.name] != tool.digest and not self._starting and self._is_history(tool):
                 continue
             sent = self._settle(tool)

@@ -28,8 +28,8 @@ def overhead_tokens(job: Job, state: State) -> int:
     declared = job.request.tools
     pinned = [tool for tool in state.tools if tool.name != PLACEHOLDER.name]
     names = {tool.name for tool in pinned}
-    wire = sum(len(tool.definition) for tool in pinned) + sum(len(i.source) for i in state.insertions)
-    direct = sum(len(tool.definition) for tool in declared.entries if not tool.deferred or tool.name in names)
+    wire = sum([len(tool.definition) for tool in pinned]) + sum([len(i.source) for i in state.insertions])
+    direct = sum([len(tool.definition) for tool in declared.entries if not tool.deferred or tool.name in names])
     return max(0, job.profile.tokens(wire + state.system.size - direct - job.request.system.size))
 
 

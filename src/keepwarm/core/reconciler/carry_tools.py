@@ -161,7 +161,7 @@ def _check_declaration(job: Job, wire: Declaration, wanted: Offering) -> None:
 
 def absent_servers(request: Request, tools: list[Tool]) -> list[str]:
     """MCP servers that the wire's toolsets name and the client has dropped. Their addresses are never stored."""
-    toolsets = [tool for tool in tools if tool.server and tool.name not in request.tools.by_name]
+    toolsets = [tool for tool in tools if tool.name not in request.tools.by_name and tool.server]
     if not toolsets:
         return []
     present = {decode(server).get("name") for server in request.fields.get("mcp_servers") or ()}
