@@ -18,7 +18,7 @@ lint: .venv/has-all
 	$(BIN)/mypy
 
 bench: .venv/has-test
-	$(BIN)/python -m bench
+	$(BIN)/python -m bench $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

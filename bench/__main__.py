@@ -1,28 +1,21 @@
-"""Every benchmark, each in a process of its own. Peers run if they are on PATH."""
+"""Every benchmark, each in a process of its own. docs/speed.md says how to install the peers."""
 
 import argparse
 import subprocess
 import sys
 
-USUAL = [
-    "cost",
-    "gateway",
-    "middleware",
-    "growth",
-    "explain",
-    "reports",
-    "toolbox",
-    "search",
-    "emulator",
-    "calibration",
-]
-LONG = ["faults", "scale"]
+USUAL = "cost gateway middleware growth explain reports toolbox search emulator calibration"
+LONG = " faults scale"
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--long", action="store_true", help="also the fault drills and the soak: Linux and PostgreSQL")
+parser.add_argument("--litellm", metavar="PROGRAM", default="")
+parser.add_argument("--headroom", metavar="PROGRAM", default="")
+options = parser.parse_args()
 failed = []
-for name in USUAL + LONG * parser.parse_args().long:
+for name in (USUAL + LONG * options.long).split():
     print(f"\n== {name}", flush=True)
-    if subprocess.run([sys.executable, "-u", "-m", f"bench.{name}"], check=False).returncode:
+    peers = [f"--litellm={options.litellm}", f"--headroom={options.headroom}"] if name == "gateway" else []
+    if subprocess.run([sys.executable, "-u", "-m", f"bench.{name}", *peers], check=False).returncode:
         failed.append(name)
 sys.exit(f"Failed: {', '.join(failed)}" if failed else 0)

@@ -22,7 +22,7 @@ import keepwarm
 from keepwarm.emulator.wire import json_response
 
 SIZES = {"20 KB": (20_000, 8, 1000), "800 KB": (800_000, 40, 4000), "4 MB": (4_000_000, 40, 25_000)}
-MEASURED = 30  # calls, at least
+MEASURED = 100  # calls, at least
 WORDS = [f"{word}{end}" for word in ("order", "refund", "parcel", "état", "total") for end in ("", "s", ",", '"', "\n")]
 ids = itertools.count()
 
