@@ -20,7 +20,8 @@ def event(kind, **fields):
 
 def events(call_id, count, request_bytes):
     message = {"id": "msg_1", "type": "message", "role": "assistant", "model": "claude-opus-5", "content": []}
-    yield event("message_start", message=message | {"usage": USAGE | {"cache_read_input_tokens": request_bytes // 4}})
+    read = min(request_bytes // 4, 500_000)  # 4 MB fits the context window only if much of it is images
+    yield event("message_start", message=message | {"usage": USAGE | {"cache_read_input_tokens": read}})
     yield event("content_block_start", index=0, content_block={"type": "text", "text": ""})
     yield from [event("content_block_delta", index=0, delta={"type": "text_delta", "text": "some words "})] * (
         count - 8

@@ -19,9 +19,10 @@ def filler(seed, size):
 
 
 class Conversation:
-    """Each request is the next turn. Every seventh changes a tool."""
+    """Each request is the next turn. Every seventh redefines a tool, or with `adds` gains one."""
 
-    def __init__(self, tools, system_bytes, result_bytes, change_every=7, clock=False):
+    def __init__(self, tools, system_bytes, result_bytes, change_every=7, clock=False, adds=False):
+        self.adds = adds
         self.id, self.turns, self.change_every, self.clock = secrets.token_hex(6), 0, change_every, clock
         self.tools = [self._tool(number) for number in range(tools)]
         self.rules = "\n".join(f"Rule {n}: {filler(n, 80)!r}" for n in range(system_bytes // 100))
@@ -52,6 +53,7 @@ class Conversation:
         self.last = {"type": "tool_result", "tool_use_id": call["id"], "content": f"{self.call_id()} {self.result}"}
         self.turns += 1
         if self.change_every and self.turns % self.change_every == 0:
+            self.tools += [None] * self.adds
             self.tools[-1] = self._tool(len(self.tools) - 1, self.turns)
 
     def body(self):
