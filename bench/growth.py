@@ -14,7 +14,7 @@ MEASURED = 30
 CASES = {  # at a scale of 1 or 10: the conversation, and how many requests come before the measured ones
     "200 and 2,000 tools": lambda scale: (Conversation(200 * scale, 3000, 300), 3),
     "50 and 500 carried changes": lambda scale: (
-        Conversation(8, 3000, 1500, change_every=1, adds=True),  # a pile of redefinitions is rebased long before 500
+        Conversation(8, 3000, 1500, change_every=1, thinks=True),  # without thinking to keep valid, it would be rebased
         50 * scale - MEASURED // 2,
     ),
     "20 and 200 KB of system prompt, changed each turn": lambda scale: (

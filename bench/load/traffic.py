@@ -19,10 +19,10 @@ def filler(seed, size):
 
 
 class Conversation:
-    """Each request is the next turn. Every seventh redefines a tool, or with `adds` gains one."""
+    """Each request is the next turn. Every seventh redefines a tool."""
 
-    def __init__(self, tools, system_bytes, result_bytes, change_every=7, clock=False, adds=False):
-        self.adds = adds
+    def __init__(self, tools, system_bytes, result_bytes, change_every=7, clock=False, thinks=False):
+        self.model, self.thinks = "claude-opus-5-6" if thinks else "claude-opus-5", thinks
         self.id, self.turns, self.change_every, self.clock = secrets.token_hex(6), 0, change_every, clock
         self.tools = [self._tool(number) for number in range(tools)]
         self.rules = "\n".join(f"Rule {n}: {filler(n, 80)!r}" for n in range(system_bytes // 100))
@@ -47,20 +47,19 @@ class Conversation:
         call = {"type": "tool_use", "id": self.call_id(), "name": "t0", "input": {}}
         if self.last:
             self.messages.append(Raw(encode({"role": "user", "content": [self.last]})))
-        self.messages.append(
-            Raw(encode({"role": "assistant", "content": [{"type": "text", "text": "some words " * 17}, call]}))
-        )
+        thought = [{"type": "thinking", "thinking": "", "signature": call["id"]}] * self.thinks
+        said = [*thought, {"type": "text", "text": "some words " * 17}, call]
+        self.messages.append(Raw(encode({"role": "assistant", "content": said})))
         self.last = {"type": "tool_result", "tool_use_id": call["id"], "content": f"{self.call_id()} {self.result}"}
         self.turns += 1
         if self.change_every and self.turns % self.change_every == 0:
-            self.tools += [None] * self.adds
             self.tools[-1] = self._tool(len(self.tools) - 1, self.turns)
 
     def body(self):
         tail = [{"role": "user", "content": [self.last | {"cache_control": MARK}]}] if self.last else []
         clock = f"It is {self.turns // 60 % 24}:{self.turns % 60:02}.\n" if self.clock else ""
         system = [{"type": "text", "text": clock + self.rules, "cache_control": MARK}]
-        fields = {"model": "claude-opus-5", "max_tokens": 1000, "stream": True, "tools": self.tools, "system": system}
+        fields = {"model": self.model, "max_tokens": 1000, "stream": True, "tools": self.tools, "system": system}
         return encode(fields | {"messages": self.messages + tail})
 
 
