@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from keepwarm.store import database, postgres, sqlite
+from keepwarm.store import database, sqlite
 from keepwarm.store.database import open_database
 from tests.faults.drills import FULL_REPLY
 from tests.gateway.support import Served
@@ -34,9 +34,10 @@ def rides_out(gateway, outage):
 
 
 @pytest.fixture
-def short_waits(monkeypatch):
+def short_waits(monkeypatch, state):
     monkeypatch.setattr(sqlite.SQLite._connect, "__defaults__", (0.05,))
-    monkeypatch.setattr(postgres, "_SESSION", "SET lock_timeout = '50ms'")
+    if state.startswith("postgres"):
+        monkeypatch.setattr("keepwarm.store.postgres._SESSION", "SET lock_timeout = '50ms'")
 
 
 @contextmanager

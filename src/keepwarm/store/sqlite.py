@@ -60,7 +60,7 @@ class SQLite(Database):
 
     def _connect(self, patience: float = BUSY_SECONDS) -> sqlite3.Connection:
         uri = f"{self._path.as_uri()}?mode=rw"
-        connection = sqlite3.connect(uri, patience, isolation_level=None, check_same_thread=False, uri=True)
+        connection = sqlite3.connect(uri, timeout=patience, isolation_level=None, check_same_thread=False, uri=True)
         # A commit outlives the process at once, and a power cut from the next `flush` on.
         connection.execute("PRAGMA synchronous = NORMAL")
         connection.execute("PRAGMA secure_delete = ON")
