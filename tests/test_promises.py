@@ -2,12 +2,13 @@
 
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keepwarm.core import lineage
+from keepwarm.core import history, lineage
 from keepwarm.core.reconciler import changes, draft, markers
 from keepwarm.core.reconciler.carry_tools import ToolChanges
 from tests.support import promises
@@ -50,6 +51,14 @@ def test_no_change_costs_at_most_the_placeholder_or_one_write(via, scenario):
 def test_private(via, first, others):
     same_setting = [Scenario(first.profile, first.markers, first.thinking, first.boundary, s.steps) for s in others]
     check(promises.private, [first, *same_setting], via)
+
+
+@pytest.mark.parametrize("promise", [promises.faithful, promises.append_only])
+@settings(max_examples=30)
+@given(scenario=scenarios())
+def test_promise_holds_where_the_opening_is_not_split_again(promise, scenario):
+    with mock.patch.multiple(history, KEY_BYTES=32, _UNSETTLED=1, _GROWS_BY=1):
+        check(promise, scenario)
 
 
 def _scenario(*steps, thinking=True):
