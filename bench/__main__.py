@@ -4,8 +4,19 @@ import argparse
 import subprocess
 import sys
 
-USUAL = "cost gateway middleware growth explain reports toolbox search emulator calibration"
-LONG = " faults scale"
+USUAL = [
+    "cost",
+    "gateway",
+    "middleware",
+    "growth",
+    "explain",
+    "reports",
+    "toolbox",
+    "search",
+    "emulator",
+    "calibration",
+]
+LONG = ["faults", "scale"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--long", action="store_true", help="also the fault drills and the soak: Linux and PostgreSQL")
@@ -13,7 +24,7 @@ parser.add_argument("--litellm", metavar="PROGRAM", default="")
 parser.add_argument("--headroom", metavar="PROGRAM", default="")
 options = parser.parse_args()
 failed = []
-for name in (USUAL + LONG * options.long).split():
+for name in USUAL + LONG if options.long else USUAL:
     print(f"\n== {name}", flush=True)
     peers = [f"--litellm={options.litellm}", f"--headroom={options.headroom}"] if name == "gateway" else []
     if subprocess.run([sys.executable, "-u", "-m", f"bench.{name}", *peers], check=False).returncode:

@@ -78,11 +78,13 @@ def command(
 
 
 def _confirmed_key(upstream: str, rows: "list[Row]", yes: bool) -> str:
+    from keepwarm.core.usage import total_usd
+
     key = os.environ.get("ANTHROPIC_API_KEY", "").strip()
     if not (key and key.isascii() and key.isprintable()):
         raise KeepwarmError(f"Set ANTHROPIC_API_KEY to the key for {upstream}, or leave --upstream out to run offline.")
-    costs = [row.cost_usd for row in rows if row.usage]
-    cost = "an unknown amount" if None in costs else f"${sum(filter(None, costs)):,.2f}"
+    total = total_usd([row.cost_usd for row in rows if row.usage])
+    cost = "an unknown amount" if total is None else f"${total:,.2f}"
     question = (
         f"This sends {len(rows)} recorded requests, with their message text, to {upstream}. They cost {cost} at the "
         "time and may cost more now, and server tools and MCP servers in them will run again. Go on?"

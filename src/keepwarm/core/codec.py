@@ -18,7 +18,7 @@ items_of = msgspec.json.Decoder(list[Raw]).decode
 # JavaScript clients cut strings between the halves of a surrogate pair, which msgspec refuses to read.
 # Such an escape is hidden behind two private-use characters while keepwarm works, and restored for the wire.
 _DISGUISE = "\U0010fffd\U0010fffc".encode()
-_ESCAPE = re.compile(rb"\\\\|\\u(?i:d[89ab]..)\\u(?i:d[c-f]..)|\\u(?i:(d[89a-f][0-9a-f]{2}))")
+_ESCAPE = re.compile(rb"\\\\|\\u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|\\u(?i:(d[89a-f][0-9a-f]{2}))")
 
 
 def hide_surrogates(body: bytes) -> bytes:

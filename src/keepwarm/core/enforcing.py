@@ -14,7 +14,7 @@ Replaced = dict[str, Tool | None]  # by digest: what to send instead, if anythin
 
 def definitions(request: Request) -> tuple[list[Tool], set[str]]:
     """Every definition that the client declares, and the digests of those in its own tool_addition blocks."""
-    inline = [event.tool for _, event in request.events if event.tool and not event.compacted]
+    inline = request.inline_tools
     return [*request.tools.entries, *inline], {tool.digest for tool in inline}
 
 

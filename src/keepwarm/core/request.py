@@ -14,7 +14,7 @@ from keepwarm.core.limits import MAX_JSON_DEPTH
 from keepwarm.core.memo import Memo
 from keepwarm.core.messages import Message, read_message
 from keepwarm.core.system import System, is_billing_block, read_system
-from keepwarm.core.tools import ToolEvent, ToolList, read_marked_tool
+from keepwarm.core.tools import Tool, ToolEvent, ToolList, read_marked_tool
 
 _T = TypeVar("_T")
 _DIGEST_BYTES = 8
@@ -102,6 +102,11 @@ class Request:
     def compacted_at(self) -> int:
         """The index of the last compaction block's message, or -1."""
         return next((index for index, event in reversed(self.events) if event.kind == "reset"), -1)
+
+    @property
+    def inline_tools(self) -> list[Tool]:
+        """The definitions in the client's own tool_addition blocks, in order."""
+        return [event.tool for _, event in self.events if event.tool and not event.compacted]
 
     def replays_thinking(self, stripped: frozenset[int] = frozenset(), start: int = 0) -> bool:
         return any(m.thinking and m.thinking[-1] not in stripped for m in reversed(self.messages[start:]))

@@ -1,5 +1,6 @@
 """The API's `usage`, and what it costs."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from msgspec import Struct
@@ -78,3 +79,8 @@ def cost_usd(usage: Usage, model: Model, *, batch: bool = False) -> float | None
         + usage.output * prices.output
     )
     return per_million / 1e6 * (BATCH_DISCOUNT if batch else 1)
+
+
+def total_usd(costs: Sequence[float | None]) -> float | None:
+    """None if any part is unpriced."""
+    return None if None in costs else sum(filter(None, costs), 0.0)

@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from keepwarm.core.profiles import Profile
-from keepwarm.core.usage import cost_usd
+from keepwarm.core.usage import cost_usd, total_usd
 from keepwarm.doctor.findings import Finding
 
 _MEANINGS = {
@@ -37,7 +37,7 @@ def as_data(findings: list[Finding], profile: Profile, upstream: str, overrides:
         "platform": profile.platform_name,
         "model": profile.model_id,
         "trials": trials,
-        "cost_usd": None if None in costs else sum(filter(None, costs)),
+        "cost_usd": total_usd(costs),
         "overrides": overrides,
     }
 

@@ -12,7 +12,7 @@ from keepwarm.core.reconciler.reconcile import reconcile
 from keepwarm.core.request import Reader
 from keepwarm.core.state import Parent
 from keepwarm.core.tools import PLACEHOLDER
-from keepwarm.core.usage import Usage, cost_usd
+from keepwarm.core.usage import Usage, cost_usd, total_usd
 
 Form = Literal["plain", "inline", "by reference"]  # plain has no beta and no placeholder
 Step = Literal["first request", "no change", "add", "redefine", "remove", "deferred load", "system text"]
@@ -49,7 +49,7 @@ def plan_trials(model: str, profile: Profile, nonce: str) -> list[Trial]:
             parent = None
             steps: tuple[Step, ...] = ("first request", "no change", *changes)
             for step in steps:
-                request = Reader().read(encode({"model": model} | _wanted(step, system)), (), seed=0, model=None)
+                request = Reader().read(encode({"model": model} | _wanted(step, system)))
                 plan = reconcile(Job(request, parent, allowing))
                 parent = parent or Parent(plan.turn, echo=1, trusted=True, bypassed=False, age=0, usage=None)
                 trials.append(Trial(form, placeholder, step, _body(plan, placeholder), plan.betas))
@@ -59,7 +59,7 @@ def plan_trials(model: str, profile: Profile, nonce: str) -> list[Trial]:
 def most_usd(trials: list[Trial], profile: Profile) -> float | None:
     """An estimate of the worst case: every prompt is written to the cache, and every reply is as long as allowed."""
     costs = [cost_usd(most_tokens(trial), profile.model) for trial in trials]
-    return None if None in costs else sum(filter(None, costs))
+    return total_usd(costs)
 
 
 def most_tokens(trial: Trial) -> Usage:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypedDict
 from msgspec import Meta, Struct, structs
 
 from keepwarm.core.profiles import Model, Profiles
-from keepwarm.core.usage import Usage, billed_passes, cost_usd, read_usage
+from keepwarm.core.usage import Usage, billed_passes, cost_usd, read_usage, total_usd
 
 _Count = Annotated[int, Meta(ge=0, le=2**40)] | None
 
@@ -44,7 +44,7 @@ class Bill(Struct, gc=False):
 def bill(passes: list[tuple[str, Usage]], profiles: Profiles, *, batch: bool = False) -> Bill:
     costs = [cost_usd(usage, profiles.get(model).model, batch=batch) for model, usage in passes]
     total = reduce(add, [usage for _, usage in passes])
-    return Bill(total, None if None in costs else sum(filter(None, costs), 0.0), passes[0][1], passes[-1][1], batch)
+    return Bill(total, total_usd(costs), passes[0][1], passes[-1][1], batch)
 
 
 def bill_logged(usage: Any, model: str, profiles: Profiles) -> Bill:

@@ -147,7 +147,8 @@ def _step(call: Call, shapes: "Shapes | None", profiles: Profiles) -> Step:
         step.changes = as_changes(findings)
         if suspect:
             then, now = before.start_time(), call.start_time()
-            gap = Gap(before.paid.last, None if then is None or now is None else now - then, before.lifetime, False)
+            idle = None if then is None or now is None else now - then
+            gap = Gap(before.paid.last, idle, before.lifetime, seen=False)
             step.miss = diagnose(gap, paid, profiles.get(call.model).model, findings, call.api_reason)
     return step
 

@@ -17,7 +17,7 @@ from keepwarm.core.request import Request
 from keepwarm.core.routes import PAUSE_SECONDS, RouteHealth
 from keepwarm.core.state import Change
 from keepwarm.core.text import header_safe, printable, shorten
-from keepwarm.core.usage import billed_passes, cost_usd, read_usage
+from keepwarm.core.usage import billed_passes, cost_usd, read_usage, total_usd
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.pipeline.call import Call
 from keepwarm.settings import Settings
@@ -151,7 +151,7 @@ class Exchange:
             return  # a look-alike API's `usage` of another shape
         if tap.usage:
             row.input_tokens, row.read_tokens, row.write_5m_tokens, row.write_1h_tokens, row.output_tokens = counts
-            row.cost_usd = None if None in costs else sum(filter(None, costs))
+            row.cost_usd = total_usd(costs)
             row.passes = encode(passes).decode() if tap.usage.get("iterations") else None
 
     def _recording(self) -> Recording | None:

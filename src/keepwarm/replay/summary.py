@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from keepwarm.core.text import printable
+from keepwarm.core.usage import total_usd
 from keepwarm.replay.run import Plan, Result
 from keepwarm.replay.targets import Answer, Target
 from keepwarm.reports.figures import figure
@@ -18,8 +19,8 @@ _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
 def _cost(answers: Iterable[Answer | None], target: Target | None) -> float | None:
-    costs = [answer.cost_usd for answer in answers if answer and answer.usage]
-    return None if target is None or None in costs else sum(filter(None, costs)) + target.refreshes_usd
+    total = total_usd([answer.cost_usd for answer in answers if answer and answer.usage])
+    return None if target is None or total is None else total + target.refreshes_usd
 
 
 def summary(conversation: str, target: str, results: list[Result], plan: Plan) -> dict[str, Any]:

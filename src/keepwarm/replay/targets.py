@@ -12,7 +12,7 @@ from keepwarm.core.profiles import Profiles
 from keepwarm.core.refresh import refresh_body
 from keepwarm.core.reply import ReplyTap
 from keepwarm.core.text import printable, shorten
-from keepwarm.core.usage import Usage, billed_passes, cost_usd, read_usage
+from keepwarm.core.usage import Usage, billed_passes, cost_usd, read_usage, total_usd
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.errors import KeepwarmError
 from keepwarm.replay.recorded import Recorded, Wire
@@ -52,8 +52,7 @@ class Target(ABC):
             self._message_ids[_read(recorded.reply).message_id] = tap.message_id
         passes = [(model, self._billed(usage, row)) for model, usage in billed_passes(tap.usage, row.model)]
         costs = [cost_usd(usage, self._profiles.get(model).model) for model, usage in passes]
-        cost = None if None in costs else sum(filter(None, costs))
-        return Answer(status, self._billed(read_usage(tap.usage), row), cost, tap.error or note)
+        return Answer(status, self._billed(read_usage(tap.usage), row), total_usd(costs), tap.error or note)
 
     def refresh(self, row: Row) -> None:  # noqa: B027
         """A keep-alive refresh, which matters only where time passes as it did."""

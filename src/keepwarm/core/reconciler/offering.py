@@ -54,7 +54,7 @@ def wanted_by(request: Request, touched: dict[str, str], withdrawn: frozenset[st
 
 
 def last_definitions(request: Request) -> tuple[Tool, ...]:
-    inline = {event.name: event.tool for _, event in request.events if event.tool and not event.compacted}
+    inline = {tool.name: tool for tool in request.inline_tools}
     return tuple((request.tools.by_name | inline).values()) if inline else request.tools.entries
 
 
