@@ -73,6 +73,7 @@ class Governor:
         conversation: str,
         record: bool,
         inline: Collection[str] = (),
+        app: str = "",
     ) -> Review:
         """Judge what a request declares, in its order, against what was in force at its parent.
 

@@ -13,6 +13,7 @@ import msgspec
 import platformdirs
 from msgspec import Meta
 
+from keepwarm.core.labels import BadLabels, read_labels
 from keepwarm.core.profiles import Model, Platform, Profiles
 from keepwarm.errors import SettingsError
 
@@ -28,6 +29,7 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
     platform: str | None = None
     state: str = msgspec.field(default_factory=lambda: str(platformdirs.user_data_path("keepwarm") / "state.db"))
     retention_days: _Positive = 90
+    labels: dict[str, str] | str = ""
 
     instructions: Literal["safe", "supersede", "off"] = "safe"
     volatile: tuple[str, ...] = ()
@@ -58,6 +60,10 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
     @cached_property
     def profiles(self) -> Profiles:
         return load_profiles(self.models, self.platforms)
+
+    @cached_property
+    def default_labels(self) -> dict[str, str]:
+        return read_labels(self.labels)
 
     @property
     def platform_name(self) -> str:
@@ -145,6 +151,10 @@ def _check(settings: Settings) -> None:
     known = [*settings.profiles.platforms]
     if settings.platform not in (None, *known):
         raise SettingsError(f"Unknown platform {settings.platform!r}. Choose one of: {', '.join(known)}")
+    try:
+        read_labels(settings.labels)
+    except BadLabels as error:
+        raise SettingsError(f"Bad labels: {error}. Write them as team=pay,app=support.") from error
     for pattern in settings.volatile:
         try:
             re.compile(pattern)

@@ -58,9 +58,12 @@ class Model(Capabilities, frozen=True, kw_only=True):
     forced_tool_choice: bool = False
     keeps_earlier_thinking: bool = False
     later_system_overrides: bool = False
+    heeds_text_after_tool_results: bool = False  # it obeys system text there, where some models distrust it
     prefill: bool = False
     ignores_system_messages: bool = False  # answers 200 to one, though the model never sees it
     strict_tool_limit: int = 20
+    strict_optional_limit: int = 24  # optional parameters over all strict tools of a request
+    strict_union_limit: int = 16  # parameters of a union type, likewise
     tool_prompt_tokens: int = 286  # hidden text that the API adds when there are tools
     forced_tool_prompt_tokens: int = 406  # the same when tool_choice is "any" or "tool"
     deferred_prompt_tokens: int = 85  # hidden text that comes with the first deferred tool
@@ -75,6 +78,7 @@ class Platform(Capabilities, frozen=True, kw_only=True):
     mcp_listing_pinning: bool = False
     collapses_tool_runs: bool = False
     server_side_fallback: bool = False
+    counts_deferred_tools: bool = True  # its count_tokens accepts `defer_loading`
 
 
 class Profile(Struct, frozen=True):
@@ -113,7 +117,7 @@ class Profiles:
         host = self.platforms.get(platform, Platform())
         others = [self.get(other, platform).model for other in fallbacks]
         if not all(other.later_system_overrides for other in others):
-            facts = structs.replace(facts, later_system_overrides=False)
+            facts = structs.replace(facts, later_system_overrides=False, heeds_text_after_tool_results=False)
         return Profile(name or model, platform, facts, host, _shared([facts, host, *others]), known=name is not None)
 
     def platform_of(self, host: str) -> str:

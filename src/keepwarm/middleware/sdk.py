@@ -15,7 +15,6 @@ from anthropic._utils._json import openapi_dumps
 from keepwarm.core.codec import decode, encode
 from keepwarm.core.profiles import UNKNOWN_PLATFORM
 from keepwarm.pipeline import Call, Refusal, endpoint_of
-from keepwarm.pipeline.call import SIDE_REQUEST_HEADER
 from keepwarm.settings import Settings
 
 _CLOUD_PLATFORMS = {
@@ -100,7 +99,8 @@ def read_call(request: APIRequest, client: Any, later: tuple[object, ...] | None
 
 def rewritten(request: APIRequest, body: bytes, betas: tuple[str, ...], as_bytes: bool) -> APIRequest:
     """Unlike `APIRequest.copy`, this does not copy the old body."""
-    ours: dict[str, Any] = {SIDE_REQUEST_HEADER: omit} | ({"anthropic-beta": ",".join(betas)} if betas else {})
+    ours: dict[str, Any] = {name.lower(): omit for name in request.headers if name.lower().startswith("keepwarm-")}
+    ours |= {"anthropic-beta": ",".join(betas)} if betas else {}
     headers = {name: value for name, value in request.headers.items() if name.lower() not in ours} | ours
     content = {"json_data": None, "content": body} if as_bytes else {"json_data": decode(body)}
     changed = copy.copy(request)

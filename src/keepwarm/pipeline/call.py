@@ -8,10 +8,12 @@ from typing import Literal
 from urllib.parse import unquote
 
 from keepwarm.core.codec import encode
+from keepwarm.core.labels import BadLabels, read_labels
 from keepwarm.core.profiles import TOOL_CHANGES_BETA
 
 Endpoint = Literal["messages", "count", "batch"]
 SIDE_REQUEST_HEADER = "keepwarm-side-request"
+LABELS_HEADER = "keepwarm-labels"
 
 _ENDPOINTS: dict[str, Endpoint] = {"": "messages", "/count_tokens": "count", "/batches": "batch"}
 _MESSAGES_PATH = re.compile(r"/v1/messages(/count_tokens|/batches)?/?$")
@@ -65,6 +67,13 @@ class Call:
         bearer = self.headers.get("authorization", "").rpartition(" ")[2]
         keys = {self.headers.get("x-api-key", ""), self.headers.get("api-key", ""), bearer, self.identity}
         return " ".join([*sorted(keys - {""}), self.headers.get("anthropic-workspace-id", "")])
+
+    def labels(self, defaults: dict[str, str]) -> dict[str, str]:
+        header = self.headers.get(LABELS_HEADER)
+        try:
+            return defaults | read_labels(header) if header else defaults
+        except BadLabels as error:
+            raise Refusal(400, f"in {LABELS_HEADER}, {error}. Write it as team=pay,app=support.") from error
 
     @property
     def late_betas(self) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """One request's trip upstream and back: what to send, whether to try again, and what to record."""
 
 import logging
-import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -17,14 +16,13 @@ from keepwarm.core.request import Request
 from keepwarm.core.routes import PAUSE_SECONDS, RouteHealth
 from keepwarm.core.state import Change
 from keepwarm.core.text import header_safe, printable, shorten
-from keepwarm.core.usage import billed_passes, cost_usd, read_usage, total_usd
 from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.pipeline import accounting
 from keepwarm.pipeline.call import Call
 from keepwarm.settings import Settings
 from keepwarm.store.ledger import Arm, Ledger, Recording, Row
 
 log = logging.getLogger("keepwarm")
-_MCP_TOKEN = re.compile(rb'("authorization_token"\s*:\s*)"(?:[^"\\]|\\.)*"')  # a credential, so never recorded
 
 
 @dataclass(slots=True)
@@ -133,7 +131,7 @@ class Exchange:
         pass
 
     def _account(self, row: Row) -> None:
-        tap, profiles = self._tap, self._recorder.settings.profiles
+        tap = self._tap
         row.status, row.error, row.stop_reason, row.miss_reason = (
             self.status,
             tap.error,
@@ -141,33 +139,12 @@ class Exchange:
             tap.miss_reason,
         )
         row.total_ms, row.reply = (time.monotonic() - self._began) * 1000, tap.reply
-        try:
-            usage, passes = read_usage(tap.usage), billed_passes(tap.usage, row.model or tap.model)
-            costs = [cost_usd(spent, profiles.get(model, self.call.platform).model) for model, spent in passes]
-            counts = [
-                int(count) % 2**53 for count in (usage.input, usage.read, usage.write_5m, usage.write_1h, usage.output)
-            ]
-        except (TypeError, ValueError, AttributeError, OverflowError):
-            return  # a look-alike API's `usage` of another shape
-        if tap.usage:
-            row.input_tokens, row.read_tokens, row.write_5m_tokens, row.write_1h_tokens, row.output_tokens = counts
-            row.cost_usd = total_usd(costs)
-            row.passes = encode(passes).decode() if tap.usage.get("iterations") else None
+        accounting.bill(row, tap, self.call, self._recorder.settings)
 
     def _recording(self) -> Recording | None:
         if self._reply is None:
             return None
-        call = self.call
-        headers = {
-            "path": call.path,
-            "platform": call.platform,
-            "version": call.headers.get("anthropic-version"),
-            "side_request": call.is_side_request,
-            "betas": call.betas,
-            "wire_betas": self.betas,
-        }
-        request, wire = (_MCP_TOKEN.sub(rb'\1""', body) for body in (call.body, self.body))
-        return Recording(encode(headers), request, wire, b"".join(self._reply))
+        return accounting.recording(self.call, self.body, self.betas, b"".join(self._reply), self._recorder.settings)
 
 
 class Reconciled(Exchange):

@@ -171,6 +171,7 @@ class Pipeline:
             conversation=placed.conversation,
             record=call.endpoint == "messages",
             inline=inline,
+            app=call.labels(self.settings.default_labels).get("app", ""),
         )
         placed.notes = review.notes
         if self.settings.observe:

@@ -1,0 +1,30 @@
+"""Labels say whose traffic a request is, as in `team=pay,app=support`. The label `app` names an application."""
+
+import re
+from collections.abc import Mapping
+
+MAX_LABELS = 16
+MAX_VALUE_LENGTH = 128
+_NAME = re.compile(r"[a-z][a-z0-9_.-]{0,63}")
+
+
+class BadLabels(ValueError):
+    """The message names the fault."""
+
+
+def read_labels(source: str | Mapping[str, str]) -> dict[str, str]:
+    """Labels from a header's text or from a table, checked. Names are not case-sensitive."""
+    pairs = _split(source) if isinstance(source, str) else source.items()
+    labels = {name.strip().lower(): value.strip() for name, value in pairs}
+    if len(labels) > MAX_LABELS:
+        raise BadLabels(f"there are {len(labels)} labels, and the limit is {MAX_LABELS}")
+    for name, value in labels.items():
+        if not _NAME.fullmatch(name):
+            raise BadLabels(f"the label name {name[:70]!r} must be a letter and then up to 63 of a-z, 0-9, _ . and -")
+        if not (0 < len(value) <= MAX_VALUE_LENGTH and value.isprintable()):
+            raise BadLabels(f"the label {name} needs a value of 1 to {MAX_VALUE_LENGTH} printable characters")
+    return labels
+
+
+def _split(text: str) -> list[tuple[str, str]]:
+    return [part.partition("=")[::2] for part in text.split(",") if part.strip()]
