@@ -22,12 +22,19 @@ _Positive = Annotated[float, Meta(gt=0)]
 _T = TypeVar("_T")
 
 
+def _default_state() -> str:
+    try:
+        return str(platformdirs.user_data_path("keepwarm") / "state.db")
+    except RuntimeError:  # There is no home folder. That is an error only if this store is opened.
+        return "~/.local/share/keepwarm/state.db"
+
+
 class Settings(msgspec.Struct, kw_only=True, dict=True):
     """docs/settings.md describes each key."""
 
     upstream: str = "https://api.anthropic.com"
     platform: str | None = None
-    state: str = msgspec.field(default_factory=lambda: str(platformdirs.user_data_path("keepwarm") / "state.db"))
+    state: str = msgspec.field(default_factory=_default_state)
     retention_days: _Positive = 90
     labels: dict[str, str] | str = ""
 
@@ -50,7 +57,7 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
     log_format: Literal["text", "json"] = "text"
     max_in_flight_mb: _Positive = 1024
     client_timeout_seconds: _Positive = 60
-    upstream_timeout_seconds: _Positive = 900
+    upstream_timeout_seconds: _Positive = 3600
     drain_seconds: _Positive = 600
 
     models: dict[str, dict[str, Any]] = msgspec.field(default_factory=dict)

@@ -1,13 +1,16 @@
 import gzip
 import http.client
 import json
+import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from keepwarm.core import limits
 from keepwarm.gateway import handler
-from tests.gateway.support import HEADERS, HELLO, error_of, until
+from tests.gateway.support import HEADERS, HELLO, Served, error_of, until
 from tests.gateway.test_forwarding import CODECS
 from tests.support.world import Agent, tool
 
@@ -128,3 +131,74 @@ def test_odd_json_survives_a_carried_change_and_a_restart(make_gateway, upstream
         agent.tools.append(tool(f"new{turn}", input_schema={"x": "ODD"}))
     # Python reads no integer of over 4,300 digits, so that request goes as it came.
     assert actions == (["passed"] * 3 if odd == "huge integer" else ["new", "carried", "carried"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="limits a process's address space")
+def test_large_bodies_under_a_memory_cap(upstream, tmp_path):
+    class Capped(Served):
+        def start(self):
+            self._command = ["sh", "-c", 'ulimit -v 524288; exec "$@"', "sh", *self._command]
+            super().start()
+
+    go_on = threading.Event()
+    upstream.default = lambda h: go_on.wait(30) and h.reply()
+    body = json.dumps(HELLO | {"messages": [{"role": "user", "content": "word " * 4_000_000}]}).encode()
+    with Capped(upstream, tmp_path / "state.db") as gateway, ThreadPoolExecutor(8) as pool:
+        sent = [pool.submit(gateway.ask, body) for _ in range(8)]
+        until(lambda: len(upstream.seen) + sum(request.done() for request in sent) == 8)
+        go_on.set()
+        assert {request.result().status for request in sent} == {200, 503}
+        assert (gateway.ask(body).status, gateway.get("/healthz").status) == (200, 200)
+    assert "Traceback" not in "".join(gateway.log)
+
+
+@pytest.mark.parametrize(
+    ("group", "files"),
+    [
+        ("0::/", {"memory.max": 512}),
+        ("0::/pod/app", {"pod/memory.max": 512, "pod/app/memory.max": "max"}),
+        ("5:cpu:/\n4:memory:/docker/1f", {"memory/memory.limit_in_bytes": 512}),
+    ],
+)
+def test_a_containers_memory_cap_is_found(tmp_path, group, files):
+    from keepwarm.gateway.memory import container_cap
+
+    for name, text in ({"proc/self/cgroup": group} | {f"sys/fs/cgroup/{k}": v for k, v in files.items()}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    assert container_cap(tmp_path) == 512
+
+
+@pytest.mark.parametrize(("asked", "status"), [("30", 200), ("0.01", 504), ("None", 504)])
+def test_a_plain_reply_is_awaited_as_long_as_the_client_asked(make_gateway, upstream, asked, status):
+    upstream.script.append(lambda h: time.sleep(0.3) or h.reply())
+    gateway = make_gateway(upstream_timeout_seconds=0.05)
+    assert gateway.ask(HELLO, HEADERS | {"x-stainless-timeout": asked}).status == status
+
+
+def test_a_stream_that_stalls_is_cut_whatever_the_client_asked(make_gateway, upstream):
+    upstream.script.append(lambda h: (h.begin_stream(), h.hung_up()))
+    with make_gateway(upstream_timeout_seconds=0.1).open(HELLO, HEADERS | {"x-stainless-timeout": "600"}):
+        until(lambda: upstream.hang_ups)
+
+
+@pytest.mark.parametrize(("settings", "lines"), [({"volatile": ("<a>.*</a>",)}, 1), ({}, 60_000)])
+def test_nobody_waits_for_anothers_long_work(make_gateway, upstream, monkeypatch, settings, lines):
+    gateway, at_work, go_on = make_gateway(**settings), [], threading.Event()
+    upstream.default, begin = lambda h: h.reply(), gateway.pipeline.open
+
+    def slowly(call):
+        if b"slow" in call.body:
+            at_work.append(1)
+            go_on.wait(40)
+        return begin(call)
+
+    monkeypatch.setattr(gateway.pipeline, "open", slowly)
+    with ThreadPoolExecutor(10) as pool:
+        slow = [pool.submit(gateway.ask, HELLO | {"system": "slow\n" * lines}) for _ in range(10)]
+        try:
+            until(lambda: len(at_work) == 10, 10)
+            assert (gateway.ask().status, gateway.get("/healthz").status) == (200, 200)
+        finally:
+            go_on.set()
+        assert {request.result().status for request in slow} == {200}

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import shutil
 import sqlite3
 import threading
 import time
@@ -10,11 +11,13 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import anthropic
+import anyio
 import httpx2
 import pytest
 
 import keepwarm
 from keepwarm.errors import KeepwarmError, SettingsError, StoreError
+from keepwarm.store.ledger import Ledger
 from keepwarm.store.sqlite import SQLite
 from tests.emulator.talk import INLINE
 from tests.middleware.agent import ADDED, TOOLS, Agent, assert_kept_warm, connect, rows, upstream
@@ -108,6 +111,53 @@ def test_a_cancelled_task_closes_its_stream(emulator, ours, state):
         asyncio.run(main())
     assert streams[0].closed
     assert [row.status for row in rows(state)] == [499]
+
+
+@pytest.mark.parametrize("how", ["once", "again and again", "by its scope"])
+def test_a_task_cancelled_while_its_request_is_stored(emulator, ours, state, monkeypatch, how):
+    create = connect(emulator, ours, kind=anthropic.AsyncAnthropic).messages.create
+    storing, go_on, begin = threading.Event(), threading.Event(), Ledger.begin
+    monkeypatch.setattr(Ledger, "begin", lambda *arguments: (begin(*arguments), storing.set(), go_on.wait(20)))
+
+    async def main():
+        async def ask():
+            with scope:
+                await create(**Agent().ask(ADDED))
+
+        scope, task = anyio.CancelScope(), asyncio.create_task(ask())
+        await asyncio.to_thread(storing.wait)
+        scope.cancel() if how == "by its scope" else task.cancel()
+        await asyncio.sleep(0.01)
+        go_on.set()
+        while how == "again and again" and task.cancel():
+            await asyncio.sleep(0.0005)
+        await asyncio.wait([task])
+        assert task.cancelled() or scope.cancelled_caught
+
+    asyncio.run(main())
+    assert ([row.status for row in rows(state)], len(emulator.requests)) == ([499], 0)
+
+
+def test_a_stream_that_is_never_read(emulator, ours, state):
+    messages = connect(emulator, ours, kind=anthropic.AsyncAnthropic, transport=trickling(emulator, [])).messages
+
+    async def main():
+        await messages.create(**Agent().ask(ADDED), stream=True)
+
+    asyncio.run(main())
+    gc.collect()
+    eventually(lambda: rows(state)[0].status == 499)
+
+
+def test_a_deleted_store_is_made_anew(emulator, tmp_path, caplog):
+    state = tmp_path / "folder" / "state.db"
+    create = connect(emulator, keepwarm.Middleware(state=state)).messages.create
+    Agent().run(create)
+    shutil.rmtree(state.parent)
+    Agent().run(create)
+    gc.collect()
+    assert [row.action for row in rows(state)] == ["new", "carried", "carried", "carried"]
+    assert "was deleted or replaced" in caplog.text
 
 
 @pytest.mark.parametrize("way", ["create", "stream"])
@@ -230,3 +280,13 @@ def test_an_instance_per_request_shares_one_thread_and_leaves_nothing_behind(emu
 
     eventually(all_gone)
     assert [path.name for path in state.parent.iterdir()] == [state.name]
+
+
+def test_a_process_without_a_home(emulator, state, monkeypatch):
+    for name in ("HOME", "XDG_DATA_HOME", "KEEPWARM_STATE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    keepwarm.Middleware(state=state).close()
+    assert rows(state) == []
+    with pytest.raises(StoreError, match="no home folder"):
+        keepwarm.Middleware()

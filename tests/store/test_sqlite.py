@@ -13,6 +13,7 @@ from keepwarm.pipeline import background
 from keepwarm.store import retention, sqlite
 from keepwarm.store.database import open_database
 from keepwarm.store.ledger import Ledger, Row
+from tests.gateway.support import until
 from tests.support.world import Agent, tool
 
 
@@ -138,3 +139,29 @@ def test_new_state_is_on_the_disk_before_the_reply(make_world, monkeypatch, via)
     agent.tools.append(tool("new"))
     agent.turn()
     assert len(flushes) == 2
+
+
+def test_checkpoints_hold_the_writers_lock(tmp_path, monkeypatch):
+    path, locked, connect = tmp_path / "state.db", [], sqlite.SQLite._connect
+
+    def on_statement(sql):
+        if "wal_checkpoint(PASSIVE)" in sql:
+            with closing(sqlite3.connect(path, timeout=0)) as writer:
+                try:
+                    writer.execute("BEGIN IMMEDIATE")
+                    locked.append(False)
+                except sqlite3.OperationalError:
+                    locked.append(True)
+
+    def traced(*arguments):
+        connection = connect(*arguments)
+        connection.set_trace_callback(on_statement)
+        return connection
+
+    monkeypatch.setattr(sqlite.SQLite, "_connect", traced)
+    with closing(open_database(str(path))) as database:
+        assert database.rows("PRAGMA wal_autocheckpoint") == [(0,)]  # SQLite's own would not hold it
+        with database.transaction() as connection:
+            connection.execute("INSERT INTO secrets VALUES ('filler', zeroblob(9000000))")
+        until(lambda: path.stat().st_size > 9_000_000)
+        assert set(locked) == {True}

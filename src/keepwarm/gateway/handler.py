@@ -4,6 +4,7 @@ import asyncio
 import logging
 import posixpath
 import re
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
     from keepwarm.reports.metrics import Metrics
 
 log = logging.getLogger("keepwarm.requests")
-_INLINE_BYTES = 2 * 2**20  # a larger body is read in a thread, so that it does not stall the others
+_INLINE_BYTES = 256 * 2**10  # a larger body is read in a thread, so that it does not stall the others
 _OTHER_MODEL_PATHS = re.compile(r"/(invoke|converse)[\w-]*$|/chat/completions$|/v1/responses$")
 
 
@@ -78,7 +79,7 @@ class Gateway:
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         path = posixpath.normpath(request.path)
         if path == "/healthz" and request.method in ("GET", "HEAD"):
-            return await self._store.run(partial(self._health, request), heavy=True)
+            return await self._health(request)
         guard.check_origin(request, self._settings)
         guard.check_token(request, self._settings, bearer=path == "/metrics")
         guard.check_target(request)
@@ -90,10 +91,10 @@ class Gateway:
             raise Refusal(400, "the tool policy cannot check this endpoint. Use /v1/messages.")
         return await self._pass(request)
 
-    def _health(self, request: web.BaseRequest) -> web.Response:
+    async def _health(self, request: web.BaseRequest) -> web.Response:
         if "origin" in request.headers:
             guard.check_origin(request, self._settings)
-        problem = "draining" if self._draining else self._pipeline.store_problem()
+        problem = "draining" if self._draining else await self._store.problem(self._pipeline.store_problem)
         return web.json_response({"status": problem or "ok"}, status=503 if problem else 200)
 
     @cached_property
@@ -126,7 +127,7 @@ class Gateway:
         exchange, status, headers = None, CLIENT_HUNG_UP, end_to_end(request.headers)
         try:
             call, compressed = await self._read(request, intake, headers, endpoint, model)
-            exchange = await self._store.run(partial(self._pipeline.open, call), heavy=len(call.body) > _INLINE_BYTES)
+            exchange = await self._store.run(partial(self._pipeline.open, call), heavy=self._may_be_long(call.body))
             reply, error, flush = await self._send(request, exchange, headers, compressed)
             async with reply:
                 exchange.status, compressed = reply.status, None
@@ -139,15 +140,25 @@ class Gateway:
         except Refusal as refusal:
             status = refusal.status
             raise
+        except MemoryError as error:
+            status = 503
+            raise Refusal(status, "the gateway is short of memory. Try again.") from error
         except Exception:
             status = 500
             raise
         finally:
             intake.release()
             if exchange and not exchange.finished:
-                await self._store.run(partial(exchange.finish, status))
+                await self._record(exchange, partial(exchange.finish, status))
             if exchange and self._pipeline.keep_alive:
                 self._pipeline.keep_alive.hold(exchange, partial(self._refresh, request.raw_path, headers))
+
+    def _may_be_long(self, body: bytes) -> bool:
+        """keepwarm's own work grows with the body. A user's pattern can be slow on any."""
+        return len(body) > _INLINE_BYTES or bool(self._settings.volatile)
+
+    async def _record(self, exchange: Exchange, write: Callable[[], None]) -> None:
+        await self._store.run(write, heavy=self._settings.record and len(exchange.call.body) > _INLINE_BYTES)
 
     async def _read(
         self, request: web.BaseRequest, intake: Intake, headers: CIMultiDict[str], endpoint: Endpoint, model: str | None
@@ -188,7 +199,9 @@ class Gateway:
             if reply.status not in REFUSALS:
                 return reply, None, flush
             error = await _whole(reply)
-            if not await self._store.run(partial(exchange.retry, reply.status, error), heavy=len(body) > _INLINE_BYTES):
+            if not await self._store.run(
+                partial(exchange.retry, reply.status, error), heavy=self._may_be_long(call.body)
+            ):
                 return reply, error, flush
 
     async def _answer(
@@ -201,10 +214,10 @@ class Gateway:
         if body is None and reply.headers.get("content-type", "").startswith("text/event-stream"):
             patience = self._settings.client_timeout_seconds
             return await relay(
-                request, reply, headers, patience, exchange.see_chunk, partial(self._store.run, exchange.save)
+                request, reply, headers, patience, exchange.see_chunk, partial(self._record, exchange, exchange.save)
             )
         exchange.see_body(body := await _whole(reply) if body is None else body)
-        await self._store.run(exchange.finish)
+        await self._record(exchange, exchange.finish)
         response = web.Response(status=reply.status, reason=reply.reason, headers=headers, body=body)
         await send_whole(request, response, len(body), self._settings.client_timeout_seconds)
         return response, reply.status

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from aiohttp import compression_utils, web
 from aiohttp.http import HttpProcessingError
 
+from keepwarm.gateway.memory import room_for_bodies
 from keepwarm.pipeline import Refusal
 from keepwarm.settings import Settings
 
@@ -24,7 +25,7 @@ class InFlight:
     """The bytes of all request bodies now in memory."""
 
     def __init__(self, settings: Settings) -> None:
-        self.size = self.room = int(settings.max_in_flight_mb * 2**20)
+        self.size = self.room = room_for_bodies(settings)
 
 
 class Intake:
@@ -41,9 +42,12 @@ class Intake:
     def _check(self, total: int, more: int) -> None:
         if total > self._limit or self._taken + more > self._in_flight.size:
             limit = min(self._limit, self._in_flight.size)
-            raise Refusal(413, f"the request is larger than {limit / 2**20:g} MB. Send less.")
+            advice = "" if limit == self._limit else ", or give the gateway more memory and max_in_flight_mb"
+            raise Refusal(413, f"the request is larger than {limit / 2**20:.4g} MB. Send less{advice}.")
         if more > self._in_flight.room:
-            raise Refusal(503, "too many request bytes are in flight. Try again, or raise max_in_flight_mb.")
+            raise Refusal(
+                503, "too many request bytes are in flight for the gateway's memory or max_in_flight_mb. Try again."
+            )
 
     def _take(self, total: int, more: int) -> None:
         self._check(total, more)

@@ -25,7 +25,9 @@ from keepwarm.settings import Settings
 _T = TypeVar("_T")
 _BACKLOG = 2048
 _LAST_WRITE_SECONDS = 0.25
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_SWITCH_SECONDS = 0.0005
+_STACK_BYTES = 2 * 2**20
 
 
 def listen(settings: Settings) -> socket.socket:
@@ -99,6 +101,7 @@ def tune_process() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 * 2**20)
         libc.mallopt(_M_TRIM_THRESHOLD, 64 * 2**20)
+        libc.mallopt(_M_ARENA_MAX, 1)  # or each thread keeps the memory of its own largest request
     if sys.platform != "win32":
         import resource
 
@@ -107,6 +110,9 @@ def tune_process() -> None:
             resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else max(soft, 10_240), hard))
     logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
     logging._srcfile = None  # the documented way to skip the search for the caller
+    # The loop gives way at every socket and store call, and waits this long each time for a thread at long work.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    threading.stack_size(_STACK_BYTES)  # whole stacks count against `ulimit -v`
     gc.freeze()
     gc.set_threshold(20_000)
 

@@ -1,4 +1,4 @@
-"""Store work on behalf of the event loop, which must never wait for a lock, a disk or a network."""
+"""Store work on behalf of the event loop, which must never wait for a lock, a disk, a network or long work."""
 
 import asyncio
 import logging
@@ -7,11 +7,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from keepwarm.errors import StoreBusy, StoreError
-from keepwarm.store.database import Database
+from keepwarm.store.database import BUSY_SECONDS, Database
 
 log = logging.getLogger("keepwarm")
 _T = TypeVar("_T")
-_THREADS = 8  # and so PostgreSQL connections, per worker
+_THREADS = 8
+_HEAVY_THREADS = 32  # apart from the others, and enough that a few slow requests hold up nobody
 
 
 class StoreWork:
@@ -20,6 +21,8 @@ class StoreWork:
     def __init__(self, database: Database) -> None:
         self._database, self._is_local = database, database.never_wait()
         self._threads, self._flusher = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(1)
+        self._heavy, self._prober = ThreadPoolExecutor(_HEAVY_THREADS), ThreadPoolExecutor(1)
+        self._probe: asyncio.Future[str | None] | None = None
         self._flush: Future[None] | None = None
 
     async def run(self, work: Callable[[], _T], *, heavy: bool = False) -> _T:
@@ -29,7 +32,7 @@ class StoreWork:
                 return work()
             except StoreBusy:
                 pass
-        future = asyncio.wrap_future(self._threads.submit(work))
+        future = asyncio.wrap_future((self._heavy if heavy else self._threads).submit(work))
         try:
             return await asyncio.shield(future)
         except asyncio.CancelledError:
@@ -38,6 +41,16 @@ class StoreWork:
             if task := asyncio.current_task():
                 task.cancel()
             return future.result()
+
+    async def problem(self, probe: Callable[[], str | None]) -> str | None:
+        """What `probe` finds wrong. It queues behind no request, and callers who come together share one."""
+        if self._probe is None or self._probe.done():
+            self._probe = asyncio.wrap_future(self._prober.submit(probe))
+        done, _ = await asyncio.wait([self._probe], timeout=BUSY_SECONDS + 0.5)
+        if not done:
+            return "the store is not answering"
+        found = done.pop().result()
+        return f"the store {self._database.unfit}" if found and self._database.unfit else found
 
     def start_flush(self) -> Future[None] | None:
         """Puts new state on the disk while the upstream works. Callers share one that has not begun."""
@@ -55,10 +68,14 @@ class StoreWork:
             log.error("%s", error)
 
     def close(self) -> None:
-        self._threads.shutdown()
-        self._flusher.shutdown()
+        for threads in (self._threads, self._heavy, self._prober, self._flusher):
+            threads.shutdown()
 
 
 async def flushed(flush: Future[None] | None) -> None:
     if flush and not flush.done():
-        await asyncio.shield(asyncio.wrap_future(flush))
+        done, _ = await asyncio.wait([asyncio.wrap_future(flush)], timeout=BUSY_SECONDS)
+        if not done:
+            log.error(
+                "The store's disk is not answering, so a reply goes out before its state is safe from a power cut."
+            )

@@ -1,8 +1,10 @@
 """The connection to the one upstream that the settings name."""
 
 import asyncio
+import socket
 import ssl
 import urllib.request
+from contextlib import suppress
 from typing import Any
 
 import aiohttp
@@ -29,6 +31,9 @@ _HOP_BY_HOP = frozenset(
     ]
 )
 _CONNECT_SECONDS = 30
+_TCP_PROBE_SECONDS = 60
+_TIMEOUT_HEADERS = ("x-stainless-timeout", "x-stainless-read-timeout")  # how long an SDK will wait, in seconds
+_LONGEST_ASKED_SECONDS = 86400
 NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError)
 
 
@@ -73,16 +78,35 @@ def proxy_of(settings: Settings) -> str | None:
     return proxy
 
 
+def _asked_patience(headers: CIMultiDict[str]) -> float:
+    for name in _TIMEOUT_HEADERS:
+        if name in headers:
+            with suppress(ValueError):
+                return min(_LONGEST_ASKED_SECONDS, float(headers[name]))
+    return 0
+
+
+def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
+    """A plain reply can be silent for an hour, and address translators forget a silent connection in minutes."""
+    connection = socket.socket(*address[:3])
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    if idle := getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE", None):
+        with suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, idle, _TCP_PROBE_SECONDS)
+    return connection
+
+
 class Upstream:
     def __init__(self, settings: Settings) -> None:
         self._base, self._patience = str(URL(settings.upstream)).rstrip("/"), settings.upstream_timeout_seconds
         proxy = proxy_of(settings)
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=tls_of(settings), resolver=aiohttp.ThreadedResolver()),
+            connector=aiohttp.TCPConnector(
+                limit=0, ssl=tls_of(settings), resolver=aiohttp.ThreadedResolver(), socket_factory=_probing_socket
+            ),
             proxy=proxy,
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
-            timeout=aiohttp.ClientTimeout(connect=_CONNECT_SECONDS, sock_read=settings.upstream_timeout_seconds),
         )
 
     async def send(
@@ -90,13 +114,26 @@ class Upstream:
     ) -> aiohttp.ClientResponse:
         """`target` is a path with its query. Redirects go to the client, never followed with its credential."""
         url = URL(self._base + target, encoded=True)
+        patience = max(self._patience, _asked_patience(headers))
+        timeout = aiohttp.ClientTimeout(connect=_CONNECT_SECONDS, sock_read=patience)
         try:
-            async with asyncio.timeout(self._patience):  # aiohttp's own starts only once the body has been taken
-                return await self._session.request(
-                    method, url, headers=headers, data=body, allow_redirects=False, auto_decompress=decompress
+            async with asyncio.timeout(patience):  # aiohttp's own starts only once the body has been taken
+                reply = await self._session.request(
+                    method,
+                    url,
+                    headers=headers,
+                    data=body,
+                    allow_redirects=False,
+                    auto_decompress=decompress,
+                    timeout=timeout,
                 )
         except NETWORK_ERRORS as error:
             raise unreachable(error) from error
+        protocol = reply.connection.protocol if reply.connection else None
+        if patience > self._patience and protocol is not None:
+            protocol.read_timeout = self._patience  # the reply has begun, so from here on silence is a stall
+            protocol.start_timeout()
+        return reply
 
     async def close(self) -> None:
         await self._session.close()

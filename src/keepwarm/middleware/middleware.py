@@ -11,14 +11,15 @@ import anyio.from_thread
 import anyio.lowlevel
 import httpx2
 from anthropic import APIRequest, APIResponse, AsyncAPIResponse, AsyncCallNext, CallNext
-from anyio.to_thread import run_sync as in_thread
 
+from keepwarm import forks
 from keepwarm.core.profiles import UNKNOWN_PLATFORM
 from keepwarm.core.recovery import REFUSALS
 from keepwarm.core.refresh import LEAD_SECONDS
-from keepwarm.errors import KeepwarmError
+from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.middleware import sdk
 from keepwarm.middleware.shared import Shared, share
+from keepwarm.middleware.threads import in_thread
 from keepwarm.middleware.trip import Refresh, Trip, status_of
 from keepwarm.pipeline import Refusal
 from keepwarm.settings import load_settings
@@ -35,7 +36,8 @@ class Middleware(anthropic.Middleware):
     """
 
     def __init__(self, config: str | Path | None = None, **settings: Any) -> None:
-        self._shared: Shared | None = share(load_settings(config, **settings))
+        with forks.held_off():
+            self._shared: Shared | None = share(load_settings(config, **settings))
 
     def close(self) -> None:
         """End keep-alive and let go of the store. Calls under way finish; later ones are an error."""
@@ -51,8 +53,8 @@ class Middleware(anthropic.Middleware):
             return call_next(request)
         try:
             response = call_next(trip.outgoing())
-            while (refused := _refused(response)) and trip.exchange.retry(*_whole(refused)):
-                response = call_next(trip.outgoing())
+            while (refused := _refused(response)) and (again := trip.retry(*_whole(refused))):
+                response = call_next(again)
             if (http := sdk.http_of(response)) is None:
                 trip.finish(200)
             elif tapped := trip.receive(http):
@@ -66,18 +68,27 @@ class Middleware(anthropic.Middleware):
 
     async def handle_async(self, request: APIRequest, call_next: AsyncCallNext) -> AsyncAPIResponse[Any]:
         client = sdk.client_of(call_next)
+        refresh = _on_this_loop(call_next)
+        trip: Trip | None = None
+
+        def begin() -> APIRequest:
+            nonlocal trip  # a task that is cancelled meanwhile gets no result, and must still finish its trip
+            trip = self._open(request, client, refresh)
+            return trip.outgoing() if trip else request
+
         try:
-            trip = await in_thread(self._open, request, client, _on_this_loop(call_next))
-        except Refusal as refusal:
-            return sdk.refusal_response(refusal, request, client, AsyncAPIResponse)
-        if trip is None:
-            return await call_next(request)
-        try:
-            response = await call_next(trip.outgoing())
+            try:
+                outgoing = await in_thread(begin)
+            except Refusal as refusal:
+                return sdk.refusal_response(refusal, request, client, AsyncAPIResponse)
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            response = await call_next(outgoing)
+            if trip is None:
+                return response
             while refused := _refused(response):
-                if not await in_thread(trip.exchange.retry, *await _awhole(refused)):
+                if not (again := await in_thread(trip.retry, *await _awhole(refused))):
                     break
-                response = await call_next(trip.outgoing())
+                response = await call_next(again)
             if (http := sdk.http_of(response)) is None:
                 await in_thread(trip.finish, 200)
             elif tapped := trip.receive(http):
@@ -85,17 +96,23 @@ class Middleware(anthropic.Middleware):
             else:
                 await in_thread(trip.finish, *await _awhole(http))
         except BaseException as error:
-            with anyio.CancelScope(shield=True):
+            if trip:
                 await in_thread(trip.finish, status_of(error))
             raise
         return response
 
     def _open(self, request: APIRequest, client: Any, refresh: Refresh) -> Trip | None:
+        with forks.held_off():  # lazy imports and cached properties take locks too
+            return self._new_trip(request, client, refresh)
+
+    def _new_trip(self, request: APIRequest, client: Any, refresh: Refresh) -> Trip | None:
         shared = self._in_use()
         later = sdk.middleware_after(self, client)
         call = sdk.read_call(request, client, later, shared.pipeline.settings)
         if call is None:
             return None
+        if shared.has_lost_its_store():
+            shared = self._reopen(shared)
         shared.start_threads()
         if call.platform == UNKNOWN_PLATFORM and call.upstream not in shared.warned_of:
             shared.warned_of.add(call.upstream)
@@ -109,6 +126,18 @@ class Middleware(anthropic.Middleware):
             return refresh(request)
 
         return Trip(shared, call, request, sdk.takes_bytes(client, later), refresh_while_open)
+
+    def _reopen(self, lost: Shared) -> Shared:
+        """No health check will restart an application. Calls under way stay with the old store, which refuses them."""
+        try:
+            self._shared = shared = share(lost.pipeline.settings)
+        except StoreError as error:
+            log.error("%s", error)
+            return lost
+        log.warning(
+            "The store %s was deleted or replaced, and has been opened anew.", shared.pipeline.ledger.database.name
+        )
+        return shared
 
     def _in_use(self) -> Shared:
         if (shared := self._shared) is None:

@@ -3,39 +3,58 @@
 import os
 import threading
 import weakref
-from contextlib import ExitStack
 
+from keepwarm import forks
 from keepwarm.core.codec import encode
 from keepwarm.pipeline import Pipeline, background
 from keepwarm.settings import Settings
-from keepwarm.store.database import open_database
+from keepwarm.store.database import Database, open_database
 
 
 class Shared:
     """The threads stop and the store closes as soon as no middleware and no running call refers to this."""
 
     def __init__(self, settings: Settings) -> None:
-        self._closing = ExitStack()
-        weakref.finalize(self, self._closing.close).atexit = False
-        database = open_database(settings.state)
-        self._closing.callback(database.close)
-        self.pipeline = Pipeline(settings, database)
+        self._starters: dict[int, object] = {}  # by process, as is the next
+        self._stops: dict[int, threading.Event] = {}
+        self._database = open_database(settings.state)
+        weakref.finalize(self, _close, self._database, self._stops).atexit = False
+        self.pipeline = Pipeline(settings, self._database)
         self.warned_of: set[str] = set()  # unknown upstreams
-        self._starters: dict[int, object] = {}
+        self._database.close()  # so that a server which forks from C after loading the application inherits nothing
 
     def start_threads(self) -> None:
         """Once in each process, since threads do not survive a fork. Nor might a lock, so there is none."""
         claim = object()
         if self._starters.setdefault(os.getpid(), claim) is claim:
-            self._closing.callback(background.start(self.pipeline).set)
+            self._stops[os.getpid()] = background.start(self.pipeline)
+
+    def has_lost_its_store(self) -> bool:
+        return self._database.is_replaced()
 
 
-_in_use: weakref.WeakValueDictionary[tuple[str, bytes], Shared] = weakref.WeakValueDictionary()
-_opening = threading.Lock()
+def _close(database: Database, stops: dict[int, threading.Event]) -> None:
+    if stop := stops.get(os.getpid()):
+        stop.set()
+    database.close()
 
 
-def share(settings: Settings) -> Shared:
-    key = os.getcwd(), encode(settings)  # `state` may be a relative path
-    with _opening:
-        shared = _in_use[key] = _in_use.get(key) or Shared(settings)
-    return shared
+class _Registry:
+    def __init__(self) -> None:
+        self._in_use: weakref.WeakValueDictionary[tuple[str, bytes], Shared] = weakref.WeakValueDictionary()
+        self._renew_lock()
+        forks.in_each_child(self._renew_lock)
+
+    def _renew_lock(self) -> None:
+        self._opening = threading.Lock()
+
+    def share(self, settings: Settings) -> Shared:
+        key = os.getcwd(), encode(settings)  # `state` may be a relative path
+        with self._opening:
+            shared = self._in_use.get(key)
+            if shared is None or shared.has_lost_its_store():
+                shared = self._in_use[key] = Shared(settings)
+        return shared
+
+
+share = _Registry().share

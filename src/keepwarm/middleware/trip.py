@@ -1,18 +1,20 @@
 """One attempt of the SDK's, tied to its exchange: what to send, and showing it the reply as the caller reads."""
 
+import os
 import sys
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 
 import anyio
 import httpx2
 from anthropic import APIRequest, APIStatusError
-from anyio.to_thread import run_sync as in_thread
 
+from keepwarm import forks
 from keepwarm.middleware import sdk
 from keepwarm.middleware.shared import Shared
+from keepwarm.middleware.threads import in_thread
 from keepwarm.pipeline import Call
 from keepwarm.store.ledger import CLIENT_HUNG_UP
 
@@ -21,7 +23,7 @@ _CONNECTION_FAILED = 502
 
 
 class Trip:
-    """Making one, and `finish`, block on the store."""
+    """Making one, `retry` and `finish` block on the store, and `outgoing` may decode the whole body."""
 
     def __init__(self, shared: Shared, call: Call, request: APIRequest, as_bytes: bool, refresh: Refresh) -> None:
         self.exchange = shared.pipeline.open(call)
@@ -34,6 +36,11 @@ class Trip:
             return self._request
         return sdk.rewritten(self._request, exchange.body, exchange.betas, self._as_bytes)
 
+    def retry(self, status: int, body: bytes) -> APIRequest | None:
+        """What to send in place of a request that the API refused, if anything."""
+        with forks.held_off():
+            return self.outgoing() if self.exchange.retry(status, body) else None
+
     def receive(self, response: httpx2.Response) -> httpx2.Response | None:
         """For a stream, the tapped response that takes its place and will finish the trip."""
         self.exchange.status = response.status_code
@@ -42,12 +49,13 @@ class Trip:
         return _Tapped(response, self).response() if self._request.stream and response.is_success else None
 
     def finish(self, status: int, body: bytes | None = None) -> None:
-        # A cancelled task finishes its trip again while the first thread may still be at it.
+        """Only the first call counts."""
         if not self._finishing.acquire(blocking=False):
             return
-        if body is not None:
-            self.exchange.see_body(body)
-        self.exchange.finish(status)
+        with forks.held_off():
+            if body is not None:
+                self.exchange.see_body(body)
+            self.exchange.finish(status)
         if keep_alive := self._shared.pipeline.keep_alive:
             # What is held must not refer to this trip, which would keep the pipeline's threads running.
             bare, betas, as_bytes = sdk.as_refresh(self._request), self.exchange.betas, self._as_bytes
@@ -64,7 +72,18 @@ def status_of(error: BaseException) -> int:
 class _Tapped(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     def __init__(self, source: httpx2.Response, trip: Trip) -> None:
         self._source, self._trip, self._exchange = source, trip, trip.exchange
-        self._status = CLIENT_HUNG_UP
+        self._status, self._process = CLIENT_HUNG_UP, os.getpid()
+
+    def __del__(self) -> None:
+        """A stream that is dropped unread, as by a cancelled task, is never closed."""
+        if not self._exchange.finished and self._process == os.getpid():
+            self._finish_elsewhere()
+
+    def _finish_elsewhere(self) -> None:
+        """The garbage collector may be running while this thread holds the store's lock."""
+        if not sys.is_finalizing():
+            with suppress(RuntimeError):  # the interpreter is exiting
+                threading.Thread(target=self._trip.finish, args=(self._status,), name="keepwarm-finish").start()
 
     def response(self) -> httpx2.Response:
         """The source, decoded. It takes the source's place."""
@@ -104,12 +123,13 @@ class _Tapped(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     def close(self) -> None:
         self._source.close()
         if isinstance(sys.exception(), GeneratorExit) and not sys.is_finalizing():
-            # The garbage collector is closing a dropped stream, maybe while this thread holds the store's lock.
-            threading.Thread(target=self._trip.finish, args=(self._status,), name="keepwarm-finish").start()
+            self._finish_elsewhere()  # the garbage collector is closing a dropped stream
         else:
             self._trip.finish(self._status)
 
     async def aclose(self) -> None:
-        with anyio.CancelScope(shield=True):
-            await self._source.aclose()
+        try:
+            with anyio.CancelScope(shield=True):
+                await self._source.aclose()
+        finally:
             await in_thread(self._trip.finish, self._status)

@@ -1,4 +1,4 @@
-"""What runs beside the requests: store housekeeping, retention and keep-alive."""
+"""What runs beside the requests: retention and keep-alive."""
 
 import logging
 import threading
@@ -7,6 +7,7 @@ import time
 from keepwarm.errors import StoreError
 from keepwarm.pipeline.pipeline import Pipeline
 from keepwarm.store import retention
+from keepwarm.store.database import CHORE_SECONDS
 
 log = logging.getLogger("keepwarm")
 _RETENTION_EVERY_SECONDS = 3600
@@ -28,15 +29,17 @@ def _housekeep(pipeline: Pipeline, stop: threading.Event) -> None:
     every = min(_RETENTION_EVERY_SECONDS, kept_for / 2)
     next_look, scrubbed = 0.0, True
     while not stop.wait(1):
+        if time.monotonic() < next_look:
+            continue
+        next_look = time.monotonic() + min(every, _LOOK_EVERY_SECONDS)
         try:
-            if time.monotonic() >= next_look:
-                next_look = time.monotonic() + min(every, _LOOK_EVERY_SECONDS)
-                if retention.claim(database, time.time(), every):
-                    if count := retention.expire(database, time.time() - kept_for):
-                        log.info("Retention deleted %d idle conversations.", count)
-                    scrubbed = database.scrub(_QUICK_REBUILD_BYTES if count else 0)
-                scrubbed = scrubbed or database.scrub(0)
-            database.maintain()
+            if retention.claim(database, time.time(), every):
+                with database.patiently(CHORE_SECONDS):
+                    count = retention.expire(database, time.time() - kept_for)
+                if count:
+                    log.info("Retention deleted %d idle conversations.", count)
+                scrubbed = database.scrub(_QUICK_REBUILD_BYTES if count else 0)
+            scrubbed = scrubbed or database.scrub(0)
         except StoreError as error:
             log.error("%s", error)
             stop.wait(10)

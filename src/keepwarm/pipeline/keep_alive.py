@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from keepwarm import forks
 from keepwarm.core.refresh import LEAD_SECONDS, break_even_usd, can_refresh, refresh_body, refresh_usd
 from keepwarm.pipeline.call import Call
 from keepwarm.pipeline.exchange import Exchange, Reconciled, Recorder
@@ -29,6 +30,11 @@ class _Idle:
 class KeepAlive:
     def __init__(self, recorder: Recorder) -> None:
         self._recorder = recorder
+        self._start_empty()
+        forks.in_each_child(self._start_empty)
+
+    def _start_empty(self) -> None:
+        """A child leaves its parent's conversations to the parent, or each refresh would be paid for twice."""
         self._idle: dict[str, _Idle] = {}  # oldest first
         self._bytes = 0
         self._lock = threading.Lock()

@@ -1,7 +1,7 @@
 """One way to talk to SQLite and PostgreSQL. Queries use `?` and the SQL that both understand."""
 
 import math
-import os
+import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,10 +9,15 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
+from keepwarm import forks
 from keepwarm.errors import StoreError
+from keepwarm.store.pool import Pool
 
 MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
-BUSY_SECONDS = 5  # the longest wait for a lock or a connection
+BUSY_SECONDS = 4  # the longest that a request waits for a lock, a connection or an answer
+CHORE_SECONDS = 30  # the same for commands and retention, whose queries are larger
+_MIGRATION_SECONDS = 3600
+IDENTITY = "SELECT MAX(version), (SELECT secret FROM secrets WHERE name = 'hash') FROM keepwarm_schema"
 _SHED_SECONDS = 0.5
 
 
@@ -29,8 +34,12 @@ class Connection(Protocol):
     def executemany(self, sql: str, rows: Iterable[Sequence[Any]], /) -> object: ...
 
 
+class _Patience(threading.local):
+    seconds: float | None = None
+
+
 class Database(ABC):
-    """Safe to share between threads. Every failure is a StoreError."""
+    """Safe to share between threads, and across a fork. Every failure is a StoreError."""
 
     dialect: ClassVar[dict[str, str]]  # what `{integer_key}` and `{clustered}` in a migration stand for
     _errors: ClassVar[tuple[type[Exception], ...]]
@@ -38,17 +47,25 @@ class Database(ABC):
     def __init__(self, name: str) -> None:
         self.name = name  # for messages; holds no password
         self.damage: str | None = None  # set for good once any query has met it
+        self.unfit: str | None = None  # what the last check found wrong, in words that name no path or host
+        self.key: bytes | None = None  # of the hashes, once this process relies on it
         self.owes_flush = False
-        self._idle: list[Any] = []  # at most one connection for each thread that has used the store at once
-        self._inherited: list[Any] = []
-        self._process = os.getpid()
+        self.patience: float = BUSY_SECONDS
+        self._own_patience = _Patience()
+        self._pool = Pool(self._connect, self._usable, self._disown)
+        self._migrated = self._has_other_key = False
         self._shed_until = 0.0
+        forks.before_each(self.close)
 
     @abstractmethod
     def _connect(self) -> Any: ...
 
     @abstractmethod
     def _failure(self, error: Any) -> StoreError: ...
+
+    @abstractmethod
+    def _disown(self, connection: Any) -> None:
+        """Dispose of an idle connection that the parent process opened."""
 
     def _usable(self, connection: Any) -> bool:
         return True
@@ -76,9 +93,6 @@ class Database(ABC):
     def flush(self) -> None:  # noqa: B027
         """Put every commit so far on the disk."""
 
-    def maintain(self) -> None:  # noqa: B027
-        """Housekeeping to run in the background every second or so."""
-
     def scrub(self, rebuild_up_to: float = math.inf) -> bool:
         """Clear deleted rows out of the files, if they are keepwarm's own. False if a reader was in the way.
 
@@ -86,46 +100,60 @@ class Database(ABC):
         """
         return True
 
+    @contextmanager
+    def patiently(self, seconds: float) -> Iterator[None]:
+        """Gives a server longer to answer this thread. Waits for a lock or a connection stay as short."""
+        before, self._own_patience.seconds = self._own_patience.seconds, seconds
+        try:
+            yield
+        finally:
+            self._own_patience.seconds = before
+
     def reading(self) -> AbstractContextManager[Connection]:
-        return self._pooled()
+        return self._lend(self._pool)
 
     @contextmanager
-    def _pooled(self) -> Iterator[Connection]:
-        began, connection = time.monotonic(), None
+    def _lend(self, pool: Pool) -> Iterator[Any]:
+        began, loan, connection = time.monotonic(), object(), None
         if began < self._shed_until:
             raise StoreError(f"The store {self.name} is not answering.")
-        try:
-            yield (connection := self._borrow())
-        except self._errors as error:
-            if (now := time.monotonic()) - began > BUSY_SECONDS / 2:
-                self._shed_until = now + _SHED_SECONDS  # or each queued caller would wait as long in its turn
-            raise self._failure(error) from error
-        finally:
-            if connection:
-                self._idle.append(connection)
-
-    def _borrow(self) -> Any:
-        self._leave_inherited()
-        while True:
+        with forks.held_off():
             try:
-                connection = self._idle.pop()
-            except IndexError:
-                return self._connect()
-            if self._usable(connection):
-                return connection
-            connection.close()
-
-    def _leave_inherited(self) -> None:
-        """A connection must not be used, or closed, across a fork."""
-        if self._process != os.getpid():
-            self._inherited += self._idle
-            self._idle, self._process = [], os.getpid()
+                yield (connection := pool.take(loan))
+            except self._errors as error:
+                if (now := time.monotonic()) - began > BUSY_SECONDS / 2:
+                    self._shed_until = now + _SHED_SECONDS  # or each queued caller would wait as long in its turn
+                raise self._failure(error) from error
+            finally:
+                pool.give_back(loan, connection)
 
     def close(self) -> None:
-        self._leave_inherited()
-        idle, self._idle = self._idle, []
-        for connection in idle:
-            connection.close()
+        """Closes the idle connections. A later call opens another."""
+        self._pool.close()
+
+    def verify(self) -> None:
+        """Raises unless this is still the store that was opened, in a format that this release knows."""
+        self._check_identity(*self.rows(IDENTITY)[0])
+
+    def _check_identity(self, version: int | None, key: bytes | None) -> None:
+        if (version or 0) > len(MIGRATIONS):
+            raise self._unfit("was upgraded by a newer keepwarm", "Upgrade this one too.")
+        self._has_other_key = bool(self.key) and key != self.key
+        if self._has_other_key:
+            raise self._gone()
+        self.unfit = None
+
+    def is_replaced(self) -> bool:
+        """Whether its place is known to hold another store now, or none. It asks no server."""
+        return self._has_other_key
+
+    def _gone(self) -> StoreError:
+        # To carry on in a new store would give the ids of running requests to other conversations.
+        return self._unfit("was deleted or replaced while in use", "Restart keepwarm.")
+
+    def _unfit(self, what: str, advice: str) -> StoreError:
+        self.unfit = what
+        return StoreError(f"The store {self.name} {what}. {advice}")
 
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         with self.reading() as connection:
@@ -145,11 +173,18 @@ class Database(ABC):
     def migrate(self, *, create: bool = True) -> None:
         with self.reading() as connection:
             done = self.version(connection)
-        if done == len(MIGRATIONS):
-            return
         if not (done or create):
             raise _no_store(self.name)
-        with self.transaction(exclusive=True) as connection:
+        self._check_suitable(is_new=not done)
+        if done < len(MIGRATIONS):
+            self._upgrade(_MIGRATION_SECONDS if done else BUSY_SECONDS)
+        self._migrated = True
+
+    def _check_suitable(self, *, is_new: bool) -> None:  # noqa: B027
+        """Raises if a store should not be made here."""
+
+    def _upgrade(self, seconds: float) -> None:
+        with self.patiently(seconds), self.transaction(exclusive=True) as connection:
             done = self.version(connection)
             connection.execute("CREATE TABLE IF NOT EXISTS keepwarm_schema (version INTEGER PRIMARY KEY)")
             for version, path in enumerate(MIGRATIONS[done:], start=done + 1):
@@ -167,6 +202,8 @@ def open_database(location: str, *, create: bool = True) -> Database:
     except StoreError:
         database.close()
         raise
+    if not create:
+        database.patience = CHORE_SECONDS
     return database
 
 
@@ -181,7 +218,10 @@ def _backend(location: str, create: bool) -> Database:
         raise StoreError("The state must be a file's path, or a URL that starts with postgresql://.")
     from keepwarm.store.sqlite import SQLite
 
-    path = Path(location).expanduser()
+    try:
+        path = Path(location).expanduser()
+    except RuntimeError as error:
+        raise StoreError(f"There is no home folder to keep {location} in. Set HOME, or name a --state.") from error
     if not (create or path.exists()):
         raise _no_store(str(path))
     return SQLite(path)

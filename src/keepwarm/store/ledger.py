@@ -118,12 +118,14 @@ class Ledger:
                 connection.execute(
                     "INSERT INTO secrets VALUES ('hash', ?) ON CONFLICT DO NOTHING", (secrets.token_bytes(32),)
                 )
-        return bytes(self.database.rows(query)[0][0])
+        self.database.key = bytes(self.database.rows(query)[0][0])
+        return self.database.key
 
     def probe(self) -> None:
         """A write, since a full disk or a held lock still lets reads through."""
         if self.database.damage:
             raise StoreError(self.database.damage)
+        self.database.verify()
         with self.database.transaction() as connection:
             query = "INSERT INTO secrets VALUES ('probe', ?) ON CONFLICT (name) DO UPDATE SET secret = excluded.secret"
             connection.execute(query, (secrets.token_bytes(8),))

@@ -1,9 +1,13 @@
 """The PostgreSQL backend, for replicas. A transaction is pipelined: it waits for the server only to read a result."""
 
+import logging
 import re
 import selectors
+import threading
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from itertools import count
@@ -14,22 +18,31 @@ from psycopg.abc import Buffer
 from psycopg.adapt import Loader
 from psycopg.conninfo import conninfo_to_dict
 
+from keepwarm import forks
 from keepwarm.errors import StoreError
-from keepwarm.store.database import BUSY_SECONDS, Connection, Cursor, Database
+from keepwarm.store.database import BUSY_SECONDS, IDENTITY, Connection, Cursor, Database
 
+log = logging.getLogger("keepwarm")
 _DEFAULTS = {
     "application_name": "keepwarm",
     "connect_timeout": BUSY_SECONDS,
-    "tcp_user_timeout": 2000 * BUSY_SECONDS,  # milliseconds
+    "tcp_user_timeout": 2500 * BUSY_SECONDS,  # milliseconds
     "keepalives_idle": BUSY_SECONDS,
     "keepalives_interval": 2,
 }
-_SESSION = f"""
-    SET lock_timeout = '{BUSY_SECONDS}s';
-    SET idle_in_transaction_session_timeout = '30s';
-    SET default_transaction_isolation = 'read committed';
-    SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"""
+# The last three parameters say whether the settings end with the transaction.
+_SETTINGS = """
+    SELECT set_config('lock_timeout', ?, ?), set_config('idle_in_transaction_session_timeout', '30s', ?),
+        CASE current_setting('synchronous_commit') WHEN 'off' THEN set_config('synchronous_commit', 'on', ?) END"""
+_CONNECTIONS = 10  # in use at once, for each process
+_CANCEL_SECONDS = 0.25
+_WHOLE_ENCODINGS = ("UTF8", "SQL_ASCII")  # the second stores whatever bytes it is given
 _LOCK_SPACE = 0x6B77
+
+
+class _ThreadState(threading.local):
+    has_slot = False
+    asked = 0.0  # when its latest loan began
 
 
 class Postgres(Database):
@@ -37,15 +50,87 @@ class Postgres(Database):
     _errors = (psycopg.Error,)
 
     def __init__(self, url: str) -> None:
-        self._options: dict[str, Any] = _DEFAULTS | _parse(url)
+        self._options: dict[str, Any] = _DEFAULTS | _parse(url) | {"client_encoding": "UTF8"}
         host, port, database = (self._options.get(key, "") for key in ("host", "port", "dbname"))
         super().__init__(f"postgresql://{host}{':' if port else ''}{port}/{database}")
+        self._inherited: list[_Session] = []
+        self._reset_slots()
+        forks.in_each_child(self._reset_slots)
+
+    def _reset_slots(self) -> None:
+        self._slots, self._thread = threading.Semaphore(_CONNECTIONS), _ThreadState()
 
     def _connect(self) -> "_Session":
-        raw = psycopg.connect(**self._options, autocommit=True, cursor_factory=psycopg.RawCursor)
-        raw.adapters.register_loader("numeric", _NumberLoader)
-        raw.execute(_SESSION)
-        return _Session(raw)
+        """In a thread, since the driver's timeout leaves out the name lookup and starts again for each address."""
+        opening: Future[_Session] = Future()
+
+        def work() -> None:
+            try:
+                opening.set_result(self._open())
+            except Exception as error:
+                opening.set_exception(error)
+
+        try:
+            threading.Thread(target=work, name="keepwarm-connect", daemon=True).start()
+        except RuntimeError:  # the interpreter is exiting
+            work()
+        try:
+            return opening.result(BUSY_SECONDS - (time.monotonic() - self._thread.asked))
+        except TimeoutError:
+            opening.add_done_callback(self._keep_late)
+            raise _silence() from None
+
+    def _keep_late(self, opening: "Future[_Session]") -> None:
+        """A later address may yet answer, and then the next caller has its connection."""
+        if not opening.exception():
+            self._pool.add(opening.result())
+
+    def _open(self) -> "_Session":
+        raw = _Bounded.connect(**self._options, autocommit=True, cursor_factory=psycopg.RawCursor)
+        try:
+            raw.adapters.register_loader("numeric", _NumberLoader)
+            session = _Session(raw)
+            # A pooler makes up the process id that it announces. Behind one, each transaction may get another
+            # server connection, so nothing can be prepared or set for longer.
+            session.is_pooled = session.execute("SELECT pg_backend_pid()").fetchone()[0] != raw.info.backend_pid
+            if session.is_pooled:
+                raw.prepare_threshold = None
+            else:
+                session.apply_settings()
+        except BaseException:
+            raw.close()
+            raise
+        return session
+
+    def _disown(self, connection: "_Session") -> None:
+        self._inherited.append(connection)  # closing it would end the parent's session
+
+    def _check_suitable(self, *, is_new: bool) -> None:
+        encoding = self.rows("SHOW server_encoding")[0][0]
+        if encoding in _WHOLE_ENCODINGS:
+            return
+        problem = f"The database {self.name} has the encoding {encoding}, which cannot hold all text. Use one in UTF8."
+        if is_new:
+            raise StoreError(problem)
+        log.warning("%s", problem)
+
+    @contextmanager
+    def reading(self) -> Iterator[Connection]:
+        """All the waits of one loan share its deadline: for a turn, for a connection, and for each answer."""
+        thread, slots = self._thread, self._slots
+        thread.asked, outermost = time.monotonic(), not thread.has_slot
+        if outermost and not slots.acquire(timeout=BUSY_SECONDS):
+            raise self._failure(_silence())
+        thread.has_slot = True
+        try:
+            with self._lend(self._pool) as session:
+                waited = time.monotonic() - thread.asked
+                session.raw.seconds_left = (self._own_patience.seconds or self.patience) - waited
+                yield session
+        finally:
+            if outermost:
+                thread.has_slot = False
+                slots.release()
 
     def _usable(self, connection: "_Session") -> bool:
         """A server that has restarted says so on each idle socket, which spares a round trip to ask."""
@@ -66,10 +151,16 @@ class Postgres(Database):
             assert isinstance(connection, _Session)
             try:
                 with connection.raw.pipeline() as connection.pipeline:
-                    connection.execute("BEGIN")
+                    connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+                    if connection.is_pooled:
+                        connection.apply_settings()
                     if exclusive:
                         self.lock(connection, "exclusive")
+                    identity = connection.raw.execute(IDENTITY) if self._migrated else None
                     yield connection
+                    # Whatever starts a request reads a result, so the check costs no round trip of its own.
+                    if identity and (exclusive or identity.pgresult):
+                        self._check_identity(*identity.fetchall()[0])
                     connection.execute("COMMIT")
             except BaseException:
                 with suppress(psycopg.Error):
@@ -87,10 +178,43 @@ class Postgres(Database):
         return connection.execute(query, (name,)).fetchone() is not None
 
 
+class _Bounded(psycopg.Connection[Any]):
+    """The server's own timeouts do not help when it is frozen, or when a commit waits for a standby."""
+
+    seconds_left: float = BUSY_SECONDS
+
+    def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
+        began = time.monotonic()
+        try:
+            return super().wait(gen, interval, max(self.seconds_left, 0))
+        except psycopg.Error:
+            if time.monotonic() - began < self.seconds_left or self.closed:
+                raise
+            self._give_up()
+            raise _silence() from None
+        finally:
+            self.seconds_left -= time.monotonic() - began
+
+    def _give_up(self) -> None:
+        """A commit that waits for a standby keeps its locks and its server process until it is cancelled."""
+        if psycopg.capabilities.has_cancel_safe():
+            with suppress(psycopg.Error):
+                self.cancel_safe(timeout=_CANCEL_SECONDS)
+        self.close()
+
+
+def _silence() -> psycopg.Error:
+    return psycopg.OperationalError("it did not answer in time")
+
+
 class _Session:
-    def __init__(self, raw: psycopg.Connection[Any]) -> None:
+    def __init__(self, raw: _Bounded) -> None:
         self.raw, self.close = raw, raw.close
         self.pipeline: psycopg.Pipeline | None = None
+        self.is_pooled = False
+
+    def apply_settings(self) -> None:
+        self.execute(_SETTINGS, (f"{BUSY_SECONDS * 1000:.0f}", *[self.is_pooled] * 3))
 
     def execute(self, sql: str, parameters: Sequence[Any] = (), /) -> Cursor:
         return _Result(self.raw.execute(_numbered(sql), parameters or None), self.pipeline)

@@ -10,17 +10,28 @@ from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any, ClassVar
 
+from keepwarm import forks
 from keepwarm.errors import StoreBusy, StoreError
-from keepwarm.store.database import BUSY_SECONDS, Connection, Database
+from keepwarm.store.database import BUSY_SECONDS, IDENTITY, Connection, Database
+from keepwarm.store.pool import Pool
 
 _MOMENT = 0.01  # seconds; longer than another worker's ordinary commit
 _FLUSH_SECONDS = 0.1  # less than any model takes to answer
+_LOG_BYTES = 8 * 2**20  # a longer write-ahead log is moved into the file
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _sync = getattr(os, "fdatasync", os.fsync)
 
 
 class _ThreadState(threading.local):
-    impatient: sqlite3.Connection | None = None
+    impatient = False
+
+
+class _Connection(sqlite3.Connection):
+    logs: dict[int, int | None]  # see `SQLite._logs`
+
+    def close(self) -> None:
+        self.logs.pop(id(self), None)
+        super().close()
 
 
 class SQLite(Database):
@@ -28,10 +39,11 @@ class SQLite(Database):
     _errors = (sqlite3.Error,)
 
     def __init__(self, path: Path) -> None:
-        super().__init__(str(path))
         self._path, self._thread = path.resolve(), _ThreadState()
         self._wal, self._flush_at = f"{self._path}-wal", 0.0
-        self._impatient: list[sqlite3.Connection] = []
+        self._impatient = Pool(lambda: self._connect(_MOMENT), self._usable, self._disown)
+        self._logs: dict[int, int | None] = {}  # by connection, the inode of the write-ahead log that it has open
+        super().__init__(str(path))
         try:
             self._path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             with suppress(FileExistsError):
@@ -39,13 +51,15 @@ class SQLite(Database):
                 os.close(os.open(self._path, os.O_CREAT | os.O_EXCL, 0o600))
             if not self._path.is_file():
                 raise OSError("it is not a regular file")
-            self._idle.append(connection := self._connect())
-            self._check_is_ours(connection)
-            for file in (self._path, Path(self._wal), Path(f"{self._path}-shm")):
-                with suppress(FileNotFoundError):
-                    if file.stat().st_mode & 0o077:
-                        file.chmod(0o600)
-            _use_wal(connection)
+            self._inode = self._path.stat().st_ino
+            with forks.held_off():
+                self._pool.add(connection := self._connect())
+                self._check_is_ours(connection)
+                for file in (self._path, Path(self._wal), Path(f"{self._path}-shm")):
+                    with suppress(FileNotFoundError):
+                        if file.stat().st_mode & 0o077:
+                            file.chmod(0o600)
+                _use_wal(connection)
         except (OSError, sqlite3.Error) as error:
             self.close()
             raise StoreError(f"Cannot open the store {path}: {error}. Repair it, or choose another --state.") from error
@@ -58,63 +72,109 @@ class SQLite(Database):
         if has_tables and not self.version(connection):
             raise StoreError(f"{self.name} is another program's database. Choose another --state.")
 
-    def _connect(self, patience: float = BUSY_SECONDS) -> sqlite3.Connection:
-        uri = f"{self._path.as_uri()}?mode=rw"
-        connection = sqlite3.connect(uri, timeout=patience, isolation_level=None, check_same_thread=False, uri=True)
+    def _connect(self, patience: float | None = None) -> _Connection:
+        for pool in (self._pool, self._impatient):
+            pool.notice_fork()
+            if pool.forked_in_use:  # SQLite would believe that it holds the parent's locks, and corrupt the file
+                raise self._unfit("was in use when this process was forked", "Start the process anew.")
+        self._check_file()
+        connection = _Connection(
+            f"{self._path.as_uri()}?mode=rw",
+            timeout=BUSY_SECONDS if patience is None else patience,
+            isolation_level=None,
+            check_same_thread=False,
+            uri=True,
+        )
+        connection.logs = self._logs
         # A commit outlives the process at once, and a power cut from the next `flush` on.
         connection.execute("PRAGMA synchronous = NORMAL")
         connection.execute("PRAGMA secure_delete = ON")
+        connection.execute("PRAGMA wal_autocheckpoint = 0")  # see `_checkpoint`
+        connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
         return connection
+
+    def _disown(self, connection: _Connection) -> None:
+        connection.close()  # while it is open, SQLite takes no locks for this process's own connections
+
+    def _check_file(self) -> None:
+        """SQLite goes on writing to a deleted file, where no other process and no restart will look."""
+        # The log comes and goes with the last connection, so only those open both before and after the look count.
+        before, log = self._logs.copy(), _inode(self._wal)
+        lost_log = any(held != log and self._logs.get(key, log) == held for key, held in before.items())
+        if lost_log or _inode(self._path) != self._inode:
+            raise self._gone()
+
+    def is_replaced(self) -> bool:
+        return _inode(self._path) != self._inode or super().is_replaced()
+
+    def _check_in_transaction(self, connection: _Connection) -> None:
+        if id(connection) not in self._logs:
+            self._logs[id(connection)] = _inode(self._wal)
+        self._check_file()
+        if self._logs[id(connection)] is None:
+            raise self._gone()
+        self._check_identity(*connection.execute(IDENTITY).fetchall()[0])
+
+    def verify(self) -> None:
+        self._check_file()
+        super().verify()
 
     def _failure(self, error: Any) -> StoreError:
         if _code(error) in _DAMAGED:
+            self.unfit = "is damaged"
             self.damage = f"The store {self.name} is damaged: {error}. Restore a backup."
             return StoreError(self.damage)
         busy = self._thread.impatient and _code(error) == sqlite3.SQLITE_BUSY
         return (StoreBusy if busy else StoreError)(f"The store {self.name} failed: {error}")
 
     def never_wait(self) -> bool:
-        connection = self._thread.impatient = self._connect()
-        connection.execute(f"PRAGMA busy_timeout = {_MOMENT * 1000:.0f}")
-        connection.execute("PRAGMA wal_autocheckpoint = 20000")  # `maintain` does it sooner, off this thread
-        self._impatient.append(connection)
+        self._thread.impatient = True
         return True
 
     def reading(self) -> AbstractContextManager[Connection]:
-        connection = self._thread.impatient
-        return self._lend(connection) if connection else super().reading()
-
-    @contextmanager
-    def _lend(self, connection: sqlite3.Connection) -> Iterator[Connection]:
-        try:
-            yield connection
-        except sqlite3.Error as error:
-            raise self._failure(error) from error
+        if not self._thread.impatient:
+            return self._lend(self._pool)
+        if forks.under_way():
+            raise StoreBusy(f"The store {self.name} is closed for a fork.")
+        return self._lend(self._impatient)
 
     @contextmanager
     def transaction(self, *, exclusive: bool = False, durable: bool = False) -> Iterator[Connection]:
-        with self.reading() as connection, connection:  # type: ignore[attr-defined]
-            connection.execute("BEGIN IMMEDIATE")
-            yield connection
-        if not durable:
-            self._flush_soon()
-        elif self._thread.impatient:
+        with self.reading() as connection:
+            assert isinstance(connection, _Connection)
+            with connection:
+                connection.execute("BEGIN IMMEDIATE")
+                if self._migrated:
+                    self._check_in_transaction(connection)
+                yield connection
+        self._settle_soon()
+        if durable and self._thread.impatient:
             self.owes_flush = True
-        else:
+        elif durable:
             self.flush()
 
-    def _flush_soon(self) -> None:
+    def _settle_soon(self) -> None:
         """One flush serves all the commits of its interval."""
-
-        def flush() -> None:
-            with suppress(StoreError):  # the next commit or checkpoint reports it
-                self.flush()
-
         if (now := time.monotonic()) >= self._flush_at:
-            self._flush_at, timer = now + _FLUSH_SECONDS, threading.Timer(_FLUSH_SECONDS, flush)
+            self._flush_at, timer = now + _FLUSH_SECONDS, threading.Timer(_FLUSH_SECONDS, self._settle)
             timer.daemon = True
             with suppress(RuntimeError):  # the interpreter is exiting
                 timer.start()
+
+    def _settle(self) -> None:
+        with suppress(StoreError, OSError):  # the next commit or health check reports it
+            self.flush()
+            if os.stat(self._wal).st_size > _LOG_BYTES:
+                self._checkpoint()
+
+    def _checkpoint(self) -> None:
+        """SQLite before 3.51.3 can corrupt a file if a commit meets a checkpoint, so this holds the writers' lock.
+
+        The FULL mode would not do: when the lock is busy, it goes ahead without it.
+        """
+        with self._lend(self._pool) as mover, closing(self._connect()) as holder:
+            holder.execute("BEGIN IMMEDIATE")
+            mover.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def flush(self) -> None:
         # Closing a file drops the process's locks on it, but SQLite keeps none on this one.
@@ -129,14 +189,12 @@ class SQLite(Database):
         except OSError as error:
             raise StoreError(f"The store {self.name} failed: {error}") from error
 
-    def maintain(self) -> None:
-        self.rows("PRAGMA wal_checkpoint(PASSIVE)")
-
     def scrub(self, rebuild_up_to: float = math.inf) -> bool:
         if self.rows("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0] <= rebuild_up_to:
             self.rows("VACUUM")  # secure_delete misses the copy that a row can leave when it moves between pages
-        # Writers wait while a truncation waits for readers, so each try is short.
-        with self.reading(), closing(self._connect(10 * _MOMENT)) as connection:
+        self._checkpoint()
+        # A truncation takes the writers' lock itself. They wait while it waits for readers, so each try is short.
+        with self.reading(), closing(self._connect(min(25 * _MOMENT, BUSY_SECONDS))) as connection:
             deadline = time.monotonic() + BUSY_SECONDS
             while connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
                 if time.monotonic() > deadline:
@@ -148,9 +206,15 @@ class SQLite(Database):
         return connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone() is not None
 
     def close(self) -> None:
-        while self._impatient:
-            self._impatient.pop().close()
+        self._impatient.close()
         super().close()
+
+
+def _inode(path: Path | str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return None
 
 
 def _code(error: sqlite3.Error) -> int:
