@@ -64,6 +64,7 @@ class Model(Capabilities, frozen=True, kw_only=True):
     strict_tool_limit: int = 20
     strict_optional_limit: int = 24  # optional parameters over all strict tools of a request
     strict_union_limit: int = 16  # parameters of a union type, likewise
+    strict_takes_standard_keywords_only: bool = False  # it refuses other keywords in a strict schema
     tool_prompt_tokens: int = 286  # hidden text that the API adds when there are tools
     forced_tool_prompt_tokens: int = 406  # the same when tool_choice is "any" or "tool"
     deferred_prompt_tokens: int = 85  # hidden text that comes with the first deferred tool
@@ -78,6 +79,7 @@ class Platform(Capabilities, frozen=True, kw_only=True):
     mcp_listing_pinning: bool = False
     collapses_tool_runs: bool = False
     server_side_fallback: bool = False
+    bm25_search: bool = True  # its tool search takes queries in words as well as regular expressions
     counts_deferred_tools: bool = True  # its count_tokens accepts `defer_loading`
 
 

@@ -50,6 +50,6 @@ def admit(call: Call, listings: Mapping[str, list[Json]]) -> Admitted:
     ]
     prompt = lay_out(reading, call.betas, preamble=preamble, salt=b"".join(hoisted))
     window = max(call.profile.model.context_window, 1_000_000 if call.has_beta("context-1m") else 0)
-    if prompt.tokens > window and call.request.get("max_tokens") is not None:
+    if prompt.tokens > window and not call.counts:
         raise ApiError(f"prompt is too long: {prompt.tokens} tokens > {window} maximum")
     return Admitted(call, offer, effort, reading, binding, applied_edits, prompt)

@@ -48,6 +48,11 @@ class Call(Struct):
     rules: Rules
     batch: bool = False
 
+    @property
+    def counts(self) -> bool:
+        """Whether this is a request to count tokens."""
+        return self.request.get("max_tokens") is None
+
     def has_beta(self, name: str, since: str = "") -> bool:
         """Whether some version of a beta was sent, or with `since`, that date's or a later one."""
         return any(beta[:-11] == name and beta[-10:] >= since for beta in self.betas)

@@ -8,6 +8,7 @@ import msgspec
 from keepwarm.core.limits import MAX_ADDED_TOOL_BYTES, MAX_ADDED_TOOLS
 from keepwarm.core.prompt import TOOL_CHANGE_KINDS, Json, blocks_of, is_deferred, loaded_names, tool_key, unmarked
 from keepwarm.emulator.call import ApiError, Call
+from keepwarm.emulator.strict import check_strict
 
 _VERSION = re.compile(r"_\d{8}$")
 _LIMIT_CODE = "available_tools_limit_exceeded"
@@ -31,6 +32,7 @@ class Offer:
         self._restart()
         self._follow(call.request["messages"])
         self._check_choice()
+        check_strict(call, self._known.values())
 
     @property
     def fetched(self) -> dict[str, list[Json]]:
@@ -74,6 +76,14 @@ class Offer:
             raise ApiError("tools: defer_loading is not supported on this model")
 
     def _check_definition(self, tool: Json, path: str) -> None:
+        profile, kind = self._call.profile, tool.get("type") or "custom"
+        if self._call.counts and is_deferred(tool) and not profile.platform.counts_deferred_tools:
+            raise ApiError(f"{path}.{kind}.defer_loading: Extra inputs are not permitted")
+        cannot_search = profile.known and not profile.can.tool_search
+        if (kind.startswith("tool_search_tool") and cannot_search) or (
+            kind.startswith("tool_search_tool_bm25") and not profile.platform.bm25_search
+        ):
+            raise ApiError(f"{path}: tool type '{kind}' is not supported for this model on this platform")
         if tool.get("cache_control") and is_deferred(tool):
             raise ApiError(
                 f"{path}: Tool '{tool_key(tool)}' cannot have both defer_loading=true and cache_control set. "
@@ -195,12 +205,3 @@ class Offer:
             raise ApiError(f"tool_choice: Tool '{name}' not found in provided tools")
         if choice.get("type") == "any" and not self.tools:
             raise ApiError("tool_choice: type 'any' may only be specified while providing tools")
-        strict, limit = (
-            sum(bool(t.get("strict")) for t in self._known.values()),
-            self._call.profile.model.strict_tool_limit,
-        )
-        if strict > limit:
-            raise ApiError(
-                f"Too many strict tools ({strict}). The maximum number of strict tools supported is {limit}. "
-                "Try reducing the number of tools marked as strict."
-            )

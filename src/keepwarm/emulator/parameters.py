@@ -18,7 +18,7 @@ def check_parameters(call: Call) -> None:
         "diagnostics": profile.platform.cache_diagnostics,
         "compaction": profile.can.on_demand_compaction and call.has_beta("compact", "2026-09-04"),
         "fallbacks": profile.platform.server_side_fallback and call.has_beta("server-side-fallback") and not call.batch,
-        "mcp_servers": call.has_beta("mcp-client") or not request.get("mcp_servers"),
+        "mcp_servers": (call.has_beta("mcp-client") and not call.counts) or not request.get("mcp_servers"),
     }
     for name, is_available in available.items():
         if not is_available and request.get(name) is not None:

@@ -11,6 +11,7 @@ from keepwarm.emulator.call import ApiError
 
 _T = TypeVar("_T")
 _TOOL_NAME = re.compile(r"[a-zA-Z0-9_-]{1,128}")
+_PROPERTY_NAME = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 
 
 class _Marker(Struct):
@@ -246,6 +247,8 @@ def check_block(block: Json, path: str) -> None:
     if kind == "tool_result":
         for place, part in enumerate(blocks_of(block.get("content"))):
             check_block(part, f"{path}.content.{place}")
+            if block.get("is_error") and part["type"] != "text":
+                raise ApiError(f"{path}.tool_result: all content must be type `text` if `is_error` is true")
     elif kind == "compaction":
         for place, change in enumerate(block.get("tool_changes") or ()):
             if change["type"] not in ("tool_addition", "tool_removal"):
@@ -264,6 +267,11 @@ def _check_tool(tool: Any, path: str) -> None:
     elif kind in (None, "custom"):
         if not _TOOL_NAME.fullmatch(shaped(tool, _CustomTool, f"{path}.custom").name):
             raise ApiError(f"{path}.custom.name: String should match pattern '^{_TOOL_NAME.pattern}$'")
+        if not all(map(_PROPERTY_NAME.fullmatch, tool["input_schema"].get("properties") or ())):
+            raise ApiError(
+                f"{path}.custom.input_schema.properties: Property keys should match pattern "
+                f"'^{_PROPERTY_NAME.pattern}$'"
+            )
         if not tool["input_schema"].keys().isdisjoint(("oneOf", "allOf", "anyOf")):
             raise ApiError(
                 f"{path}.custom.input_schema: input_schema does not support oneOf, allOf, or anyOf at the top level"

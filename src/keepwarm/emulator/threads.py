@@ -35,8 +35,7 @@ class Threads:
             raise ApiError("thread: Extra inputs are not permitted")
         edits = (request.get("context_management") or {}).get("edits") or ()
         edits_context = any(edit.get("keep") not in ("all", {"type": "all"}) for edit in edits)
-        counts = request.get("max_tokens") is None
-        if not call.profile.can.threads or call.batch or counts or request.get("compaction") or edits_context:
+        if not call.profile.can.threads or call.batch or call.counts or request.get("compaction") or edits_context:
             raise ApiError("thread: this request cannot be part of a thread", "thread_unsupported_request")
         if request["thread"]["type"] == "create":
             return request

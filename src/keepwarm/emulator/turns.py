@@ -41,7 +41,7 @@ def check_turns(call: Call) -> None:
     resumes = (
         is_resumption(call) or last.ending.endswith("_tool_result") or last.ending in (*_SERVER_CALLS, "compaction")
     )
-    generates = call.request.get("max_tokens") is not None and not call.request.get("compaction")
+    generates = not call.counts and not call.request.get("compaction")
     if last.role == "assistant" and generates and not resumes and call.profile.known and not call.profile.model.prefill:
         raise ApiError(
             "This model does not support assistant message prefill. The conversation must end with a user message."
@@ -114,15 +114,13 @@ def _check_system_message(call: Call, message: Json, path: str) -> None:
 
 
 def _check_placement(turns: list[_Turn]) -> None:
-    unanswered = 0
+    unanswered: set[str] = set()  # a call that runs client tools stays open for as many turns as it needs
     for place, turn in enumerate(turns):
-        if turn.role == "assistant":
-            unanswered = 0
-            for block in turn.blocks:
-                if block["type"] in _SERVER_CALLS:
-                    unanswered += 1
-                elif unanswered and block["type"].endswith("_tool_result"):
-                    unanswered -= 1
+        for block in turn.blocks if turn.role == "assistant" else ():
+            if block["type"] in _SERVER_CALLS:
+                unanswered.add(str(block.get("id")))
+            elif block["type"].endswith("_tool_result"):
+                unanswered.discard(str(block.get("tool_use_id")))
         if turn.role != "system" or not turn.blocks:
             continue
         if place == 0:
