@@ -103,8 +103,12 @@ def test_cloud_clients(platform):
     with client.beta.messages.stream(**ask) as stream:
         assert stream.get_final_message().usage.cache_read_input_tokens == first.usage.cache_creation_input_tokens > 0
     del ask["max_tokens"]
-    assert client.beta.messages.count_tokens(**ask).input_tokens == emulator.requests[0].usage.prompt
-    assert [list(entry.offered) for entry in emulator.requests] == [["a", "later"]] * 3
+    assert [list(entry.offered) for entry in emulator.requests] == [["a", "later"]] * 2
+    if platform == "bedrock":
+        with pytest.raises(anthropic.BadRequestError, match="defer_loading"):
+            client.beta.messages.count_tokens(**ask)
+    else:
+        assert client.beta.messages.count_tokens(**ask).input_tokens == emulator.requests[0].usage.prompt
 
 
 def test_compressed_and_large_bodies():

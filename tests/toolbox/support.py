@@ -108,5 +108,5 @@ class Agent:
     @property
     def misses(self):
         """The requests that did not read all that the one before had cached."""
-        usages = [request.usage for request in self.answered]
-        return [index for index, (last, now) in enumerate(itertools.pairwise(usages), 1) if now.read < last.cached]
+        pairs = enumerate(itertools.pairwise(request.passes for request in self.answered), 1)
+        return [index for index, (last, now) in pairs if now[0].read < last[-1].cached]

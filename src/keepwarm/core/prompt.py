@@ -233,6 +233,8 @@ class Reading:
         if kind == "thinking":
             return said, self._tokens(said.get("thinking", "").encode())
         if kind in ("tool_use", "server_tool_use", "mcp_tool_use"):
+            if said.get("caller") == {"type": "direct"}:  # the default, which clients echo or leave out
+                del said["caller"]
             spellings.append(said.get("input"))
             call = _encode((said.get("name"), said.get("input")))
             return said, _FRAME_TOKENS["tool_use"] + self._tokens(call)

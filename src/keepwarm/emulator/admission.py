@@ -37,7 +37,15 @@ def admit(call: Call, listings: Mapping[str, list[Json]]) -> Admitted:
     check_markers(call, reading)
     binding = Binding(call, reading)
     applied_edits = apply_edits(reading)
+    prompt = prompt_of(call, reading)
+    window = max(call.profile.model.context_window, 1_000_000 if call.has_beta("context-1m") else 0)
+    if prompt.tokens > window and not call.counts:
+        raise ApiError(f"prompt is too long: {prompt.tokens} tokens > {window} maximum")
+    return Admitted(call, offer, effort, reading, binding, applied_edits, prompt)
 
+
+def prompt_of(call: Call, reading: Reading) -> Prompt:
+    rules = call.rules
     preamble = rules.deferred_preamble and (
         reading.has_deferred or (reading.has_tool_changes and rules.tool_change_preamble)
     )
@@ -48,8 +56,4 @@ def admit(call: Call, listings: Mapping[str, list[Json]]) -> Admitted:
         if block.role == "system"
         and not (rules.tool_changes_keep_cache if block.kind in TOOL_CHANGE_KINDS else rules.system_messages_keep_cache)
     ]
-    prompt = lay_out(reading, call.betas, preamble=preamble, salt=b"".join(hoisted))
-    window = max(call.profile.model.context_window, 1_000_000 if call.has_beta("context-1m") else 0)
-    if prompt.tokens > window and not call.counts:
-        raise ApiError(f"prompt is too long: {prompt.tokens} tokens > {window} maximum")
-    return Admitted(call, offer, effort, reading, binding, applied_edits, prompt)
+    return lay_out(reading, call.betas, preamble=preamble, salt=b"".join(hoisted))

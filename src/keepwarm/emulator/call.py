@@ -69,7 +69,8 @@ class Exchange(Struct):
     betas: frozenset[str] = frozenset()
     status: int = 200
     error: str | None = None
-    usage: Usage | None = None
+    usage: Usage | None = None  # the sum of `passes`
+    passes: list[Usage] = field(default_factory=list)  # one, and one more after each round of server tools
     reply: Json | None = None
     offered: dict[str, Json] = field(default_factory=dict)
     effort: str | None = None

@@ -23,6 +23,7 @@ class Reply(Struct, forbid_unknown_fields=True):
     message: str = ""  # of the error, when the status is not 200
     headers: dict[str, str] = field(default_factory=dict)
     mid_stream: bool = False  # a stream gets a 200 and the content, then the error as an event
+    category: str | None = None  # of a refusal
 
     @classmethod
     def text(cls, text: str, *, thinking: str | None = None) -> "Reply":
@@ -74,6 +75,8 @@ def complete(reply: Reply, admitted: Admitted, opening: list[Json]) -> tuple[lis
         if block["type"] == "server_tool_use" and block["name"] in SEARCH_TOOLS and not paused:
             answered = any(other.get("tool_use_id") == block["id"] for other in reply.content)
             content += [] if answered else [search_result(block, offer.declared)]
+    if any(block["type"] == "tool_search_tool_result" for block in content):
+        content = [{"caller": {"type": "direct"}, **b} if b["type"] == "tool_use" else b for b in content]
     if call.request.get("compaction"):
         content = [_summary(content, admitted)]
     admitted.binding.sign(content)

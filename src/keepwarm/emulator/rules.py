@@ -15,5 +15,6 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     conditional_prefix_check: bool = True
     accepts_foreign_signatures: bool = False
     search_reoffers_removed: bool = False
+    lists_iterations: bool = False
     not_inline: tuple[str, ...] = ("computer_",)
     rejected_betas: tuple[str, ...] = ()

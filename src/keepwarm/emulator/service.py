@@ -4,14 +4,15 @@ import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
 
-import msgspec
 from msgspec import Struct, field, structs
 
 from keepwarm.core.cache import PromptCache
 from keepwarm.core.profiles import Profiles
 from keepwarm.core.prompt import BINDING_BETA, Json
 from keepwarm.core.usage import Usage
+from keepwarm.emulator import billing
 from keepwarm.emulator.admission import Admitted, admit
+from keepwarm.emulator.billing import Iteration
 from keepwarm.emulator.call import ApiError, Call, Exchange, new_id
 from keepwarm.emulator.diagnostics import Diagnostics
 from keepwarm.emulator.replies import Reply, complete, plain_reply
@@ -94,23 +95,24 @@ class Service:
         started = self.now
         attempts = self._admit(request, entry, workspace, batch=batch)
         opening: list[Json] = []
-        iterations: list[Json] = []
+        iterations: list[Iteration] = []
         for admitted, following in zip(attempts, [*attempts[1:], None], strict=True):
             reply = self._next_reply(admitted)
             if (failure := reply.failure()) and not (reply.mid_stream and request.get("stream")):
                 raise failure
             prewarms = request["max_tokens"] == 0
             content, stop_reason = ([], "max_tokens") if prewarms else complete(reply, admitted, opening)
+            passes = billing.passes(admitted, content)
             with self._lock:
-                usage = workspace.cache.bill(admitted.prompt, started)
-            usage = structs.replace(usage, output=_output_tokens(content, admitted))
+                own = [structs.replace(workspace.cache.bill(prompt, started), output=out) for prompt, out in passes]
             model = admitted.call.request["model"]
-            kind = "compaction" if request.get("compaction") else "fallback_message" if opening else "message"
-            iterations.append({"type": kind, "model": model, **_usage_json(usage)})
+            iterations += [Iteration("message", model, usage) for usage in own]
             if stop_reason != "refusal" or following is None:
                 break
             switch = {"from": {"model": model}, "to": {"model": following.call.request["model"]}}
-            opening.append({"type": "fallback", **switch, "trigger": {"type": "refusal"}})
+            opening.append({"type": "fallback", **switch, "trigger": {"type": "refusal", "category": reply.category}})
+        if request.get("compaction") or opening:
+            iterations[-1].kind = "compaction" if request.get("compaction") else "fallback_message"
 
         message: Json = {
             "id": new_id("msg"),
@@ -120,11 +122,11 @@ class Service:
             "content": content,
             "stop_reason": stop_reason,
             "stop_sequence": None,
-            "usage": _usage_json(Usage() if kind == "compaction" else usage)
-            | {"service_tier": "batch" if batch else "standard"}
-            | ({} if kind == "message" else {"iterations": iterations}),
+            "usage": billing.reported(admitted, content, iterations, own),
         }
-        if details := stop_details(admitted.call, stop_reason):
+        if stop_reason == "refusal":
+            message["stop_details"] = {"type": "refusal", "category": reply.category}
+        elif details := stop_details(admitted.call, stop_reason):
             message["stop_details"] = details
         if BINDING_BETA in entry.betas:
             message["input_transformations"] = admitted.binding.transformations
@@ -135,7 +137,8 @@ class Service:
                 message["diagnostics"] = workspace.diagnostics.compare(attempts[0], message["id"])
             if request.get("thread") and not failure:
                 workspace.threads.hold(attempts[0].call, message, self.now)
-        entry.reply, entry.usage, entry.error = message, usage, failure.message if failure else None
+        entry.reply, entry.error = message, failure.message if failure else None
+        entry.usage, entry.passes = sum(own, Usage()), own
         return reply
 
     def _next_reply(self, admitted: Admitted) -> Reply:
@@ -148,20 +151,3 @@ class Service:
         if silent:
             return Reply()
         return (self.responder and self.responder(request)) or plain_reply(admitted)
-
-
-def _output_tokens(content: list[Json], admitted: Admitted) -> int:
-    said = [
-        block.get("text") or block.get("thinking") or block.get("input") or block.get("content") for block in content
-    ]
-    return len(content) + admitted.call.profile.tokens(sum(len(msgspec.json.encode(part)) for part in said))
-
-
-def _usage_json(usage: Usage) -> Json:
-    return {
-        "input_tokens": usage.input,
-        "cache_creation_input_tokens": usage.written,
-        "cache_read_input_tokens": usage.read,
-        "cache_creation": {"ephemeral_5m_input_tokens": usage.write_5m, "ephemeral_1h_input_tokens": usage.write_1h},
-        "output_tokens": usage.output,
-    }

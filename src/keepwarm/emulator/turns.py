@@ -114,13 +114,13 @@ def _check_system_message(call: Call, message: Json, path: str) -> None:
 
 
 def _check_placement(turns: list[_Turn]) -> None:
-    unanswered: set[str] = set()  # a call that runs client tools stays open for as many turns as it needs
+    unanswered = 0  # a call that runs client tools stays open for as many turns as it needs
     for place, turn in enumerate(turns):
         for block in turn.blocks if turn.role == "assistant" else ():
             if block["type"] in _SERVER_CALLS:
-                unanswered.add(str(block.get("id")))
-            elif block["type"].endswith("_tool_result"):
-                unanswered.discard(str(block.get("tool_use_id")))
+                unanswered += 1
+            elif unanswered and block["type"].endswith("_tool_result"):
+                unanswered -= 1
         if turn.role != "system" or not turn.blocks:
             continue
         if place == 0:

@@ -18,6 +18,8 @@ _BEDROCK = re.compile(r".*/model/(?P<model>.+)/(?P<action>invoke|invoke-with-res
 _VERTEX = re.compile(r".*/publishers/anthropic/models/(?P<model>.+):(?:rawPredict|streamRawPredict)")
 _SIGV4_KEY = re.compile(r"Credential=([^/]+)")
 _DELTA_CHARACTERS = 64
+_EARLY_USAGE = ("cache_creation", "service_tier", "inference_geo", "speed")  # in `message_start` alone
+_LATE_USAGE = ("server_tool_use", "iterations")  # in `message_delta` alone
 _encode = msgspec.json.encode
 
 
@@ -104,17 +106,18 @@ def error_response(error: ApiError) -> Response:
     return response
 
 
-def stream_response(message: Json, failure: ApiError | None, headers: Mapping[str, str], *, binary: bool) -> Response:
-    events = _events(message, failure)
+def stream_response(events: Iterator[Json], headers: Mapping[str, str], *, binary: bool) -> Response:
     if binary:
         return respond([_frame(event) for event in events], "application/vnd.amazon.eventstream", headers=headers)
     chunks = [b"event: %s\ndata: %s\n\n" % (event["type"].encode(), _encode(event)) for event in events]
     return respond(chunks, "text/event-stream; charset=utf-8", headers=headers)
 
 
-def _events(message: Json, failure: ApiError | None) -> Iterator[Json]:
-    usage = message["usage"]
-    opening: Json = {**message, "content": [], "stop_reason": None, "usage": {**usage, "output_tokens": 1}}
+def events(message: Json, first_pass: Json, failure: ApiError | None) -> Iterator[Json]:
+    """A stream opens with the usage of the first pass over the prompt, and closes with the sum of all."""
+    early = {key: value for key, value in message["usage"].items() if key not in _LATE_USAGE} | first_pass
+    usage = {key: value for key, value in message["usage"].items() if key not in _EARLY_USAGE}
+    opening: Json = {**message, "content": [], "stop_reason": None, "usage": {**early, "output_tokens": 1}}
     details = opening.pop("stop_details", None)
     yield {"type": "message_start", "message": opening}
     yield {"type": "ping"}
@@ -146,7 +149,8 @@ def _split(block: Json) -> tuple[Json, list[Json]]:
             {"type": "signature_delta", "signature": block["signature"]},
         ]
     if kind in ("tool_use", "server_tool_use", "mcp_tool_use"):
-        return {"input": {}}, _pieces("input_json_delta", "partial_json", _encode(block["input"]).decode())
+        deltas = _pieces("input_json_delta", "partial_json", _encode(block["input"]).decode())
+        return {"input": {}}, [{"type": "input_json_delta", "partial_json": ""}, *deltas]
     if kind == "compaction" and not block.get("signature"):
         whole = {key: block.get(key) for key in ("content", "encrypted_content")}
         return {"content": None}, [{"type": "compaction_delta", **whole}]
