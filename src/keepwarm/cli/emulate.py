@@ -10,8 +10,11 @@ _LOGGED_REQUESTS = 1000
 @click.option(
     "--platform", metavar="NAME", help="Whose rules to follow, such as vertex or bedrock. [default: anthropic]"
 )
+@click.option(
+    "--latency", type=click.FloatRange(0, 3600), default=0, metavar="SECONDS", help="Wait before each response begins."
+)
 @options.config
-def command(port: int, platform: str | None, config: str | None) -> None:
+def command(port: int, platform: str | None, latency: float, config: str | None) -> None:
     """Start an offline Messages API that enforces the API's rules and bills the prompt cache.
 
     It takes any key. Script its replies and move its clock under /_emulator/.
@@ -30,7 +33,9 @@ def command(port: int, platform: str | None, config: str | None) -> None:
 
     settings = load_settings(config, platform=platform)
     name = settings.platform or "anthropic"
-    emulator = Emulator(name, settings.profiles, log_limit=_LOGGED_REQUESTS, clock=time.monotonic)
+    emulator = Emulator(
+        name, settings.profiles, log_limit=_LOGGED_REQUESTS, clock=time.monotonic, latency_seconds=latency
+    )
     with emulator.serve(port) as url, contextlib.suppress(KeyboardInterrupt):
         click.echo(f"Emulating the Messages API ({name}) at {url}")
         threading.Event().wait()

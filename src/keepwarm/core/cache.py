@@ -16,6 +16,13 @@ class Entry(Struct, gc=False):
     expires: float
 
 
+class Found(Struct, frozen=True, gc=False):
+    """The prefix that a request reads."""
+
+    positions: int = 0
+    ttl: str | None = None
+
+
 def markers(prompt: Prompt) -> list[int]:
     """Indexes of the marked positions. A marker on too short a prefix does nothing."""
     return [i for i, at in enumerate(prompt.positions) if at.ttl and at.tokens >= prompt.min_cacheable_tokens]
@@ -53,28 +60,39 @@ class PromptCache:
         return None
 
     def bill(self, prompt: Prompt, now: float) -> Usage:
-        """Read, refresh and write as the API would for a request that starts at `now`."""
-        positions = prompt.positions
-        hit = self.hit(prompt, now)
-        unread = 0 if hit is None else hit + 1
-        for position in positions[:unread]:
-            if position.key in self._entries and (entry := self.entry(position.key, now)):
-                entry.expires = now + LIFETIME_SECONDS[entry.ttl]
+        """Read, refresh and write as the API would for a request that starts at `now` and is answered at once."""
+        return self.write(prompt, self.read(prompt, now), now)
 
-        read = through_1h = cached = positions[unread - 1].tokens if unread else 0
+    def read(self, prompt: Prompt, now: float) -> Found:
+        """What a request finds as it starts. That renews every entry along it."""
+        hit = self.hit(prompt, now)
+        if hit is None:
+            return Found()
+        for position in prompt.positions[: hit + 1]:
+            if position.key in self._entries and (entry := self.entry(position.key, now)):
+                entry.expires = max(entry.expires, now + LIFETIME_SECONDS[entry.ttl])
+        return Found(hit + 1, self._entries[prompt.positions[hit].key].ttl)
+
+    def write(self, prompt: Prompt, found: Found, started: float) -> Usage:
+        """Store the rest as the response begins. A request pays for it even if another has stored it meanwhile."""
+        positions = prompt.positions
+        read = through_1h = cached = positions[found.positions - 1].tokens if found.positions else 0
         for index in markers(prompt):
             position = positions[index]
             ttl = "1h" if position.ttl == "1h" else "5m"
-            if index >= unread:
+            existing = self.entry(position.key, started)
+            if index >= found.positions:
                 cached = position.tokens
                 through_1h = cached if ttl == "1h" else through_1h
-            elif self.entry(position.key, now):
+            elif existing:
                 continue
-            elif self._entries[positions[unread - 1].key].ttl == "5m":
+            elif found.ttl == "5m":
                 ttl = "5m"  # a free entry inside what was read lasts no longer than that
-            self._entries[position.key] = Entry(ttl, now + LIFETIME_SECONDS[ttl])
+            expires = started + LIFETIME_SECONDS[ttl]
+            if existing is None or existing.expires <= expires:
+                self._entries[position.key] = Entry(ttl, expires)
 
         if len(self._entries) > self._sweep_at:
-            self._entries = {key: entry for key, entry in self._entries.items() if now < entry.expires}
+            self._entries = {key: entry for key, entry in self._entries.items() if started < entry.expires}
             self._sweep_at = max(_SMALLEST_SWEEP, 2 * len(self._entries))
         return Usage(input=prompt.tokens - cached, read=read, write_1h=through_1h - read, write_5m=cached - through_1h)

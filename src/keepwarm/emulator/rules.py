@@ -16,5 +16,6 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     accepts_foreign_signatures: bool = False
     search_reoffers_removed: bool = False
     lists_iterations: bool = False
+    latency_seconds: float = 0
     not_inline: tuple[str, ...] = ("computer_",)
     rejected_betas: tuple[str, ...] = ()

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from aiohttp import web
@@ -15,6 +16,7 @@ from keepwarm.emulator.wire import Response, error_response
 from keepwarm.errors import KeepwarmError
 
 _HOST = "127.0.0.1"
+_MOST_AT_ONCE = 1024  # a request that had to queue would read what the ones before it wrote
 
 
 async def _answer(emulator: Emulator, request: web.Request) -> Response:
@@ -56,9 +58,10 @@ def serving(emulator: Emulator, port: int) -> Iterator[str]:
     stopping = asyncio.Event()
 
     async def run() -> None:
+        loop.set_default_executor(ThreadPoolExecutor(_MOST_AT_ONCE))
         runner = web.AppRunner(_application(emulator), access_log=None, shutdown_timeout=1)
         await runner.setup()
-        await web.SockSite(runner, listener, backlog=1024).start()
+        await web.SockSite(runner, listener, backlog=_MOST_AT_ONCE).start()
         await stopping.wait()
         await runner.cleanup()
 

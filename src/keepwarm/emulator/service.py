@@ -1,6 +1,7 @@
 """The Messages service behind the HTTP paths: its state, and one request's way from admission to a billed reply."""
 
 import threading
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable
 
@@ -97,14 +98,20 @@ class Service:
         opening: list[Json] = []
         iterations: list[Iteration] = []
         for admitted, following in zip(attempts, [*attempts[1:], None], strict=True):
+            with self._lock:
+                found = workspace.cache.read(admitted.prompt, started)
+            if self.rules.latency_seconds:
+                time.sleep(self.rules.latency_seconds)
             reply = self._next_reply(admitted)
             if (failure := reply.failure()) and not (reply.mid_stream and request.get("stream")):
                 raise failure
             prewarms = request["max_tokens"] == 0
             content, stop_reason = ([], "max_tokens") if prewarms else complete(reply, admitted, opening)
-            passes = billing.passes(admitted, content)
-            with self._lock:
-                own = [structs.replace(workspace.cache.bill(prompt, started), output=out) for prompt, out in passes]
+            prompts, outputs = zip(*billing.passes(admitted, content), strict=True)
+            with self._lock:  # the response begins here, and only now can others read what it writes
+                own = [workspace.cache.write(prompts[0], found, started)]
+                own += [workspace.cache.bill(prompt, started) for prompt in prompts[1:]]
+            own = [structs.replace(usage, output=output) for usage, output in zip(own, outputs, strict=True)]
             model = admitted.call.request["model"]
             iterations += [Iteration("message", model, usage) for usage in own]
             if stop_reason != "refusal" or following is None:
