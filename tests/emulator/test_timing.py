@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 
 from keepwarm.emulator import Emulator
-from tests.emulator.talk import HI, LONG, MARK, Talk
+from tests.emulator.talk import HI, HOUR, LONG, MARK, Talk
 
 ASK = {"model": "claude-opus-5-6", "max_tokens": 10, "system": LONG, "cache_control": MARK, "messages": [HI]}
 
@@ -32,3 +32,11 @@ def test_a_request_that_arrives_during_the_latency_reads_nothing(monkeypatch):
     monkeypatch.setattr("time.sleep", lambda seconds: arrivals and arrivals.pop()())
     api.send()
     assert [entry.usage.read for entry in api.requests] == [0, 0]
+
+
+def test_an_upstream_may_write_five_minute_entries_for_one_hour_markers():
+    api = Talk(honours_1h=False)
+    written = api.send(cache_control=HOUR).usage
+    assert written.write_5m > written.write_1h == 0
+    api.advance(301)
+    assert api.send(cache_control=HOUR).usage == written

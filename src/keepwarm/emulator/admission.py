@@ -56,4 +56,8 @@ def prompt_of(call: Call, reading: Reading) -> Prompt:
         if block.role == "system"
         and not (rules.tool_changes_keep_cache if block.kind in TOOL_CHANGE_KINDS else rules.system_messages_keep_cache)
     ]
-    return lay_out(reading, call.betas, preamble=preamble, salt=b"".join(hoisted))
+    prompt = lay_out(reading, call.betas, preamble=preamble, salt=b"".join(hoisted))
+    if rules.honours_1h:
+        return prompt
+    shortened = [structs.replace(position, ttl=position.ttl and "5m") for position in prompt.positions]
+    return structs.replace(prompt, positions=shortened)

@@ -17,5 +17,6 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     search_reoffers_removed: bool = False
     lists_iterations: bool = False
     latency_seconds: float = 0
+    honours_1h: bool = True
     not_inline: tuple[str, ...] = ("computer_",)
     rejected_betas: tuple[str, ...] = ()
