@@ -1,11 +1,14 @@
 """The server-side tool search tools."""
 
+import math
 import re
+from collections import Counter, defaultdict
 
 from keepwarm.core.prompt import Json, is_deferred
 
 SEARCH_TOOLS = {"tool_search_tool_regex": ("pattern", 200), "tool_search_tool_bm25": ("query", 500)}
 _WORDS = r"[^\W_]+"
+_K1, _B = 1.5, 0.75  # BM25's usual weights for a repeated word and for a long text
 
 
 def search_result(use: Json, declared: dict[str, Json]) -> Json:
@@ -38,12 +41,13 @@ def _by_pattern(pattern: str, texts: dict[str, list[str]]) -> list[str] | None:
 
 
 def _by_bm25(query: str, texts: dict[str, list[str]]) -> list[str]:
-    import bm25s
-
-    words = re.findall(_WORDS, query.lower())
-    if not texts or not words:
-        return []
-    index = bm25s.BM25()
-    index.index([re.findall(_WORDS, " ".join(parts).lower()) for parts in texts.values()], show_progress=False)
-    scores = dict(zip(texts, index.get_scores(words), strict=True))
-    return sorted((name for name in texts if scores[name] > 0), key=lambda name: -scores[name])
+    counts = {name: Counter(re.findall(_WORDS, " ".join(parts).lower())) for name, parts in texts.items()}
+    total_words = sum(words.total() for words in counts.values())
+    scores: defaultdict[str, float] = defaultdict(float)
+    for word in re.findall(_WORDS, query.lower()):
+        holders = {name: words for name, words in counts.items() if word in words}
+        rarity = math.log1p((len(counts) - len(holders) + 0.5) / (len(holders) + 0.5))
+        for name, words in holders.items():
+            length = words.total() * len(counts) / total_words
+            scores[name] += rarity * words[word] / (words[word] + _K1 * (1 - _B + _B * length))
+    return sorted((name for name in texts if name in scores), key=lambda name: -scores[name])
