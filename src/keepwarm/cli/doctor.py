@@ -37,7 +37,8 @@ def command(
     settings = load_settings(config, {"upstream": keys_home} if keys_home else {}, upstream=upstream, platform=platform)
     api, profile = Upstream(settings), settings.profiles.get(model, settings.platform_name)
     trials = plan_trials(model, profile, secrets.token_hex(4))
-    dollars, tokens = most_usd(trials, profile), sum(most_tokens(trial).prompt for trial in trials)
+    dollars = most_usd(trials, profile, settings.upstream)
+    tokens = sum(most_tokens(trial).prompt for trial in trials)
     price = f"{tokens:,} input tokens, at a price that keepwarm does not know" if dollars is None else f"${dollars:.2f}"
     click.echo(
         f"This sends {len(trials)} requests for {model} to {settings.upstream} (platform: {profile.platform_name}).\n"

@@ -287,6 +287,7 @@ def settings_of(reading: Reading, betas: Iterable[str]) -> dict[Segment, Json]:
     request = reading.request
     thinking = request.get("thinking") or {}
     choice = request.get("tool_choice") or {}
+    speed = "fast" if reading.profile.fast_id else request.get("speed") or "standard"
     return {
         "tools": {
             "betas": sorted(set(betas) - {BINDING_BETA}),
@@ -294,7 +295,7 @@ def settings_of(reading: Reading, betas: Iterable[str]) -> dict[Segment, Json]:
             "effort": effort_of(request, reading.profile),
             "format": (request.get("output_config") or {}).get("format") or request.get("output_format"),
         },
-        "system": {"speed": request.get("speed") or "standard", "citations": reading.has_citations},
+        "system": {"speed": speed, "citations": reading.has_citations},
         "messages": {
             "tool_choice": (
                 choice.get("type", "auto"),

@@ -199,5 +199,5 @@ def _read_system(source: str | list[Raw]) -> tuple[System, tuple[tuple[int, byte
 
 
 def _fallbacks(chain: Any) -> tuple[str, ...]:
-    """The string "default" names models that only the server knows, so it stands as an unknown model."""
+    """The string "default" is kept as a name, which the profiles resolve for the model."""
     return (chain,) if isinstance(chain, str) else tuple(str(decode(entry)["model"]) for entry in chain or ())

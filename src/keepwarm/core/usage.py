@@ -1,13 +1,15 @@
 """The API's `usage`, and what it costs."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from keepwarm.core.profiles import Model, Prices
+from keepwarm.core.profiles import Model, Prices, Profile
 
 BATCH_DISCOUNT = 0.5
+_REGIONAL_URL = re.compile(r"-aiplatform\.|\.rep\.googleapis\.com|/locations/(?!global\b)")
 
 
 class Usage(Struct, frozen=True, gc=False):
@@ -32,6 +34,16 @@ class Usage(Struct, frozen=True, gc=False):
     def prompt(self) -> int:
         return self.input + self.cached
 
+    def usd(self, prices: Prices) -> float:
+        per_million = (
+            self.input * prices.input
+            + self.read * prices.cache_read
+            + self.write_5m * prices.cache_write_5m
+            + self.write_1h * prices.cache_write_1h
+            + self.output * prices.output
+        )
+        return per_million / 1e6
+
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
             self.input + other.input,
@@ -42,8 +54,8 @@ class Usage(Struct, frozen=True, gc=False):
         )
 
 
-def read_usage(usage: dict[str, Any]) -> Usage:
-    """One pass over the prompt: the top-level figures, or one entry of `iterations`."""
+def read_usage(usage: Mapping[str, Any]) -> Usage:
+    """The top-level figures, or one entry of `iterations`."""
     written = usage.get("cache_creation_input_tokens") or 0
     write_1h = min(written, (usage.get("cache_creation") or {}).get("ephemeral_1h_input_tokens") or 0)
     return Usage(
@@ -55,30 +67,48 @@ def read_usage(usage: dict[str, Any]) -> Usage:
     )
 
 
-def billed_passes(usage: dict[str, Any], model: str) -> list[tuple[str, Usage]]:
-    """Each billed pass with its model. The top-level figures omit compaction, advisor and refused passes."""
-    return [(step.get("model") or model, read_usage(step)) for step in usage.get("iterations") or [usage]]
+class Terms(Struct, frozen=True, gc=False):
+    """What moves a request's prices away from the model's list prices."""
+
+    fast: bool = False
+    regional: bool = False
+    batch: bool = False
 
 
-def prices_for(model: Model, prompt_tokens: int) -> Prices | None:
-    if model.long_prompt_tokens is not None and prompt_tokens > model.long_prompt_tokens:
-        return model.long_prompt_prices
-    return model.prices
+STANDARD = Terms()
 
 
-def cost_usd(usage: Usage, model: Model, *, batch: bool = False) -> float | None:
-    """None for an unpriced model, which must never be shown as free."""
-    prices = prices_for(model, usage.prompt)
-    if prices is None:
-        return None
-    per_million = (
-        usage.input * prices.input
-        + usage.read * prices.cache_read
-        + usage.write_5m * prices.cache_write_5m
-        + usage.write_1h * prices.cache_write_1h
-        + usage.output * prices.output
+def terms_of(profile: Profile, fields: Mapping[str, Any], url: str = "") -> Terms:
+    """`fields` is a request's top level, or its reply's `usage`, which says under the same names how it was served."""
+    regional_url = profile.platform.regional_urls_cost_more and _REGIONAL_URL.search(url)
+    return Terms(
+        fast=profile.fast_id or fields.get("speed") == "fast",
+        regional=bool(profile.regional_id or regional_url or fields.get("inference_geo") == "us"),
+        batch=fields.get("service_tier") == "batch",
     )
-    return per_million / 1e6 * (BATCH_DISCOUNT if batch else 1)
+
+
+def prices_for(model: Model, prompt_tokens: int, terms: Terms = STANDARD) -> Prices | None:
+    """The prices in force for a prompt of this size, cached tokens included. None for an unpriced model."""
+    is_long = model.long_prompt_tokens is not None and prompt_tokens > model.long_prompt_tokens
+    prices = model.long_prompt_prices if is_long else model.prices
+    if prices is None or terms == STANDARD:
+        return prices
+    factor = price_factor(model, terms)
+    return Prices(*(price * factor for price in structs.astuple(prices)))
+
+
+def price_factor(model: Model, terms: Terms) -> float:
+    """Terms scale every price of tokens alike."""
+    speed = model.fast_price_factor if terms.fast else 1
+    region = model.regional_price_factor if terms.regional else 1
+    return speed * region * (BATCH_DISCOUNT if terms.batch else 1)
+
+
+def cost_usd(usage: Usage, model: Model, terms: Terms = STANDARD) -> float | None:
+    """Of one pass. None for an unpriced model, which must never be shown as free."""
+    prices = prices_for(model, usage.prompt, terms)
+    return None if prices is None else usage.usd(prices)
 
 
 def total_usd(costs: Sequence[float | None]) -> float | None:

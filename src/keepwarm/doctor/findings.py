@@ -18,6 +18,7 @@ class Answer(NamedTuple):
     usage: Usage = Usage()
     text: str = ""
     refusal: str | None = None  # the message of a 400
+    cost_usd: float | None = 0.0
 
 
 @dataclass(frozen=True, slots=True)

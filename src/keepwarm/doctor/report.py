@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.table import Table
 
 from keepwarm.core.profiles import Profile
-from keepwarm.core.usage import cost_usd, total_usd
+from keepwarm.core.usage import total_usd
 from keepwarm.doctor.findings import Finding
 
 _MEANINGS = {
@@ -17,7 +17,6 @@ _MEANINGS = {
 
 
 def as_data(findings: list[Finding], profile: Profile, upstream: str, overrides: str) -> dict[str, Any]:
-    costs = [cost_usd(finding.answer.usage, profile.model) for finding in findings]
     trials = [
         {
             "form": finding.trial.form,
@@ -37,7 +36,7 @@ def as_data(findings: list[Finding], profile: Profile, upstream: str, overrides:
         "platform": profile.platform_name,
         "model": profile.model_id,
         "trials": trials,
-        "cost_usd": total_usd(costs),
+        "cost_usd": total_usd([finding.answer.cost_usd for finding in findings]),
         "overrides": overrides,
     }
 

@@ -12,7 +12,7 @@ from keepwarm.core.reconciler.reconcile import reconcile
 from keepwarm.core.request import Reader
 from keepwarm.core.state import Parent
 from keepwarm.core.tools import PLACEHOLDER
-from keepwarm.core.usage import Usage, cost_usd, total_usd
+from keepwarm.core.usage import Usage, cost_usd, terms_of, total_usd
 
 Form = Literal["plain", "inline", "by reference"]  # plain has no beta and no placeholder
 Step = Literal["first request", "no change", "add", "redefine", "remove", "deferred load", "system text"]
@@ -56,9 +56,9 @@ def plan_trials(model: str, profile: Profile, nonce: str) -> list[Trial]:
     return trials
 
 
-def most_usd(trials: list[Trial], profile: Profile) -> float | None:
+def most_usd(trials: list[Trial], profile: Profile, upstream: str) -> float | None:
     """An estimate of the worst case: every prompt is written to the cache, and every reply is as long as allowed."""
-    costs = [cost_usd(most_tokens(trial), profile.model) for trial in trials]
+    costs = [cost_usd(most_tokens(trial), profile.model, terms_of(profile, {}, upstream)) for trial in trials]
     return total_usd(costs)
 
 

@@ -8,6 +8,7 @@ from urllib.parse import quote
 import anthropic
 import httpx2
 
+from keepwarm.core.bill import price_reply
 from keepwarm.core.codec import encode
 from keepwarm.core.text import printable, shorten
 from keepwarm.core.usage import read_usage
@@ -55,7 +56,11 @@ class Upstream:
             message = response.json()
             text = " ".join(block["text"] for block in message["content"] if block["type"] == "text")
             if (usage := read_usage(message["usage"])).prompt > 0:
-                return Answer(usage, text)
+                settings = self._settings
+                paid = price_reply(
+                    message["usage"], trial.body["model"], settings.profiles, settings.platform_name, settings.upstream
+                )
+                return Answer(usage, text, cost_usd=paid.cost_usd)
         except (ValueError, LookupError, TypeError, AttributeError):
             pass
         raise KeepwarmError(f"{self._settings.upstream} did not answer with a message and its usage. Check --upstream.")

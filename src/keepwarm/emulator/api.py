@@ -126,7 +126,8 @@ class Emulator(Service):
     def _dispatch(self, entry: Exchange, path: str) -> Response:
         route = wire.route(path, entry.body) if entry.method == "POST" else None
         batches, models = (None, None) if route else (_BATCHES.fullmatch(path), _MODELS.fullmatch(path))
-        entry.betas = wire.betas_of(entry.headers, route.request if route else None)
+        headers = {} if route and route.event_stream else entry.headers  # InvokeModel takes betas in the body alone
+        entry.betas = wire.betas_of(headers, route.request if route else None)
         if not (route or batches or models):
             raise ApiError("Not found", status=404)
         credential = wire.credential(entry.headers)

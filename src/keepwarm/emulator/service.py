@@ -4,11 +4,12 @@ import threading
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
+from contextlib import suppress
 
 from msgspec import Struct, field, structs
 
 from keepwarm.core.cache import PromptCache
-from keepwarm.core.profiles import Profiles
+from keepwarm.core.profiles import DEFAULT_FALLBACKS, Profiles
 from keepwarm.core.prompt import BINDING_BETA, Json
 from keepwarm.core.usage import Usage
 from keepwarm.emulator import billing
@@ -83,6 +84,11 @@ class Service:
             check_request(other)
             profile = self.profiles.get(other["model"], self.platform)
             attempts.append(admit(structs.replace(call, request=other, profile=profile), self.listings))
+        if request.get("fallbacks") == DEFAULT_FALLBACKS:
+            for model in call.profile.model.default_fallbacks[:1]:
+                other, profile = {**call.request, "model": model}, self.profiles.get(model, self.platform)
+                with suppress(ApiError):  # the client did not choose this model, so the refusal simply stands
+                    attempts.append(admit(structs.replace(call, request=other, profile=profile), self.listings))
         entry.offered, entry.effort = attempts[0].offer.tools, attempts[0].effort
         return attempts
 

@@ -1,13 +1,12 @@
-"""From the API's `usage` to one request's bill, and the price of the tokens that it should have read."""
+"""The shape of a logged `usage`, and the price of the tokens that a request should have read."""
 
-from functools import reduce
-from operator import add
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, TypedDict
 
-from msgspec import Meta, Struct, structs
+from msgspec import Meta, structs
 
-from keepwarm.core.profiles import Model, Profiles
-from keepwarm.core.usage import Usage, billed_passes, cost_usd, read_usage, total_usd
+from keepwarm.core.bill import Bill
+from keepwarm.core.profiles import Model
+from keepwarm.core.usage import cost_usd
 
 _Count = Annotated[int, Meta(ge=0, le=2**40)] | None
 
@@ -17,6 +16,7 @@ class _Lifetimes(TypedDict, total=False):
 
 
 class _Pass(TypedDict, total=False):
+    type: str | None
     model: str | None
     input_tokens: _Count
     output_tokens: _Count
@@ -25,35 +25,19 @@ class _Pass(TypedDict, total=False):
     cache_creation: _Lifetimes | None
 
 
+class _ServerTools(TypedDict, total=False):
+    web_search_requests: _Count
+    web_fetch_requests: _Count
+
+
 class LoggedUsage(_Pass, total=False):
     """The shape that a `usage` from a file must have."""
 
     iterations: list[_Pass] | None
     service_tier: str | None
     speed: str | None
-
-
-class Bill(Struct, gc=False):
-    total: Usage
-    cost_usd: float | None
-    first: Usage  # the pass that could read what the request before left
-    last: Usage  # the pass whose cache entry the next request can read
-    batch: bool = False
-
-
-def bill(passes: list[tuple[str, Usage]], profiles: Profiles, *, batch: bool = False) -> Bill:
-    costs = [cost_usd(usage, profiles.get(model).model, batch=batch) for model, usage in passes]
-    total = reduce(add, [usage for _, usage in passes])
-    return Bill(total, total_usd(costs), passes[0][1], passes[-1][1], batch)
-
-
-def bill_logged(usage: Any, model: str, profiles: Profiles) -> Bill:
-    """`usage` has been checked against LoggedUsage."""
-    batch = usage.get("service_tier") == "batch"
-    if (passes := usage.get("iterations")) and (len(passes) > 1 or passes[0].get("model")):
-        return bill(billed_passes(usage, model), profiles, batch=batch)
-    only = read_usage(passes[0] if passes else usage)  # the common case, at half the cost
-    return Bill(only, cost_usd(only, profiles.get(model).model, batch=batch), only, only, batch)
+    inference_geo: str | None
+    server_tool_use: _ServerTools | None
 
 
 def loss_usd(lost: int, paid: Bill, model: Model) -> float | None:
@@ -69,5 +53,5 @@ def loss_usd(lost: int, paid: Bill, model: Model) -> float | None:
         write_5m=usage.write_5m - short,
         input=usage.input - (lost - long - short),
     )
-    spent, needed = cost_usd(usage, model, batch=paid.batch), cost_usd(warm, model, batch=paid.batch)
+    spent, needed = cost_usd(usage, model, paid.terms), cost_usd(warm, model, paid.terms)
     return None if spent is None or needed is None else spent - needed

@@ -4,21 +4,17 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
-import msgspec
 from msgspec import structs
 
+from keepwarm.core.bill import Bill, Pass, price_passes, read_passes
 from keepwarm.core.lineage import Candidate
 from keepwarm.core.profiles import Profiles
 from keepwarm.core.state import Change, Trace, Turn
-from keepwarm.core.usage import Usage
 from keepwarm.explain import hazards
-from keepwarm.explain.billing import Bill, bill
 from keepwarm.explain.differences import first_line, tool_edit, tool_presence
 from keepwarm.explain.misses import CAUSES, TOOL_CAUSES, Finding, Gap, diagnose, may_have_missed
 from keepwarm.explain.report import Conversation, Report, Step
 from keepwarm.store.ledger import Ledger, Row
-
-_read_passes = msgspec.json.Decoder(list[tuple[str, Usage]]).decode
 
 
 def explain_ledger(ledger: Ledger, profiles: Profiles, progress: Callable[[int, int], None] | None = None) -> Report:
@@ -83,7 +79,8 @@ class _Explainer:
     def _bill(self, row: Row) -> Bill | None:
         if (usage := row.usage) is None:
             return None
-        paid = bill(_read_passes(row.passes) if row.passes else [(row.model, usage)], self._profiles)
+        passes = read_passes(row.passes) if row.passes else [Pass(row.model, usage)]
+        paid = price_passes(passes, self._profiles)
         if row.cost_usd is not None:
             paid.cost_usd = row.cost_usd  # at the prices of its day
         return paid

@@ -5,11 +5,12 @@ from typing import get_args
 
 from msgspec import Struct, structs
 
+from keepwarm.core.bill import Bill
 from keepwarm.core.limits import LIFETIME_SECONDS, LOOKBACK
 from keepwarm.core.profiles import Model
 from keepwarm.core.state import Change
 from keepwarm.core.usage import Usage
-from keepwarm.explain.billing import Bill, loss_usd
+from keepwarm.explain.billing import loss_usd
 from keepwarm.explain.report import Cause, Miss
 
 CAUSES: tuple[Cause, ...] = get_args(Cause)
@@ -73,7 +74,7 @@ class Gap(Struct, frozen=True, gc=False):
     idle: float | None  # seconds from start to start
     lifetime: int
     seen: bool = True  # the prompts were compared, so no findings means no change
-    summed: bool = False  # a server tool ran, so `before` is a sum over several passes
+    summed: bool = False  # a server tool ran, so `before` may be an average of several passes
 
 
 def lost_tokens(before: Usage, now: Usage) -> int:

@@ -9,16 +9,16 @@ from pathlib import PurePath
 
 import msgspec
 
+from keepwarm.core.bill import Bill, BillTap, Pass, price_passes, price_reply
 from keepwarm.core.cache import PromptCache
 from keepwarm.core.codec import decode, encode, fields_of, items_of
 from keepwarm.core.limits import LIFETIME_SECONDS
 from keepwarm.core.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.core.prompt import blocks_of
-from keepwarm.core.reply import ReplyTap
 from keepwarm.core.request import Reader, Request, Unreadable
-from keepwarm.core.usage import Usage, cost_usd
+from keepwarm.core.usage import Usage, cost_usd, terms_of
 from keepwarm.explain import hazards
-from keepwarm.explain.billing import Bill, LoggedUsage, bill, bill_logged
+from keepwarm.explain.billing import LoggedUsage
 from keepwarm.explain.echoes import Echo, find_echoes, has_another_head
 from keepwarm.explain.logs import Logged
 from keepwarm.explain.misses import TOOL_CAUSES, Finding, Gap, as_changes, diagnose
@@ -38,7 +38,7 @@ class _Sent:
     logged: Logged
     request: Request
     profile: Profile
-    tap: ReplyTap
+    tap: BillTap
     failed: bool
     side: bool
     paid: Bill | None = None
@@ -76,6 +76,7 @@ class Traffic:
             try:
                 request = self._reader.read(_in_full(logged.body, threads), call.betas, model=logged.model)
                 usage = msgspec.convert(tap.usage, LoggedUsage)
+                msgspec.convert(tap.course.opening, LoggedUsage | None)
             except (Unreadable, *MALFORMED):
                 self._damaged(logged)
                 continue
@@ -84,7 +85,7 @@ class Traffic:
             side = call.is_side_request or logged.headers.get("x-claude-code-request-class") in _SIDE_CLASSES
             sent = _Sent(logged, request, profile, tap, failed, side)
             if usage:
-                sent.paid = bill_logged(usage, request.model, profiles)
+                sent.paid = price_reply(usage, request.model, profiles, platform, logged.host, tap.course)
             if request.fields.get("thread") and not failed:
                 threads[tap.message_id] = threads[""] = sent
             yield sent
@@ -136,11 +137,11 @@ class Traffic:
 
     def _bill(self, sent: _Sent, step: Step, emulated: Usage, outcome: Outcome) -> None:
         step.emulated = sent.paid is None
-        sent.paid = sent.paid or bill([(step.model, emulated)], self._settings.profiles)
+        if sent.paid is None:
+            terms = terms_of(sent.profile, sent.request.fields, sent.logged.host)
+            sent.paid = price_passes([Pass(step.model, emulated, terms=terms)], self._settings.profiles)
         step.usage, step.cost_usd = sent.paid.total, sent.paid.cost_usd
-        as_sent, with_keepwarm = (
-            cost_usd(u, sent.profile.model, batch=sent.paid.batch) for u in (emulated, outcome.usage)
-        )
+        as_sent, with_keepwarm = (cost_usd(u, sent.profile.model, sent.paid.terms) for u in (emulated, outcome.usage))
         if as_sent is not None and with_keepwarm is not None:
             self.saving = self.saving or Saving()
             self.saving.as_sent_usd += as_sent
@@ -201,8 +202,8 @@ def _runs(logs: list[list[_Sent]]) -> list[list[_Sent]]:
     return [run for run in (sorted(timed, key=lambda sent: sent.logged.started or 0), bodies, *alone) if run]
 
 
-def _tap(reply: bytes) -> ReplyTap:
-    tap = ReplyTap()
+def _tap(reply: bytes) -> BillTap:
+    tap = BillTap()
     if reply.lstrip().startswith(b"{"):
         tap.read_whole(reply)
     else:

@@ -6,8 +6,9 @@ from datetime import datetime
 import msgspec
 from msgspec import Raw, Struct
 
+from keepwarm.core.bill import Bill, Course, price_reply
 from keepwarm.core.profiles import Profiles
-from keepwarm.explain.billing import Bill, LoggedUsage, bill_logged
+from keepwarm.explain.billing import LoggedUsage
 from keepwarm.explain.files import BAD_JSON, repaired
 from keepwarm.explain.misses import Finding
 from keepwarm.explain.report import Damage
@@ -27,12 +28,18 @@ class _Diagnostics(Struct, gc=False):
     cache_miss_reason: _Reason | None = None
 
 
+class _StopDetails(Struct, gc=False):
+    category: str | None = None
+
+
 class _Message(Struct, gc=False):
     id: str | None = None
     model: str | None = None
     usage: Raw = _ABSENT
     content: list[_Block] | str | None = None
     diagnostics: _Diagnostics | None = None
+    stop_reason: str | None = None
+    stop_details: _StopDetails | None = None
 
 
 class _Answer(Struct, rename="camel", gc=False):
@@ -207,7 +214,7 @@ class Transcript:
                 model,
                 asked,
                 row.timestamp,
-                bill_logged(usage, model, self._profiles),
+                self._bill(usage, model, message),
                 before,
                 events,
                 row.version,
@@ -216,7 +223,7 @@ class Transcript:
             )
             call.had_loaded = before is not None and (before.had_loaded or before.found_tools)
         elif call is not self._last_call or message.usage != self._last_usage:
-            paid = bill_logged(_read_usage(message.usage), call.model, self._profiles)
+            paid = self._bill(_read_usage(message.usage), call.model, message)
             call.paid = paid if paid.total.output >= call.paid.total.output else call.paid
         self._last_call, self._last_usage = call, message.usage
         if message.diagnostics and message.diagnostics.cache_miss_reason:
@@ -224,6 +231,12 @@ class Transcript:
         if isinstance(message.content, list) and _TOOL_SEARCH in message.content:
             call.searches_tools = True
         return call
+
+    def _bill(self, usage: LoggedUsage, model: str, message: _Message) -> Bill:
+        course = None
+        if message.stop_reason == "refusal":
+            course = Course(refused=True, category=message.stop_details.category if message.stop_details else None)
+        return price_reply(usage, model, self._profiles, course=course)
 
     def _events(self, row: _Row) -> tuple[Finding, ...]:
         attachment = row.attachment
@@ -233,7 +246,7 @@ class Transcript:
             self._side_model = attachment.sent.model or ""
         elif attachment.type == "model_call" and (answer := attachment.came) and answer.usage:
             key, thread = answer.request_id or row.uuid or "", (row.session_id or self._session, SIDE)
-            paid = bill_logged(answer.usage, self._side_model, self._profiles)
+            paid = price_reply(answer.usage, self._side_model, self._profiles)
             self.calls[key] = Call(key, thread, self._side_model, None, row.timestamp, paid)
         elif attachment.type == "deferred_tools_delta" and (
             names := attachment.added_names or attachment.removed_names

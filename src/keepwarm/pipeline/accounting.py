@@ -2,9 +2,12 @@
 
 import re
 
+from msgspec import structs
+
+from keepwarm.core.bill import BillTap, Pass, price_reply, read_passes
 from keepwarm.core.codec import encode
-from keepwarm.core.reply import ReplyTap
-from keepwarm.core.usage import billed_passes, cost_usd, read_usage, total_usd
+from keepwarm.core.profiles import Model
+from keepwarm.core.usage import price_factor, read_usage
 from keepwarm.pipeline.call import Call
 from keepwarm.settings import Settings
 from keepwarm.store.ledger import Recording, Row
@@ -12,19 +15,28 @@ from keepwarm.store.ledger import Recording, Row
 _MCP_TOKEN = re.compile(rb'("authorization_token"\s*:\s*)"(?:[^"\\]|\\.)*"')  # a credential, so never recorded
 
 
-def bill(row: Row, tap: ReplyTap, call: Call, settings: Settings) -> None:
+def bill(row: Row, tap: BillTap, call: Call, settings: Settings) -> None:
+    if not tap.usage:
+        return
+    model, url = row.model or tap.model, call.upstream + call.path
     try:
-        usage, passes = read_usage(tap.usage), billed_passes(tap.usage, row.model or tap.model)
-        costs = [cost_usd(spent, settings.profiles.get(model, call.platform).model) for model, spent in passes]
-        counts = [
-            int(count) % 2**53 for count in (usage.input, usage.read, usage.write_5m, usage.write_1h, usage.output)
-        ]
+        counts = [int(count) % 2**53 for count in structs.astuple(read_usage(tap.usage))]
+        paid = price_reply(tap.usage, model, settings.profiles, call.platform, url, tap.course)
+        is_plain = paid.passes == [Pass(model, paid.total)] and not tap.usage.get("iterations")
+        listed = None if is_plain else encode(paid.passes).decode()
+        if listed:
+            read_passes(listed)  # the next request reads this, so it must be readable
     except (TypeError, ValueError, AttributeError, OverflowError):
         return  # a look-alike API's `usage` of another shape
-    if tap.usage:
-        row.input_tokens, row.read_tokens, row.write_5m_tokens, row.write_1h_tokens, row.output_tokens = counts
-        row.cost_usd = total_usd(costs)
-        row.passes = encode(passes).decode() if tap.usage.get("iterations") else None
+    row.input_tokens, row.read_tokens, row.write_5m_tokens, row.write_1h_tokens, row.output_tokens = counts
+    row.cost_usd, row.passes = paid.cost_usd, listed
+
+
+def on_its_terms(list_usd: float | None, row: Row, model: Model) -> float | None:
+    """A sum at list prices, as that request would be charged it."""
+    if list_usd is None or not row.passes:
+        return list_usd
+    return list_usd * price_factor(model, read_passes(row.passes)[0].terms)
 
 
 def recording(call: Call, wire: bytes, wire_betas: tuple[str, ...], reply: bytes, settings: Settings) -> Recording:

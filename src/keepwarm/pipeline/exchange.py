@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from keepwarm.core import savings
+from keepwarm.core.bill import BillTap
 from keepwarm.core.codec import encode, fingerprint
 from keepwarm.core.lineage import Mark, Match, Owner, request_marks, text_reply_marks
 from keepwarm.core.reconciler.job import Action, Job, Plan
 from keepwarm.core.reconciler.reconcile import reconcile
 from keepwarm.core.recovery import Remedy, remedy
-from keepwarm.core.reply import ReplyTap
 from keepwarm.core.request import Request
 from keepwarm.core.routes import PAUSE_SECONDS, RouteHealth
 from keepwarm.core.state import Change
@@ -47,7 +47,7 @@ class Exchange:
         self.status = 0
         self.finished = False
         self._recorder = recorder
-        self._tap = ReplyTap()
+        self._tap = BillTap()
         self._unsaved: list[int] = []
         self._began = time.monotonic()
         self._reply: list[bytes] | None = [] if recorder.settings.record and row else None
@@ -249,6 +249,7 @@ class Reconciled(Exchange):
         if usage := row.usage:
             live = self._arm == "keepwarm"
             row.saved_usd = (savings.saved_usd if live else savings.would_have_saved_usd)(self.job, self.plan, usage)
+            row.saved_usd = accounting.on_its_terms(row.saved_usd, row, self.job.profile.model)
             row.verified = savings.verdict(self.job, self.plan, usage) if live else None
 
     def _conclude(self) -> None:

@@ -7,12 +7,12 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from keepwarm.core.bill import BillTap, price_reply
 from keepwarm.core.codec import hide_surrogates
 from keepwarm.core.profiles import Profiles
 from keepwarm.core.refresh import refresh_body
-from keepwarm.core.reply import ReplyTap
 from keepwarm.core.text import printable, shorten
-from keepwarm.core.usage import Usage, billed_passes, cost_usd, read_usage, total_usd
+from keepwarm.core.usage import Usage, read_usage
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.errors import KeepwarmError
 from keepwarm.replay.recorded import Recorded, Wire
@@ -34,6 +34,7 @@ class Target(ABC):
     def __init__(self, settings: Settings) -> None:
         self.refreshes_usd = 0.0
         self._profiles = settings.profiles
+        self._url = ""
         self._message_ids: dict[str, str] = {}
 
     def send(self, recorded: Recorded, wire: Wire) -> Answer:
@@ -50,15 +51,17 @@ class Target(ABC):
         tap = _read(reply)
         if row.kind == "thread":
             self._message_ids[_read(recorded.reply).message_id] = tap.message_id
-        passes = [(model, self._billed(usage, row)) for model, usage in billed_passes(tap.usage, row.model)]
-        costs = [cost_usd(usage, self._profiles.get(model).model) for model, usage in passes]
-        return Answer(status, self._billed(read_usage(tap.usage), row), total_usd(costs), tap.error or note)
+        self._adjust(tap.usage, row)
+        paid = price_reply(
+            tap.usage, row.model, self._profiles, recorded.envelope.platform, self._url + path, tap.course
+        )
+        return Answer(status, read_usage(tap.usage), paid.cost_usd, tap.error or note)
 
     def refresh(self, row: Row) -> None:  # noqa: B027
         """A keep-alive refresh, which matters only where time passes as it did."""
 
-    def _billed(self, usage: Usage, row: Row) -> Usage:
-        return usage
+    def _adjust(self, usage: dict[str, Any], row: Row) -> None:  # noqa: B027
+        """Put in what this target cannot know."""
 
     @abstractmethod
     def _post(self, recorded: Recorded, path: str, headers: dict[str, str], body: bytes) -> tuple[int, bytes, str]: ...
@@ -87,8 +90,9 @@ class Emulated(Target):
             answer = super().send(recorded._replace(row=row), wire._replace(body=refresh_body(wire.body)))
             self.refreshes_usd += answer.cost_usd or 0
 
-    def _billed(self, usage: Usage, row: Row) -> Usage:
-        return structs.replace(usage, output=row.output_tokens or 0)
+    def _adjust(self, usage: dict[str, Any], row: Row) -> None:
+        for counts in (usage, *usage.get("iterations", ())[-1:]):
+            counts["output_tokens"] = row.output_tokens or 0
 
     def _post(self, recorded: Recorded, path: str, headers: dict[str, str], body: bytes) -> tuple[int, bytes, str]:
         self._now = max(self._now, recorded.row.started)
@@ -107,14 +111,14 @@ class Named(Target):
         import httpx2
 
         super().__init__(settings)
-        self._settings, self._drops_thinking = settings, False
+        self._url, self._drops_thinking = settings.upstream, False
         timeout = httpx2.Timeout(settings.upstream_timeout_seconds, connect=30)
         self.client = httpx2.Client(headers={"x-api-key": key}, timeout=timeout, verify=settings.ca_file or True)
 
     def _post(self, recorded: Recorded, path: str, headers: dict[str, str], body: bytes) -> tuple[int, bytes, str]:
         import httpx2
 
-        upstream, sent = self._settings.upstream, _without_thinking(body) if self._drops_thinking else body
+        upstream, sent = self._url, _without_thinking(body) if self._drops_thinking else body
         try:
             response = self.client.post(upstream.rstrip("/") + path, headers=headers, content=sent)
         except httpx2.HTTPError as error:
@@ -129,8 +133,8 @@ class Named(Target):
         return response.status_code, response.content, ""
 
 
-def _read(reply: bytes) -> ReplyTap:
-    tap = ReplyTap()
+def _read(reply: bytes) -> BillTap:
+    tap = BillTap()
     (tap.read_whole if reply.lstrip().startswith(b"{") else tap.feed)(reply)
     return tap
 

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Struct, msgpack
 
+from keepwarm.core.bill import last_over_the_prompt, read_passes
 from keepwarm.core.lineage import MAX_CANDIDATES, Candidate, Mark
 from keepwarm.core.state import Change, Trace, Turn
 from keepwarm.core.tools import Tool
@@ -47,7 +48,7 @@ class Row(Struct, kw_only=True, gc=False):
     write_5m_tokens: int | None = None
     write_1h_tokens: int | None = None
     output_tokens: int | None = None
-    passes: str | None = None  # JSON: [model, Usage] for each billed pass, if the API listed `iterations`
+    passes: str | None = None  # JSON: each `bill.Pass`, unless there was just one, at list prices
     cost_usd: float | None = None  # from `usage`; None if unpriced
     saved_usd: float | None = None  # an estimate, net of what carrying cost
     verified: Literal["hit", "miss"] | None = None  # whether `usage` bore out a carried change
@@ -71,6 +72,11 @@ class Row(Struct, kw_only=True, gc=False):
         )
 
     @property
+    def prompt_usage(self) -> Usage | None:
+        """The last pass over the prompt, where `usage` may be a sum of several. None if only the sum is known."""
+        return _prompt(self.passes) if self.passes else self.usage
+
+    @property
     def change_list(self) -> list[Change]:
         return msgspec.json.decode(self.changes, type=list[Change])
 
@@ -88,6 +94,10 @@ def _usage(*counts: Any) -> Usage | None:
     return None if counts[0] is None else Usage(*counts)
 
 
+def _prompt(passes: str | None, *counts: Any) -> Usage | None:
+    return last_over_the_prompt(read_passes(passes)) if passes else _usage(*counts)
+
+
 COLUMNS = Row.__struct_fields__
 _OUTCOME = (*COLUMNS[COLUMNS.index("status") : COLUMNS.index("credential")], "reply")
 _PLAN = tuple(column for column in COLUMNS[1:] if column not in _OUTCOME)
@@ -98,7 +108,7 @@ _MARK = "INSERT INTO marks SELECT ?, ?, id FROM requests WHERE id = ? ON CONFLIC
 _MARKED = """
     SELECT r.id, conversation, credential, user_id, arm, warm_at, trace, state, tools, reply, status,
         NOT EXISTS (SELECT 1 FROM requests later WHERE later.conversation = r.conversation AND later.id > r.id),
-        input_tokens, read_tokens, write_5m_tokens, write_1h_tokens, output_tokens
+        passes, input_tokens, read_tokens, write_5m_tokens, write_1h_tokens, output_tokens
     FROM marks JOIN requests r ON r.id = request WHERE mark = ? {} LIMIT {}"""
 _ANY_VARIANT = _MARKED.format("", MAX_CANDIDATES)
 _ONE_VARIANT = _MARKED.format("AND variant = ? ORDER BY request DESC", MAX_CANDIDATES)
@@ -134,7 +144,7 @@ class Ledger:
         query, parameters = (_ANY_VARIANT, [key]) if variant is None else (_ONE_VARIANT, [key, variant])
         try:
             return [
-                Candidate(*row[:6], _read_trace(row[6]), *row[7:10], _usage(*row[12:]), row[10] is not None, row[11])  # type: ignore[call-arg]
+                Candidate(*row[:6], _read_trace(row[6]), *row[7:10], _prompt(*row[12:]), row[10] is not None, row[11])  # type: ignore[call-arg]
                 for row in self.database.rows(query, parameters)
             ]
         except msgspec.DecodeError as error:
