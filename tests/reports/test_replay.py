@@ -13,8 +13,8 @@ from tests.reports.traffic import KEY, Agent, keepwarm, tool
 THINKING = {"thinking": {"type": "adaptive"}}
 
 
-def record(site, **request):
-    site.restart(record=True)
+def record(site, settings=None, **request):
+    site.restart(record=True, **settings or {})
     agent = Agent(site, **request).call()
     agent.tools["refund"] = tool("refund")
     agent.call().call()
@@ -165,3 +165,45 @@ def test_bad_input_says_what_to_do(site):
         altered = zlib.compress(zlib.decompress(data).replace(b"is late", b"is lost"))
         site.database.rows("UPDATE blobs SET data = ? WHERE digest = ?", (altered, digest))
     assert "does not match its digest" in error(agent.conversation)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"instructions": "supersede"},
+        {"volatile": ("Refunds need .*",), "ttl": "1h"},
+        {"platforms": {"anthropic": {"inline_tool_definitions": False}}},
+        {"policy": {"rules": [{"name": ["refund"], "action": "deny"}]}},
+    ],
+)
+def test_it_goes_as_it_went_under_the_settings_of_the_time(site, settings):
+    agent = record(site, settings | {"token": "gateway-secret"}, cache_control=None)
+    report = replay(site, agent)
+    assert report["identical"] == report["rebuilt"] == 6
+    assert not any(b"gateway-secret" in site.ledger.recording(row).headers for row in site.ledger.rows())
+
+
+def test_settings_that_changed_in_the_middle_of_a_conversation(site):
+    agent = record(site, {"instructions": "off"})
+    site.restart(record=True, volatile=("Refunds need .*",))
+    agent.messages.append({"role": "user", "content": "And now?"})
+    agent.call().system = agent.system.replace("approval", "nothing")
+    report = replay(site, agent.answer())
+    assert report["requests"][-1]["action"] == "carried"
+    assert report["identical"] == report["rebuilt"] == 8
+
+
+def test_what_the_call_said_outside_its_body_is_replayed(site):
+    site.restart(record=True)
+    opened = site.pipeline.open
+
+    def from_an_sdk(call):
+        call.headers |= {"user-agent": "pydantic-ai/2"}
+        call.fallbacks = ("claude-sonnet-5",) if b'"refund"' in call.body else ()
+        return opened(call)
+
+    site.pipeline.open = from_an_sdk
+    agent = Agent(site).call()
+    agent.tools["refund"] = tool("refund")
+    report = replay(site, agent.call())
+    assert report["identical"] == report["rebuilt"] == 2

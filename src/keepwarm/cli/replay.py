@@ -46,25 +46,28 @@ def command(
 
     from keepwarm.replay import recorded, run, summary
     from keepwarm.replay.targets import Emulated, Named
-    from keepwarm.settings import load_settings
+    from keepwarm.settings import Settings, load_settings
     from keepwarm.store.database import open_database
     from keepwarm.store.ledger import Ledger
+
+    def settings_over(recorded_under: dict[str, Any]) -> Settings:
+        return load_settings(defaults=recorded_under, **flags)
 
     state = load_settings(**flags).state
     arm: Arm | None = None if observe is None else "observe" if observe else "keepwarm"
     with ExitStack() as stack:
         ledger = Ledger(stack.enter_context(closing(open_database(state, create=False))))
         rows = recorded.find_rows(ledger, conversation)
-        settings = load_settings(defaults=recorded.settings_of(ledger, rows), **flags)
+        settings = settings_over(recorded.settings_of(ledger, rows))
         tools = run.chosen_tools(ledger, rows, choices)
         if flags["upstream"]:
             named = Named(settings, _confirmed_key(settings.upstream, [*filter(run.is_sent, rows)], yes))
             stack.callback(named.client.close)
             changed = arm or tools or flags["instructions"] or flags["ttl"] or flags["config"]
             # Only one of the two goes, since the second would read what the first had cached.
-            plan = run.Plan(settings, None if changed else named, named if changed else None, arm, tools, out)
+            plan = run.Plan(settings_over, None if changed else named, named if changed else None, arm, tools, out)
         else:
-            plan = run.Plan(settings, Emulated(settings), Emulated(settings), arm, tools, out)
+            plan = run.Plan(settings_over, Emulated(settings), Emulated(settings), arm, tools, out)
         errors, count = Console(stderr=True), sum(row.kind != "refresh" for row in rows)
         steps = run.replay(ledger, rows, plan)
         results = [*track(steps, "Replaying", count, console=errors, transient=True, disable=not errors.is_terminal)]

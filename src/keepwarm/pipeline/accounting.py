@@ -7,12 +7,14 @@ from msgspec import structs
 from keepwarm.core.bill import BillTap, Pass, price_reply, read_passes
 from keepwarm.core.codec import encode
 from keepwarm.core.profiles import Model
-from keepwarm.core.usage import price_factor, read_usage
+from keepwarm.core.usage import Usage, price_factor, read_usage
 from keepwarm.pipeline.call import Call
 from keepwarm.settings import Settings
 from keepwarm.store.ledger import Recording, Row
 
 _MCP_TOKEN = re.compile(rb'("authorization_token"\s*:\s*)"(?:[^"\\]|\\.)*"')  # a credential, so never recorded
+# A replay needs the settings that shape a wire request. They are listed, since others hold secrets.
+_SHAPING_SETTINGS = ("instructions", "volatile", "ttl", "policy", "models", "platforms")
 
 
 def bill(row: Row, tap: BillTap, call: Call, settings: Settings) -> None:
@@ -32,6 +34,11 @@ def bill(row: Row, tap: BillTap, call: Call, settings: Settings) -> None:
     row.cost_usd, row.passes = paid.cost_usd, listed
 
 
+def first_pass(row: Row) -> Usage | None:
+    """What the request itself held, without what server tools added to it."""
+    return read_passes(row.passes)[0].average if row.passes else row.usage
+
+
 def on_its_terms(list_usd: float | None, row: Row, model: Model) -> float | None:
     """A sum at list prices, as that request would be charged it."""
     if list_usd is None or not row.passes:
@@ -47,6 +54,10 @@ def recording(call: Call, wire: bytes, wire_betas: tuple[str, ...], reply: bytes
         "side_request": call.is_side_request,
         "betas": call.betas,
         "wire_betas": wire_betas,
+        "late_betas": call.late_betas,
+        "fallbacks": call.fallbacks,
+        "names_user": bool(call.headers.get("keepwarm-user")),
+        "settings": {name: getattr(settings, name) for name in _SHAPING_SETTINGS},
     }
     request, wire = (_MCP_TOKEN.sub(rb'\1""', body) for body in (call.body, wire))
     return Recording(encode(headers), request, wire, reply)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from keepwarm import forks
 from keepwarm.core.refresh import LEAD_SECONDS, break_even_usd, can_refresh, refresh_body, refresh_usd
+from keepwarm.pipeline.accounting import first_pass, on_its_terms
 from keepwarm.pipeline.call import Call
 from keepwarm.pipeline.exchange import Exchange, Reconciled, Recorder
 from keepwarm.store.ledger import Row
@@ -43,17 +44,18 @@ class KeepAlive:
     def hold(self, exchange: Exchange, send: Send) -> None:
         """Takes the place of the conversation's earlier request."""
         row = exchange.row
-        if not (isinstance(exchange, Reconciled) and row and row.usage and row.arm == "keepwarm"):
+        if not (isinstance(exchange, Reconciled) and row and (usage := first_pass(row)) and row.arm == "keepwarm"):
             return
         if exchange.call.is_side_request:
             return
         model = exchange.job.profile.model
-        price = refresh_usd(row.usage, model)
+        price = on_its_terms(refresh_usd(usage, model), row, model)
         with self._lock:
             self._drop(row.conversation)
-            if not (price and row.usage.cached and row.lifetime and can_refresh(exchange.job.request)):
+            if not (price and usage.cached and row.lifetime and can_refresh(exchange.job.request)):
                 return
-            allowance = min(break_even_usd(row.usage, model, row.lifetime), self._recorder.settings.keep_alive_cap_usd)
+            break_even = on_its_terms(break_even_usd(usage, model, row.lifetime), row, model) or 0
+            allowance = min(break_even, self._recorder.settings.keep_alive_cap_usd)
             call = replace(exchange.call, body=exchange.body, headers={})
             due = row.started + row.lifetime - LEAD_SECONDS
             self._idle[row.conversation] = _Idle(row, call, send, due, price, allowance)

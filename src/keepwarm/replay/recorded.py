@@ -21,6 +21,7 @@ class Envelope(Struct):
     wire_betas: tuple[str, ...]
     late_betas: tuple[str, ...] = ()
     fallbacks: tuple[str, ...] = ()
+    names_user: bool = False  # in a header, whose value is not kept
     settings: dict[str, Any] = {}  # those that shape a wire request
 
 

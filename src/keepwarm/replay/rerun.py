@@ -54,7 +54,7 @@ class Rerun(Pipeline):
             """SELECT at, digest, outcome FROM tool_log
             WHERE outcome IN ('approved', 'restored', 'rejected', 'rolled back') ORDER BY id"""
         )
-        self._ids: dict[int | None, int] = {}
+        self.ids: dict[int | None, int] = {}  # the scratch store's row for each recorded one
 
     def begin(self, recorded: Recorded) -> Exchange:
         row, envelope = recorded.row, recorded.envelope
@@ -68,6 +68,7 @@ class Rerun(Pipeline):
             "anthropic-beta": ",".join(envelope.betas),
             SIDE_REQUEST_HEADER: str(envelope.side_request),
         }
+        headers |= {"keepwarm-user": str(row.user_id)} if envelope.names_user else {}
         _, model = endpoint_of("POST", envelope.path) or (None, None)
         untouchable = None if row.trace else row.reason
         call = Call(
@@ -88,10 +89,10 @@ class Rerun(Pipeline):
             exchange.see_chunk(recorded.reply)
         exchange.finish()
         if exchange.row:
-            self._ids[recorded.row.id] = exchange.row.id
+            self.ids[recorded.row.id] = exchange.row.id
 
     def refresh(self, row: Row) -> None:
-        copy = structs.replace(row, id=0, parent=self._ids.get(row.parent))
+        copy = structs.replace(row, id=0, parent=self.ids.get(row.parent))
         self.ledger.begin(copy, None, ())
         self.ledger.finish(copy)
 

@@ -2,11 +2,11 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from hashlib import sha256
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -15,7 +15,7 @@ from keepwarm.core.tools import Tool
 from keepwarm.errors import KeepwarmError
 from keepwarm.pipeline import Refusal
 from keepwarm.replay.difference import Differences
-from keepwarm.replay.recorded import Recorded, Wire, read
+from keepwarm.replay.recorded import Recorded, Wire, read, settings_of
 from keepwarm.replay.rerun import Rerun
 from keepwarm.replay.targets import Answer, Target
 from keepwarm.settings import Settings
@@ -39,7 +39,7 @@ class Result(Struct):
 
 
 class Plan(NamedTuple):
-    settings: Settings
+    settings: Callable[[dict[str, Any]], Settings]  # from those that a request was recorded under
     as_recorded: Target | None
     as_changed: Target | None
     arm: Arm | None = None
@@ -70,12 +70,15 @@ def chosen_tools(ledger: Ledger, rows: list[Row], choices: Sequence[str]) -> dic
 
 def replay(ledger: Ledger, rows: list[Row], plan: Plan) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as folder, closing(open_database(f"{folder}/replay.db")) as scratch:
-        rerun, differences, index = (
-            Rerun(plan.settings, scratch, ledger.database, plan.arm, plan.tools),
-            Differences(),
-            0,
-        )
+        recorded_under = settings_of(ledger, rows)
+        rerun = Rerun(plan.settings(recorded_under), scratch, ledger.database, plan.arm, plan.tools)
+        differences, index = Differences(), 0
         for item in read(ledger, rows):
+            if isinstance(item, Recorded) and item.envelope.settings != recorded_under:
+                # The gateway was restarted with other settings, or another replica answered.
+                recorded_under, ids = item.envelope.settings, rerun.ids
+                rerun = Rerun(plan.settings(recorded_under), scratch, ledger.database, plan.arm, plan.tools)
+                rerun.ids = ids
             row = item if isinstance(item, Row) else item.row
             if row.kind == "refresh":
                 rerun.refresh(row)
