@@ -52,7 +52,7 @@ def plan_trials(model: str, profile: Profile, nonce: str) -> list[Trial]:
                 request = Reader().read(encode({"model": model} | _wanted(step, system)))
                 plan = reconcile(Job(request, parent, allowing))
                 parent = parent or Parent(plan.turn, echo=1, trusted=True, bypassed=False, age=0, usage=None)
-                trials.append(Trial(form, placeholder, step, _body(plan, placeholder), plan.betas))
+                trials.append(Trial(form, placeholder, step, _body(plan, placeholder, step), plan.betas))
     return trials
 
 
@@ -77,8 +77,11 @@ def _allowing(profile: Profile, form: Form) -> Profile:
     return structs.replace(profile, can=can)
 
 
-def _body(plan: Plan, placeholder: bool) -> dict[str, Any]:
+def _body(plan: Plan, placeholder: bool, step: Step) -> dict[str, Any]:
     body: dict[str, Any] = decode(plan.body)
+    if step == "system text":
+        # Written here, since the reconciler would restate the first code word too, or find a rebase cheaper.
+        body["messages"].append({"role": "system", "content": [_text(f"Another code word is {LATE_WORD}.")]})
     return body | {"tools": [tool for tool in body["tools"] if placeholder or tool["name"] != PLACEHOLDER.name]}
 
 
@@ -110,8 +113,6 @@ def _wanted(step: Step, system: str) -> dict[str, Any]:
             said = [{"type": "tool_use", "id": "toolu_doctor", "name": "find", "input": {}}]
             reference = {"type": "tool_reference", "tool_name": "extra"}
             asked = [{"type": "tool_result", "tool_use_id": "toolu_doctor", "content": [reference]}]
-        case "system text":
-            system += f"\n\nAnother code word is {LATE_WORD}."
     turns = [("user", [_text("Say OK.")]), ("assistant", said), ("user", asked)][: 1 if step == "first request" else 3]
     turns[-1][1][-1]["cache_control"] = {"type": "ephemeral"}
     return {

@@ -1,7 +1,6 @@
 """Sending a trial with the user's own key."""
 
 import os
-import ssl
 from typing import Any
 from urllib.parse import quote
 
@@ -15,6 +14,7 @@ from keepwarm.core.usage import read_usage
 from keepwarm.doctor.findings import Answer
 from keepwarm.doctor.trials import Trial
 from keepwarm.errors import KeepwarmError
+from keepwarm.gateway.upstream import tls_of
 from keepwarm.settings import Settings
 
 
@@ -26,15 +26,11 @@ class Upstream:
         self._settings, self._secret = settings, key or token
         if not (self._secret and self._secret.isascii() and self._secret.isprintable()):
             raise KeepwarmError("Set ANTHROPIC_API_KEY or ANTHROPIC_AUTH_TOKEN to a key for this upstream.")
-        try:
-            verify = ssl.create_default_context(cafile=settings.ca_file) if settings.ca_file else True
-        except OSError as error:
-            raise KeepwarmError(f"Cannot read ca_file {settings.ca_file}: {error}") from error
         self._client = anthropic.Anthropic(
             base_url=settings.upstream,
             auth_token=self._secret,
             default_headers={"x-api-key": key, "Authorization": anthropic.omit} if key else {},  # type: ignore[dict-item]
-            http_client=anthropic.DefaultHttpxClient(verify=verify, follow_redirects=False),
+            http_client=anthropic.DefaultHttpxClient(verify=tls_of(settings), follow_redirects=False),
             timeout=120,
         )
 

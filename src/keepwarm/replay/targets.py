@@ -110,10 +110,12 @@ class Named(Target):
     def __init__(self, settings: Settings, key: str) -> None:
         import httpx2
 
+        from keepwarm.gateway.upstream import tls_of
+
         super().__init__(settings)
         self._url, self._drops_thinking = settings.upstream, False
         timeout = httpx2.Timeout(settings.upstream_timeout_seconds, connect=30)
-        self.client = httpx2.Client(headers={"x-api-key": key}, timeout=timeout, verify=settings.ca_file or True)
+        self.client = httpx2.Client(headers={"x-api-key": key}, timeout=timeout, verify=tls_of(settings))
 
     def _post(self, recorded: Recorded, path: str, headers: dict[str, str], body: bytes) -> tuple[int, bytes, str]:
         import httpx2
