@@ -169,3 +169,26 @@ def test_a_fallback_brings_its_own_limits():
 def test_bedrock_changes_effort_on_two_models(platform):
     able = {name for name in PROFILES.models if PROFILES.get(f"us.anthropic.{name}", platform).can.per_message_effort}
     assert able == {"claude-fable-5-1", OPUS}
+
+
+def test_a_refresh_is_priced_as_one_pass_on_the_requests_terms(site):
+    site.restart(keep_alive=True)
+    site.emulator = Emulator(lists_iterations=True)
+    exchange = Agent(site, model=OPUS, speed="fast").open()
+    site.complete(exchange, Reply([*SEARCH, {"type": "text", "text": "Found."}]))
+    site.pipeline.keep_alive.hold(exchange, send=None)
+    (idle,) = site.pipeline.keep_alive._idle.values()
+    first = site.emulator.requests[-1].passes[0]
+    assert idle.price == pytest.approx(2 * (first.cached * 0.2 + first.input * 4) / 1e6)
+
+
+def test_nothing_deferred_is_sent_where_there_is_no_tool_search(worlds):
+    world = worlds(platform="foundry-azure")
+    body = {
+        "model": OPUS,
+        "max_tokens": 9,
+        "system": "Be brief. " * 900,
+        "messages": [{"role": "user", "content": "hi"}],
+    }
+    assert [entry.status for entry in world.post(body | {"tools": [tool("read")]}).attempts] == [200]
+    assert world.post(body | {"tools": [tool("read"), tool("late") | {"defer_loading": True}]}).status == 400

@@ -3,6 +3,8 @@
 import json
 import statistics
 
+import pytest
+
 from bench.calibration import calibrate
 from keepwarm.core.prompt import blocks_of
 from keepwarm.emulator import Emulator, Reply
@@ -16,6 +18,19 @@ def test_agrees_with_recordings(shared_data):
     assert sum(outcome.agrees for outcome in cached) / len(cached) >= 0.95
     for group in (cached, groups["all with usage"]):
         assert statistics.median(outcome.token_error for outcome in group) < 0.10
+
+
+def test_a_search_is_billed_as_recorded(shared_data):
+    lines = (shared_data / "search-recordings" / "native-tool-search-round-trip.jsonl").read_text().splitlines()
+    emulator, real = Emulator(), []
+    for exchange in map(json.loads, lines):
+        reply = exchange["response"]["body"]
+        emulator.script(Reply([block for block in reply["content"] if block["type"] != "tool_search_tool_result"]))
+        emulator.handle("POST", "/v1/messages", {"x-api-key": "k"}, json.dumps(exchange["request"]["body"]).encode())
+        assert emulator.requests[-1].reply["content"] == reply["content"]
+        assert emulator.requests[-1].reply["usage"].keys() == reply["usage"].keys() - {"inference_geo"}
+        real.append(reply["usage"]["input_tokens"])
+    assert [entry.usage.input for entry in emulator.requests] == pytest.approx(real, rel=0.15)
 
 
 def opening(body):
