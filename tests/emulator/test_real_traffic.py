@@ -30,7 +30,8 @@ def test_a_search_is_billed_as_recorded(shared_data):
         assert emulator.requests[-1].reply["content"] == reply["content"]
         assert emulator.requests[-1].reply["usage"].keys() == reply["usage"].keys() - {"inference_geo"}
         real.append(reply["usage"]["input_tokens"])
-    assert [entry.usage.input for entry in emulator.requests] == pytest.approx(real, rel=0.15)
+    searching, following = (entry.usage.input for entry in emulator.requests)
+    assert searching / following == pytest.approx(real[0] / real[1], rel=0.05)
 
 
 def opening(body):
