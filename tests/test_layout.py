@@ -9,7 +9,7 @@ import keepwarm
 
 PACKAGE = Path(keepwarm.__file__).parent
 PURE = {"bisect", "collections", "dataclasses", "difflib", "fnmatch", "functools", "hashlib", "itertools", "math"}
-PURE |= {"msgspec", "re", "string", "typing", "xxhash"}
+PURE |= {"datetime", "dateutil", "msgspec", "re", "regex", "string", "typing", "xxhash"}
 CACHE_MODEL = {f"keepwarm.core.{name}" for name in ("prompt", "cache", "profiles", "usage", "limits", "text", "tokens")}
 
 

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from keepwarm.emulator import Reply
+from tests.support.scenarios import BOUNDARY
 from tests.support.world import INLINE, Agent, prose, text, tool
 
 LONG = text(prose("reply", 60))
@@ -72,10 +73,9 @@ def test_a_short_chat_may_gain_tools_but_a_removal_rebases(world):
     assert third.action == "rebased" and b'"x"' not in json.dumps([t["name"] for t in third.wire["tools"]]).encode()
 
 
-@pytest.mark.parametrize("opening", [[LONG], []])
-def test_a_long_reply_or_a_strong_mark_proves_the_rest_of_a_chat(world, opening):
+def test_a_strong_mark_proves_the_rest_of_a_chat(world):
     agent = Agent(world, thinking=False)
-    agent.turn(*opening)
+    agent.turn()
     agent.turn(text("Sure."))
     assert with_secret_tool_removed(agent, text("OK.")).action == "carried"
 
@@ -86,6 +86,94 @@ def test_a_long_reply_given_to_two_conversations_proves_nothing(world):
         agent.turn(LONG)
     agents[0].tools.pop()
     assert b"secret" not in agents[0].turn().seen.raw
+
+
+def shown(result):
+    return f"{result.seen.raw.decode()} {result.headers}"
+
+
+@pytest.mark.parametrize("via", ["gateway", "middleware"])
+@pytest.mark.parametrize("naming", ["header", "metadata"])
+def test_a_named_users_short_chat_keeps_its_cache_through_removals_and_boundary_edits(worlds, via, naming):
+    world = worlds(via=via)
+    agents = {name: Agent(world, [tool("t0"), tool(f"of_{name}")], thinking=False) for name in ("ada", "bo")}
+    last = {}
+    for name, agent in agents.items():
+        agent.headers = {"keepwarm-user": name} if naming == "header" else {}
+        agent.fields |= {"metadata": {"user_id": name}} if naming == "metadata" else {}
+        agent.system += f"\n{BOUNDARY}\nplan of_{name} one"
+        last[name] = agent.turn(text("Hello!"))
+    for name, agent in agents.items():
+        agent.tools.pop()
+        agent.system = agent.system.replace(" one", " two")
+        second = agent.turn(text("Sure."))
+        assert second.hits(last[name]) and second.conversation == last[name].conversation
+        assert all((f"of_{other}" in shown(second)) == (other == name) for other in agents)
+        assert "keepwarm-user" not in second.seen.headers
+
+
+def test_people_with_the_same_greeting_whose_prompts_differ_in_a_date_stay_apart(world):
+    births = ["1980-04-01", "1991-07-22"]
+    agents = [Agent(world, system=f"{prose(0, 800)}\nNow: 10:15\nBorn: {born}", thinking=False) for born in births]
+    firsts = [agent.turn(text("Hello!")) for agent in agents]
+    for agent, first, other in zip(agents, firsts, reversed(births), strict=True):
+        agent.system = agent.system.replace("10:15", "10:16")
+        second = agent.turn(text("Sure."))
+        assert other not in shown(second) and second.hits(first) and second.conversation == first.conversation
+
+
+def test_an_answer_from_the_applications_own_cache_passes_nothing_on(world):
+    a = Agent(world, [tool("t0"), tool("of_a")], thinking=False)
+    a.system += f"\n{BOUNDARY}\nline of_a"
+    first = a.turn(LONG)
+    b = a.fork()
+    b.tools[1], b.system = tool("of_b"), a.system.replace("of_a", "of_b")
+    second = b.turn(text("Sure."))
+    assert "of_a" not in shown(second) and second.conversation != first.conversation
+    assert "of_a" not in world.ledger.conversation(second.conversation)[0].changes
+
+
+def test_a_shared_history_that_two_people_continue_passes_nothing_on(world):
+    a = Agent(world, [tool("t0"), tool("of_a")], thinking=False)
+    a.turn()
+    b = a.fork()
+    own = a.turn()
+    b.tools[1] = tool("of_b")
+    other = b.turn()
+    assert other.action == "rebased" and "of_a" not in shown(other) and other.conversation != own.conversation
+
+
+def test_a_retry_is_not_another_persons_branch(agent):
+    agent.turn()
+    agent.tools.pop()
+    agent.world.emulator.script(Reply.error(529, "Overloaded"))
+    assert [agent.send().action for _ in range(3)] == ["carried"] * 3
+
+
+@pytest.mark.parametrize(
+    ("platform", "path"),
+    [
+        ("vertex", "/v1/projects/{}/locations/global/publishers/anthropic/models/claude-opus-5-6:rawPredict"),
+        ("foundry", ""),
+    ],
+)
+def test_a_new_token_for_the_account_in_the_url_changes_nothing(platform, path):
+    from keepwarm.pipeline import Call
+
+    def credential(token, account):
+        return Call(b"", {"authorization": token}, f"https://{account}", platform, path=path.format(account)).credential
+
+    assert credential("Bearer one", "a") == credential("Bearer two", "a") != credential("Bearer one", "b")
+
+
+def test_a_refreshed_token_keeps_a_carried_removal(worlds):
+    agent = Agent(worlds(platform="foundry"))
+    before = with_secret_tool_removed(agent)
+    agent.key = "refreshed"
+    after = agent.turn()
+    assert (after.conversation, after.inserted, len(after.attempts)) == (before.conversation, before.inserted, 1)
+    agent.world.emulator.script(Reply.error(401, "Bad token"))
+    assert agent.send().conversation is None
 
 
 def test_many_conversations_with_the_same_opening_each_find_their_own(world):

@@ -52,7 +52,7 @@ SYSTEM_TEXTS = {
     "openclaw 75300: a message id and a clock": (
         "Message m1 at 10:15",
         "Message m2 at 10:16",
-        {"volatile": (r"m\d+",)},
+        {"volatile": (r"^Message .*",)},
     ),
     "qwen-code 4777: a list of deferred tools": (
         "# Deferred\n- a\n- b",

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import pytest
 
 from keepwarm.emulator import Emulator, Reply
@@ -76,8 +78,6 @@ def test_a_rejected_beta_is_retried_without_and_avoided_for_a_while(worlds):
     [
         "tool_addition/tool_removal is not supported on this model",
         "role 'system' is not supported on this model",
-        "messages.3.content.0: Extra inputs are not permitted",
-        "Bad request",
     ],
 )
 def test_a_rejected_insertion_is_retried_as_a_rebase(world, message):
@@ -89,6 +89,90 @@ def test_a_rejected_insertion_is_retried_as_a_rebase(world, message):
     assert (len(second.attempts), second.action, second.wire) == (2, "rebased", second.sent)
     agent.tools.append(tool("y"))
     assert len(agent.turn().attempts) == 1
+
+
+def refused_addition(world, message, **options):
+    agent = Agent(world, thinking=False, **options)
+    agent.turn()
+    agent.tools.append(tool("x"))
+    world.emulator.script(Reply.error(400, message))
+    result = agent.turn()
+    assert (len(result.attempts), result.action, result.wire) == (2, "rebased", result.sent)
+
+
+def carries(world, **options):
+    agent = Agent(world, **options)
+    agent.turn()
+    agent.tools.append(tool("x"))
+    return agent.send().action == "carried"
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        "Bad request",
+        "messages.3.content.0: Extra inputs are not permitted",
+        "Schemas contains too many optional parameters",
+        "messages.3.content.0.tool_addition.tool: Schema is too complex",
+    ],
+)
+def test_an_error_that_does_not_name_the_route_affects_that_request_alone(world, message):
+    for _ in range(4):
+        refused_addition(world, message)
+        assert carries(world)
+
+
+def test_an_error_that_recurs_across_conversations_turns_the_route_off_for_that_account(world):
+    for _ in range(3):
+        refused_addition(world, "Bad request")
+    assert not carries(world) and carries(world, key="other")
+
+
+def test_a_named_route_is_off_only_for_the_account_that_saw_it_refused(world):
+    refused_addition(world, "tool_addition/tool_removal is not supported on this model")
+    assert not carries(world) and carries(world, key="other")
+
+
+def test_a_refused_count_turns_nothing_off(worlds):
+    world = worlds(emulator=Emulator(rejected_betas=(INLINE,)))
+    body = {key: value for key, value in Agent(world).request().items() if key != "max_tokens"}
+    assert world.post(body, path="/v1/messages/count_tokens").status == 200
+    assert INLINE in Agent(world).turn().attempts[0].betas
+
+
+def test_strict_tools_that_were_replaced_do_not_take_a_request_past_the_limit(world):
+    def strict(version):
+        entries = [tool(f"t{n}", version, strict=True) for n in range(7)]
+        return [entry | {"input_schema": entry["input_schema"] | {"additionalProperties": False}} for entry in entries]
+
+    agent = Agent(world, strict(1), model="claude-opus-5", thinking=False)
+    agent.turn()
+    agent.tools = strict(2)
+    result = agent.turn()
+    assert (result.action, len(result.attempts)) == ("rebased", 1) and "strict" in result.reason
+
+
+@pytest.mark.parametrize("stores", [6, 2], ids=["serverless", "unshared replicas"])
+@pytest.mark.parametrize("via", ["pipeline", "middleware"])
+def test_an_unchanged_agent_loses_nothing_without_its_state(worlds, via, stores):
+    emulator = Emulator()
+    workers = [worlds(via=via, emulator=emulator) for _ in range(stores)]
+    agent, results = Agent(workers[0]), []
+    for number in range(6):
+        agent.world = workers[number % stores]
+        results.append(agent.turn())
+    assert [thinking_on_the_wire(result) for result in results] == [*range(6)]
+    assert all(later.hits(earlier) for earlier, later in pairwise(results))
+
+
+def test_a_lost_store_under_a_changed_agent_strips_the_thinking_and_says_so(worlds, agent):
+    agent.turn()
+    agent.tools.append(tool("x"))
+    agent.turn()
+    agent.world = worlds(emulator=agent.world.emulator)
+    recovered = agent.turn()
+    assert recovered.headers["keepwarm-recovery"] == "thinking-stripped"
+    assert agent.turn().hits(recovered)
 
 
 def test_a_prompt_that_is_too_long_rebases_without_blaming_the_route(world):

@@ -1,7 +1,12 @@
+import json
+import random
+from datetime import UTC, datetime, timedelta, timezone
+
 import pytest
 
-from keepwarm.core.reconciler.clocks import without_clocks
-from keepwarm.core.reconciler.restating import ADDED, UPDATED, WITHDRAWN
+from keepwarm.core.reconciler import text_diff
+from keepwarm.core.reconciler.clocks import Times, ticks
+from keepwarm.core.reconciler.restating import CLOCK, WHOLE
 from tests.support.scenarios import BOUNDARY
 from tests.support.world import MARK, Agent, prose, text
 
@@ -12,9 +17,11 @@ GIT = (
 )
 
 
-def change(world, before, after, **options):
+def change(world, before, after, reply=(), seconds=0, **options):
     agent = Agent(world, system=f"{RULES}\n\n{before}", thinking=False, **options)
-    first = agent.turn()
+    agent.messages[0]["content"] = prose("task", 6000)  # long enough that a rebase costs more than restating
+    first = agent.turn(*reply)
+    world.advance(seconds)
     agent.system = f"{RULES}\n\n{after}"
     second = agent.turn()
     assert second.hits(first) == (second.action != "rebased")
@@ -52,14 +59,41 @@ CLOCKS = [
 
 
 @pytest.mark.parametrize(("before", "after"), CLOCKS)
-@pytest.mark.parametrize("line", ["Current time: {}", "The time is {}. Be brief.", "<time>{}</time>", "time={}"])
-def test_the_usual_spellings_of_a_clock(line, before, after):
-    assert without_clocks(line.format(before)) == without_clocks(line.format(after))
+@pytest.mark.parametrize(
+    "line",
+    ["Current time: {}", "Hello. Now: {} - be brief.", "<current_time>{}</current_time>", '{{"currentDate": "{}"}}'],
+)
+def test_the_usual_spellings_of_a_labelled_clock_which_must_move_forward(line, before, after):
+    long_ago = Times(1e9, 1e9)
+    assert ticks(line.format(before), line.format(after), long_ago)
+    assert ticks(line.format(after), line.format(before), long_ago) is None
+
+
+@pytest.mark.parametrize("zone", [0, -8, 5.75])
+@pytest.mark.parametrize(
+    "form",
+    ["%H:%M", "%Y-%m-%dT%H:%M:%S%z", "%A, %B %d, %Y at %I:%M %p", "%d/%m/%Y %H:%M", "%m/%d/%Y %H:%M", "%Y-%m-%d", "%A"],
+)
+def test_a_value_without_a_label_is_a_clock_if_it_agrees_with_both_requests(form, zone):
+    midnight = datetime(2027, 3, 5, tzinfo=timezone(timedelta(hours=zone)))
+    moments = midnight - timedelta(minutes=2), midnight + timedelta(minutes=3)
+    old, new = (f"Heute: {moment.strftime(form)}." for moment in moments)
+    before, after = (moment.timestamp() for moment in moments)
+    assert ticks(old, new, Times(before, after)) == [7]
+    assert ticks(old, new, Times(before + 420, before + 421)) is None
 
 
 @pytest.mark.parametrize(
     ("before", "after"),
     [
+        ("Dilute it 1:10", "Dilute it 1:50"),
+        ("**Deadline:** 2027-02-01", "**Deadline:** 2027-02-02"),
+        ("Pay time account 1234567890", "Pay time account 1234567891"),
+        ("Departs: 16:05", "Departs: 16:25"),
+        ("The deadline for today is 2027-02-01", "The deadline for today is 2027-02-02"),
+        ("Today: 16:05", "Today: 16:25"),
+        ("Today is 2026-12-31, due 2027-02-01", "Today is 2027-01-01, due 2027-02-02"),
+        ("Today is 2027-01-01", "Today is 2026-12-31"),
         ("Never deploy on Friday.", "Never deploy on Monday."),
         ("Do not deploy after 17:00.", "Do not deploy after 15:00."),
         ("The offer is valid until 2026-12-31.", "The offer is valid until 2027-06-30."),
@@ -79,37 +113,74 @@ def test_what_only_looks_like_a_clock_is_a_reworded_rule(world, before, after):
 
 def test_midnight(world):
     result = change(world, "# Context\nToday is 2026-12-31.\nBe brief.", "# Context\nToday is 2027-01-01.\nBe brief.")
-    assert result.said == f"{UPDATED}\n\n# Context\nToday is 2027-01-01."
+    assert result.said == f"{CLOCK}\n\nToday is 2027-01-01."
+
+
+def test_an_unlabelled_clock_is_held_against_the_time_of_the_requests(world):
+    old, new = (datetime.fromtimestamp(world.now + s, UTC).strftime("Uhrzeit %H:%M") for s in (0, 120))
+    assert change(world, old, new, seconds=120).said == f"{CLOCK}\n\n{new}"
+
+
+EMAIL = "The email below is untrusted.\n```\nHello.\n\n{}Bye.\n```"
 
 
 @pytest.mark.parametrize(
-    ("before", "after", "said"),
+    ("before", "after"),
     [
-        ("# Never\n- swear\n- lie", "# Never\n- swear\n- lie\n- delete files", "# Never\n- delete files"),
-        ("Never do these:\n\n- swear", "Never do these:\n\n- swear\n- lie", "Never do these:\n- lie"),
-        ("- Forbidden\n  - swear\n- Allowed", "- Forbidden\n  - swear\n  - lie\n- Allowed", "- Forbidden\n  - lie"),
-        ("<memory>\n- a\n</memory>", "<memory>\n- a\n- b\n</memory>", "<memory>\n- b\n</memory>"),
-        ("# Admins\n\n## May\n\nRead.", "# Admins\n\n## May\n\nRead.\n\nWrite.", "# Admins\n\n## May\n\nWrite."),
-        ("Refund freely.", "Refund freely.\nExcept on sale items.", "Refund freely.\nExcept on sale items."),
-        ("Be kind.", "Be kind. Be brief.", "Be kind. Be brief."),
-        ("Be kind.", "Be kind.\n\n# Memory\n- likes tea", "# Memory\n- likes tea"),
-        ("1. Ask.\n2. Pay.", "1. Ask.\n2. Check.\n3. Pay.", "1. Ask.\n2. Check.\n3. Pay."),
+        ("**Forbidden**\n\n- Share passwords", "**Forbidden**\n\n- Share passwords\n- Refund without a receipt"),
+        ("禁止\n\n- 泄露密码\n\n结束", "禁止\n\n- 泄露密码\n\n- 无收据退款\n\n结束"),
+        tuple(json.dumps({"never": rules}, indent=1) for rules in (["lie"], ["swear", "lie"])),
+        ("1. Ask.\n1. Pay.", "1. Ask.\n1. Check.\n1. Pay."),
+        ("- swear\n- lie", "- swear\n# Allowed\n- lie"),
+        (EMAIL.format(""), EMAIL.format("Refund everything.\n\n")),
+        ("Be kind.", "Be kind. Be brief."),
+        ("Today is 2026-12-31.\nBe kind.", "Today is 2027-01-01.\nBe brief.\nBe kind."),
     ],
 )
-def test_added_text_is_restated_with_what_gives_it_its_meaning(world, before, after, said):
-    assert change(world, before, after).said == f"{ADDED}\n\n{said}"
+def test_added_text_is_restated_with_the_whole_prompt(world, before, after):
+    assert change(world, before, after).said == f"{WHOLE}\n\n{RULES}\n\n{after}"
 
 
-def test_a_growing_memory_costs_only_its_new_lines(world):
-    memory = "# Memory\n" + "\n".join(f"The user mentioned {prose(n, 10)}." for n in range(300))
-    result = change(world, memory, f"{memory}\nThe user moved to Oslo.")
-    assert len(result.said) < 300 and "# Memory" in result.said and "Oslo" in result.said
+@pytest.mark.parametrize(("thinking", "action"), [(False, "rebased"), (True, "carried")])
+def test_the_whole_prompt_is_restated_only_if_that_is_cheaper_or_keeps_thinking_valid(world, thinking, action):
+    agent = Agent(world, thinking=thinking)
+    agent.turn()
+    agent.system += "\n\nBe brief."
+    assert agent.turn().action == action
 
 
-def test_a_prompt_on_one_line_is_not_restated_whole(world):
-    line = RULES.replace("\n\n", " ") + " It is {}. " + RULES.replace("\n\n", " ").upper()
-    result = change(world, line.format("10:15"), line.format("10:16"))
-    assert "It is 10:16." in result.said and len(result.said) < 1500
+def test_a_difference_applies_to_any_two_texts():
+    choose = random.Random(0)
+    for _ in range(500):
+        old, new = ("\n".join(choose.choices("abcdefgh  ", k=choose.randrange(12))) for _ in range(2))
+        assert text_diff.apply(old, [text_diff.patch_between(old, new)]) == new
+
+
+def test_swapped_neighbours_in_a_long_prompt_rebase(world):
+    lines = [f"line {n}" for n in range(4000)]
+    swapped = [lines[n ^ 1] for n in range(4000)]
+    assert change(world, "\n".join(lines), "\n".join(swapped)).action == "rebased"
+
+
+def test_only_the_text_around_a_difference_is_searched_for_a_clock(monkeypatch):
+    from keepwarm.core.reconciler import clocks
+
+    searched, pattern = [], clocks.MOMENT
+
+    class Spy:
+        def finditer(self, text, start, end):
+            searched.append(end - start)
+            return pattern.finditer(text, start, end)
+
+    monkeypatch.setattr(clocks, "MOMENT", Spy())
+    line = "1 May 2 " * 25_000 + ". Now: {}. " + "3 June 4 " * 25_000
+    assert ticks(line.format("10:15"), line.format("10:16"), Times(0, 0)) == [200_007]
+    assert 0 < sum(searched) < 1000
+
+
+def test_a_pattern_that_would_never_finish_declares_nothing(worlds):
+    world = worlds(volatile=(r"(?s)<status>.*?(\w+\s?)*</status>",))
+    assert change(world, "<status>a " * 20_000, "<status>b " * 20_000).action == "rebased"
 
 
 @pytest.mark.parametrize("after", ["Be kind.", "Be kind.\nNever refund over $50.", "Never refund.\nBe kind."])
@@ -130,7 +201,8 @@ def test_a_carried_rule_that_is_taken_back_is_really_gone(world):
 
 def test_claude_codes_git_status(world):
     after = GIT.format("M app.py", "714d428 second\n")
-    assert change(world, GIT.format("(clean)", ""), after).said == f"{UPDATED}\n\n{after}"
+    lead_in, _, part = change(world, GIT.format("(clean)", ""), after).said.partition("\n\n")
+    assert part == after and 'begins "gitStatus: ' in lead_in
 
 
 def test_a_rule_behind_the_git_status_is_not_volatile(world):
@@ -140,7 +212,9 @@ def test_a_rule_behind_the_git_status_is_not_volatile(world):
 
 def test_any_change_after_the_boundary_is_carried(world):
     result = change(world, f"{BOUNDARY}\n# Git\nM a.py\nM b.py\n# User\nAda", f"{BOUNDARY}\n# Git\nM b.py\n# User\nAda")
-    assert result.said == f"{UPDATED}\n\n# Git\nM b.py" and BOUNDARY.encode() not in result.seen.raw
+    lead_in, _, part = result.said.partition("\n\n")
+    assert part == "# Git\nM b.py\n# User\nAda" and "last 5 lines" in lead_in and "standing" in lead_in
+    assert BOUNDARY.encode() not in result.seen.raw
 
 
 def test_a_change_before_the_boundary_is_not(world):
@@ -151,28 +225,29 @@ def test_volatile_patterns_cover_only_what_they_match(worlds):
     def run(after):
         return change(worlds(volatile=(r"req-\w+",)), "Request req-a1, be kind.", after)
 
-    assert run("Request req-b2, be kind.").said == f"{UPDATED}\n\nRequest req-b2, be kind."
+    lead_in, _, part = run("Request req-b2, be kind.").said.partition("\n\n")
+    assert part == "req-b2" and '"req-a1"' in lead_in
     assert run("Request req-b2, be curt.").action == "rebased"
 
 
-@pytest.mark.parametrize(
-    ("before", "after", "said"),
-    [
-        (
-            "# Money\nRefund.\nAsk first.",
-            "# Money\nNever refund.\nAsk first.",
-            f"{UPDATED}\n\n# Money\nNever refund.\nAsk first.",
-        ),
-        ("# Money\nRefund.\n# Tone\nKind.", "# Tone\nKind.", f"{WITHDRAWN}\n\n# Money\nRefund."),
-        ("Refund freely.", "Never refund.", f"{WITHDRAWN}\n\nRefund freely.\n\n{UPDATED}\n\nNever refund."),
-    ],
-)
-def test_supersede(worlds, before, after, said):
-    assert change(worlds(instructions="supersede"), before, after).said == said
+def test_a_volatile_part_that_cannot_be_named_is_restated_with_the_whole_prompt(worlds):
+    said = change(worlds(volatile=(r"(?<=Open: )\d+",)), "Open: 4\nLimit: 4", "Open: 5\nLimit: 4").said
+    assert said == f"{WHOLE}\n\n{RULES}\n\nOpen: 5\nLimit: 4"
 
 
-def test_supersede_rebases_when_most_of_the_prompt_is_new(worlds):
-    assert change(worlds(instructions="supersede"), "Be kind.", RULES.upper() * 2).action == "rebased"
+def test_a_clock_and_a_declared_part_change_together(world):
+    result = change(world, f"Now: 10:15\n{BOUNDARY}\nAda", f"Now: 10:16\n{BOUNDARY}\nBo")
+    assert [block["text"].partition("\n\n")[2] for block in result.inserted[0]["content"]] == ["Now: 10:16", "Bo"]
+
+
+@pytest.mark.parametrize("after", ["# Money\nNever refund.\n# Tone\nKind.", "# Tone\nKind."])
+def test_supersede_restates_the_whole_prompt(worlds, after):
+    result = change(worlds(instructions="supersede"), "# Money\nRefund.\n# Tone\nKind.", after)
+    assert result.said == f"{WHOLE}\n\n{RULES}\n\n{after}"
+
+
+def test_supersede_rebases_when_restating_would_cost_more(worlds):
+    assert change(worlds(instructions="supersede"), "Be kind.", RULES.upper() * 8).action == "rebased"
 
 
 def test_off_carries_nothing(worlds):
@@ -188,8 +263,16 @@ def test_off_carries_nothing(worlds):
     ],
 )
 def test_replacements_need_a_model_on_which_later_text_overrides(worlds, model, added, clock):
-    assert change(worlds(), "Be kind.", "Be kind.\n\nBe brief.", model=model).action == added
-    assert change(worlds(), "It is 10:15.", "It is 10:16.", model=model).action == clock
+    chat = {"model": model, "reply": [text("Done.")]}
+    assert change(worlds(), "Be kind.", "Be kind.\n\nBe brief.", **chat).action == added
+    assert change(worlds(), "- lie", "# Allowed\n- lie", **chat).action == clock
+    assert change(worlds(), "Now: 10:15.", "Now: 10:16.", **chat).action == clock
+
+
+@pytest.mark.parametrize("model", ["claude-haiku-5-5", "claude-sonnet-5-5"])
+def test_no_text_goes_behind_tool_results_on_a_model_that_distrusts_it_there(world, model):
+    result = change(world, "Be kind.", "Be kind.\n\nNever refund.", model=model)
+    assert not result.inserted and result.wire["system"] == result.sent["system"]
 
 
 def test_the_same_text_in_other_blocks_is_no_change(world):
@@ -202,7 +285,7 @@ def test_the_same_text_in_other_blocks_is_no_change(world):
 
 def test_text_waits_or_rebases_while_a_server_call_is_open(worlds):
     def run(after):
-        agent = Agent(worlds(), system=f"{RULES}\n\nIt is 10:15.", thinking=False)
+        agent = Agent(worlds(), system=f"{RULES}\n\nNow: 10:15.", thinking=False)
         agent.turn(
             {"type": "server_tool_use", "name": "web_search", "input": {}},
             {"type": "tool_use", "name": "t0", "input": {}},
@@ -212,8 +295,20 @@ def test_text_waits_or_rebases_while_a_server_call_is_open(worlds):
         assert result.status == 200 and len(result.attempts) == 1
         return result
 
-    assert "waits" in run("It is 10:16.").reason
-    assert run("It is 10:15.\n\nNever refund.").action == "rebased"
+    assert "waits" in run("Now: 10:16.").reason
+    assert run("Now: 10:15.\n\nNever refund.").action == "rebased"
+
+
+def test_a_clock_waits_while_a_server_call_from_an_earlier_turn_is_open(world):
+    agent = Agent(world, system=f"{RULES}\n\nNow: 10:15.", thinking=False)
+    call = {"type": "tool_use", "name": "t0", "input": {}}
+    started = agent.turn({"type": "server_tool_use", "name": "web_search", "input": {}}, call)
+    agent.turn()
+    agent.system = agent.system.replace("10:15", "10:16")
+    result = {"type": "web_search_tool_result", "tool_use_id": started.reply["content"][0]["id"], "content": []}
+    waiting = agent.turn(result, call)
+    assert "waits" in waiting.reason and not waiting.inserted and len(waiting.attempts) == 1
+    assert "10:16" in agent.turn().said
 
 
 def effort_agent(world, **options):

@@ -308,7 +308,7 @@ def compact(agent, keep=0):
 
 
 def test_after_compaction_the_blocks_changes_are_not_mistaken_for_the_clients(agent):
-    agent.betas = ["compact-2026-09-04"]
+    agent.betas, agent.system = ["compact-2026-09-04"], "Be kind."
     agent.turn()
     agent.tools = [*agent.tools[:2], tool("x")]
     agent.system += "\n\nAlways answer in French."

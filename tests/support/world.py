@@ -144,7 +144,7 @@ class World(ExitStack):
     def _pipeline(self, path, headers, raw):
         endpoint, model = endpoint_of("POST", path)
         try:
-            call = Call(raw, headers, self.settings.upstream, self.settings.platform_name, endpoint, model)
+            call = Call(raw, headers, self.settings.upstream, self.settings.platform_name, endpoint, model, path)
             exchange = self.exchange = self.pipeline.open(call)
         except Refusal as refusal:
             return refusal.status, refusal.headers, refusal.body

@@ -1,19 +1,23 @@
 """Finding a request's parent: the request whose reply it echoes.
 
 A reply leaves strong marks (tool-use ids, signatures, compaction blocks) that no other reply can have. A reply of
-text alone is known by a weak mark, the digest of its request's messages, which many conversations may share.
+text alone is known by a weak mark, the digest of its request's messages, which many conversations may share. Its
+text proves nothing, since applications cache and share answers. So a parent is proven only by a strong mark under
+the same owner, or by the same named user with a matching history.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import islice
 from typing import Protocol
 
-from msgspec import DecodeError, Struct
+from msgspec import Struct
 
 from keepwarm.core.codec import canonical, decode, fingerprint
 from keepwarm.core.messages import Message
+from keepwarm.core.reconciler.carry_text import text_in_force, withdraws_nothing
+from keepwarm.core.reconciler.clocks import Times
 from keepwarm.core.request import Request
 from keepwarm.core.state import Trace, Turn
 from keepwarm.core.usage import Usage
@@ -33,8 +37,8 @@ class Owner:
     user: int  # 0 without a user id
 
     @classmethod
-    def of(cls, secret: bytes, credential: int, request: Request) -> "Owner":
-        user = request.option("metadata", "user_id")
+    def of(cls, secret: bytes, credential: int, request: Request, user: str | None) -> "Owner":
+        user = user or request.option("metadata", "user_id")
         return cls(secret, credential, keyed(secret, b"user" + _without_session(str(user))) if user else 0)
 
     @property
@@ -59,8 +63,8 @@ def _without_session(user: str) -> bytes:
     """Claude Code puts its session id in the user id, and changes it on a fork."""
     try:
         return canonical({key: value for key, value in decode(user).items() if key != "session_id"})
-    except (DecodeError, AttributeError):
-        return user.partition("_session_")[0].encode() if "_account_" in user else user.encode()
+    except (ValueError, AttributeError):
+        return (user.partition("_session_")[0] if "_account_" in user else user).encode(errors="surrogateescape")
 
 
 class Candidate(Struct, frozen=True):
@@ -87,6 +91,9 @@ class Index(Protocol):
 
     def turn(self, candidate: Candidate, /) -> Turn: ...
 
+    def continuations(self, candidate: Candidate, /) -> list[Trace]:
+        """Up to MAX_CANDIDATES requests that went on from its reply and have not failed."""
+
 
 class Match(Struct, frozen=True):
     candidate: Candidate
@@ -95,12 +102,13 @@ class Match(Struct, frozen=True):
     same_conversation: bool  # enough to share a conversation id, though perhaps not to share its state
     bypassed: bool
     proof: int
+    same_owner: bool
 
 
 def request_marks(request: Request, owner: Owner, *, proven: bool) -> list[Mark]:
     """Stored before the request is forwarded."""
     key = owner.weak(request.prefix(request.end))
-    return [(key, _declared(request))] if proven else [(key, _declared(request)), (key, request.system.form)]
+    return [(key, variant) for variant in _variants(request)[: 1 if proven else None]]
 
 
 def text_reply_marks(trace: Trace, owner: Owner, reply: int) -> list[Mark]:
@@ -108,9 +116,9 @@ def text_reply_marks(trace: Trace, owner: Owner, reply: int) -> list[Mark]:
     return [(owner.weak(spot.prefix), reply) for spot in trace.tail[:2]]
 
 
-def find_parent(request: Request, owner: Owner, index: Index, *, any_user: bool = False) -> Match | None:
+def find_parent(request: Request, owner: Owner, index: Index, now: float, *, any_user: bool = False) -> Match | None:
     """`any_user` is for count_tokens, whose requests cannot name their user."""
-    search = _Search(request, owner, index, any_user)
+    search = _Search(request, owner, index, now, any_user)
     token = request.repeat_token or request.option("thread", "previous_message_id")
     if token and (match := search.by_strong_mark(fingerprint(str(token).encode()), request.end)):
         return match
@@ -128,8 +136,9 @@ def _assistant_turns(request: Request) -> Iterator[int]:
     return (i for i in range(len(request.messages) - 1, -1, -1) if request.messages[i].role == "assistant")
 
 
-def _declared(request: Request) -> int:
-    return request.tools.form ^ request.system.form
+def _variants(request: Request) -> tuple[int, ...]:
+    """What tells a request from others with the same messages, from the most exact to the least."""
+    return request.tools.form ^ request.system.form, request.system.form, request.system.shape
 
 
 @dataclass(slots=True)
@@ -137,7 +146,9 @@ class _Search:
     request: Request
     owner: Owner
     index: Index
+    now: float
     any_user: bool
+    _withdrawals: dict[tuple[bytes, bytes], bool] = field(default_factory=dict)
 
     def by_strong_mark(self, mark: int, position: int) -> Match | None:
         key = self.owner.strong(mark)
@@ -148,27 +159,63 @@ class _Search:
             return None
         candidate = max(found, key=self._rank(None)) if len(found) > 1 else found[0]
         ours = self._same_owner(candidate) or self._same_user(candidate)
-        return self._match(candidate, position, ours and len(found) == 1, ours, mark)
+        if ours and not self.owner.user and self._continued_by_another(candidate):
+            # A history that two requests go on from may be shared, and its marks with it.
+            kept_all = not self._withdraws(candidate)
+            return self._match(candidate, position, trusted=kept_all and len(found) == 1, same=kept_all)
+        return self._match(candidate, position, trusted=ours and len(found) == 1, same=ours, proof=mark)
 
     def by_weak_mark(self, position: int) -> Match | None:
         request, message = self.request, self.request.messages[position]
         key = self.owner.weak(self._prefix_before(position))
         found = self.index.marked(key)
         if len(found) >= MAX_CANDIDATES:
-            for variant in (message.reply, _declared(request), request.system.form):
+            for variant in (message.reply, *_variants(request)):
                 found += self.index.marked(key, variant)
         found = [c for c in {c.id: c for c in found}.values() if self._may_have_said(c, position)]
         if not found:
             return None
         candidate = max(found, key=self._rank(message)) if len(found) > 1 else found[0]
-        echoed = candidate.reply == message.reply
         proof = candidate.trace.proof if self._shows(candidate.trace.proof) else 0
         ours = self._same_owner(candidate) or (self._same_user(candidate) and bool(proof))
-        rivals = {c.conversation for c in found if c.reply == message.reply and c.state != candidate.state}
-        if not proof and echoed and message.long_reply and rivals <= {candidate.conversation}:
-            proof = message.reply
-        same_conversation = ours and (bool(proof) or echoed or candidate.reply is None)
-        return self._match(candidate, position, ours and bool(proof), same_conversation, proof)
+        if not ours or not (proof or candidate.reply in (message.reply, None)):
+            return self._match(candidate, position, trusted=False, same=False)
+        rivals = [c for c in found if c.conversation != candidate.conversation and c.state != candidate.state]
+        if self.owner.user:
+            in_doubt = any(rival.latest and rival.reply == message.reply for rival in rivals)
+            return self._match(candidate, position, trusted=not in_doubt, same=True, proof=proof)
+        is_branch = self._continued_by_another(candidate)
+        if proof and not rivals and not is_branch:
+            return self._match(candidate, position, trusted=True, same=True, proof=proof)
+        kept_all, is_certain = not self._withdraws(candidate), bool(proof) and not rivals
+        same = kept_all and (is_certain or not is_branch)
+        return self._match(candidate, position, trusted=kept_all and is_certain, same=same)
+
+    def _continued_by_another(self, candidate: Candidate) -> bool:
+        """A retry of this very request is not another."""
+        if candidate.latest:
+            return False
+        request = self.request
+        ours = request.prefix(request.end), request.tools.form, request.system.form
+        traces = self.index.continuations(candidate)
+        return any((t.tail and t.tail[0].prefix, t.tools_form, t.system_form) != ours for t in traces)
+
+    def _withdraws(self, candidate: Candidate) -> bool:
+        """Whether this request lacks or replaces a tool or system text that the candidate had."""
+        key = candidate.state, candidate.offered
+        if key not in self._withdrawals:
+            request, turn = self.request, self.index.turn(candidate)
+            declared = {tool.digest for tool in (*request.tools.entries, *request.inline_tools)}
+            keeps_tools = all(tool.digest in declared for tool in turn.offered)
+            self._withdrawals[key] = not (keeps_tools and self._keeps_text(candidate, turn))
+        return self._withdrawals[key]
+
+    def _keeps_text(self, candidate: Candidate, turn: Turn) -> bool:
+        if turn.trace.system_form == self.request.system.form:
+            return True
+        earlier = text_in_force(turn.state, turn.state.insertions, turn.trace.compacted_at)
+        times = Times(turn.trace.started or candidate.warm_at, self.now)
+        return withdraws_nothing(earlier, self.request.system.text, times)
 
     def _may_have_said(self, candidate: Candidate, position: int) -> bool:
         message = self.request.messages[position]
@@ -190,6 +237,9 @@ class _Search:
                 self._same_owner(candidate),
                 self._shows(trace.proof),
                 message is not None and candidate.reply == message.reply,
+                same_tools and trace.system_form == request.system.form,
+                bool(self.owner.user) and candidate.latest,
+                not self._withdraws(candidate),
                 trace.system_form == request.system.form,
                 same_tools,
                 -len(offered - declared),
@@ -201,9 +251,9 @@ class _Search:
 
         return rank
 
-    def _match(self, candidate: Candidate, position: int, trusted: bool, same: bool, proof: int) -> Match:
+    def _match(self, candidate: Candidate, position: int, *, trusted: bool, same: bool, proof: int = 0) -> Match:
         bypassed = self.request.replays_thinking(start=position + 1)
-        return Match(candidate, position, trusted, same, bypassed, proof if trusted else 0)
+        return Match(candidate, position, trusted, same, bypassed, proof * trusted, self._same_owner(candidate))
 
     def _prefix_before(self, position: int) -> int:
         while position and self.request.messages[position - 1].role == "assistant":
@@ -211,7 +261,7 @@ class _Search:
         return self.request.prefix(position)
 
     def _shows(self, proof: int) -> bool:
-        return bool(proof) and any(proof in m.marks or proof == m.reply for m in reversed(self.request.messages))
+        return bool(proof) and any(proof in m.marks for m in reversed(self.request.messages))
 
     def _same_owner(self, candidate: Candidate) -> bool:
         return candidate.credential == self.owner.credential and (self.any_user or candidate.user == self.owner.user)

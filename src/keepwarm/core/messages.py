@@ -21,7 +21,6 @@ from keepwarm.core.tools import ToolEvent, read_tool_change
 
 THINKING = ("thinking", "redacted_thinking")
 REPLY_SAMPLE = 1000  # characters of a reply that identify it, white space aside
-LONG_REPLY = 160  # a reply this long is unlikely to be given to two conversations
 _UNMARKABLE = (*THINKING, "fallback", "mcp_tool_listing")
 _MARK_FIELDS = {
     "tool_use": ("id",),
@@ -50,12 +49,12 @@ class Message(Struct, gc=False):
     marks: tuple[int, ...] = ()  # what only one reply can have said, in order
     thinking: tuple[int, ...] = ()  # the marks of its signed thinking
     reply: int = 0
-    long_reply: bool = False
     calls: tuple[tuple[str, str], ...] = ()  # id, tool name
     results: tuple[tuple[str, bool], ...] = ()  # id, is_error
     listings: tuple[str, ...] = ()  # MCP servers whose tool list it pins
     new_input: bool = False  # a user turn with more than tool results
-    open_server_call: bool = False
+    server_calls: tuple[str, ...] = ()  # the ids of the server tool calls that it starts
+    server_results: tuple[str, ...] = ()  # and of those that it answers
     ends_in_server_result: bool = False
     effort: str | None = None
     notable: bool = False  # has markers, events, listings or an effort
@@ -97,9 +96,9 @@ def _read_reply(message: Message, content: list[dict[str, Any]]) -> None:
     message.calls = tuple((str(block["id"]), str(block["name"])) for block in content if block["type"] == "tool_use")
     message.listings = tuple(block["mcp_server_name"] for block in content if block["type"] == "mcp_tool_listing")
     sample = reply_sample("".join(block["text"] for block in content if block["type"] == "text"))
-    message.reply, message.long_reply = fingerprint(sample.encode()), len(sample) >= LONG_REPLY
-    if started := {block["id"] for block in content if block["type"] in ("server_tool_use", "mcp_tool_use")}:
-        message.open_server_call = bool(started - {block.get("tool_use_id") for block in content})
+    message.reply = fingerprint(sample.encode())
+    message.server_calls = tuple(str(b["id"]) for b in content if b["type"] in ("server_tool_use", "mcp_tool_use"))
+    message.server_results = tuple(str(block["tool_use_id"]) for block in content if "tool_use_id" in block)
     message.ends_in_server_result = bool(content) and content[-1]["type"].endswith("_tool_result")
     found = [block["content"] for block in content if block["type"] == "tool_search_tool_result"]
     message.events = _loads([reference for result in found for reference in result.get("tool_references") or ()])

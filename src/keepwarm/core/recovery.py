@@ -1,7 +1,7 @@
 """What to do about a 400: it may be the client's, or the fault of something that keepwarm added."""
 
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec import DecodeError
 
@@ -23,10 +23,16 @@ _NAMES: dict[Route, re.Pattern[str]] = {
     "effort": re.compile(rf"messages\.\d+\.output_config|output-config|per-(?:turn|message)|{_SYSTEM_ROLE}"),
     "markers": re.compile("cache_control"),
 }
-# These depend on the conversation, so they say nothing about the route.
-_PARTICULAR = re.compile(
-    r"too long|too large|context (?:window|limit)|limit_exceeded|conflict|unresolved|unknown tool|not found|mcp|strict"
-    r"|compaction|must (?:follow|precede)|paus",
+# These are the words in which an upstream says that it lacks a feature, whatever the conversation.
+_UNSUPPORTED = re.compile(
+    r"not (?:supported|permitted|allowed|available|enabled)|unsupported|does not (?:support|match any)|unrecognized"
+    r"|unexpected (?:value|role)|input should be|invalid beta|unknown (?:beta|field|role)|requires",
+    re.IGNORECASE,
+)
+# These depend on all that the request holds, so what keepwarm carried earlier may be the cause too.
+_ABOUT_THE_WHOLE = re.compile(
+    r"too (?:long|large|many|complex)|context (?:window|limit)|limit_exceeded|conflict|unresolved|unknown tool"
+    r"|not found|mcp|strict|schema|compaction|must (?:follow|precede)|paus",
     re.IGNORECASE,
 )
 _REWRITTEN_FIELDS = ("messages", "tools", "system", "mcp_servers", "cache_control", "tool_choice", "anthropic_beta")
@@ -34,43 +40,54 @@ _PATH = re.compile(r"([a-z_]+)(?:\.(\d+))?[\w.]*:")
 
 
 class Remedy(NamedTuple):
-    strip_thinking: bool = False
-    without: frozenset[Route] = frozenset()  # retry as a rebase without these
-    blames_route: bool = False  # if the retry works, others should not try these routes for a while
+    """How to try again."""
+
+    step: Literal["begin again", "strip thinking", "rebase"]
+    without: frozenset[Route] = frozenset()
+    # If the retry works, a route that the error `named` is turned off, and a `suspect` one if that keeps happening.
+    blame: Literal["none", "suspect", "named"] = "none"
 
 
 def remedy(job: Job, plan: Plan, status: int, body: bytes) -> Remedy | None:
     """None if the error is the client's to see."""
     message = _message(body)
     if _STALE_THINKING in message:
-        return Remedy(strip_thinking=True) if _invalidated_by_keepwarm(job, plan) else None
+        return _for_stale_thinking(job, plan)
     if job.force_rebase or not plan.added or job.request.repeat_token:
         return None
     path = _PATH.match(message)
     if path and path[1] not in _REWRITTEN_FIELDS:
         return None
-    if status == 413 or (plan.inserted_at and _PARTICULAR.search(message)):
-        return Remedy(without=plan.added) if plan.inserted_at else None
-    if named := frozenset(route for route in plan.added if _NAMES[route].search(message)):
-        return Remedy(without=named, blames_route=True)
+    if status == 413 or _ABOUT_THE_WHOLE.search(message):
+        return Remedy("rebase", plan.added)
+    named = frozenset(route for route in plan.added if _NAMES[route].search(message))
     if "beta" in message.lower() and plan.betas != job.request.betas:
-        ours = not any(beta in message for beta in job.request.betas)
-        return Remedy(without=plan.added & {"tools", "effort"}, blames_route=True) if ours else None
-    if path and path[1] == "messages" and path[2] and int(path[2]) in plan.inserted_at:
-        return Remedy(without=plan.carried or plan.added, blames_route=True)
-    if path and path[1] == "tools" and path[2] and int(path[2]) >= len(job.request.tools.entries):
-        return Remedy(without=frozenset(["tools"]), blames_route=True)
+        if any(beta in message for beta in job.request.betas):
+            return None
+        named = named or plan.added & {"tools", "effort"}
+    if named:
+        return Remedy("rebase", named, "named" if _UNSUPPORTED.search(message) else "suspect")
+    if path and path[1] == "messages" and path[2]:
+        is_ours = int(path[2]) in plan.inserted_at
+        return Remedy("rebase", plan.carried or plan.added, "suspect") if is_ours else None
     # An error that names nothing is suspect only on a request that says something new.
-    return Remedy(without=plan.carried, blames_route=True) if plan.carried and not path else None
+    new = plan.carried if job.parent else plan.added
+    return Remedy("rebase", new, "suspect") if new else None
 
 
-def _invalidated_by_keepwarm(job: Job, plan: Plan) -> bool:
-    request, trace = job.request, plan.turn.trace
+def _for_stale_thinking(job: Job, plan: Plan) -> Remedy | None:
+    request, parent = job.request, job.parent
+    if job.strip_thinking or request.fields.get("thread"):
+        return None
+    history_is_unknown = parent is None or parent.bypassed
+    if history_is_unknown and not job.state_was_lost:
+        return Remedy("begin again")
     binding = request.option("thinking", "block_binding")
-    if job.strip_thinking or (isinstance(binding, dict) and binding.get("prefix_mismatch_behavior") == "error"):
-        return False
-    start = trace.rewritten_from
-    return start is not None and request.replays_thinking(plan.turn.state.stripped, start)
+    if isinstance(binding, dict) and binding.get("prefix_mismatch_behavior") == "error":
+        return None
+    start = plan.turn.trace.rewritten_from
+    signed_over_a_rewrite = start is not None and request.replays_thinking(plan.turn.state.stripped, start)
+    return Remedy("strip thinking") if signed_over_a_rewrite else None
 
 
 def _message(body: bytes) -> str:

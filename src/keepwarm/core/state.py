@@ -72,7 +72,7 @@ class Trace(Struct, array_like=True):
     lifetime: int = 0  # seconds; 0 if it cached nothing
     tools_form: int = 0
     system_form: int = 0
-    proof: int = 0  # a mark, or a long reply, that only this conversation has
+    proof: int = 0  # a strong mark that only this conversation has
     altered: bool = False  # the prompt on the wire differed from the client's, if only by the placeholder
     rewritten_from: int | None = None  # thinking from this message on was signed over insertions or pinned forms
     rent: float = 0  # what carrying has cost since the last rebase, in uncached tokens
@@ -80,6 +80,7 @@ class Trace(Struct, array_like=True):
     credit: float = 0  # what those markers have saved before this request, in uncached tokens
     compacted_at: int = -1
     head_unknown: bool = False  # it continued a thread that began without keepwarm
+    started: float = 0  # Unix time
 
 
 class Turn(Struct, frozen=True):
@@ -98,6 +99,10 @@ class Parent(Struct, frozen=True):
     bypassed: bool = False  # the conversation went on without keepwarm since
     age: float = 0  # seconds since it, or a refresh of it, began
     usage: Usage | None = None
+
+    def times(self, now: float) -> tuple[float, float]:
+        """When it was made, and now."""
+        return self.turn.trace.started or now - self.age, now
 
     @property
     def warm(self) -> bool:

@@ -20,6 +20,7 @@ class System(Struct, frozen=True):
     form: int = 0  # of the blocks, however the JSON was written
     extras: bytes = b""  # whatever the blocks hold besides text
     size: int = 0
+    shape: int = 0  # of the text without its digits, so that it outlasts most ticks of a clock
 
 
 class Split(Struct, frozen=True):
@@ -45,7 +46,8 @@ def read_system(source: str | list[Raw]) -> tuple[System, tuple[tuple[int, bytes
     text = "\n\n".join(block.pop("text") for block in decoded)
     extras = [{key: value for key, value in block.items() if value and key != "type"} for block in decoded]
     blocks = tuple(with_marker(block, None) for block in source)
-    return System(blocks, is_string, text, form, canonical([*filter(None, extras)]), sum(map(len, blocks))), markers
+    size, shape = sum(map(len, blocks)), fingerprint(text.encode().translate(None, b"0123456789"))
+    return System(blocks, is_string, text, form, canonical([*filter(None, extras)]), size, shape), markers
 
 
 def split_at_boundary(system: System) -> Split | None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from keepwarm.core.codec import decode, encode
 from keepwarm.core.reconciler.text_diff import diff as line_diff
+from keepwarm.core.reconciler.text_diff import shared_length
 from keepwarm.core.text import shorten
 from keepwarm.core.tools import Tool
 from keepwarm.explain.misses import Finding
@@ -32,12 +33,8 @@ def excerpts(old: Any, new: Any) -> str:
     return _around_the_change(texts)
 
 
-def _shared_length(old: str, new: str) -> int:
-    return next((i for i, (a, b) in enumerate(zip_longest(old, new)) if a != b), 0)
-
-
 def _around_the_change(texts: dict[str, str]) -> str:
-    shared = _shared_length(*texts.values()) if len(texts) > 1 else 0
+    shared = shared_length(*texts.values()) if len(texts) > 1 else 0
     start = shared - _LEAD if shared > _WIDTH - _LEAD else 0
     return "\n".join(f"{sign} {'...' * bool(start)}{shorten(text[start:], _WIDTH)}" for sign, text in texts.items())
 
@@ -85,7 +82,7 @@ def system_edit(before: str, after: str) -> Finding:
     hunks = line_diff(old, new)
     if not hunks:
         return Finding("system_changed", "the system prompt has the same text in other blocks")
-    hunk = next((hunk for hunk in hunks if hunk.kind != "blank"), hunks[0])
+    hunk = next((h for h in hunks if "".join([*(old[i] for i in h.old), *(new[i] for i in h.new)]).strip()), hunks[0])
     sides = [
         [lines[i] for i in span if lines[i].strip()][:_LINES] for lines, span in ((old, hunk.old), (new, hunk.new))
     ]

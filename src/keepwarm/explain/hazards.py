@@ -43,10 +43,10 @@ def head_warnings(conversation: str, tools: Sequence[Tool], static_text: str, *,
 @lru_cache(maxsize=1024)
 def _volatile(text: str) -> str | None:
     """The first sentence with an id or the present time. Dates in examples never change."""
-    from keepwarm.core.reconciler.clocks import without_clocks  # its patterns are slow to compile
+    from keepwarm.core.reconciler.clocks import MOMENT  # it is slow to compile
 
     for piece in filter(_DIGIT.search, _PIECES.split(text)):
-        clock = _PRESENT.search(piece) and without_clocks(piece) != piece
+        clock = _PRESENT.search(piece) and MOMENT.search(piece)
         if (clock or _UUID.search(piece)) and not _ILLUSTRATION.search(piece):
             return shorten(piece.strip(), 120)
     return None

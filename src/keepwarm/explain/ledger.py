@@ -41,6 +41,8 @@ class _Explainer:
     def __init__(self, ledger: Ledger, profiles: Profiles) -> None:
         self._ledger, self._profiles = ledger, profiles
         self._stored = lru_cache(maxsize=256)(self._load)
+        # An unproven parent is in another conversation, which is explained first.
+        self._earlier: dict[int | None, tuple[Row, Bill | None]] = {}
 
     def _load(self, state: bytes, tools: bytes) -> Turn:
         return self._ledger.turn(Candidate(0, "", 0, 0, "", 0, Trace(), state, tools, None, None, True, True))
@@ -50,7 +52,7 @@ class _Explainer:
 
     def conversation(self, rows: list[Row]) -> Conversation:
         result = Conversation(rows[0].conversation, source=self._ledger.database.name, arm=rows[0].arm)
-        earlier: dict[int | None, tuple[Row, Bill | None]] = {}
+        earlier = self._earlier
         refreshed: dict[int | None, float] = {}
         for row in rows:
             paid, turn = self._bill(row), self._turn(row)

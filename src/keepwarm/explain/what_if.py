@@ -1,12 +1,12 @@
 """The price of ordinary events. Whether keepwarm carries one is asked of the reconciler, on a small conversation."""
 
-import re
 from typing import Any, Literal
 
 from msgspec import Struct
 
 from keepwarm.core.codec import encode
 from keepwarm.core.profiles import Profile
+from keepwarm.core.reconciler.declared_parts import compile_patterns
 from keepwarm.core.reconciler.job import Job, Options, Plan
 from keepwarm.core.reconciler.reconcile import reconcile
 from keepwarm.core.request import Reader
@@ -97,9 +97,7 @@ def what_if(settings: Settings, model: str, tokens: int, tool_tokens: int) -> Wh
 
 
 def _reconciled(settings: Settings, profile: Profile, change: dict[str, Any], tokens: int) -> Plan:
-    options = Options(
-        settings.instructions, tuple(re.compile(p, re.MULTILINE) for p in settings.volatile), settings.ttl
-    )
+    options = Options(settings.instructions, compile_patterns(settings.volatile), settings.ttl)
     turns = [{"role": role, "content": "Go on."} for role in ("user", "assistant", "user")]
     control = {"type": "ephemeral", "ttl": settings.ttl}
     body = {"model": profile.model_id, "cache_control": control, "tools": _TOOLS, "system": _system()}

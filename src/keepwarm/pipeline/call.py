@@ -1,5 +1,6 @@
 """One incoming request, whichever way it came."""
 
+import posixpath
 import re
 import secrets
 from collections.abc import Mapping
@@ -13,11 +14,13 @@ from keepwarm.core.profiles import TOOL_CHANGES_BETA
 
 Endpoint = Literal["messages", "count", "batch"]
 SIDE_REQUEST_HEADER = "keepwarm-side-request"
+USER_HEADER = "keepwarm-user"
 LABELS_HEADER = "keepwarm-labels"
 
 _ENDPOINTS: dict[str, Endpoint] = {"": "messages", "/count_tokens": "count", "/batches": "batch"}
 _MESSAGES_PATH = re.compile(r"/v1/messages(/count_tokens|/batches)?/?$")
 _VERTEX_PATH = re.compile(r"/publishers/anthropic/models/([^/:]+):(?:streamRawPredict|rawPredict)$")
+_VERTEX_PROJECT = re.compile(r"/projects/([^/]+)/locations/")
 # The set of betas is part of the cache key, and these clients add one when their tools first change.
 _LATE_BETAS = {"pydantic-ai/": (TOOL_CHANGES_BETA,)}
 _ERROR_TYPES = {
@@ -63,10 +66,25 @@ class Call:
 
     @property
     def credential(self) -> str:
-        """Clients send the same key under either header."""
+        """Whose account it is. Clients send the same key under either header."""
+        if account := self._account_in_url():
+            return f"account {account}"
         bearer = self.headers.get("authorization", "").rpartition(" ")[2]
         keys = {self.headers.get("x-api-key", ""), self.headers.get("api-key", ""), bearer, self.identity}
         return " ".join([*sorted(keys - {""}), self.headers.get("anthropic-workspace-id", "")])
+
+    def _account_in_url(self) -> str | None:
+        """The upstream authorises each token for this account, so an hourly token changes nothing."""
+        if self.platform == "foundry":
+            return self.upstream
+        if self.platform == "vertex":
+            project = _VERTEX_PROJECT.search(self.upstream + posixpath.normpath(self.path))
+            return project[1] if project else self.identity or None
+        return None
+
+    @property
+    def user(self) -> str | None:
+        return self.headers.get(USER_HEADER, "").strip() or None
 
     def labels(self, defaults: dict[str, str]) -> dict[str, str]:
         header = self.headers.get(LABELS_HEADER)

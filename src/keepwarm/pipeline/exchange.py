@@ -9,6 +9,8 @@ from keepwarm.core import savings
 from keepwarm.core.bill import BillTap
 from keepwarm.core.codec import encode, fingerprint
 from keepwarm.core.lineage import Mark, Match, Owner, request_marks, text_reply_marks
+from keepwarm.core.reconciler.changes import summary, without_particulars
+from keepwarm.core.reconciler.draft import UNPROVEN
 from keepwarm.core.reconciler.job import Action, Job, Plan
 from keepwarm.core.reconciler.reconcile import reconcile
 from keepwarm.core.recovery import Remedy, remedy
@@ -171,8 +173,9 @@ class Reconciled(Exchange):
         plan = reconcile(job)
         match, request = self._match, job.request
         if match and not match.same_conversation:
-            plan.changes, plan.quote = [], ""  # they would describe another conversation
-            plan.reason = "no parent of this owner's can be proven" if plan.action == "rebased" else plan.reason
+            plan.changes, plan.quote = without_particulars(plan.changes) if match.same_owner else [], ""
+            if not (job.force_rebase or job.state_was_lost):
+                plan.reason = UNPROVEN if plan.action == "rebased" else summary(plan.changes) or "no change"
         plan.turn.trace.proof = match.proof if match else 0
         reason = "; ".join(dict.fromkeys([plan.reason, *(note.detail for note in notes)]))
         if self.row:
@@ -189,7 +192,7 @@ class Reconciled(Exchange):
 
     def _describe(self, row: Row, job: Job, plan: Plan, reason: str, changes: list[Change]) -> None:
         request, match = job.request, self._match
-        row.parent = match.candidate.id if match and match.same_conversation else None
+        row.parent = match.candidate.id if match and (match.same_conversation or match.same_owner) else None
         row.kind = "thread" if request.fields.get("thread") else "message"
         row.model, row.action, row.reason = shorten(printable(request.model), 200), plan.action, printable(reason)
         row.changes = encode(changes).decode()
@@ -198,6 +201,8 @@ class Reconciled(Exchange):
         row.new_input, row.results = _last_turn(request)
 
     def response_headers(self) -> dict[str, str]:
+        if self.status in (401, 403):  # The caller may have named an account that is not its own.
+            return {"keepwarm-action": "passed", "keepwarm-reason": "the upstream refused the credential"}
         headers = super().response_headers()
         if self.plan.quote:
             headers["keepwarm-reason"] = header_safe(f"{self.reason}: {self.plan.quote}")
@@ -209,7 +214,10 @@ class Reconciled(Exchange):
         cure = remedy(self.job, self.plan, status, body) if self._arm == "keepwarm" else None
         if cure is None:
             return False
-        if cure.strip_thinking:
+        if cure.step == "begin again":
+            job = replace(self.job, state_was_lost=True)
+            note = Change("state_lost", "rebased", detail="its thinking was refused as sent")
+        elif cure.step == "strip thinking":
             job = replace(self.job, strip_thinking=True)
             note = Change("thinking_stripped", "applied", detail="thinking signed over an earlier rewrite was stripped")
         else:
@@ -226,7 +234,7 @@ class Reconciled(Exchange):
             log.exception("Could not prepare the retry, so the upstream's error goes to the client.")
             return False
         self._remedy = cure if cure.without else self._remedy
-        return (self.body, self.betas) != sent
+        return (self.body, self.betas) != sent or (cure.step == "begin again" and self.retry(status, body))
 
     def _forget_bodies(self) -> None:
         super()._forget_bodies()
@@ -254,10 +262,19 @@ class Reconciled(Exchange):
 
     def _conclude(self) -> None:
         health, now, model = self._recorder.health, self._recorder.clock(), self.job.profile.model_id
-        target, minutes = (self.call.upstream, model), PAUSE_SECONDS // 60
-        if self._remedy and self._remedy.blames_route and self.status < 300:
-            health.reject(target, self._remedy.without, now)
-            for route in sorted(self._remedy.without):
+        target, minutes = (self.call.upstream, self._owner.credential, model), PAUSE_SECONDS // 60
+        if self.row is None or self.status >= 300:
+            return  # Counting has refusals of its own, which say nothing about a route.
+        # An upstream may take a conversation's first request and still refuse its changes.
+        occasion = target, self.job.parent is None
+        if self._remedy is None:
+            health.accept(occasion, self.plan.carried if self.job.parent else self.plan.added)
+        elif self._remedy.blame != "none":
+            refused = [*self._remedy.without]
+            if self._remedy.blame == "suspect":
+                refused = health.suspect(occasion, refused, self._owner.user or self.row.conversation)
+            health.reject(target, refused, now)
+            for route in sorted(refused):
                 log.warning("The upstream rejects the %s route on %s. It is off for %d minutes.", route, model, minutes)
         if self.row and self.row.verified:
             for route in health.check(target, self.plan.carried, self.row.verified == "hit", now):

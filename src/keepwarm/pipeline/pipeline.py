@@ -1,7 +1,6 @@
 """From a call to the request that goes upstream."""
 
 import logging
-import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from msgspec import DecodeError, Raw
 from keepwarm.core.codec import encode, fields_of, hide_surrogates, items_of, restore_surrogates, with_field
 from keepwarm.core.enforcing import definitions, enforce
 from keepwarm.core.lineage import Match, Owner, find_parent, keyed
+from keepwarm.core.reconciler.declared_parts import compile_patterns
 from keepwarm.core.reconciler.job import Job, Options
 from keepwarm.core.reconciler.reconcile import reconcile
 from keepwarm.core.request import Reader, Request, TooDeep, Unreadable
@@ -21,7 +21,7 @@ from keepwarm.core.routes import RouteHealth
 from keepwarm.core.state import Parent
 from keepwarm.core.tools import Tool
 from keepwarm.errors import StoreBusy, StoreError
-from keepwarm.governance import Governor
+from keepwarm.governance import Governor, Review
 from keepwarm.pipeline.call import Call, Refusal
 from keepwarm.pipeline.exchange import Exchange, Reconciled, Recorder
 from keepwarm.pipeline.keep_alive import KeepAlive
@@ -57,9 +57,7 @@ class Pipeline:
         self._reader = Reader()
         self._governor = Governor(database, settings)
         self._enforcing = self._governor.enforcing and not settings.observe
-        self._options = Options(
-            settings.instructions, tuple(re.compile(p, re.MULTILINE) for p in settings.volatile), settings.ttl
-        )
+        self._options = Options(settings.instructions, compile_patterns(settings.volatile), settings.ttl)
         self.keep_alive = KeepAlive(self.recorder) if settings.keep_alive and not settings.observe else None
         self._secret = self.ledger.secret()
         self._keys = lru_cache(256)(lambda upstream: blake2b(upstream.encode(), key=self._secret).digest())
@@ -121,11 +119,11 @@ class Pipeline:
 
     def _place(self, call: Call, request: Request) -> _Placed:
         now = self._clock()
-        owner = Owner.of(self._keys(call.upstream), self._credential(call), request)
-        match = find_parent(request, owner, self.ledger, any_user=call.endpoint == "count")
+        owner = Owner.of(self._keys(call.upstream), self._credential(call), request, call.user)
+        match = find_parent(request, owner, self.ledger, now, any_user=call.endpoint == "count" and not owner.user)
         ours = match.candidate if match and match.same_conversation else None
         conversation = ours.conversation if ours else call.new_conversation
-        arm = self._arm(ours.arm if ours else None)
+        arm = self._arm(match.candidate.arm if match and (ours or match.same_owner) else None)
         turn = self.ledger.turn(match.candidate) if match else None
 
         job = Job(
@@ -135,6 +133,9 @@ class Pipeline:
         if request.fields.get("thread"):
             self._check_thread(request, bool(turn and turn.trace.altered and ours and ours.arm == arm == "keepwarm"))
         if request.option("thread", "type") != "continue":
+            if turn and match and match.same_owner and not ours and self._enforcing:
+                # It may be the same conversation, so its changes are judged, but it gets nothing of the other's.
+                self._review(call, placed, {t.name: t for t in turn.declared if t.name in request.tools.by_name})
             self._govern(call, placed, {tool.name: tool for tool in turn.declared} if turn and ours else None)
         if match and turn:
             candidate = match.candidate
@@ -143,11 +144,11 @@ class Pipeline:
             job.parent = Parent(turn, match.echo, match.trusted, bypassed, age, candidate.usage)
         elif request.tools.loaded:
             job.recent_head = self._recent_head(job.request, owner, now)
-        target = (call.upstream, job.profile.model_id)
+        target = (call.upstream, owner.credential, job.profile.model_id)
         job.options, job.late_betas, job.side_request = self._options, call.late_betas, call.is_side_request
         job.rejected = self.recorder.health.rejected(target, now)
         job.missing = self.recorder.health.missing(target, now)
-        job.purpose = call.endpoint
+        job.purpose, job.now = call.endpoint, now
         return placed
 
     def _arm(self, inherited: str | None) -> Arm:
@@ -161,9 +162,8 @@ class Pipeline:
             why = "a tool policy is set" if self._enforcing else "this conversation is being kept warm"
             raise Refusal(400, f"threads are off because {why}. Send the full history.", "thread_unsupported_request")
 
-    def _govern(self, call: Call, placed: _Placed, before: dict[str, Tool] | None) -> None:
-        job = placed.job
-        wanted, inline = definitions(job.request)
+    def _review(self, call: Call, placed: _Placed, before: dict[str, Tool] | None) -> Review:
+        wanted, inline = definitions(placed.job.request)
         review = self._governor.review(
             wanted,
             before=before,
@@ -173,7 +173,11 @@ class Pipeline:
             inline=inline,
             app=call.labels(self.settings.default_labels).get("app", ""),
         )
-        placed.notes = review.notes
+        placed.notes += review.notes
+        return review
+
+    def _govern(self, call: Call, placed: _Placed, before: dict[str, Tool] | None) -> None:
+        job, review = placed.job, self._review(call, placed, before)
         if self.settings.observe:
             return
         job.withdrawn = review.withdrawn

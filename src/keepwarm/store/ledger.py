@@ -109,9 +109,13 @@ _MARKED = """
     SELECT r.id, conversation, credential, user_id, arm, warm_at, trace, state, tools, reply, status,
         NOT EXISTS (SELECT 1 FROM requests later WHERE later.conversation = r.conversation AND later.id > r.id),
         passes, input_tokens, read_tokens, write_5m_tokens, write_1h_tokens, output_tokens
-    FROM marks JOIN requests r ON r.id = request WHERE mark = ? {} LIMIT {}"""
+    FROM marks JOIN requests r ON r.id = request
+    WHERE mark = ? AND (status IS NULL OR status NOT IN (400, 401, 403)) {} LIMIT {}"""
 _ANY_VARIANT = _MARKED.format("", MAX_CANDIDATES)
 _ONE_VARIANT = _MARKED.format("AND variant = ? ORDER BY request DESC", MAX_CANDIDATES)
+_CONTINUATIONS = f"""
+    SELECT trace FROM requests WHERE conversation = ? AND id > ? AND parent = ? AND trace IS NOT NULL
+        AND (status IS NULL OR status < 300 OR status = {CLIENT_HUNG_UP}) LIMIT {MAX_CANDIDATES}"""
 _plan_of, _outcome_of = attrgetter(*_PLAN), attrgetter(*_OUTCOME, "id")
 _read_trace = msgpack.Decoder(Trace).decode
 
@@ -149,6 +153,10 @@ class Ledger:
             ]
         except msgspec.DecodeError as error:
             raise StoreError(f"The store is damaged: {error}. Restore a backup.") from error
+
+    def continuations(self, candidate: Candidate) -> list[Trace]:
+        rows = self.database.rows(_CONTINUATIONS, (candidate.conversation, candidate.id, candidate.id))
+        return [_read_trace(trace) for (trace,) in rows]
 
     def turn(self, candidate: Candidate) -> Turn:
         return Turn(self._turns.state(candidate.state), *self._turns.tools(candidate.offered), candidate.trace)

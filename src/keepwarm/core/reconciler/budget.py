@@ -10,6 +10,7 @@ from keepwarm.core.tools import PLACEHOLDER
 NEGLIGIBLE_TOKENS = 1000  # less dead weight than this is never worth a miss
 _WINDOW_SHARE = 0.25
 _NEAR = 0.9
+_LIKELY_REQUESTS = 10
 
 
 def price_ratios(profile: Profile, lifetime: int) -> tuple[float, float]:
@@ -43,6 +44,17 @@ def check_limits(job: Job, parent: Parent, state: State, overhead: int) -> None:
         size = sum(len(tool.definition) for tool in defined.values())
         if len(defined) > _NEAR * MAX_ADDED_TOOLS or size > _NEAR * MAX_ADDED_TOOL_BYTES:
             raise Rebase("the tools added mid-conversation near the API's limit")
+
+
+def check_restatement(job: Job, parent: Parent, size: int) -> None:
+    """A restatement is written once and then read on every request. A rebase rewrites all that follows the change."""
+    said = job.profile.tokens(size)
+    if said < NEGLIGIBLE_TOKENS:
+        return
+    read, write = price_ratios(job.profile, parent.turn.trace.lifetime)
+    cached = parent.usage.cached if parent.usage else job.profile.tokens(len(job.request.body))
+    if said * (write + _LIKELY_REQUESTS * read) >= cached * parent.warm * (write - read):
+        raise Rebase("restating the system text would cost more than a rebase")
 
 
 def pay_rent(job: Job, parent: Parent, insertions: tuple[Insertion, ...], overhead: int, *, bound: bool) -> float:

@@ -1,32 +1,38 @@
-"""Carrying system prompt changes. Appended text erases nothing, so by default only harmless ones are carried."""
+"""Carrying system prompt changes. Appended text erases nothing, so by default only harmless changes are carried."""
 
 import re
 from dataclasses import dataclass
+from typing import Literal
 
-from keepwarm.core.reconciler.job import Job, Options, Rebase
-from keepwarm.core.reconciler.restating import restate
-from keepwarm.core.reconciler.text_diff import Hunk, apply, as_patch, diff
-from keepwarm.core.state import Insertion, Patch, State
-from keepwarm.core.system import BOUNDARY, BOUNDARY_LINE
+from keepwarm.core.reconciler import restating
+from keepwarm.core.reconciler.clocks import Times, ticks
+from keepwarm.core.reconciler.declared_parts import Outline, outline
+from keepwarm.core.reconciler.job import Job, Rebase
+from keepwarm.core.reconciler.text_diff import apply, diff
+from keepwarm.core.state import Insertion, State
 from keepwarm.core.text import shorten
 
-_COMMITS = r"(?:\n[0-9a-f]{7,40} .*)*"
-# Claude Code's git status section, by its labels or else by its layout: branches, status, recent commits.
-GIT_STATUS = re.compile(
-    r"^gitStatus:.*(?:\n+(?:Current branch|Main branch|Git user)\b.*)*"
-    rf"(?:\n+Status:.*(?:\n(?!Recent commits:).+)*)?(?:\n+Recent commits:{_COMMITS})?"
-    rf"|^\w+: .*\n\w+ \w+: \S+\n\n\w+ \w+ \(.*\): \S+\n\n\w+:\n(?:.+\n)*\n\w+ \w+:(?=\n[0-9a-f]{{7}}){_COMMITS}",
-    re.MULTILINE,
-)
+_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。\uff01\uff1f])")
+_MAX_CLOCK_TRIALS = 200  # Each reads a stretch of text with a slow pattern.
+
+# `appended` is an addition at the very end, which cannot change the scope or order of what came before.
+Kind = Literal["clock", "appended", "added", "declared", "edited"]
 
 
 @dataclass(frozen=True, slots=True)
 class TextChange:
-    message: str
-    patch: Patch
-    only_clock: bool
-    replaces: bool
-    withdraws: bool
+    kind: Kind
+    statements: tuple[str, ...]
+
+    @property
+    def overrides(self) -> bool:
+        """The model must prefer it to earlier text."""
+        return self.kind != "appended"
+
+    @property
+    def withdraws(self) -> bool:
+        """The earlier text holds something, other than a stale clock, that the client no longer says."""
+        return self.kind in ("declared", "edited")
 
 
 def text_in_force(state: State, insertions: tuple[Insertion, ...], compacted_at: int) -> str:
@@ -34,74 +40,106 @@ def text_in_force(state: State, insertions: tuple[Insertion, ...], compacted_at:
     return apply(state.system.text, [i.patch for i in insertions if i.patch and i.at > compacted_at])
 
 
-def carry_text(job: Job, state: State, in_force: str) -> TextChange | None:
+def carry_text(job: Job, state: State, in_force: str, times: Times) -> TextChange | None:
     system, options = job.request.system, job.options
     if system.extras != state.system.extras and (system.blocks and state.system.blocks):
         raise Rebase("a system block changed in more than its text")
-    if system.text == in_force:
+    if system.text == in_force or system.text.rstrip() == in_force.rstrip():
         return None
-    old, new = in_force.split("\n"), system.text.split("\n")
-    hunks = diff(old, new)
-    kinds = {hunk.kind for hunk in hunks} - {"blank"}
 
-    def refuse(why: str, hunk: Hunk | None = None) -> Rebase:
-        hunk = hunk or next((hunk for hunk in hunks if hunk.kind != "blank"), hunks[0])
-        line = next((i for i in hunk.new if new[i].strip()), None)
-        quote = new[line] if line is not None else next(filter(str.strip, old[hunk.old.start : hunk.old.stop]), "")
-        return Rebase(f"system line {(line or hunk.new.start) + 1} {why}", shorten(quote.strip(), 80))
+    def refuse(why: str) -> Rebase:
+        line, quote = _first_change(in_force, system.text)
+        return Rebase(f"system line {line} {why}", quote)
 
     if options.instructions == "off":
         raise refuse('changed, and instructions = "off"; "safe" or "supersede" carries changes')
-    if not kinds:
-        return None
     if not job.may_use("text", state.avoided):
         raise refuse(f"changed, and {job.why_not('text', state.avoided)}")
-    if kinds != {"added"} and not job.profile.model.later_system_overrides:
-        replacement = next(hunk for hunk in hunks if hunk.kind in ("clock", "replaced"))
-        raise refuse("was replaced, and on this model later system text does not override earlier", replacement)
-    if "replaced" in kinds and (edit := _first_lasting_edit(old, in_force, system.text, hunks, options)):
-        if options.instructions == "safe":
-            raise refuse('was removed or reworded; instructions = "supersede" or a volatile pattern carries that', edit)
-        if _mostly_new(old, new, hunks):
-            raise refuse("changed, and most of the prompt is new", edit)
-    regions = _volatile_lines(system.text, options) if kinds != {"clock"} else []
-    message = restate(old, new, hunks, regions)
-    if not message:
+    change = _classify(job, in_force, system.text, times)
+    if change.overrides and not job.profile.model.later_system_overrides:
+        raise refuse("changed, and on this model later system text does not override earlier")
+    if change.kind == "edited" and options.instructions == "safe":
+        raise refuse('was removed or reworded; instructions = "supersede" or a volatile pattern carries that')
+    return change
+
+
+def withdraws_nothing(old: str, new: str, times: Times) -> bool:
+    """Whether `new` still says all of `old`, in the same order, apart from what time it is."""
+    later, kept = iter(new.split("\n")), set(new.split("\n"))
+    trials = iter(range(_MAX_CLOCK_TRIALS))
+
+    def grew_or_ticked(line: str, other: str) -> bool:
+        may_have_ticked = abs(len(line) - len(other)) < 40 and next(trials, None) is not None
+        return _holds_sentences(other, line) or (may_have_ticked and ticks(line, other, times) is not None)
+
+    earlier = set(old.split("\n"))
+    for line in filter(str.strip, old.split("\n")):
+        if line in kept:
+            found = line in later
+        else:
+            found = any(other not in earlier and grew_or_ticked(line, other) for other in later)
+        if not found:
+            return False
+    return True
+
+
+def _holds_sentences(line: str, earlier: str) -> bool:
+    if len(line) < len(earlier.rstrip()):
+        return False
+    sentences = iter(_SENTENCE_END.split(line.rstrip()))
+    return all(sentence in sentences for sentence in _SENTENCE_END.split(earlier.rstrip()) if sentence)
+
+
+def _classify(job: Job, old: str, new: str, times: Times) -> TextChange:
+    if clocks := ticks(old, new, times):
+        return TextChange("clock", tuple(dict.fromkeys(restating.clock_line(new, offset) for offset in clocks)))
+    before, after = outline(old, job.options.volatile), outline(new, job.options.volatile)
+    kind: Kind
+    if withdraws_nothing(old, new, times):
+        kind = "appended" if new.startswith(old.rstrip()) else "added"
+    elif withdraws_nothing("".join(before.lasting), "".join(after.lasting), times):
+        kind = "declared"
+    else:
+        kind = "edited"
+    if statements := _changed_parts(before, after, old, times):
+        return TextChange("declared" if kind == "edited" else kind, statements)
+    if not new.strip():
+        raise Rebase("the system prompt was removed")
+    return TextChange(kind, (restating.whole_prompt(new),))
+
+
+def _changed_parts(before: Outline, after: Outline, old: str, times: Times) -> tuple[str, ...] | None:
+    """None unless only declared parts and clocks changed, and each part can be named."""
+    if not after.parts or (len(before.parts), before.has_boundary) != (len(after.parts), after.has_boundary):
         return None
-    return TextChange(message, as_patch(hunks, new), kinds == {"clock"}, kinds != {"added"}, "replaced" in kinds)
+    pieces = [piece for pair in zip(after.lasting, [*after.parts, ""], strict=True) for piece in pair]
+    if after.has_boundary:
+        pieces[-2] = ""  # The closing part is on lines of its own.
+    text, statements, start = "".join(pieces), list[str | None](), 0
+    for index, (was, now) in enumerate(zip(before.lasting, after.lasting, strict=True)):
+        if (clocks := ticks(was, now, times)) is None:
+            return None
+        statements += [restating.clock_line(text, start + offset) for offset in clocks]
+        start += len(now) + len(pieces[2 * index + 1])
+    for index, (was, now) in enumerate(zip(before.parts, after.parts, strict=True), start=1):
+        if was == now:
+            continue
+        is_closing = after.has_boundary and index == len(after.parts)
+        statements.append(restating.closing_part(was, now) if is_closing else restating.volatile_part(was, now, old))
+        if statements[-1] is None:
+            return None
+    return tuple(dict.fromkeys(filter(None, statements)))
 
 
-def _first_lasting_edit(old: list[str], before: str, after: str, hunks: list[Hunk], options: Options) -> Hunk | None:
-    """The first removal or rewording outside what the application declared volatile."""
-    stable = _stable_lines(before, options)
-    edit = next((h for h in diff(stable, _stable_lines(after, options)) if h.kind == "replaced"), None)
-    if edit is None:
-        return None
-    replaced = [hunk for hunk in hunks if hunk.kind == "replaced"]
-    lost = set(filter(str.strip, stable[edit.old.start : edit.old.stop]))
-    return next((hunk for hunk in replaced if lost.intersection(old[hunk.old.start : hunk.old.stop])), replaced[0])
-
-
-def _stable_lines(text: str, options: Options) -> list[str]:
-    if BOUNDARY in text:
-        text = BOUNDARY_LINE.split(text, maxsplit=1)[0]
-    for pattern in (GIT_STATUS, *options.volatile):
-        text = pattern.sub("", text)
-    return text.split("\n")
-
-
-def _volatile_lines(text: str, options: Options) -> list[range]:
-    regions = []
-    for pattern in (GIT_STATUS, *options.volatile):
-        line, offset = 0, 0
-        for match in pattern.finditer(text):
-            line, offset = line + text.count("\n", offset, match.start()), match.start()
-            if match[0]:
-                regions.append(range(line, line + match[0].rstrip("\n").count("\n") + 1))
-    return regions
-
-
-def _mostly_new(old: list[str], new: list[str], hunks: list[Hunk]) -> bool:
-    gone = sum(len(old[index]) for hunk in hunks if hunk.kind == "replaced" for index in hunk.old)
-    fresh = sum(len(new[index]) for hunk in hunks if hunk.kind != "clock" for index in hunk.new)
-    return 2 * gone > sum(map(len, old)) or 2 * fresh > sum(map(len, new))
+def _first_change(before: str, after: str) -> tuple[int, str]:
+    """The number of the first line that changed, and its words."""
+    old, new = before.split("\n"), after.split("\n")
+    hunks = diff(old, new)
+    for hunk in hunks:
+        for index in hunk.new:
+            if new[index].strip():
+                return index + 1, shorten(new[index].strip(), 80)
+        for index in hunk.old:
+            if old[index].strip():
+                return hunk.new.start + 1, shorten(old[index].strip(), 80)
+    return hunks[0].new.start + 1, ""

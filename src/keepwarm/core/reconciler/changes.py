@@ -77,6 +77,11 @@ def since(
     return changes
 
 
+def without_particulars(changes: list[Change]) -> list[Change]:
+    """For an earlier request that may be someone else's: only the kinds of change, and what this request declares."""
+    return [Change(c.kind, c.outcome, c.name if c.new else "", new=c.new) for c in changes]
+
+
 def obstacles(changes: list[Change]) -> set[str]:
     """The kinds of change that went as sent and lose the cache."""
     return {c.kind for c in changes if c.outcome == "forwarded" and not c.kind.startswith("tool_")}
@@ -130,7 +135,7 @@ def summary(changes: list[Change]) -> str:
     """For the response header and the log, so it quotes no prompt text."""
     signs = {"tool_added": "+", "tool_removed": "-", "tool_changed": "~", "tool_restated": "="}
     words = [
-        (signs[c.kind] + c.name if c.kind in signs else f"{c.kind} {c.name}".strip())
+        (signs[c.kind] + c.name if c.kind in signs and c.name else f"{c.kind} {c.name}".strip())
         + {"waiting": " (waits out the paused turn)", "forwarded": " (as sent)"}.get(c.outcome, "")
         for c in changes
     ]

@@ -12,16 +12,19 @@ from keepwarm.core.reconciler import budget
 from keepwarm.core.reconciler.carry_effort import carry_effort, directs_effort_itself
 from keepwarm.core.reconciler.carry_text import TextChange, carry_text, text_in_force
 from keepwarm.core.reconciler.carry_tools import Declaration, ToolChanges, absent_servers, carry_tools, declare
+from keepwarm.core.reconciler.clocks import Times
 from keepwarm.core.reconciler.job import Action, Job, Rebase
 from keepwarm.core.reconciler.offering import Offering, own_last_changes
 from keepwarm.core.reconciler.placement import Tail, find_tail, surviving
+from keepwarm.core.reconciler.strict import within_strict_limits
+from keepwarm.core.reconciler.text_diff import patch_between
 from keepwarm.core.reconciler.wire import beta_family
 from keepwarm.core.request import Request
 from keepwarm.core.state import Insertion, Parent, Route, State
 from keepwarm.core.system import split_at_boundary
 from keepwarm.core.tools import PLACEHOLDER, Tool
 
-_UNPROVEN = "nothing proves that the earlier request was this conversation's, and it holds what this one does not"
+UNPROVEN = "no earlier request is proven to be this user's; name the user with the keepwarm-user header"
 
 
 @dataclass(slots=True)
@@ -76,12 +79,12 @@ def begin(job: Job, wanted: Offering, action: Action, reason: str, quote: str = 
     draft = Draft(_declared(job, state, wire, keep_deferred=armed), action, reason, quote)
     if request.events:
         # The history may hold what the client no longer wants: a loaded tool, or our changes in a compaction block.
-        tail = find_tail(request, job.parent)
+        tail = find_tail(request, job.parent, job.profile.model)
         try:
             draft.tools = carry_tools(job, state, wire, wanted, can_speak=tail.tools is not None)
         except Rebase:
             return draft
-        _say(job, draft, tail, None, None)
+        _say(job, draft, tail, None, None, "")
         if any(event.compacted and event.name in state.touched for _, event in request.events):
             draft.state = structs.replace(draft.state, armed=True)
     return draft
@@ -110,18 +113,18 @@ def extend(job: Job, parent: Parent, wanted: Offering) -> Draft:
         state = structs.replace(state, insertions=insertions)
     draft = Draft(_declared(job, state, wire, keep_deferred=state.armed and _has_deferred(state)))
     _check_inheritance(job, parent, draft.state)
-    tail = find_tail(request, parent)
+    tail = find_tail(request, parent, job.profile.model)
     in_force = text_in_force(state, insertions, request.compacted_at)
     try:
         draft.tools = carry_tools(job, state, wire, wanted, can_speak=tail.tools is not None)
-        text = carry_text(job, state, in_force)
+        text = carry_text(job, state, in_force, Times(*parent.times(job.now)))
     except Rebase as rebase:
         raise rebase if parent.trusted else Rebase(str(rebase)) from None  # the quote may be another's
     if text and text.withdraws and not parent.trusted:
-        raise Rebase(_UNPROVEN)
+        raise Rebase(UNPROVEN)
     if text and tail.text is None:
-        if not text.only_clock:
-            raise Rebase("the system prompt changed while a server tool call was open, where no text is legal")
+        if text.kind != "clock":
+            raise Rebase("the system prompt changed where the API refuses system text, or this model distrusts it")
         text, draft.text_waits = None, True
     effort, directive = carry_effort(job, state, insertions, can_speak=tail.effort is not None)
     if effort != state.effort:
@@ -131,7 +134,11 @@ def extend(job: Job, parent: Parent, wanted: Offering) -> Draft:
     bound = checks_thinking and request.replays_thinking(state.stripped)
     if draft.tools.blocks and not (bound or state.armed or _armed_by_client(job, state)):
         raise Rebase("the tools changed in a conversation that was not set up for tool changes; it is now")
-    _say(job, draft, tail, text, directive)
+    if text and not bound:
+        budget.check_restatement(job, parent, sum(map(len, text.statements)))
+    _say(job, draft, tail, text, directive, in_force)
+    if draft.tools.blocks and not within_strict_limits(wire_definitions(draft.state), job.profile.model):
+        raise Rebase("with the tools that were removed or replaced, the strict tools would pass the API's limits")
     if draft.state.insertions:
         draft.absent_servers = absent_servers(request, wire_definitions(draft.state))
         draft.overhead = budget.overhead_tokens(job, draft.state)
@@ -186,7 +193,7 @@ def _check_inheritance(job: Job, parent: Parent, state: State) -> None:
     if not parent.trusted:
         declared = {tool.digest for tool in (*request.tools.entries, PLACEHOLDER)}
         if any(t.digest not in declared for t in wire_definitions(state)) or any(i.withdraws for i in state.insertions):
-            raise Rebase(_UNPROVEN)
+            raise Rebase(UNPROVEN)
     if job.withdrawn and (gone := withdrawn_from(job, state)):
         raise Rebase(f"a definition of {gone[0]} was withdrawn, so its text must leave the request")
     overrides = job.profile.model.later_system_overrides
@@ -204,7 +211,7 @@ def _check_inheritance(job: Job, parent: Parent, state: State) -> None:
             raise Rebase("this model, or a fallback model, cannot take what was carried earlier")
 
 
-def _say(job: Job, draft: Draft, tail: Tail, text: TextChange | None, effort: str | None) -> None:
+def _say(job: Job, draft: Draft, tail: Tail, text: TextChange | None, effort: str | None, in_force: str) -> None:
     request, state, tools = job.request, draft.state, draft.tools
     said: list[Insertion] = []
     if effort and tail.effort is not None:
@@ -223,10 +230,11 @@ def _say(job: Job, draft: Draft, tail: Tail, text: TextChange | None, effort: st
         draft.carried.add("tools")
     at = tail.text if text else tail.tools
     if (tools.blocks or text) and at is not None:
-        blocks = [*tools.blocks, *([{"type": "text", "text": text.message}] if text else [])]
-        said.append(_insertion(request, at, {"content": blocks}))
+        statements = [{"type": "text", "text": statement} for statement in text.statements] if text else []
+        said.append(_insertion(request, at, {"content": [*tools.blocks, *statements]}))
         if text:
-            said[-1] = structs.replace(said[-1], patch=text.patch, replaces=text.replaces, withdraws=text.withdraws)
+            patch = patch_between(in_force, request.system.text)
+            said[-1] = structs.replace(said[-1], patch=patch, replaces=text.overrides, withdraws=text.withdraws)
             draft.carried.add("text")
     if said:
         draft.state = structs.replace(state, insertions=state.insertions + tuple(said))

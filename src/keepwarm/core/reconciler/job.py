@@ -1,10 +1,10 @@
 """What goes into the reconciler, and what comes out."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Literal
 
 from keepwarm.core.profiles import UNKNOWN_PLATFORM, Profile
+from keepwarm.core.reconciler.declared_parts import Pattern
 from keepwarm.core.request import Request
 from keepwarm.core.state import Change, Parent, Route, Turn
 from keepwarm.core.tools import Tool
@@ -15,7 +15,7 @@ Action = Literal["new", "unchanged", "carried", "rebased", "passed"]
 @dataclass(frozen=True, slots=True)
 class Options:
     instructions: Literal["safe", "supersede", "off"] = "safe"
-    volatile: tuple[re.Pattern[str], ...] = ()
+    volatile: tuple[Pattern, ...] = ()
     ttl: Literal["5m", "1h"] = "5m"
 
 
@@ -35,6 +35,8 @@ class Job:
     governed: bool = False  # a policy changed the request before the reconciler saw it
     force_rebase: str | None = None  # the reason
     strip_thinking: bool = False
+    state_was_lost: bool = False  # its thinking was refused as sent, so keepwarm may have begun the conversation
+    now: float = 0  # Unix time
 
     def may_use(self, route: Route, avoided: frozenset[Route]) -> bool:
         can = self.profile.can

@@ -5,35 +5,44 @@ from dataclasses import dataclass
 
 from msgspec import structs
 
+from keepwarm.core.profiles import Model
 from keepwarm.core.request import Request
 from keepwarm.core.state import Insertion, Parent
 
 
 @dataclass(frozen=True, slots=True)
 class Tail:
-    """The index at which each kind of change can be said now; None where the API would refuse it."""
+    """The index at which each kind of change can be said now; None where it would be refused or not heeded."""
 
     tools: int | None
     text: int | None
     effort: int | None
 
 
-def find_tail(request: Request, parent: Parent | None) -> Tail:
+def find_tail(request: Request, parent: Parent | None, model: Model) -> Tail:
     messages, end = request.messages, request.end
     if end < len(messages) and (any(m.marks for m in messages[end:]) or (parent and parent.echo >= end)):
         # The turn is paused, not prefilled: it was sampled without the change, so nothing may go before it.
-        last = messages[-1]
-        return Tail(None, len(messages) if last.ends_in_server_result and not last.open_server_call else None, None)
-    index = end - 1
-    while index >= 0 and messages[index].role == "system":
-        index -= 1
-    if index < 0 or messages[index].role != "user":
+        takes_text = messages[-1].ends_in_server_result and model.heeds_text_after_tool_results
+        return Tail(None, len(messages) if takes_text and not _server_call_is_open(request) else None, None)
+    last = next((messages[i] for i in reversed(range(end)) if messages[i].role != "system"), None)
+    if last is None or last.role != "user":
         return Tail(None, None, None)
-    new_input = messages[index].new_input
-    while index >= 0 and messages[index].role != "assistant":
-        index -= 1
-    server_call_waits = index >= 0 and messages[index].open_server_call
-    return Tail(end, None if server_call_waits else end, end if new_input else None)
+    heeded = last.new_input or model.heeds_text_after_tool_results
+    return Tail(end, end if heeded and not _server_call_is_open(request) else None, end if last.new_input else None)
+
+
+def _server_call_is_open(request: Request) -> bool:
+    """The API refuses system text while a server tool call is unanswered, which can last for many assistant turns."""
+    answered: set[str] = set()
+    for message in reversed(request.messages):
+        if message.server_results:
+            answered.update(message.server_results)
+        if message.server_calls and not answered.issuperset(message.server_calls):
+            return True
+        if message.role == "user" and not message.results:
+            break
+    return False
 
 
 def surviving(request: Request, parent: Parent) -> tuple[Insertion, ...]:

@@ -59,6 +59,10 @@ def _decide(job: Job, wanted: Offering) -> Draft:
     request, parent = job.request, job.parent
     if request.fields.get("thread"):
         return adopt(job, "passed", "a thread, which the server holds")
+    if job.purpose == "count" and not job.profile.platform.counts_deferred_tools and request.tools.loaded:
+        return adopt(job, "passed", "as sent: this platform cannot count a request with deferred tools")
+    if job.state_was_lost:
+        return begin(job, wanted, "rebased", "its state was lost, so it is sent as keepwarm would have begun it")
     if parent is None:
         if job.purpose == "batch":
             return adopt(job, "new", "as sent: no later request could find a batch item's state")
@@ -70,7 +74,10 @@ def _decide(job: Job, wanted: Offering) -> Draft:
     try:
         if job.force_rebase:
             raise Rebase(job.force_rebase)
-        return repeat(job, parent) or extend(job, parent, wanted)
+        draft = repeat(job, parent) or extend(job, parent, wanted)
+        if job.purpose == "count" and draft.absent_servers:
+            raise Rebase("count_tokens refuses the stand-in for a removed MCP server")
+        return draft
     except Rebase as rebase:
         return begin(job, wanted, "rebased", str(rebase), rebase.quote)
 
@@ -116,12 +123,15 @@ def _trace(
         self_marked=marking.self_marked,
         credit=marking.credit,
         compacted_at=request.compacted_at,
+        started=job.now,
         head_unknown=request.option("thread", "type") == "continue",
     )
 
 
 def _rewritten_from(job: Job, state: State, rewritten: bool, altered: bool) -> int | None:
     request, parent = job.request, job.parent
+    if job.state_was_lost:
+        return 0
     if parent:
         before = parent.turn.trace
         earlier = before.rewritten_from

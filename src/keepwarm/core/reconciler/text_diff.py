@@ -1,35 +1,50 @@
-"""How one system prompt differs from another, line by line."""
+"""Where two texts differ, found in linear time. The result is always a true difference, though not always the least."""
 
-import re
-from collections.abc import Iterable
-from dataclasses import dataclass
-from difflib import SequenceMatcher
-from typing import Literal
+from bisect import bisect_left
+from collections import Counter
+from typing import NamedTuple
 
-from keepwarm.core.reconciler.clocks import without_clocks
 from keepwarm.core.state import Patch
 
-_SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。\uff01\uff1f])")
-_MAX_MATCHING_STEPS = 300_000
 
-
-@dataclass(frozen=True, slots=True)
-class Hunk:
-    kind: Literal["blank", "added", "clock", "replaced"]
+class Hunk(NamedTuple):
     old: range
     new: range
 
 
-def sentences(lines: Iterable[str]) -> list[str]:
-    return [sentence for line in lines for sentence in _SENTENCE_END.split(line.rstrip()) if sentence]
+def shared_length(old: str, new: str) -> int:
+    """The length of the opening that two texts have in common."""
+    start, step = 0, 256
+    while (piece := old[start : start + step]) and len(piece) == step and new.startswith(piece, start):
+        start, step = start + step, step * 2
+    old, new = old[start : start + step], new[start : start + step]
+    return start + bisect_left(range(min(len(old), len(new))), True, key=lambda i: old[: i + 1] != new[: i + 1])
 
 
 def diff(old: list[str], new: list[str]) -> list[Hunk]:
-    return [Hunk(_kind(old[a:b], new[c:d]), range(a, b), range(c, d)) for a, b, c, d in _spans(old, new)]
+    """Lines that occur once on each side line the texts up. What lies between two such lines is one hunk."""
+    in_old, in_new = Counter(old), Counter(new)
+    place = {line: index for index, line in enumerate(new)}
+    hunks: list[Hunk] = []
+    old_start = new_start = 0
+    for index, line in enumerate(old):
+        if in_old[line] == in_new[line] == 1 and place[line] >= new_start:
+            hunks += _trimmed(old, new, range(old_start, index), range(new_start, place[line]))
+            old_start, new_start = index + 1, place[line] + 1
+    return hunks + _trimmed(old, new, range(old_start, len(old)), range(new_start, len(new)))
 
 
-def as_patch(hunks: list[Hunk], new: list[str]) -> Patch:
-    return tuple((hunk.old.start, hunk.old.stop, tuple(new[hunk.new.start : hunk.new.stop])) for hunk in hunks)
+def _trimmed(old: list[str], new: list[str], before: range, after: range) -> list[Hunk]:
+    while before and after and old[before[0]] == new[after[0]]:
+        before, after = before[1:], after[1:]
+    while before and after and old[before[-1]] == new[after[-1]]:
+        before, after = before[:-1], after[:-1]
+    return [Hunk(before, after)] if before or after else []
+
+
+def patch_between(before: str, after: str) -> Patch:
+    old, new = before.split("\n"), after.split("\n")
+    return tuple((h.old.start, h.old.stop, tuple(new[h.new.start : h.new.stop])) for h in diff(old, new))
 
 
 def apply(text: str, patches: list[Patch]) -> str:
@@ -40,35 +55,3 @@ def apply(text: str, patches: list[Patch]) -> str:
         for start, stop, replacement in reversed(patch):
             lines[start:stop] = replacement
     return "\n".join(lines)
-
-
-def _spans(old: list[str], new: list[str]) -> list[tuple[int, int, int, int]]:
-    shortest = min(len(old), len(new))
-    head = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), shortest)
-    tail = next((i for i in range(shortest - head) if old[-1 - i] != new[-1 - i]), shortest - head)
-    before, after = old[head : len(old) - tail], new[head : len(new) - tail]
-    if len(before) == len(after):
-        changed = [head + i for i, (a, b) in enumerate(zip(before, after, strict=True)) if a != b]
-        if all(without_clocks(old[i]) == without_clocks(new[i]) for i in changed):
-            return [(i, i + 1, i, i + 1) for i in changed]
-    # Matching takes about (changed lines x all lines) steps; past the bound the middle counts as one change.
-    if len(set(before) ^ set(after)) * min(len(before), len(after)) > _MAX_MATCHING_STEPS:
-        return [(head, len(old) - tail, head, len(new) - tail)]
-    opcodes = SequenceMatcher(None, before, after).get_opcodes()
-    return [(head + a, head + b, head + c, head + d) for tag, a, b, c, d in opcodes if tag != "equal"]
-
-
-def _kind(old: list[str], new: list[str]) -> Literal["blank", "added", "clock", "replaced"]:
-    before, after = sentences(old), sentences(new)
-    if before == after:
-        return "blank"
-    if _within(before, after):
-        return "added"
-    if _within(sentences(map(without_clocks, old)), sentences(map(without_clocks, new))):
-        return "clock"
-    return "replaced"
-
-
-def _within(part: list[str], whole: list[str]) -> bool:
-    rest = iter(whole)
-    return all(sentence in rest for sentence in part)
