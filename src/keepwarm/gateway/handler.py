@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 import aiohttp
 from aiohttp import web
@@ -31,7 +31,9 @@ if TYPE_CHECKING:
     from keepwarm.reports.metrics import Metrics
 
 log = logging.getLogger("keepwarm.requests")
-_INLINE_BYTES = 256 * 2**10  # a larger body is read in a thread, so that it does not stall the others
+_T = TypeVar("_T")
+_INLINE_BYTES = 256 * 2**10  # more new text than this is read in a thread, so that it does not stall the others
+_INLINE_HISTORY_BYTES = 2 * 2**20
 _OTHER_MODEL_PATHS = re.compile(r"/(invoke|converse)[\w-]*$|/chat/completions$|/v1/responses$")
 
 
@@ -127,7 +129,7 @@ class Gateway:
         exchange, status, headers = None, CLIENT_HUNG_UP, end_to_end(request.headers)
         try:
             call, compressed = await self._read(request, intake, headers, endpoint, model)
-            exchange = await self._store.run(partial(self._pipeline.open, call), heavy=self._may_be_long(call.body))
+            exchange = await self._rewrite(call, partial(self._pipeline.open, call))
             reply, error, flush = await self._send(request, exchange, headers, compressed)
             async with reply:
                 exchange.status, compressed = reply.status, None
@@ -153,9 +155,12 @@ class Gateway:
             if exchange and self._pipeline.keep_alive:
                 self._pipeline.keep_alive.hold(exchange, partial(self._refresh, request.raw_path, headers))
 
-    def _may_be_long(self, body: bytes) -> bool:
+    async def _rewrite(self, call: Call, work: Callable[[], _T]) -> _T:
         """keepwarm's own work grows with the body. A user's pattern can be slow on any."""
-        return len(body) > _INLINE_BYTES or bool(self._settings.volatile)
+        if _is_quick(call.body) and not self._settings.volatile:
+            return await self._store.run(work)
+        async with self._in_flight.turn(call.body):
+            return await self._store.run(work, heavy=True)
 
     async def _record(self, exchange: Exchange, write: Callable[[], None]) -> None:
         await self._store.run(write, heavy=self._settings.record and len(exchange.call.body) > _INLINE_BYTES)
@@ -199,9 +204,7 @@ class Gateway:
             if reply.status not in REFUSALS:
                 return reply, None, flush
             error = await _whole(reply)
-            if not await self._store.run(
-                partial(exchange.retry, reply.status, error), heavy=self._may_be_long(call.body)
-            ):
+            if not await self._rewrite(call, partial(exchange.retry, reply.status, error)):
                 return reply, error, flush
 
     async def _answer(
@@ -233,6 +236,16 @@ class Gateway:
             return reply.status, await _whole(reply)
 
         return asyncio.run_coroutine_threadsafe(send(), self._loop).result()
+
+
+def _is_quick(body: bytes) -> bool:
+    """Small, or mostly earlier messages, which the reader remembers. A wrong guess costs only time."""
+    if len(body) <= _INLINE_BYTES:
+        return True
+    if len(body) > _INLINE_HISTORY_BYTES:
+        return False
+    first, last = body.find(b'"role"', 0, _INLINE_BYTES), body.rfind(b'"role"', -_INLINE_BYTES)
+    return min(first, last) >= 0 and len(body) - (last - first) <= _INLINE_BYTES
 
 
 async def _whole(reply: aiohttp.ClientResponse) -> bytes:

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, nullcontext
 
 from aiohttp import compression_utils, web
 from aiohttp.http import HttpProcessingError
@@ -19,6 +20,7 @@ _DECOMPRESSORS: dict[str, Callable[[], compression_utils.DecompressionBaseHandle
     "zstd": compression_utils.ZSTDDecompressor,
 }
 _INFLATE_STEP = 2**20
+_LARGE_SHARE = 1 / 16
 
 
 class InFlight:
@@ -26,6 +28,11 @@ class InFlight:
 
     def __init__(self, settings: Settings) -> None:
         self.size = self.room = room_for_bodies(settings)
+        self._turn = asyncio.Lock()
+
+    def turn(self, body: bytes) -> AbstractAsyncContextManager[object]:
+        """Rewriting a body briefly takes many times its size, so those that are large for this memory take turns."""
+        return self._turn if len(body) > self.size * _LARGE_SHARE else nullcontext()
 
 
 class Intake:

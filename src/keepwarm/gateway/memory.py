@@ -9,7 +9,7 @@ from keepwarm.settings import Settings
 
 _MB = 2**20
 _AT_REST = 256 * _MB  # a worker with its caches well filled
-_COPIES = 6  # of a body, at the peak of reading, rewriting and storing it
+_COPIES = 6  # of a body, as it is read, rewritten and sent
 _SMALLEST_SHARE = 1 / 32  # of a cap that leaves no room by the figures above
 
 
