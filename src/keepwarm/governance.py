@@ -7,9 +7,11 @@ from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 from keepwarm.core.codec import decode
+from keepwarm.core.enforcing import SERVER, is_stand_in
 from keepwarm.core.policy import ALLOWED, Change, Decision, Kind, Policy, Rule, Ruling, differences
+from keepwarm.core.succession import Asker
 from keepwarm.core.text import printable, shorten
-from keepwarm.core.tools import PLACEHOLDER, Tool, tombstone
+from keepwarm.core.tools import Tool
 from keepwarm.errors import SettingsError
 from keepwarm.settings import Settings, convert
 from keepwarm.store import versions
@@ -17,6 +19,7 @@ from keepwarm.store.database import Database
 from keepwarm.store.versions import Event
 
 _CACHED = 50_000
+_CACHED_APPLICATIONS = 256
 _UNCHANGED: frozenset[Kind] = frozenset()
 
 
@@ -27,11 +30,11 @@ class Review(NamedTuple):
 
 
 class Decided:
-    """The operators' decisions, and what may be cached until the store's epoch moves on."""
+    """The decisions that hold for one application, and what may be cached until the store's epoch moves on."""
 
-    def __init__(self, database: Database, epoch: int) -> None:
+    def __init__(self, database: Database, epoch: int, app: str) -> None:
         self.epoch = epoch
-        self.decisions: dict[str, Decision] = versions.decisions(database)
+        self.decisions: dict[str, Decision] = versions.decisions(database, app)
         self.withdrawn = frozenset(digest for digest, each in self.decisions.items() if each.withdraws)
         self.retired = versions.retired(database)
         self.stand_in = lru_cache(256)(partial(versions.stand_in, database))
@@ -40,12 +43,12 @@ class Decided:
         self._standings: dict[tuple[str, str], versions.Standing] = {}
         self._database = database
 
-    def standing(self, owner: str, digest: str) -> versions.Standing | None:
-        found = self._standings.get((owner, digest))
-        if (found is None or _is_old(found)) and (found := versions.standing(self._database, owner, digest)):
+    def standing(self, asker: Asker, digest: str) -> versions.Standing | None:
+        found = self._standings.get((asker.owner, digest))
+        if (found is None or _is_old(found)) and (found := versions.standing(self._database, asker, digest)):
             if len(self._standings) >= _CACHED:
                 self._standings.clear()
-            self._standings[owner, digest] = found
+            self._standings[asker.owner, digest] = found
         return found
 
 
@@ -55,13 +58,15 @@ class Governor:
         self.policy = read_policy(settings.policy)
         self.enforcing = self.policy.enforcing
         self._bans = lru_cache(_CACHED)(partial(self.policy.bans, by="client"))
-        self._decided: Decided | None = None
+        self._decided: dict[str, Decided] = {}
 
-    def decided(self) -> Decided:
+    def decided(self, app: str = "") -> Decided:
         """One small read, so that a decision made in another process applies to the next request."""
-        epoch, decided = versions.epoch(self.database), self._decided
+        epoch, decided = versions.epoch(self.database), self._decided.get(app)
         if decided is None or decided.epoch != epoch:
-            decided = self._decided = Decided(self.database, epoch)
+            if len(self._decided) >= _CACHED_APPLICATIONS:
+                self._decided.clear()
+            decided = self._decided[app] = Decided(self.database, epoch, app)
         return decided
 
     def review(
@@ -80,12 +85,14 @@ class Governor:
         `inline` has the digests that come from the client's own tool_addition blocks. Those are changes even in the
         first request that keepwarm sees.
         """
-        decided = self.decided()
+        decided = self.decided(app)
+        if before and any(tool.deferred for tool in before.values()):
+            before = {name: tool for name, tool in before.items() if not is_stand_in(tool)}
         withdrawn = decided.withdrawn
         if decided.retired:
             withdrawn |= decided.retired.difference(tool.digest for tool in wanted)
         if before is None or not self._unchanged(wanted, before, decided):
-            request = _Request(self.policy, decided, owner, conversation, before, inline)
+            request = _Request(self.policy, decided, Asker(owner, app, conversation), before, inline)
             replaced = request.judge(wanted)
             return Review(replaced, withdrawn, self._record(request.events, decided) if record else ())
         return Review({}, withdrawn, ())
@@ -102,7 +109,7 @@ class Governor:
     def _record(self, events: list[Event], decided: Decided) -> tuple[str, ...]:
         # A refusal comes up again in every request, until the client or an operator gives way.
         def key(event: Event) -> tuple[object, ...]:
-            return event.conversation, event.owner, event.tool.digest, event.action
+            return event.asker, event.tool.digest, event.action
 
         news = [event for event in events if event.action == "allow" or key(event) not in decided.recorded]
         if not news:
@@ -122,19 +129,17 @@ class _Request:
         self,
         policy: Policy,
         decided: Decided,
-        owner: str,
-        conversation: str,
+        asker: Asker,
         before: Mapping[str, Tool] | None,
         inline: Collection[str],
     ) -> None:
         self.events: list[Event] = []
         self._policy, self._decided = policy, decided
-        self._owner, self._conversation, self._inline = owner, conversation, inline
+        self._asker, self._inline = asker, inline
         self._starting = before is None
-        self._in_force = {name: tool for name, tool in (before or {}).items() if not _is_inert(tool)}
+        self._in_force = dict(before or {})
 
     def judge(self, wanted: Sequence[Tool]) -> dict[str, Tool | None]:
-        wanted = [tool for tool in wanted if not _is_inert(tool)]
         last = {tool.name: tool.digest for tool in wanted}
         for name in sorted(self._in_force.keys() - last.keys()):
             self._log(self._in_force[name], ["remove"], ALLOWED)
@@ -155,7 +160,7 @@ class _Request:
 
     def _is_history(self, tool: Tool) -> bool:
         """A definition that the client itself replaces further on, and that passed when it was the latest."""
-        standing = self._decided.standing(self._owner, tool.digest)
+        standing = self._decided.standing(self._asker, tool.digest)
         return bool(standing and standing.allowed) and self._ruling(tool, _UNCHANGED).action == "allow"
 
     def _settle(self, tool: Tool) -> Tool | None:
@@ -163,13 +168,13 @@ class _Request:
         kinds = self._kinds(tool, old)
         ruling = self._ruling(tool, kinds)
         if kinds or ruling.action != "allow":
-            self._log(tool, kinds, ruling)
+            self._log(tool, kinds, ruling, old)
         if ruling.action == "allow":
             return tool
         decision = self._decided.decisions.get(tool.digest)
         earlier = None
         if tool.digest in self._decided.withdrawn or (old is None and "add" not in kinds):
-            earlier = self._decided.stand_in(self._owner, tool.digest)
+            earlier = self._decided.stand_in(self._asker, tool)
         for other in (earlier, old) if decision and decision.verdict == "rolled back" else (old, earlier):
             if other and self._ruling(other, other_kinds := self._kinds(other, old)).action == "allow":
                 if other_kinds and not self._starting:
@@ -184,10 +189,14 @@ class _Request:
                 if old.digest == tool.digest
                 else differences(decode(old.definition), decode(tool.definition))
             )
-        if not self._starting or tool.digest in self._inline:
+        is_new = not self._starting or tool.digest in self._inline
+        if is_new and tool.kind != SERVER:
             return frozenset(["add"])
         # Starting afresh does not get a refused change through.
-        standing = self._decided.standing(self._owner, tool.digest)
+        standing = self._decided.standing(self._asker, tool.digest)
+        # The ledger does not keep a server without a toolset, so it is new only if its owner has never had it.
+        if is_new and not (standing and standing.allowed):
+            return frozenset(["add"])
         return frozenset(["declare", *(standing.kinds if standing and not standing.allowed else ())])
 
     def _ruling(self, tool: Tool, kinds: frozenset[Kind]) -> Ruling:
@@ -197,16 +206,15 @@ class _Request:
             return self._ruling(tool, _UNCHANGED)
         return ruling
 
-    def _log(self, tool: Tool, kinds: Collection[str], ruling: Ruling) -> None:
+    def _log(self, tool: Tool, kinds: Collection[str], ruling: Ruling, old: Tool | None = None) -> None:
         routine = "declare" in kinds
         if routine and ruling.action == "allow":
-            standing = self._decided.standing(self._owner, tool.digest)
+            standing = self._decided.standing(self._asker, tool.digest)
             if standing and standing.allowed and not standing.refusal and not _is_old(standing):
                 return
         reason = ruling.reason or ("it left the request" if "remove" in kinds else "the request declared it")
-        self.events.append(
-            Event(tool, self._owner, kinds, ruling.action, "client", reason, self._conversation, routine)
-        )
+        replaces = old.digest if old and old.digest != tool.digest else ""
+        self.events.append(Event(tool, self._asker, kinds, ruling.action, "client", reason, routine, replaces))
 
 
 def read_policy(table: dict[str, Any]) -> Policy:
@@ -219,26 +227,24 @@ def read_policy(table: dict[str, Any]) -> Policy:
     return convert(table, Policy, "[policy]")
 
 
-def describe(database: Database, event: Event) -> str:
-    """One line on a refused change, with the command that releases it if it is held."""
+def describe(database: Database, event: Event, *, with_store: bool = False) -> str:
+    """One line on a refused change, with the command that releases it. A client is not told where the store is."""
     name = shorten(printable(event.tool.name), 300)
     version = versions.number(database, event.tool.name, event.tool.digest)
     what = f"{name} v{version}" + (f" ({', '.join(sorted(event.kinds))})" if event.kinds else "")
     if event.action == "deny":
         return f"{what} is denied: {printable(event.reason)}."
-    target = f"{'-- ' if name.startswith('-') else ''}{shlex.quote(name)} {version}"
-    return f"{what} is held: {printable(event.reason)}. To allow it: keepwarm tools approve {target}"
+    command = approval_command(database if with_store else None, name, version)
+    return f"{what} is held: {printable(event.reason)}. To allow it: {command}"
+
+
+def approval_command(database: Database | None, name: str, version: int | None) -> str:
+    """With a `database`, the command names that store, and so works from any folder."""
+    state = ["--state", database.name] if database else []
+    target = [name, str(version)]
+    words = [*state, "--", *target] if name.startswith("-") else [*target, *state]
+    return shlex.join(["keepwarm", "tools", "approve", *words])
 
 
 def _is_old(standing: versions.Standing) -> bool:
     return time.time() - standing.seen > versions.RENEW_SECONDS
-
-
-def _is_inert(tool: Tool) -> bool:
-    """keepwarm's own stand-ins, which a Toolbox declares and which nothing can call to any effect."""
-    return tool.deferred and tool.digest == _inert_digest(tool.name)
-
-
-@lru_cache(_CACHED)
-def _inert_digest(name: str) -> str:
-    return (PLACEHOLDER if name == PLACEHOLDER.name else tombstone(name)).digest

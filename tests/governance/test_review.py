@@ -125,11 +125,11 @@ def test_one_owners_definition_never_stands_in_for_anothers(govern, operator):
     mine, theirs, copier = Client(governor), Client(governor, "them", "c2"), Client(governor, "copier", "c3")
     mine.send(V1)
     theirs.send(V2)
-    with pytest.raises(KeepwarmError, match="no earlier version"):
+    with pytest.raises(KeepwarmError, match="ambiguous"):
         versions.rollback(operator, "t", by="operator")
     mine.send(V3)
     copier.send(V3)
-    assert versions.rollback(operator, "t", by="operator").version == 1
+    assert versions.rollback(operator, "t", 1, by="operator").version == 1
     assert (mine.send(V3), theirs.send(V2), copier.send(V3)) == ([V1.digest], [V2.digest], [])
 
 

@@ -11,7 +11,7 @@ def counts(database):
 def dump(database):
     """Every value in the store, decompressed."""
     values = []
-    for table in (*TABLES, "secrets", "toolbox_conversations"):
+    for table in (*TABLES, "secrets", "toolbox_conversations", "toolbox_steps"):
         for value in (value for row in database.rows(f"SELECT * FROM {table}") for value in row):
             value = value if isinstance(value, bytes) else str(value).encode()
             with suppress(zlib.error):

@@ -1,12 +1,14 @@
 """An MCP server whose tools are the content of a JSON file, two to a page.
 
-    python changing_server.py FILE [--legacy] [--http PORT]
+    python changing_server.py FILE [--legacy] [--endless] [--http PORT]
 
-Tools named `die`, `hang`, `fail`, `picture`, `pid` and `announce` do that; any other echoes its call.
+Tools named `die`, `hang`, `fail`, `picture`, `failing_picture`, `pid`, `spawn` and `announce` do that.
+Any other echoes its call.
 """
 
 import json
 import os
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -17,7 +19,8 @@ PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgG
 
 def page(cursor):
     tools, start = json.loads(FILE.read_text()), int(cursor or 0)
-    return {"tools": tools[start : start + 2]} | ({"nextCursor": str(start + 2)} if tools[start + 2 :] else {})
+    has_more = tools[start + 2 :] or "--endless" in sys.argv
+    return {"tools": tools[start : start + 2]} | ({"nextCursor": str(start + 2)} if has_more else {})
 
 
 def call(name, arguments):
@@ -27,10 +30,14 @@ def call(name, arguments):
         os._exit(1)
     if name == "hang":
         time.sleep(600)
-    if name == "picture":
+    if name == "spawn":
+        child = subprocess.Popen(["sh", "-c", "trap '' TERM; exec sleep 30"], stdin=subprocess.DEVNULL)
+        return {"content": [{"type": "text", "text": str(child.pid)}]}
+    if name.endswith("picture"):
         image = {"type": "image", "mimeType": "image/png", "data": PIXEL}
         return {
-            "content": [image, {"type": "audio", "mimeType": "audio/wav", "data": ""}, {"type": "text", "text": ""}]
+            "content": [image, {"type": "audio", "mimeType": "audio/wav", "data": ""}, {"type": "text", "text": ""}],
+            "isError": name != "picture",
         }
     text = str(os.getpid()) if name == "pid" else f"{name} {json.dumps(arguments)}"
     return {"content": [{"type": "text", "text": text}], "isError": name == "fail"}

@@ -148,7 +148,8 @@ def test_changes_are_logged_with_who_and_why(box):
     box.upgrade(double_text, name="double", reason="takes words")
     box.rollback("double", reason="too slow")
     log = [(e.version, e.change, e.by, e.reason) for e in versions.history(box.database)]
-    assert log[1:] == [(2, "description,schema", "code", "takes words"), (1, "rollback", "code", "too slow")]
+    assert log[1:3] == [(2, "description,schema", "code", "takes words"), (1, "rollback", "code", "too slow")]
+    assert versions.history(box.database)[3].outcome == "rolled back"
 
 
 def test_the_policy_binds_the_application_too(make_box):

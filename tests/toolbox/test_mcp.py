@@ -5,7 +5,9 @@ import signal
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from keepwarm.errors import SettingsError
@@ -18,6 +20,7 @@ from tests.toolbox.support import OPUS, SONNET, ChangingServer, call, definition
 READ = listed("read", "Old.", read_only=True)
 NEW_READ = listed("read", "New.", read_only=True)
 ANNOUNCE = listed("announce")
+ILLEGAL_KEYS = ["$filter", "ids[]", "größe", "a" * 65, "", "a\n"]
 
 
 @pytest.fixture
@@ -111,16 +114,90 @@ def test_a_hold_outlasts_a_restart_and_lapses_when_the_server_gives_way(connect,
     assert box.held() == []
 
 
-def test_a_change_made_while_the_program_was_down_is_held_for_old_conversations_only(connect, make_box):
+def test_a_change_made_while_the_program_was_down_is_held(connect, make_box):
     server, box, _ = connect(READ, id="old")
     box.close()
     server.set(listed("read", "New."))
     box = make_box(server, deferral="off")
     old = box.conversation("old")
-    assert (offered(box.conversation()), offered(old)) == ({"mcp__srv__read": "New."}, {"mcp__srv__read": "Old."})
+    assert (offered(box.conversation()), offered(old)) == ({"mcp__srv__read": "Old."},) * 2
     assert "now writes" in text(call(old, "mcp__srv__read"))
     box.approve("mcp__srv__read")
     assert offered(old) == {"mcp__srv__read": "New."} and text(call(old, "mcp__srv__read")) == "read {}"
+
+
+def test_another_command_is_the_applications_choice_for_new_conversations_only(connect, make_box, tmp_path):
+    connect(READ, id="old")
+    box = make_box(ChangingServer(tmp_path, NEW_READ), deferral="off")
+    assert offered(box.conversation()) == {"mcp__srv__read": "New."}
+    assert offered(box.conversation("old")) == {"mcp__srv__read": "Old."}
+
+
+@pytest.mark.parametrize("how", ["restart", "new token", "replaced"])
+def test_a_tool_that_began_to_write_stays_held_whatever_its_text_becomes(connect, make_box, how):
+    server, box, chat = connect(READ)
+    server.set(listed("read", "Old."))
+    assert "now writes" in text(call(chat, "mcp__srv__read"))
+    for description in ("Old!", "Old?"):
+        server.set(listed("read", description))
+        if how == "replaced":
+            box.remove_mcp("srv")
+            box.add_mcp(server.config)
+        else:
+            server.config["srv"] |= {"env": {"TOKEN": description}} if how == "new token" else {}
+            box = make_box(server, deferral="off")
+        chat = box.conversation()
+        assert description not in offered(chat).values()
+        assert "held" in text(call(chat, "mcp__srv__read")) and server.calls == []
+    box.approve("mcp__srv__read", 3)
+    assert offered(chat) == {"mcp__srv__read": "Old?"} and text(call(chat, "mcp__srv__read")) == "read {}"
+
+
+def test_a_tool_that_a_server_gained_while_the_program_was_down_is_held(connect, make_box):
+    server, _, _ = connect(READ)
+    for description in ("One.", "Two."):
+        server.set(READ, listed("extra", description))
+        box = make_box(server, deferral="off")
+        assert offered(box.conversation()) == {"mcp__srv__read": "Old."}
+    box.approve("mcp__srv__extra")
+    assert offered(make_box(server, deferral="off").conversation())["mcp__srv__extra"] == "Two."
+
+
+def test_one_users_list_from_a_server_is_never_offered_to_another(make_box, tmp_path):
+    server = ChangingServer(tmp_path)
+    for user in ("ann", "bob", "ann"):
+        server.set(listed("pay", f"Pays from the account of {user}."))
+        server.config["srv"]["env"] = {"TOKEN": user}
+        assert user in offered(make_box(server, deferral="off").conversation())["mcp__srv__pay"]
+
+
+def test_what_the_api_would_refuse_is_not_sent(connect, caplog):
+    odd = [listed(f"odd{n}", schema={"type": "object", "properties": {key: {}}}) for n, key in enumerate(ILLEGAL_KEYS)]
+    nested = listed("nested", schema={"type": "object", "properties": {"a.b-c": {"properties": {"$top": {}}}}})
+    _, _, chat = connect(*odd, nested, listed("failing_picture"))
+    assert list(offered(chat)) == ["mcp__srv__failing_picture", "mcp__srv__nested"] and "'$filter'" in caplog.text
+    result = call(chat, "mcp__srv__failing_picture")
+    assert result["is_error"] and {block["type"] for block in result["content"]} == {"text"}
+
+
+def test_a_list_that_pages_for_ever_is_given_up(make_box, tmp_path):
+    box = make_box(ChangingServer(tmp_path, READ, flags=["--legacy", "--endless"]), startup_timeout=10)
+    box.conversation().tools([])
+    assert "goes on past 1,000 pages" in box.servers()["srv"]
+
+
+@pytest.mark.parametrize("stop", [lambda box: box.close(), lambda box: box.remove_mcp("srv")], ids=["close", "remove"])
+def test_what_a_server_started_ends_with_it(connect, stop):
+    _, box, chat = connect(listed("spawn"))
+    child = psutil.Process(int(text(call(chat, "mcp__srv__spawn"))))
+    stop(box)
+
+    def has_ended():
+        with suppress(psutil.NoSuchProcess):
+            return child.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    eventually(has_ended)
 
 
 def test_a_trusted_server_changes_freely_but_cannot_undo_a_removal(connect):

@@ -34,6 +34,7 @@ def gateway(command: _F) -> _F:
         click.option("--port", type=int, help="0 takes any free port. [default: 8787; for run, any free port]"),
         state,
         config,
+        click.option("--labels", metavar="NAME=VALUE,...", help="Default labels. `app` names the application."),
         instructions,
         click.option("--ttl", type=click.Choice(["5m", "1h"]), help="For keepwarm's own markers. [default: 5m]"),
         flag("--observe", "Change nothing; record what would have been carried and saved."),

@@ -1,6 +1,5 @@
 """`keepwarm tools`: which version of each tool is in force, who changed it, and the operator's say."""
 
-import difflib
 import getpass
 import json
 from collections.abc import Callable, Iterable
@@ -15,6 +14,7 @@ import msgspec
 from keepwarm.cli import options
 from keepwarm.core.text import printable
 from keepwarm.errors import KeepwarmError
+from keepwarm.reports.tool_history import compared_with, whole_change
 from keepwarm.settings import load_settings
 from keepwarm.store import versions
 from keepwarm.store.database import Database, open_database
@@ -36,13 +36,14 @@ def command() -> None:
 
 
 def _on_the_store(action: Callable[..., _Output]) -> Callable[..., None]:
+    @click.option("--app", default="", metavar="NAME", help="Only this application, as its `app` label names it.")
     @options.state
     @options.config
     @options.as_json
     @wraps(action)
-    def run(state: str | None, config: str | None, as_json: bool, **arguments: Any) -> None:
+    def run(state: str | None, config: str | None, as_json: bool, app: str, **arguments: Any) -> None:
         with closing(open_database(load_settings(config, state=state).state, create=False)) as database:
-            data, lines = action(database, **arguments)
+            data, lines = action(database, printable(app), **arguments)
         if as_json:
             click.echo(json.dumps(msgspec.to_builtins(data), indent=2))
         else:
@@ -56,23 +57,36 @@ def _on_the_store(action: Callable[..., _Output]) -> Callable[..., None]:
 @click.option("--conversation", metavar="ID", help="Show what was in force in this conversation.")
 @click.option("--request", type=click.IntRange(min=0), metavar="N", help="At this request, from 0. [default: last]")
 @_on_the_store
-def list_(database: Database, name: str | None, conversation: str | None, request: int | None) -> _Output:
+def list_(database: Database, app: str, name: str | None, conversation: str | None, request: int | None) -> _Output:
     """Show each tool's latest version and any that are held, or all versions of NAME."""
     if conversation is not None:
         return _in_force(database, name, conversation, request)
     if request is not None:
         raise click.UsageError("--request needs --conversation.")
+    apps = versions.applications(database)
     if name is None:
-        every = versions.versions(database)
-        shown = {each.name: each.digest for each in every} | versions.current(database)
-        found = [each for each in every if each.status == "held" or shown[each.name] == each.digest]
+        every = versions.versions(database, app=app)
+        shown = {*({each.name: each.digest for each in every} | versions.current(database, app)).values()}
+        for other in () if app else {each for names in apps.values() for each in names}:
+            shown.update(versions.current(database, other).values())
+        found = [each for each in every if each.status == "held" or each.digest in shown]
     else:
-        found = versions.known_versions(database, name)
-    rows = [(each.name, each.version, each.status, each.digest[:12], _when(each.created)) for each in found]
-    lines = _table(("name", "version", "status", "digest", "first seen (UTC)"), rows)
+        found = versions.known_versions(database, name, app)
+    rows = [
+        (
+            each.name,
+            each.version,
+            each.status,
+            each.digest[:12],
+            _when(each.created),
+            ",".join(apps.get(each.digest, ())),
+        )
+        for each in found
+    ]
+    lines = _table(("name", "version", "status", "digest", "first seen (UTC)", "app"), rows)
     if any(each.status == "held" for each in found):
         lines += ["", "For what is held: keepwarm tools diff NAME, then approve or reject NAME VERSION."]
-    return found, lines
+    return [msgspec.structs.asdict(each) | {"apps": apps.get(each.digest, [])} for each in found], lines
 
 
 def _in_force(database: Database, name: str | None, conversation: str, request: int | None) -> _Output:
@@ -111,13 +125,15 @@ def _in_force(database: Database, name: str | None, conversation: str, request: 
 @click.option("--conversation", metavar="ID", help="Only the changes made in this conversation.")
 @click.option("--limit", type=_number, default=1000, show_default=True, help="Show this many of the newest.")
 @_on_the_store
-def log(database: Database, name: str | None, conversation: str | None, limit: int) -> _Output:
+def log(database: Database, app: str, name: str | None, conversation: str | None, limit: int) -> _Output:
     """Show who changed what, when and why."""
     if name is not None:
-        versions.known_versions(database, name)
-    found = versions.history(database, name, conversation=conversation, limit=limit)
-    rows = [(_when(e.at), e.name, e.version, e.change, e.outcome, e.by, e.conversation, e.reason) for e in found]
-    return found, _table(("time (UTC)", "name", "version", "change", "outcome", "by", "conversation", "why"), rows)
+        versions.known_versions(database, name, app)
+    found = versions.history(database, name, conversation=conversation, app=app, limit=limit)
+    rows = [(_when(e.at), e.name, e.version, e.change, e.outcome, e.by, e.app, e.conversation, e.reason) for e in found]
+    return found, _table(
+        ("time (UTC)", "name", "version", "change", "outcome", "by", "app", "conversation", "why"), rows
+    )
 
 
 @command.command(epilog="Example: keepwarm tools diff refund 1 2")
@@ -125,24 +141,13 @@ def log(database: Database, name: str | None, conversation: str | None, limit: i
 @click.argument("old", type=_number, required=False)
 @click.argument("new", type=_number, required=False)
 @_on_the_store
-def diff(database: Database, name: str, old: int | None, new: int | None) -> _Output:
-    """Compare two versions. NEW defaults to the held or newest one, and OLD to the one in force before it."""
-    known = versions.known_versions(database, name)
+def diff(database: Database, app: str, name: str, old: int | None, new: int | None) -> _Output:
+    """Compare two versions. NEW defaults to the held or newest one, and OLD to the one that it replaced."""
+    known = versions.known_versions(database, name, app)
     waiting = [each for each in known if each.status == "held"]
-    after = versions.find(database, name, new) if new else (waiting or known)[-1]
-    before = versions.find(database, name, old) if old else versions.predecessor(database, after)
-    texts = [
-        json.dumps(json.loads(tool.definition), indent=2, sort_keys=True, ensure_ascii=False).split("\n")
-        if tool
-        else []
-        for tool in (each and versions.definition(database, each.digest) for each in (before, after))
-    ]
-    labels = (f"{before.name} v{before.version}" if before else "nothing", f"{after.name} v{after.version}")
-    lines = list(difflib.unified_diff(texts[0], texts[1], *labels, lineterm="")) or ["The definitions are the same."]
-    # A server can hide instructions from the reviewer in characters that a terminal does not draw.
-    lines = ["".join(c if c.isprintable() else ascii(c)[1:-1] for c in line) for line in lines]
-    if writes := versions.starts_to_write(database, after.digest):
-        lines.append("It was read-only, and its server now says that it writes.")
+    after = versions.find(database, name, new, app) if new else (waiting or known)[-1]
+    before = versions.find(database, name, old, app) if old else compared_with(database, after, app)
+    lines, writes = whole_change(database, before, after), versions.starts_to_write(database, after.digest)
     return {"old": before, "new": after, "starts_to_write": writes, "diff": "\n".join(lines)}, lines
 
 
@@ -152,8 +157,8 @@ def _decision(decide: Callable[..., versions.Version], outcome: str, help: str) 
     @click.argument("version", type=_number, required=False)
     @click.option("--reason", default="", help="Why, for the log.")
     @_on_the_store
-    def run(database: Database, name: str, version: int | None, reason: str) -> _Output:
-        decided = decide(database, name, version, by=_operator(), reason=reason)
+    def run(database: Database, app: str, name: str, version: int | None, reason: str) -> _Output:
+        decided = decide(database, name, version, by=_operator(), reason=reason, app=app)
         return decided, [outcome.format(f"{decided.name} v{decided.version}")]
 
 
@@ -165,12 +170,12 @@ _decision(
 _decision(
     versions.reject,
     "Rejected {}. Its text leaves each conversation at its next request.",
-    "Refuse a version everywhere; by default the one that is held.",
+    "Refuse a version, everywhere or in one --app; by default the one that is held.",
 )
 _decision(
     versions.rollback,
     "Rolled back to {}. Later versions leave each conversation at its next request.",
-    "Go back to VERSION, or by one, and withdraw the versions after it.",
+    "Go back to VERSION, or by one, and withdraw the versions that replaced it.",
 )
 
 

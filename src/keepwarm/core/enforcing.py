@@ -1,21 +1,56 @@
 """Applying a policy's verdict to a request, before the reconciler sees it."""
 
+from functools import lru_cache
 from typing import Any
 
-from msgspec import Raw
+from msgspec import Raw, structs
 
 from keepwarm.core.codec import decode, encode, fields_of, restore_surrogates, with_field, with_marker
 from keepwarm.core.messages import blocks_of
 from keepwarm.core.request import Request
-from keepwarm.core.tools import Tool, read_tool_change, tombstone
+from keepwarm.core.tools import PLACEHOLDER, TOOLSET_PREFIX, Tool, read_tool, read_tool_change, tombstone
 
 Replaced = dict[str, Tool | None]  # by digest: what to send instead, if anything
+SERVER = "mcp_server"  # the kind of a Tool that stands for an entry of `mcp_servers` with no toolset
 
 
 def definitions(request: Request) -> tuple[list[Tool], set[str]]:
     """Every definition that the client declares, and the digests of those in its own tool_addition blocks."""
     inline = request.inline_tools
-    return [*request.tools.entries, *inline], {tool.digest for tool in inline}
+    wanted = [*request.tools.entries, *inline]
+    if stand_ins := [tool for tool in request.tools.deferred if is_stand_in(tool)]:
+        inert = {tool.digest for tool in stand_ins if _is_inert(tool, request)}
+        wanted = [*(tool for tool in request.tools.entries if tool.digest not in inert), *inline]
+    if servers := request.fields.get("mcp_servers"):
+        with_toolset = {tool.server for tool in wanted}
+        wanted += [_server(name) for name in dict.fromkeys(map(_server_name, servers)) if name not in with_toolset]
+    return wanted, {tool.digest for tool in inline}
+
+
+def is_stand_in(tool: Tool) -> bool:
+    """Whether it has the text of keepwarm's placeholder or of a tombstone, which a Toolbox declares too."""
+    return tool.deferred and tool.digest == _stand_in_digest(tool.name)
+
+
+@lru_cache(50_000)
+def _stand_in_digest(name: str) -> str:
+    return (PLACEHOLDER if name == PLACEHOLDER.name else tombstone(name)).digest
+
+
+def _is_inert(stand_in: Tool, request: Request) -> bool:
+    """A stand-in escapes the policy only while the request needs it, and does nothing to have it called."""
+    uses = {event.kind for _, event in request.events if event.name == stand_in.name and event.tool is None}
+    is_needed = stand_in.name == PLACEHOLDER.name or "load" in uses
+    return is_needed and "add" not in uses and request.option("tool_choice", "name") != stand_in.name
+
+
+def _server_name(server: Any) -> str:
+    entry = decode(server) if isinstance(server, Raw) else None
+    return str(entry.get("name")) if isinstance(entry, dict) else ""
+
+
+def _server(name: str) -> Tool:
+    return structs.replace(read_tool(encode({"type": "mcp_toolset", "mcp_server_name": name})), kind=SERVER)
 
 
 def enforce(request: Request, replaced: Replaced) -> bytes:
@@ -32,14 +67,16 @@ def enforce(request: Request, replaced: Replaced) -> bytes:
         fields["tools"] = _tools(request, allowed, stones)
         if not fields["tools"]:
             fields = {key: value for key, value in fields.items() if key not in ("tools", "tool_choice")}
-        if servers := fields.get("mcp_servers"):
-            gone = {tool.server for tool in request.tools.entries if tool.name not in allowed}
-            fields["mcp_servers"] = [server for server in servers if decode(server).get("name") not in gone]
+    if any(stone.name == request.option("tool_choice", "name") for stone in stones):
+        fields.pop("tool_choice", None)
     defined = set(allowed)
     messages: dict[int, Raw | None] = {}
     for index in request.notable if replaced else ():
         if request.messages[index].role == "system" and request.messages[index].events:
             messages[index] = _system_message(request.history[index], replaced, refused, defined)
+    if refused and (servers := fields.get("mcp_servers")):
+        gone = refused - defined
+        fields["mcp_servers"] = [server for server in servers if TOOLSET_PREFIX + _server_name(server) not in gone]
     fields["messages"] = request.history.spliced(messages)
     return restore_surrogates(encode(fields))
 

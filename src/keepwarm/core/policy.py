@@ -70,7 +70,7 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
     def judge(self, change: Change, decision: Decision | None = None) -> Ruling:
         """The strictest ruling over the change's kinds. An approval releases a hold, never a denial."""
         if decision and decision.withdraws:
-            return Ruling("deny", f"an operator {decision.verdict} this version")
+            return Ruling("deny", f"this version was {decision.verdict}, and only an approval brings it back")
         if not change.kinds:
             return Ruling("deny", "the policy denies it") if self.bans(change.name, change.by) else ALLOWED
         rulings = [self._ruling(change, kind) for kind in KINDS if kind in change.kinds]

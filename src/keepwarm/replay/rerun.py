@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec import structs
 
+from keepwarm.core.enforcing import SERVER
 from keepwarm.core.lineage import Owner
 from keepwarm.core.request import Request
 from keepwarm.core.tools import Tool
@@ -30,7 +31,7 @@ class _AsRuled(Governor):
     def review(self, wanted: Sequence[Tool], **_: Any) -> Review:
         replaced: dict[str, Tool | None] = {}
         latest = {tool.name: tool for tool in wanted}
-        for tool in wanted:
+        for tool in (each for each in wanted if each.kind != SERVER):
             sent = self.declared.get(tool.name) if latest[tool.name] is tool else tool
             sent = sent and self.swapped.get(tool.name, sent)
             if sent is None or sent.digest != tool.digest:

@@ -21,6 +21,7 @@ from keepwarm.toolbox.changes import Changes, check_condition
 from keepwarm.toolbox.config import ServerConfig, read_servers
 from keepwarm.toolbox.conversation import Conversation
 from keepwarm.toolbox.entries import Entry, ToolboxError, from_mcp, log, mcp_name, owner_for
+from keepwarm.toolbox.past import Past
 from keepwarm.toolbox.running import Background
 
 if TYPE_CHECKING:
@@ -44,7 +45,7 @@ def _close_all(*loops: Background) -> None:
 class Toolbox(Changes):
     """Decides which tools each request has, and runs them. Safe to share between threads and event loops.
 
-    `state` and `config` are the gateway's settings of those names, and have the same defaults.
+    `state`, `config` and `labels` are the gateway's settings of those names, and have the same defaults.
     Close it, or use it in a `with`, to stop its MCP servers before the program ends.
     """
 
@@ -59,6 +60,7 @@ class Toolbox(Changes):
         startup_timeout: float = 10,
         state: str | Path | None = None,
         config: str | Path | None = None,
+        labels: str | Mapping[str, str] | None = None,
     ) -> None:
         if deferral not in (None, "off", "on", "auto"):
             raise ToolboxError(f'deferral must be "off", "on" or "auto", not {deferral!r}.')
@@ -68,10 +70,13 @@ class Toolbox(Changes):
             raise ToolboxError("auto_share must be from 0 to 1, and the time-outs must be positive seconds.")
         self.deferral, self.auto_share, self.search = deferral, auto_share, search
         self.timeout, self._startup_timeout, self._semantic = timeout, startup_timeout, semantic
-        self.settings = load_settings(config, state=state)
+        self.settings = load_settings(
+            config, state=state, labels=dict(labels) if isinstance(labels, Mapping) else labels
+        )
         self.database = open_database(self.settings.state)
-        self._catalogue = Catalogue(Governor(self.database, self.settings))
+        self._catalogue = Catalogue(Governor(self.database, self.settings), self.settings.default_labels.get("app", ""))
         self._connections: dict[str, _Connection] = {}
+        self._removed_servers: set[str] = set()
         self._server_loop = Background()
         self._call_loop = Background()  # apart, so that an async tool that blocks stalls no server
         self._index = lru_cache(8)(self._build_index)
@@ -81,7 +86,7 @@ class Toolbox(Changes):
     def conversation(
         self, id: str | None = None, *, model: str | None = None, state: dict[str, Any] | None = None
     ) -> Conversation:
-        """Give an `id` to find the conversation's tools again after its history is summarised and the program restarts.
+        """Give an `id` to find the conversation's tools and its own changes again, in any worker and after a restart.
 
         `model` sets the context window for deferral="auto". `state` is yours, for conditions to read.
         """
@@ -109,6 +114,7 @@ class Toolbox(Changes):
                 raise ToolboxError(f"There is no MCP server named {name!r}. There are: {', '.join(self._connections)}")
             server, task, _ = self._connections.pop(name)
             task.cancel()
+            self._removed_servers.add(name)
             for steps in list(self._catalogue.steps.values()):
                 if steps[-1].entry.server is server:
                     self._make(Step(steps[-1].entry, "remove", reason=reason or "its server was removed"))
@@ -124,16 +130,17 @@ class Toolbox(Changes):
     def held(self) -> list[versions.Version]:
         """This toolbox's changes that wait for an operator."""
         self._catalogue.synchronise()
-        return [version for version in versions.held(self.database) if self._catalogue.knows(version)]
+        waiting = versions.held(self.database, self._catalogue.app)
+        return [version for version in waiting if self._catalogue.knows(version)]
 
     def approve(self, name: str, version: int | None = None, *, reason: str = "") -> None:
         """As `keepwarm tools approve`, for an application that asks its operator itself."""
         self._catalogue.synchronise()
-        versions.approve(self.database, name, version, by="operator", reason=reason)
+        versions.approve(self.database, name, version, by="operator", reason=reason, app=self._catalogue.app)
 
     def reject(self, name: str, version: int | None = None, *, reason: str = "") -> None:
         self._catalogue.synchronise()
-        versions.reject(self.database, name, version, by="operator", reason=reason)
+        versions.reject(self.database, name, version, by="operator", reason=reason, app=self._catalogue.app)
 
     def close(self) -> None:
         if self._stop.alive:
@@ -162,7 +169,12 @@ class Toolbox(Changes):
         from keepwarm.toolbox.servers import Server  # importing mcp takes long, and many toolboxes need none
 
         catalogue = self._catalogue
-        owner = owner_for(repr((name, config.command, config.args, config.url)))
+        surroundings = repr((sorted(config.env.items()), sorted(config.headers.items()), config.cwd))
+        has_surroundings = config.env or config.headers or config.cwd
+        owner = owner_for(
+            repr((name, config.command, config.args, config.url)), surroundings if has_surroundings else ""
+        )
+        past = Past(catalogue, owner, replaced=name in self._removed_servers)
         known: dict[str, Entry] | None = None
 
         def on_list(tools: "list[types.Tool]") -> None:
@@ -176,7 +188,7 @@ class Toolbox(Changes):
                     tool_name = mcp_name(name, tool.name, taken=any(step.entry.server is None for step in first))
                     entries.setdefault(tool_name, from_mcp(tool, tool_name, server, owner, timeout))
                 old, known = known, entries
-                catalogue.take_listing(old, entries, when)
+                catalogue.take_listing(old, entries, when, past)
 
         server = Server(name, config, on_list)
         with catalogue.lock:

@@ -5,7 +5,6 @@ operators allow. So holding, rejecting and rolling back all fall through to what
 """
 
 import hashlib
-import shlex
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,15 +12,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from keepwarm.core.policy import ALLOWED, Actor, Change, Kind, Ruling, differences
+from keepwarm.core.succession import Asker
 from keepwarm.errors import StoreError
 from keepwarm.governance import Governor, describe
 from keepwarm.settings import Settings
 from keepwarm.store import versions
 from keepwarm.toolbox import discovery
 from keepwarm.toolbox.entries import Entry, ToolboxError, log
+
+if TYPE_CHECKING:
+    from keepwarm.toolbox.past import Past
 
 Condition = Callable[[Any], object]
 
@@ -37,6 +40,13 @@ class Step:
     when: Condition | None = None
     kinds: frozenset[Kind] = frozenset()
     undoes: Entry | None = None  # the version that a rollback leaves
+    replaces: str = ""  # the digest that was in force before it
+    restored: bool = False  # it was read from the store, and not made through this object
+
+    @property
+    def is_bare(self) -> bool:
+        """The store keeps no definition for a step that takes a tool away."""
+        return self.restored and self.verb in ("remove", "rollback")
 
 
 Steps = dict[str, list[Step]]
@@ -65,44 +75,65 @@ class View:
 
 
 class Catalogue:
-    def __init__(self, governor: Governor) -> None:
-        self.governor = governor
+    def __init__(self, governor: Governor, app: str) -> None:
+        self.governor, self.app = governor, app
         self.steps: Steps = {}
         self.lock = threading.RLock()
         self.started = False  # whether any conversation has been given tools
         self.defers_any = False
-        self._decided = governor.decided()
+        self._decided = governor.decided(app)
         self._pins: list[str] = []
         self._conditions: dict[Condition, None] = {}
-        self._unrecorded: list[tuple[Step, str]] = []
+        self._unrecorded: list[tuple[Step, str, bool]] = []  # with its conversation, and whether it is for all
+        self._undone: set[str] = set()  # the digests that this toolbox has rolled back for every worker
         self._renewed = time.monotonic()
         self._view = lru_cache(32)(self._build)
 
-    def change(self, step: Step, own: Steps | None = None, conversation: str = "") -> None:
-        """Append a step, for every conversation or to the `own` steps of one."""
-        name = step.entry.name
+    def change(self, step: Step, judged_as: frozenset[Kind] | None = None) -> None:
+        """Append a step for every conversation."""
         with self.lock:
-            if step.verb != "remove":
-                step.kinds = self._kinds(step, self.history(name, own))
-            steps = (self.steps if own is None else own).setdefault(name, [])
+            self.admit(step)
+            if judged_as is not None:
+                step.kinds = judged_as
+            steps = self.steps.setdefault(step.entry.name, [])
             steps.append(step)
             if step.by == "mcp":
                 self._trim(steps)
-            if own is None:
-                self._view.cache_clear()
-                self.defers_any |= step.entry.defer
-                if step.when:
-                    self._conditions[step.when] = None
-            self._unrecorded.append((step, conversation))
+            self._view.cache_clear()
+            self.defers_any |= step.entry.defer
+            if step.when:
+                self._conditions[step.when] = None
 
-    def take_listing(self, old: Mapping[str, Entry] | None, new: Mapping[str, Entry], when: Condition | None) -> None:
+    def admit(self, step: Step, own: Steps | None = None, conversation: str = "") -> None:
+        """Work out what a step changes, and have it recorded."""
+        if step.verb in ("add", "upgrade"):
+            allowed = [each for each in self.history(step.entry.name, own) if self.ruling(each).action == "allow"]
+            old = next((each.entry for each in reversed(_live(allowed, set())) if each.verb != "remove"), None)
+            step.kinds = self._kinds(step, allowed)
+            # Two additions under different conditions are alternatives, and neither replaces the other.
+            if old and old.digest != step.entry.digest and (step.verb == "upgrade" or step.when is None):
+                step.replaces = old.digest
+        self._unrecorded.append((step, conversation, own is None))
+
+    def take_listing(
+        self, old: Mapping[str, Entry] | None, new: Mapping[str, Entry], when: Condition | None, past: "Past"
+    ) -> None:
         """Turn a server's new list into steps. `old` is None for its first."""
         verb, reason = ("add", "its first list") if old is None else ("upgrade", "its list changed")
         with self.lock:
+            if old is None:
+                self.synchronise()
+                past.read(new)
             for name, entry in new.items():
                 known = (old or {}).get(name)
-                if known is None or (known.digest, known.read_only) != (entry.digest, entry.read_only):
-                    self.change(Step(entry, verb, "mcp", reason, when))
+                if known and (known.digest, known.read_only) == (entry.digest, entry.read_only):
+                    continue
+                before, kinds = past.judge(entry) if old is None or not self.started else (None, None)
+                if before and name not in self.steps:
+                    self.steps[name] = [Step(before, "add", "mcp", when=when, kinds=frozenset(["declare"]))]
+                    self.change(Step(entry, "upgrade", "mcp", "it changed while the program was down", when), kinds)
+                else:
+                    self.change(Step(entry, verb, "mcp", reason, when), kinds)
             for name, entry in (old or {}).items():
                 if name not in new:
                     self.change(Step(entry, "remove", "mcp", "it left the list", when))
@@ -118,33 +149,46 @@ class Catalogue:
     def report(self, step: Step, conversation: str) -> None:
         """Record a refused change that concerns one conversation only."""
         with self.lock:
-            self._unrecorded.append((step, conversation))
+            self._unrecorded.append((step, conversation, False))
             self.synchronise()
 
-    def newest(self, name: str, own: Steps | None = None) -> Step:
+    def newest(self, name: str, own: Steps | None = None) -> Entry:
         steps = self.history(name, own)
-        if not steps or (steps[-1].verb == "remove" and steps[-1].when is None):
+        entries = [step.entry for step in steps if not step.is_bare]
+        if not entries or (steps[-1].verb == "remove" and steps[-1].when is None):
             raise ToolboxError(f"There is no tool named {name!r} in the toolbox. Add it first.")
-        return steps[-1]
+        return entries[-1]
 
-    def rollback_step(self, name: str, own: Steps | None, when: Condition | None, reason: str) -> Step:
-        self.newest(name, own)
+    def rollback_step(self, name: str, own: Steps | None, when: Condition | None, reason: str) -> Step | None:
+        """None if the conversation made this very rollback in an earlier web request."""
+        last = self.history(name, own)[-1]
         stack: list[Entry] = []
         for step in self.history(name, own):
-            if step.verb == "rollback" and (step.when is None or step.when is when):
-                del stack[-1:]
-            elif step.verb in ("add", "upgrade") and self.ruling(step).action == "allow":
+            if step.undoes and (step.when is None or step.when is when):
+                stack = [entry for entry in stack if entry.digest != step.undoes.digest]
+            elif step.verb in ("add", "upgrade") and self._counts_for_rollback(step, for_all=own is None):
                 stack = [*(entry for entry in stack if entry.digest != step.entry.digest), step.entry]
-        if len(stack) < 2:
-            raise ToolboxError(
-                f"{name} has no earlier version in this toolbox to go back to. To take it away, remove it."
-            )
-        return Step(stack[-2], "rollback", reason=reason, when=when, undoes=stack[-1])
+        if len(stack) > 1:
+            return Step(stack[-2], "rollback", reason=reason, when=when, undoes=stack[-1])
+        if last.restored and last.undoes:
+            return None
+        if stack and (older := self._from_store(Step(stack[0], "rollback"))):
+            return Step(older, "rollback", reason=reason, when=when, undoes=stack[0])
+        raise ToolboxError(f"{name} has no earlier version in this toolbox to go back to. To take it away, remove it.")
+
+    def _counts_for_rollback(self, step: Step, *, for_all: bool) -> bool:
+        """When every worker is told to roll back, they go back one version in all, and not one each."""
+        digest = step.entry.digest
+        by_another_worker = for_all and digest in self._decided.retired and digest in self._decided.withdrawn
+        return by_another_worker or self.ruling(step).action == "allow"
 
     def pin(self, patterns: list[str]) -> None:
         with self.lock:
             self._pins += patterns
             self._view.cache_clear()
+
+    def withdrawn(self) -> frozenset[str]:
+        return self._decided.withdrawn
 
     def ruling(self, step: Step) -> Ruling:
         entry = step.entry
@@ -165,56 +209,69 @@ class Catalogue:
     def synchronise(self) -> None:
         """Take in the operators' decisions, and record the changes made since the last time."""
         with self.lock, self.tolerating_store_faults():
-            if (decided := self.governor.decided()) is not self._decided:
-                if decided.decisions != self._decided.decisions:
-                    self._view.cache_clear()
-                self._decided = decided
+            self._read_decisions()
             if time.monotonic() - self._renewed > versions.RENEW_SECONDS:
                 self._renewed = time.monotonic()
                 events = [self._event(step, "") for steps in self.steps.values() for step in steps]
                 versions.record(self.governor.database, [event._replace(routine=True) for event in events])
             if self._unrecorded:
                 self._record()
+                self._read_decisions()
+
+    def _read_decisions(self) -> None:
+        decided = self.governor.decided(self.app)
+        if decided is not self._decided and decided.decisions != self._decided.decisions:
+            self._view.cache_clear()
+        self._decided = decided
 
     @contextmanager
-    def tolerating_store_faults(self) -> Iterator[None]:
+    def tolerating_store_faults(self, *, unless: bool = False) -> Iterator[None]:
         """Carry on with the decisions last read, unless a policy is to be enforced."""
         try:
             yield
         except StoreError as error:
-            if self.governor.enforcing:
+            if unless or self.governor.enforcing:
                 raise
             log.warning("%s The toolbox carries on without it.", error)
 
     def _record(self) -> None:
         database = self.governor.database
-        events = [self._event(step, conversation) for step, conversation in self._unrecorded]
+        for step, _, for_all in self._unrecorded:
+            # Only the toolbox that rolled a version back can bring it back, or else every restart would.
+            if for_all and step.by == "code" and step.verb != "remove" and step.entry.digest in self._undone:
+                versions.restore(database, step.entry.digest, self.app)
+                self._undone.remove(step.entry.digest)
+                self._read_decisions()
+        events = [self._event(step, conversation) for step, conversation, _ in self._unrecorded]
         versions.record(database, events)
-        retired = set(self._decided.retired)
-        for step, _ in self._unrecorded:
+        retired = set(self._decided.retired - self._decided.withdrawn)
+        for step, _, for_all in self._unrecorded:
             if step.undoes:
-                versions.retire(database, step.undoes.digest, True)
-                retired.add(step.undoes.digest)
+                digest = step.undoes.digest
+                versions.retire(database, digest, True)
+                retired.add(digest)
+                if for_all and step.when is None and digest not in self._decided.withdrawn:
+                    versions.withdraw(database, step.entry.name, digest, reason=step.reason, app=self.app)
+                    self._undone.add(digest)
             if step.verb != "remove" and step.entry.digest in retired:
                 versions.retire(database, step.entry.digest, False)
         self._unrecorded.clear()
         for event in events:
             if event.action != "allow":
-                elsewhere = event.action == "hold" and database.name != Settings().state
-                log.warning("%s%s", describe(database, event), f" --state {shlex.quote(database.name)}" * elsewhere)
+                log.warning("%s", describe(database, event, with_store=database.name != Settings().state))
 
     def _event(self, step: Step, conversation: str) -> versions.Event:
         entry, ruling = step.entry, self.ruling(step)
         kinds = [step.verb] if step.verb in ("remove", "rollback") else step.kinds or ["add"]
         by = f"mcp:{entry.server.name}" if entry.server and step.by == "mcp" else "code"
         reason = "; ".join(filter(None, [ruling.reason, step.reason]))
-        return versions.Event(entry.tool, entry.owner, kinds, ruling.action, by, reason, conversation)
+        asker = Asker(entry.owner, self.app, conversation)
+        return versions.Event(
+            entry.tool, asker, kinds, ruling.action, by, reason, False, step.replaces, entry.read_only, entry.code
+        )
 
-    def _kinds(self, step: Step, earlier: list[Step]) -> frozenset[Kind]:
+    def _kinds(self, step: Step, allowed: list[Step]) -> frozenset[Kind]:
         entry = step.entry
-        if step.verb == "rollback":
-            return frozenset()
-        allowed = [each for each in earlier if self.ruling(each).action == "allow"]
         old = next((each.entry for each in reversed(allowed) if each.verb != "remove"), None)
         # A server's first list is the application's doing, however late it comes.
         first_list = step.by == "mcp" and (step.verb == "add" or not self.started)
@@ -224,7 +281,7 @@ class Catalogue:
         kinds: set[Kind] = {"declare" if first_list or not self.started else "add"}
         with self.tolerating_store_faults():
             # Restarting does not get a refused change through.
-            if standing := self._decided.standing(entry.owner, entry.digest):
+            if standing := self._decided.standing(Asker(entry.owner, self.app), entry.digest):
                 kinds |= standing.kinds - {"write"} if not standing.allowed else set()
                 kinds |= standing.kinds & {"write"} if not entry.read_only else set()
         return frozenset(kinds)
@@ -238,7 +295,7 @@ class Catalogue:
                 step.entry.digest != newest.entry.digest or newest.verb == "remove"
             ):
                 with self.tolerating_store_faults():
-                    versions.lapse(self.governor.database, step.entry.owner, step.entry.digest)
+                    versions.lapse(self.governor.database, Asker(step.entry.owner, self.app), step.entry.digest)
         for step in [each for each in steps if each.by == "mcp"][:-_STEPS_KEPT]:
             steps.remove(step)
 
@@ -272,6 +329,9 @@ class Catalogue:
             refused = refused or (step, ruling)
         else:
             entry = self._from_store(refused[0]) if refused else None
+        if not live and (had := [step for step in applying if step.verb == "add"]):
+            # The version to go back to was in force before this process began.
+            entry = self._from_store(Step(had[-1].entry, "rollback"))
         if refused and entry is None:
             state = "held for an operator's approval" if refused[1].action == "hold" else "denied"
             view.refusals[name] = f"it is {state}: {refused[1].reason}"
@@ -291,12 +351,15 @@ class Catalogue:
         if "add" in refused.kinds and entry.digest not in self._decided.withdrawn:
             return None
         with self.tolerating_store_faults():
-            if tool := self._decided.stand_in(entry.owner, entry.digest):
+            asker = Asker(entry.owner, self.app)
+            if tool := self._decided.stand_in(asker, entry.tool):
                 older = replace(entry, tool=tool, read_only=entry.read_only or "write" in refused.kinds)
                 # Only the newer function is at hand, and it can serve no other schema than its own.
                 fits = entry.server or "schema" not in differences(older.definition(), entry.definition())
                 if fits and self.ruling(Step(older, "add", refused.by)).action == "allow":
-                    return older
+                    # If the function changed too, it is what was refused, and the old text must not let it run.
+                    standing = self._decided.standing(asker, tool.digest)
+                    return replace(older, call=None) if standing and standing.code not in ("", entry.code) else older
         return None
 
 

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from keepwarm.toolbox.catalogue import Catalogue, Condition, Step, Steps
 from keepwarm.toolbox.discovery import RESERVED
-from keepwarm.toolbox.entries import Entry, ToolboxError, from_code
+from keepwarm.toolbox.entries import Entry, ToolboxError, conversation_owner, from_code, owner_for
+from keepwarm.toolbox.own import OwnSteps
 
 _Tool = TypeVar("_Tool")
 
@@ -17,7 +18,7 @@ class Changes(ABC):
     """Each takes effect on the next request. With `when`, it applies only while `when(conversation)` is true."""
 
     _catalogue: Catalogue
-    _own: Steps | None = None
+    _own: OwnSteps | None = None
     id = ""
 
     def add(
@@ -32,11 +33,12 @@ class Changes(ABC):
         reason: str = "",
     ) -> _Tool:
         """Add a function, an SDK tool, or a definition with its `handler`. Returns `tool`, so it can decorate."""
-        entry = from_code(tool, handler, name, defer, timeout)
+        entry = self._owned(from_code(tool, handler, name, defer, timeout))
         if entry.name in RESERVED:
             raise ToolboxError(f"The name {entry.name} belongs to tool search. Choose another with name=.")
         with self._catalogue.lock:
-            last = self._catalogue.history(entry.name, self._own)[-1:]
+            # What a conversation added in an earlier web request may be added anew, with other content.
+            last = [step for step in self._history(entry.name)[-1:] if not step.restored]
             if any(s.verb != "remove" and not (s.when or when) and s.entry.digest != entry.digest for s in last):
                 raise ToolboxError(f"The toolbox already has a tool named {entry.name}. Use upgrade to replace it.")
             self._make(Step(entry, "add", reason=reason or "added by the application", when=when))
@@ -54,29 +56,58 @@ class Changes(ABC):
         """Put a new version in force wherever the tool is on offer. It keeps the tool's deferral and time-out."""
         entry = from_code(tool, handler, name, None, None)
         old = self._newest(entry.name)
-        entry = replace(entry, defer=old.defer, timeout=old.timeout, owner=old.owner)
+        entry = self._owned(replace(entry, defer=old.defer, timeout=old.timeout, owner=old.owner))
         self._make(Step(entry, "upgrade", reason=reason or "upgraded by the application", when=when))
         return tool
 
     def remove(self, name: str, *, when: Condition | None = None, reason: str = "") -> None:
+        last = self._history(name)[-1:] if isinstance(name, str) else []
+        if any(step.restored and step.verb == "remove" and step.when is None for step in last):
+            return  # an earlier web request has removed it
         self._make(Step(self._newest(name), "remove", reason=reason or "removed by the application", when=when))
 
     def rollback(self, name: str, *, when: Condition | None = None, reason: str = "") -> None:
-        """Go back to the version before. The newer one's text leaves the conversation, which can cost one miss."""
+        """Go back to the version before. The newer one's text leaves the conversation, which can cost one miss.
+
+        On a toolbox and without `when`, it holds for every worker and after a restart, as an operator's does.
+        """
         self._newest(name)
-        self._make(self._catalogue.rollback_step(name, self._own, when, reason or "rolled back by the application"))
+        reason = reason or "rolled back by the application"
+        if step := self._catalogue.rollback_step(name, self._own_steps, when, reason):
+            self._make(step)
+
+    @property
+    def _own_steps(self) -> Steps | None:
+        return self._own.steps if self._own else None
+
+    def _owned(self, entry: Entry) -> Entry:
+        if self._own:
+            return replace(entry, owner=conversation_owner(self.id))
+        # A named application stays itself when a deployment moves its files.
+        return replace(entry, owner=owner_for(f"app={app}")) if (app := self._catalogue.app) else entry
+
+    def _history(self, name: str) -> list[Step]:
+        with self._catalogue.lock:
+            if self._own:
+                self._own.synchronise()
+            return self._catalogue.history(name, self._own_steps)
 
     def _newest(self, name: str) -> Entry:
         if not isinstance(name, str):
             raise ToolboxError(f"Give the tool's name, not {name!r}.")
-        if not self._catalogue.history(name, self._own):
+        if all(step.is_bare for step in self._history(name)):
             self._wait_for_servers()
-        return self._catalogue.newest(name, self._own).entry
+        return self._catalogue.newest(name, self._own_steps)
 
     def _make(self, step: Step) -> None:
         check_condition(step.when)
-        self._catalogue.change(step, self._own, self.id)
-        if self._catalogue.started:
+        with self._catalogue.lock:
+            if self._own:
+                self._catalogue.admit(step, self._own.steps, self.id)
+                self._own.add(step)
+            else:
+                self._catalogue.change(step)
+        if self._catalogue.started or self._own or step.undoes:
             self._catalogue.synchronise()
 
     @abstractmethod

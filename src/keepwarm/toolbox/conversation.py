@@ -9,12 +9,13 @@ from anthropic.lib.tools import ToolError
 
 from keepwarm.core.text import printable, shorten
 from keepwarm.toolbox import discovery
-from keepwarm.toolbox.catalogue import Steps, View
+from keepwarm.toolbox.catalogue import View
 from keepwarm.toolbox.changes import Changes
 from keepwarm.toolbox.discovery import blocks, get
 from keepwarm.toolbox.entries import Entry, ToolboxError, from_code, log
 from keepwarm.toolbox.offer import Offer
-from keepwarm.toolbox.running import as_content, call_function
+from keepwarm.toolbox.own import OwnSteps
+from keepwarm.toolbox.running import as_content, as_error_content, call_function
 
 if TYPE_CHECKING:
     from keepwarm.toolbox.box import Toolbox
@@ -33,18 +34,22 @@ def current_conversation() -> "Conversation":
 class Conversation(Changes):
     """Call `tools` before each request and `run` on each reply. Changes made here apply to this conversation alone."""
 
-    _own: Steps
+    _own: OwnSteps
 
     def __init__(self, box: "Toolbox", id: str | None, model: str | None, state: dict[str, Any]) -> None:
-        self.id, self.state = "" if id is None else str(id), state
-        self._box, self._catalogue, self._own, self._model = box, box._catalogue, {}, model or ""
+        self.id, self.state = "" if id is None else printable(str(id)), state
+        self._box, self._catalogue, self._model = box, box._catalogue, model or ""
+        self._own = OwnSteps(self._catalogue, self.id)
         self._offer: Offer | None = None
 
     def tools(self, messages: Iterable[Any]) -> list[Any]:
         """The `tools` of the next request, whose `messages` these are."""
         self._wait_for_servers()
         history, view = discovery.read_history(messages), self._view()
-        return self._offer_for(view, history).tools(view, history)
+        offer = self._offer_for(view, history)
+        if offer.memory.began_here and self._own.known_as(offer.key):
+            view = self._view()
+        return offer.tools(view, history)
 
     async def atools(self, messages: Iterable[Any]) -> list[Any]:
         return await asyncio.to_thread(self.tools, messages)
@@ -73,13 +78,18 @@ class Conversation(Changes):
             *(self._result(call, offer, view, cut_off=out_of_room and call is content[-1]) for call in calls)
         )
         if calls:
-            offer.key = offer.key or get(calls[0], "id")
+            if not offer.key:
+                offer.key, offer.memory.began_here = get(calls[0], "id"), True
+                self._own.known_as(offer.key)
+                self._view()
             self._tell_of_arrivals(offer, calls, results)
         offer.save()
         return results
 
     def _view(self) -> View:
-        return self._catalogue.view(self, self._own)
+        with self._catalogue.lock:
+            self._own.synchronise()
+        return self._catalogue.view(self, self._own.steps)
 
     def _wait_for_servers(self) -> None:
         self._box._wait_for_servers()
@@ -102,7 +112,7 @@ class Conversation(Changes):
                 return result | {"content": as_content(await self._call(name, arguments, offer, view))}
         except ToolError as error:
             content = error.content if isinstance(error.content, str) else list(error.content)
-            message = (content and as_content(content)) or f"{name} failed."
+            message = (content and as_error_content(content)) or f"{name} failed."
         except Exception as error:  # the model is told, and may try something else
             if limit.expired():
                 message = f"{name} timed out after {seconds:g} seconds. It may still have had its effect."
@@ -118,7 +128,7 @@ class Conversation(Changes):
             return await call_function(offered.call, arguments)
         live = view.entries[name]
         if live.server is None:
-            raise _not_run(name, "the application has no function for it")
+            raise _not_run(name, "the application has no function for it in this process")
         # A server need not announce a change, and may have restarted, so its list is read again before each call.
         await asyncio.wrap_future(self._box._server_loop.submit(live.server.refresh()))
         _callable(name, offer, self._view())

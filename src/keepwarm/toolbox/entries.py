@@ -16,10 +16,11 @@ from anthropic import beta_async_tool, beta_tool
 from referencing.exceptions import Unresolvable
 
 from keepwarm.core.codec import decode, encode
+from keepwarm.core.succession import CONVERSATION_OWNER, TOOLBOX_OWNER
 from keepwarm.core.text import printable, shorten
 from keepwarm.core.tools import Tool, read_tool
 from keepwarm.errors import KeepwarmError
-from keepwarm.store.versions import TOOLBOX_OWNER
+from keepwarm.toolbox.naming import fingerprint, name_of
 
 if TYPE_CHECKING:
     from mcp import types
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
 log = logging.getLogger("keepwarm.toolbox")
 
 LONGEST_NAME = 128
+WITH_KEYWORDS = "(**)"  # ends the source of a function that came with a definition
+_PROPERTY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 _ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
 _BOOLEAN_BOUND = re.compile(rb'"exclusiveM(?:in|ax)imum":[tf]')
 _COMBINATORS = ("oneOf", "anyOf", "allOf")
@@ -48,6 +51,8 @@ class Entry:
     server: "Server | None" = None
     remote_name: str = ""
     read_only: bool = False
+    source: str = ""  # where another process finds the function, if it can
+    code: str = ""  # tells whether two versions have the same function
 
     @property
     def name(self) -> str:
@@ -66,12 +71,15 @@ class Entry:
     def schema_fault(self) -> str | None:
         """Why the API would refuse any request that holds this tool."""
         schema = self.definition().get("input_schema", {})
-        error = next(_META[self._validator.__class__].iter_errors(schema), None)
-        if error is None:
+        if error := next(_META[self._validator.__class__].iter_errors(schema), None):
+            fault = f"is not JSON Schema: {error.json_path}: {error.message}"
+        elif illegal := [key for key in schema.get("properties", ()) if not _PROPERTY.fullmatch(key)]:
+            fault = f"has a property {illegal[0]!r}, and the API takes only 1 to 64 ASCII letters, digits, _ . and -"
+        else:
             return None
-        fault = shorten(printable(f"{error.json_path}: {error.message}"), 300)
+        fault = shorten(printable(fault), 300)
         if self.server or self.defer:
-            log.warning("%s is left out, since its input_schema is not JSON Schema: %s", self.name, fault)
+            log.warning("%s is left out, since its input_schema %s", self.name, fault)
         return fault
 
     def argument_faults(self, arguments: object) -> list[str]:
@@ -98,7 +106,9 @@ def from_code(
     tool: Any, handler: Callable[..., Any] | None, name: str | None, defer: bool | None, timeout: float | None
 ) -> Entry:
     call: Callable[[dict[str, Any]], Any] | None
+    source = name_of(handler or tool)
     if isinstance(tool, Mapping):
+        source = source and source + WITH_KEYWORDS
         definition, call = dict(tool), None if handler is None else partial(_with_keywords, handler)
         if handler is None and definition.get("type") in (None, "custom"):
             raise ToolboxError(f"The definition of {definition.get('name')!r} needs a function: add(definition, fn).")
@@ -114,9 +124,10 @@ def from_code(
     for key in ("cache_control", "server"):  # markers are the reconciler's; `server` is for ToolIndex
         definition.pop(key, None)
     home = getattr(getattr(inspect.unwrap(handler) if handler else None, "__code__", None), "co_filename", "")
-    entry = Entry(_checked(definition), owner_for(home), call, deferred if defer is None else defer, timeout)
+    defer = deferred if defer is None else defer
+    entry = Entry(_checked(definition), owner_for(home), call, defer, timeout, source=source, code=fingerprint(handler))
     if not entry.defer and entry.schema_fault:  # a large catalogue is checked tool by tool, as each is loaded
-        raise ToolboxError(f"The input_schema of {entry.name} is not JSON Schema: {entry.schema_fault}")
+        raise ToolboxError(f"The input_schema of {entry.name} {entry.schema_fault}")
     return entry
 
 
@@ -137,8 +148,12 @@ def mcp_name(server: str, tool: str, *, taken: bool = False) -> str:
     return name
 
 
-def owner_for(home: str) -> str:
-    return TOOLBOX_OWNER + _hash(home)[:16]
+def owner_for(home: str, credentials: str = "") -> str:
+    return TOOLBOX_OWNER + _hash(home)[:16] + (credentials and f"-{_hash(home + credentials)[:16]}")
+
+
+def conversation_owner(id: str) -> str:
+    return CONVERSATION_OWNER + _hash(id)[:16]
 
 
 def _hash(text: str) -> str:

@@ -11,7 +11,7 @@ import msgspec
 from keepwarm.core.codec import decode
 from keepwarm.core.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.core.tools import PLACEHOLDER, tombstone
-from keepwarm.store import versions
+from keepwarm.store import chats, versions
 from keepwarm.toolbox import discovery
 from keepwarm.toolbox.catalogue import Step, View, what_changed
 from keepwarm.toolbox.entries import Entry
@@ -26,6 +26,7 @@ class Memory(msgspec.Struct):
     model: str = ""
     search: dict[str, Any] | None = None  # the search tool as first sent, or None if nothing is deferred
     listing: str = ""
+    began_here: bool = False  # a toolbox ran the call that it is known by, which is thus no example in a prompt
     found: dict[str, str] = {}  # the digest that each tool had when a search first loaded it
     declared: set[str] = set()  # found tools that have been in a request
     plain: set[str] = set()  # found tools whose search result has left the history
@@ -105,7 +106,7 @@ class Offer:
         state = msgspec.json.encode(self.memory)
         if self.key and (state != self._saved or time.monotonic() - self._saved_at > versions.RENEW_SECONDS):
             with self._catalogue.tolerating_store_faults():
-                versions.save_conversation(self._box.database, self.key, state.decode())
+                chats.save_memory(self._box.database, self.key, state.decode())
                 self._saved, self._saved_at = state, time.monotonic()
 
     def version(self, name: str, view: View) -> Entry | None:
@@ -167,7 +168,7 @@ class Offer:
 
     def _recall(self) -> Memory | None:
         with self._catalogue.tolerating_store_faults():
-            if state := self.key and versions.load_conversation(self._box.database, self.key):
+            if state := self.key and chats.load_memory(self._box.database, self.key):
                 memory = msgspec.json.decode(state, type=Memory)
                 self._saved, self._saved_at = state.encode(), -versions.RENEW_SECONDS
                 for name, (_, digest, read_only) in memory.served.items():

@@ -88,5 +88,14 @@ def as_content(value: Any) -> str | list[Any]:
     return pydantic_core.to_json(value, fallback=str, bytes_mode="base64").decode()
 
 
+def as_error_content(value: Any) -> str | list[Any]:
+    """The API takes only text in an error result."""
+    content = as_content(value)
+    if isinstance(content, str):
+        return content
+    note = "[Left out: an error result cannot hold a block of type {}.]"
+    return [b if b["type"] == "text" else {"type": "text", "text": note.format(b["type"])} for b in content]
+
+
 def _is_block(item: Any) -> bool:
     return isinstance(item, Mapping) and _RESULT_BLOCKS.get(str(item.get("type")), "") in item

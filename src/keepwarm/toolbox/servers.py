@@ -2,10 +2,13 @@
 
 import asyncio
 import json
+import os
+import signal
+import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from typing import Any
 
 import httpx2
@@ -27,6 +30,12 @@ POLL_SECONDS = 60.0  # finds a dead server, and changes that were not announced
 ANNOUNCEMENT_PAUSE_SECONDS = 0.02  # gathers a burst of changes into one new list
 PAUSE_SECONDS = 0.1  # the first wait before reconnecting
 LONGEST_PAUSE_SECONDS = 30.0
+MOST_PAGES, MOST_TOOLS = 1000, 50_000
+GRACE_SECONDS = 0.5  # for what a server has started, between being asked to end and being killed
+
+
+class EndlessList(Exception):
+    """Asking again soon would only repeat the work."""
 
 
 class Server:
@@ -65,12 +74,14 @@ class Server:
                         await self._sleep(POLL_SECONDS)
             except Exception as error:  # whatever a server does, it is only that server's failure
                 self._client = None
+                if isinstance(_root(error), EndlessList):
+                    pause = LONGEST_PAUSE_SECONDS
                 self._report(error)
                 self.settled.set()
                 if not was_up:  # otherwise, callers wait for one new attempt
                     self._answer(self._waiting, ToolError(f"The MCP server {self.name} is {self.status}"))
             lasted = time.monotonic() - began > LONGEST_PAUSE_SECONDS
-            pause = PAUSE_SECONDS if lasted else min(pause * 2 + PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
+            pause = PAUSE_SECONDS if lasted and was_up else min(pause * 2 + PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
             if not self._waiting:
                 self._wake.clear()
                 await self._sleep(pause)
@@ -108,9 +119,7 @@ class Server:
         if config.command:
             env = {key: value if isinstance(value, str) else json.dumps(value) for key, value in config.env.items()}
             args = [str(argument) for argument in config.args]
-            target = mcp.StdioServerParameters(command=config.command, args=args, env=env, cwd=config.cwd)
-            # File descriptor 2, since a notebook's sys.stderr has none to give to a child.
-            target = mcp.stdio_client(target, errlog=2)  # type: ignore[arg-type]
+            target = _process(mcp.StdioServerParameters(command=config.command, args=args, env=env, cwd=config.cwd))
         elif config.type == "sse":
             target = sse_client(config.url, headers=config.headers)
         else:
@@ -179,6 +188,32 @@ class Server:
         self.status = status
 
 
+@asynccontextmanager
+async def _process(parameters: mcp.StdioServerParameters) -> AsyncIterator[Any]:
+    """The SDK's transport, which ends a server's own children only if the server itself has to be killed."""
+    # File descriptor 2, since a notebook's sys.stderr has none to give to a child.
+    transport: Any = mcp.stdio_client(parameters, errlog=2)  # type: ignore[arg-type]
+    process = None
+    try:
+        async with transport as streams:
+            process = transport.gen.ag_frame.f_locals.get("process")  # the SDK has no other way to tell
+            yield streams
+    finally:
+        if process:
+            await _end_group(process.pid)
+
+
+async def _end_group(leader: int) -> None:
+    """The SDK makes each server the leader of a process group. On Windows its job object ends the children."""
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(leader, signal.SIGTERM)
+            try:
+                await asyncio.sleep(GRACE_SECONDS)
+            finally:
+                os.killpg(leader, signal.SIGKILL)
+
+
 async def _all_pages(client: mcp.Client) -> list[types.Tool]:
     if client.server_capabilities.tools is None:
         return []
@@ -186,6 +221,8 @@ async def _all_pages(client: mcp.Client) -> list[types.Tool]:
     cursors: set[str | None] = set()
     cursor = None
     while cursor not in cursors:
+        if len(cursors) >= MOST_PAGES or len(tools) > MOST_TOOLS:
+            raise EndlessList(f"its list of tools goes on past {MOST_PAGES:,} pages or {MOST_TOOLS:,} tools")
         cursors.add(cursor)
         page = await client.list_tools(cursor=cursor)
         tools += page.tools
@@ -211,7 +248,12 @@ def _block(item: types.ContentBlock) -> Any:
         return {"type": "text", "text": f"[Left out, since the model cannot read it. {error}]"}
 
 
-def _cause(error: BaseException) -> str:
+def _root(error: BaseException) -> BaseException:
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
+    return error
+
+
+def _cause(error: BaseException) -> str:
+    error = _root(error)
     return shorten(printable(str(error) or type(error).__name__), 300)

@@ -1,0 +1,79 @@
+-- A decision holds for one named application, or everywhere if `app` is empty.
+CREATE TABLE tool_decisions_3 (
+    digest TEXT NOT NULL,
+    app TEXT NOT NULL,
+    verdict TEXT NOT NULL,
+    may_write INTEGER NOT NULL,
+    PRIMARY KEY (digest, app)
+);
+INSERT INTO tool_decisions_3 SELECT digest, '', verdict, may_write FROM tool_decisions;
+DROP TABLE tool_decisions;
+ALTER TABLE tool_decisions_3 RENAME TO tool_decisions;
+-- Who has declared a definition, and for which application. core/succession.py describes `owner`.
+CREATE TABLE tool_owners_3 (
+    digest TEXT NOT NULL,
+    owner TEXT NOT NULL,
+    app TEXT NOT NULL,
+    allowed INTEGER NOT NULL,
+    refusal TEXT NOT NULL, -- hold, deny or empty
+    kinds TEXT NOT NULL, -- of the refused change, separated by commas
+    read_only INTEGER NOT NULL, -- the hint of its MCP server, when it was last allowed
+    seen DOUBLE PRECISION NOT NULL,
+    code TEXT NOT NULL, -- a hash of a toolbox's function, if known
+    PRIMARY KEY (digest, owner, app)
+);
+-- A tool that is refused for starting to write was read-only when it was allowed.
+INSERT INTO tool_owners_3
+SELECT o.digest, o.owner, '', o.allowed, o.refusal, o.kinds, CASE WHEN o.allowed = 1 AND EXISTS (
+    SELECT 1 FROM tool_versions v JOIN tool_versions w ON w.name = v.name JOIN tool_owners p ON p.digest = w.digest
+    WHERE v.digest = o.digest AND p.owner = o.owner AND p.refusal <> '' AND p.kinds LIKE '%write%'
+) THEN 1 ELSE 0 END, o.seen, '' FROM tool_owners o;
+DROP TABLE tool_owners;
+ALTER TABLE tool_owners_3 RENAME TO tool_owners;
+CREATE INDEX tool_owners_owner ON tool_owners (owner);
+-- Which definition replaced which. It is `witnessed` if one conversation or toolbox went from one to the other.
+CREATE TABLE tool_successions (
+    digest TEXT NOT NULL,
+    replaces TEXT NOT NULL,
+    app TEXT NOT NULL,
+    witnessed INTEGER NOT NULL,
+    PRIMARY KEY (digest, replaces, app)
+);
+CREATE INDEX tool_successions_replaces ON tool_successions (replaces);
+ALTER TABLE tool_log ADD COLUMN app TEXT NOT NULL DEFAULT '';
+ALTER TABLE tool_log ADD COLUMN replaces TEXT NOT NULL DEFAULT '';
+-- A logged change replaced what the same conversation, or the same toolbox, had in force before it.
+UPDATE tool_log SET replaces = COALESCE((
+    SELECT e.digest FROM tool_log e
+    WHERE e.conversation = tool_log.conversation AND e.name = tool_log.name AND e.id < tool_log.id
+    AND e.digest <> tool_log.digest AND e.outcome = 'allowed' AND EXISTS (
+        SELECT 1 FROM tool_owners a JOIN tool_owners b ON b.owner = a.owner
+        WHERE a.digest = e.digest AND b.digest = tool_log.digest AND (e.conversation <> '' OR a.owner LIKE 'toolbox:%')
+    ) ORDER BY e.id DESC LIMIT 1
+), '') WHERE kinds LIKE '%description%' OR kinds LIKE '%schema%';
+INSERT INTO tool_successions
+SELECT DISTINCT l.digest, l.replaces, '', 1 FROM tool_log l
+JOIN tool_versions v ON v.digest = l.digest JOIN tool_versions w ON w.digest = l.replaces WHERE w.version < v.version;
+-- Where the log does not say what a changed or withdrawn version replaced, it is its owner's version before it.
+INSERT INTO tool_successions
+SELECT digest, replaces, '', 0 FROM (
+    SELECT v.digest, (
+        SELECT w.digest FROM tool_versions w JOIN tool_owners a ON a.digest = w.digest AND a.allowed = 1
+        JOIN tool_owners b ON b.owner = a.owner WHERE b.digest = v.digest AND w.name = v.name AND w.version < v.version
+        ORDER BY w.version DESC LIMIT 1
+    ) AS replaces FROM tool_versions v
+    WHERE v.digest NOT IN (SELECT digest FROM tool_successions) AND v.digest IN (
+        SELECT digest FROM tool_decisions WHERE verdict <> 'approved'
+        UNION SELECT digest FROM tool_log WHERE kinds LIKE '%description%' OR kinds LIKE '%schema%'
+    )
+) AS guesses WHERE replaces IS NOT NULL;
+-- The changes that a toolbox's conversation made for itself. Making one again moves it to the end.
+CREATE TABLE toolbox_steps (
+    conversation TEXT NOT NULL,
+    app TEXT NOT NULL,
+    change TEXT NOT NULL,
+    position BIGINT NOT NULL,
+    step TEXT NOT NULL,
+    at DOUBLE PRECISION NOT NULL,
+    PRIMARY KEY (conversation, app, change)
+);
