@@ -349,7 +349,12 @@ def test_insertions_among_the_turns_kept_behind_a_compaction_stay(agent):
 
 
 @pytest.mark.parametrize(
-    "fields", [{"model": "claude-sonnet-5"}, {"fallbacks": [{"model": "claude-sonnet-5"}]}, {"fallbacks": "default"}]
+    "fields",
+    [
+        {"model": "claude-sonnet-5"},
+        {"fallbacks": [{"model": "claude-sonnet-5"}]},
+        {"model": "claude-sonnet-5-5", "fallbacks": "default"},
+    ],
 )
 def test_a_model_or_fallback_that_cannot_take_the_insertions_rebases(world, fields):
     agent = Agent(world, thinking=False)

@@ -207,3 +207,10 @@ def test_what_the_call_said_outside_its_body_is_replayed(site):
     agent.tools["refund"] = tool("refund")
     report = replay(site, agent.call())
     assert report["identical"] == report["rebuilt"] == 2
+
+
+def test_a_route_that_the_upstream_refused_is_not_tried_again(site):
+    site.emulator = Emulator(rejected_betas=("inline-tools-2026-09-15",))
+    report = replay(site, record(site))
+    assert 400 in [entry.status for entry in site.emulator.requests]
+    assert report["identical"] == report["rebuilt"] == 6

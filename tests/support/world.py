@@ -162,7 +162,11 @@ class World(ExitStack):
 
     def cost(self):
         billed = [entry for entry in self.emulator.requests if entry.usage]
-        return sum(cost_usd(entry.usage, self.settings.profiles.get(entry.body["model"]).model) for entry in billed)
+        searches = sum(
+            entry.reply["usage"].get("server_tool_use", {}).get("web_search_requests", 0) for entry in billed
+        )
+        tokens = sum(cost_usd(entry.usage, self.settings.profiles.get(entry.body["model"]).model) for entry in billed)
+        return tokens + 0.01 * searches
 
 
 class Agent:

@@ -7,6 +7,7 @@ from msgspec import structs
 from keepwarm.core.bill import BillTap, Pass, price_reply, read_passes
 from keepwarm.core.codec import encode
 from keepwarm.core.profiles import Model
+from keepwarm.core.reconciler.job import Job
 from keepwarm.core.usage import Usage, price_factor, read_usage
 from keepwarm.pipeline.call import Call
 from keepwarm.settings import Settings
@@ -15,6 +16,8 @@ from keepwarm.store.ledger import Recording, Row
 _MCP_TOKEN = re.compile(rb'("authorization_token"\s*:\s*)"(?:[^"\\]|\\.)*"')  # a credential, so never recorded
 # A replay needs the settings that shape a wire request. They are listed, since others hold secrets.
 _SHAPING_SETTINGS = ("instructions", "volatile", "ttl", "policy", "models", "platforms")
+# It also needs what the upstream's refusals had taught keepwarm, which no request shows.
+_SETBACKS = ("rejected", "missing", "force_rebase", "state_was_lost")
 
 
 def bill(row: Row, tap: BillTap, call: Call, settings: Settings) -> None:
@@ -46,8 +49,10 @@ def on_its_terms(list_usd: float | None, row: Row, model: Model) -> float | None
     return list_usd * price_factor(model, read_passes(row.passes)[0].terms)
 
 
-def recording(call: Call, wire: bytes, wire_betas: tuple[str, ...], reply: bytes, settings: Settings) -> Recording:
-    headers = {
+def recording(
+    call: Call, job: Job | None, wire: bytes, wire_betas: tuple[str, ...], reply: bytes, settings: Settings
+) -> Recording:
+    headers: dict[str, object] = {
         "path": call.path,
         "platform": call.platform,
         "version": call.headers.get("anthropic-version"),
@@ -56,8 +61,10 @@ def recording(call: Call, wire: bytes, wire_betas: tuple[str, ...], reply: bytes
         "wire_betas": wire_betas,
         "late_betas": call.late_betas,
         "fallbacks": call.fallbacks,
-        "names_user": bool(call.headers.get("keepwarm-user")),
+        "names_user": call.user is not None,
         "settings": {name: getattr(settings, name) for name in _SHAPING_SETTINGS},
     }
+    if job:
+        headers["setbacks"] = {name: getattr(job, name) for name in _SETBACKS}
     request, wire = (_MCP_TOKEN.sub(rb'\1""', body) for body in (call.body, wire))
     return Recording(encode(headers), request, wire, reply)

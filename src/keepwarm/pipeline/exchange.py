@@ -143,10 +143,11 @@ class Exchange:
         row.total_ms, row.reply = (time.monotonic() - self._began) * 1000, tap.reply
         accounting.bill(row, tap, self.call, self._recorder.settings)
 
-    def _recording(self) -> Recording | None:
+    def _recording(self, job: Job | None = None) -> Recording | None:
         if self._reply is None:
             return None
-        return accounting.recording(self.call, self.body, self.betas, b"".join(self._reply), self._recorder.settings)
+        reply = b"".join(self._reply)
+        return accounting.recording(self.call, job, self.body, self.betas, reply, self._recorder.settings)
 
 
 class Reconciled(Exchange):
@@ -251,6 +252,9 @@ class Reconciled(Exchange):
         if tap.reply is not None and not tap.has_lasting_mark:
             marks += text_reply_marks(self.plan.turn.trace, self._owner, tap.reply)
         return marks
+
+    def _recording(self, job: Job | None = None) -> Recording | None:
+        return super()._recording(self.job)
 
     def _account(self, row: Row) -> None:
         super()._account(row)

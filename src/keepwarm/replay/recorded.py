@@ -6,10 +6,20 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from keepwarm.core.state import Route
 from keepwarm.core.text import printable, shorten
 from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.store import blobs
 from keepwarm.store.ledger import Ledger, Row
+
+
+class Setbacks(Struct, frozen=True):
+    """What the upstream's refusals had taught keepwarm by the last attempt. The names are those of a `Job`."""
+
+    rejected: frozenset[Route] = frozenset()
+    missing: frozenset[Route] = frozenset()
+    force_rebase: str | None = None
+    state_was_lost: bool = False
 
 
 class Envelope(Struct):
@@ -22,6 +32,7 @@ class Envelope(Struct):
     late_betas: tuple[str, ...] = ()
     fallbacks: tuple[str, ...] = ()
     names_user: bool = False  # in a header, whose value is not kept
+    setbacks: Setbacks = Setbacks()
     settings: dict[str, Any] = {}  # those that shape a wire request
 
 

@@ -11,7 +11,7 @@ from keepwarm.core.request import Request
 from keepwarm.core.tools import Tool
 from keepwarm.governance import Governor, Review
 from keepwarm.pipeline import Call, Exchange, Pipeline, endpoint_of
-from keepwarm.pipeline.call import SIDE_REQUEST_HEADER
+from keepwarm.pipeline.call import SIDE_REQUEST_HEADER, USER_HEADER
 from keepwarm.replay.recorded import Recorded
 from keepwarm.settings import Settings
 from keepwarm.store.database import Database
@@ -69,13 +69,13 @@ class Rerun(Pipeline):
             "anthropic-beta": ",".join(envelope.betas),
             SIDE_REQUEST_HEADER: str(envelope.side_request),
         }
-        headers |= {"keepwarm-user": str(row.user_id)} if envelope.names_user else {}
+        headers |= {USER_HEADER: str(row.user_id)} if envelope.names_user else {}
         _, model = endpoint_of("POST", envelope.path) or (None, None)
         untouchable = None if row.trace else row.reason
         call = Call(
             recorded.request, headers, "replay", envelope.platform, "messages", model, envelope.path, untouchable
         )
-        call.fallbacks, self._late_betas = envelope.fallbacks, envelope.late_betas
+        call.fallbacks, self._envelope = envelope.fallbacks, envelope
         exchange = self.open(call)
         if any(change.kind == "thinking_stripped" for change in row.change_list):
             exchange.retry(400, _STALE_THINKING)
@@ -99,7 +99,9 @@ class Rerun(Pipeline):
 
     def _place(self, call: Call, request: Request) -> Any:
         placed = super()._place(call, request)
-        placed.job.late_betas = self._late_betas
+        job, setbacks = placed.job, self._envelope.setbacks
+        job.late_betas, job.rejected, job.missing = self._envelope.late_betas, setbacks.rejected, setbacks.missing
+        job.force_rebase, job.state_was_lost = job.force_rebase or setbacks.force_rebase, setbacks.state_was_lost
         return placed
 
     def _arm(self, inherited: str | None) -> Arm:
