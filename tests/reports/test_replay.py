@@ -177,8 +177,12 @@ def test_bad_input_says_what_to_do(site):
     ],
 )
 def test_it_goes_as_it_went_under_the_settings_of_the_time(site, settings):
-    agent = record(site, settings | {"token": "gateway-secret"}, cache_control=None)
+    carries_edits = bool(settings.keys() & {"instructions", "volatile"})
+    agent = record(
+        site, settings | {"token": "gateway-secret"}, cache_control=None, **THINKING if carries_edits else {}
+    )
     report = replay(site, agent)
+    assert (report["requests"][4]["action"] == "carried") == carries_edits
     assert report["identical"] == report["rebuilt"] == 6
     assert not any(b"gateway-secret" in site.ledger.recording(row).headers for row in site.ledger.rows())
 

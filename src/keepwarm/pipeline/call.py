@@ -75,7 +75,7 @@ class Call:
 
     def _account_in_url(self) -> str | None:
         """The upstream authorises each token for this account, so an hourly token changes nothing."""
-        if self.platform == "foundry":
+        if self.platform in ("foundry", "foundry-azure"):
             return self.upstream
         if self.platform == "vertex":
             project = _VERTEX_PROJECT.search(self.upstream + posixpath.normpath(self.path))

@@ -77,7 +77,11 @@ class Rerun(Pipeline):
         )
         call.fallbacks, self._envelope = envelope.fallbacks, envelope
         exchange = self.open(call)
-        if any(change.kind == "thinking_stripped" for change in row.change_list):
+        # Thinking that a rebase made stale stays valid if other settings carry the change instead.
+        recorded_text_settings = envelope.settings.get("instructions"), tuple(envelope.settings.get("volatile", ()))
+        has_other_settings = recorded_text_settings != (self.settings.instructions, self.settings.volatile)
+        is_spared = has_other_settings and (row.action, exchange.action) == ("rebased", "carried")
+        if not is_spared and any(change.kind == "thinking_stripped" for change in row.change_list):
             exchange.retry(400, _STALE_THINKING)
         return exchange
 
