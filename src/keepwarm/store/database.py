@@ -71,10 +71,13 @@ class Database(ABC):
         return True
 
     @abstractmethod
-    def transaction(self, *, exclusive: bool = False, durable: bool = False) -> AbstractContextManager[Connection]:
+    def transaction(
+        self, *, exclusive: bool = False, durable: bool = False, checked: bool = True
+    ) -> AbstractContextManager[Connection]:
         """Commits on leaving. Exclusive transactions run one at a time across all processes.
 
         Every commit outlives the process. A durable one outlives a power cut at once, and others a moment later.
+        A checked one fails if the store was deleted, replaced or upgraded. A request needs that only once.
         """
 
     @abstractmethod

@@ -195,14 +195,14 @@ class Ledger:
             blobs.put(connection, row.conversation.encode(), roots)
 
     def add_marks(self, row: Row, marks: Sequence[Mark]) -> None:
-        with self.database.transaction() as connection:
+        with self.database.transaction(checked=False) as connection:
             self.database.lock(connection, row.conversation)
             _add_marks(connection, row.id, marks)
 
     def finish(self, row: Row, marks: Sequence[Mark] = (), recording: Recording | None = None) -> None:
         tree = recording and blobs.branch([blobs.text(part, b'"role"') for part in recording])
         row.recording = tree.digest if tree else None
-        with self.database.transaction() as connection:
+        with self.database.transaction(checked=False) as connection:
             self.database.lock(connection, row.conversation)
             finished = connection.execute(_FINISH, _outcome_of(row))
             _add_marks(connection, row.id, marks)

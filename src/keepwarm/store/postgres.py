@@ -146,7 +146,9 @@ class Postgres(Database):
         return StoreError(f"The store {self.name} failed: {why}")
 
     @contextmanager
-    def transaction(self, *, exclusive: bool = False, durable: bool = False) -> Iterator[Connection]:
+    def transaction(
+        self, *, exclusive: bool = False, durable: bool = False, checked: bool = True
+    ) -> Iterator[Connection]:
         with self.reading() as connection:
             assert isinstance(connection, _Session)
             try:
@@ -156,7 +158,7 @@ class Postgres(Database):
                         connection.apply_settings()
                     if exclusive:
                         self.lock(connection, "exclusive")
-                    identity = connection.raw.execute(IDENTITY) if self._migrated else None
+                    identity = connection.raw.execute(IDENTITY) if checked and self._migrated else None
                     yield connection
                     # Whatever starts a request reads a result, so the check costs no round trip of its own.
                     if identity and (exclusive or identity.pgresult):

@@ -139,12 +139,14 @@ class SQLite(Database):
         return self._lend(self._impatient)
 
     @contextmanager
-    def transaction(self, *, exclusive: bool = False, durable: bool = False) -> Iterator[Connection]:
+    def transaction(
+        self, *, exclusive: bool = False, durable: bool = False, checked: bool = True
+    ) -> Iterator[Connection]:
         with self.reading() as connection:
             assert isinstance(connection, _Connection)
             with connection:
                 connection.execute("BEGIN IMMEDIATE")
-                if self._migrated:
+                if checked and self._migrated:
                     self._check_in_transaction(connection)
                 yield connection
         self._settle_soon()
