@@ -38,7 +38,7 @@ class Decided:
         self.withdrawn = frozenset(digest for digest, each in self.decisions.items() if each.withdraws)
         self.retired = versions.retired(database)
         self.stand_in = lru_cache(256)(partial(versions.stand_in, database))
-        self.passed_a_toolbox = lru_cache(_CACHED)(partial(versions.passed_a_toolbox, database))
+        self.passed_a_toolbox = lru_cache(_CACHED)(partial(versions.passed_a_toolbox, database, app))
         self.recorded: set[tuple[object, ...]] = set()
         self._standings: dict[tuple[str, str], versions.Standing] = {}
         self._database = database

@@ -156,6 +156,25 @@ def test_the_old_text_does_not_let_a_withdrawn_function_run(make_box, function, 
     assert offered(chat) == {"t": "Old."} and answer in text(call(chat, "t"))
 
 
+@pytest.mark.parametrize("ids", [(None, None), ("ann", "bob")])
+def test_what_one_conversation_added_never_stands_in_for_another(worker, ids):
+    box = worker(labels="app=shop")
+    ann, bob = map(box.conversation, ids)
+    ann.add(OLD, refund)
+    ann.upgrade(NEW, refund)
+    bob.add(NEW, refund)
+    versions.rollback(box.database, "t", by="operator")
+    assert (offered(ann).get("t"), offered(bob).get("t")) == ("Old.", None)
+
+
+def test_an_example_in_the_prompt_does_not_share_what_can_be_searched(worker):
+    box, example = worker(deferral="on"), [{"role": "assistant", "content": [use("refund")]}]
+    ann = box.conversation()
+    ann.add(refund, name="pay_ann", defer=True)
+    assert "pay_ann" in offered(ann, example)["tool_search"]
+    assert "pay_ann" not in offered(box.conversation(), example)["tool_search"]
+
+
 def test_toolboxes_that_share_a_name_share_no_history(worker):
     boxes = [worker(OLD), worker(NEW)]
     assert [offered(box.conversation())["t"] for box in boxes] == ["Old.", "New."]

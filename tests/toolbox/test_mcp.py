@@ -1,4 +1,5 @@
 import json
+import multiprocessing
 import os
 import re
 import signal
@@ -180,10 +181,11 @@ def test_what_the_api_would_refuse_is_not_sent(connect, caplog):
     assert result["is_error"] and {block["type"] for block in result["content"]} == {"text"}
 
 
-def test_a_list_that_pages_for_ever_is_given_up(make_box, tmp_path):
+def test_a_list_that_pages_for_ever_is_given_up(make_box, tmp_path, monkeypatch):
+    monkeypatch.setattr(servers, "MOST_PAGES", 50, raising=False)
     box = make_box(ChangingServer(tmp_path, READ, flags=["--legacy", "--endless"]), startup_timeout=10)
     box.conversation().tools([])
-    assert "goes on past 1,000 pages" in box.servers()["srv"]
+    assert "goes on past 50 pages" in box.servers()["srv"]
 
 
 @pytest.mark.parametrize("stop", [lambda box: box.close(), lambda box: box.remove_mcp("srv")], ids=["close", "remove"])
@@ -198,6 +200,23 @@ def test_what_a_server_started_ends_with_it(connect, stop):
         return True
 
     eventually(has_ended)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_worker_has_servers_of_its_own(connect):
+    _, box, chat = connect(listed("pid"))
+    parents = text(call(chat, "mcp__srv__pid"))
+
+    def work():
+        own = text(call(chat, "mcp__srv__pid"))
+        box.close()
+        sys.exit(not own.isdigit() or own == parents)
+
+    worker = multiprocessing.get_context("fork").Process(target=work)
+    worker.start()
+    worker.join(15)
+    worker.kill()
+    assert worker.exitcode == 0 and text(call(chat, "mcp__srv__pid")) == parents
 
 
 def test_a_trusted_server_changes_freely_but_cannot_undo_a_removal(connect):

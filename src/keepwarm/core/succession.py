@@ -40,6 +40,7 @@ class Earlier(NamedTuple):
     witnessed: bool  # each replacement on the way happened within one conversation or toolbox
     restored: bool  # an operator has chosen it
     came_first: bool  # the store knew it before the refused one
+    personal: bool  # a toolbox's conversation added it for itself
     in_conversation: bool  # the asking conversation has had it
     owners: Sequence[str]  # who has had it in force, within the asker's application
 
@@ -63,7 +64,8 @@ def may_stand_in(earlier: Earlier, refused: Tool, asker: Asker) -> bool:
     clients = [owner for owner in earlier.owners if not owner.startswith(TOOLBOX_OWNER)]
     neighbours = [owner for owner in clients if asker.app or account_of(owner) == asker.account]
     is_shared = len(neighbours) > 1 or any(not is_named_user(owner) for owner in neighbours)
-    return is_shared and earlier.came_first and not has_values_of_its_own(earlier.tool, refused)
+    is_personal = earlier.personal or has_values_of_its_own(earlier.tool, refused)
+    return is_shared and earlier.came_first and not is_personal
 
 
 def has_values_of_its_own(tool: Tool, other: Tool) -> bool:

@@ -16,13 +16,14 @@ from keepwarm.governance import Governor
 from keepwarm.settings import load_settings
 from keepwarm.store import versions
 from keepwarm.store.database import open_database
-from keepwarm.toolbox.catalogue import Catalogue, Condition, Step
+from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.changes import Changes, check_condition
 from keepwarm.toolbox.config import ServerConfig, read_servers
 from keepwarm.toolbox.conversation import Conversation
 from keepwarm.toolbox.entries import Entry, ToolboxError, from_mcp, log, mcp_name, owner_for
 from keepwarm.toolbox.past import Past
 from keepwarm.toolbox.running import Background
+from keepwarm.toolbox.steps import Condition, Step
 
 if TYPE_CHECKING:
     from mcp import types
@@ -40,6 +41,16 @@ class _Connection(NamedTuple):
 def _close_all(*loops: Background) -> None:
     for loop in loops:
         loop.close()
+
+
+def _after_fork() -> None:
+    for box in _boxes:
+        box._leave_inherited()
+
+
+_boxes: "weakref.WeakSet[Toolbox]" = weakref.WeakSet()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Toolbox(Changes):
@@ -82,6 +93,8 @@ class Toolbox(Changes):
         self._index = lru_cache(8)(self._build_index)
         self._indexing = threading.Lock()
         self._stop = weakref.finalize(self, _close_all, self._call_loop, self._server_loop)
+        self._has_forked = False
+        _boxes.add(self)
 
     def conversation(
         self, id: str | None = None, *, model: str | None = None, state: dict[str, Any] | None = None
@@ -109,6 +122,7 @@ class Toolbox(Changes):
 
     def remove_mcp(self, name: str, *, reason: str = "") -> None:
         """Stop a server and remove its tools."""
+        self._reconnect()
         with self._catalogue.lock:
             if name not in self._connections:
                 raise ToolboxError(f"There is no MCP server named {name!r}. There are: {', '.join(self._connections)}")
@@ -168,6 +182,7 @@ class Toolbox(Changes):
     def _connect(self, name: str, config: ServerConfig, timeout: float | None, when: Condition | None) -> None:
         from keepwarm.toolbox.servers import Server  # importing mcp takes long, and many toolboxes need none
 
+        self._reconnect()
         catalogue = self._catalogue
         surroundings = repr((sorted(config.env.items()), sorted(config.headers.items()), config.cwd))
         has_surroundings = config.env or config.headers or config.cwd
@@ -187,17 +202,35 @@ class Toolbox(Changes):
                     first = catalogue.history(mcp_name(name, tool.name))[:1]
                     tool_name = mcp_name(name, tool.name, taken=any(step.entry.server is None for step in first))
                     entries.setdefault(tool_name, from_mcp(tool, tool_name, server, owner, timeout))
-                old, known = known, entries
-                catalogue.take_listing(old, entries, when, past)
+                catalogue.take_listing(known, entries, when, past)
+                known = entries
 
         server = Server(name, config, on_list)
         with catalogue.lock:
             task = self._server_loop.submit(server.keep_connected())
             self._connections[name] = _Connection(server, task, time.monotonic() + self._startup_timeout)
 
+    def _leave_inherited(self) -> None:
+        """A forked worker has none of the threads that ran the loops or held the locks."""
+        self._server_loop.leave_inherited()
+        self._call_loop.leave_inherited()
+        self._catalogue.lock, self._indexing = threading.RLock(), threading.Lock()
+        self._has_forked = True
+
+    def _reconnect(self) -> None:
+        """A forked worker starts servers of its own, but only once it uses the toolbox."""
+        with self._catalogue.lock:
+            for name, (server, _, _) in self._connections.items() if self._has_forked else ():
+                server.disconnect()
+                task = self._server_loop.submit(server.keep_connected())
+                self._connections[name] = _Connection(server, task, time.monotonic() + self._startup_timeout)
+            self._has_forked = False
+
     def _wait_for_servers(self) -> None:
         if not self._stop.alive:
             raise ToolboxError("This toolbox is closed.")
+        if self._has_forked:
+            self._reconnect()
         for server, _, deadline in list(self._connections.values()):
             if not server.settled.wait(max(0, deadline - time.monotonic())):
                 server.settled.set()

@@ -4,17 +4,16 @@ A name has a list of steps. The one in force is the newest whose condition holds
 operators allow. So holding, rejecting and rolling back all fall through to what was there before.
 """
 
-import hashlib
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from keepwarm.core.policy import ALLOWED, Actor, Change, Kind, Ruling, differences
+from keepwarm.core.policy import ALLOWED, Change, Kind, Ruling, differences
 from keepwarm.core.succession import Asker
 from keepwarm.errors import StoreError
 from keepwarm.governance import Governor, describe
@@ -22,56 +21,13 @@ from keepwarm.settings import Settings
 from keepwarm.store import versions
 from keepwarm.toolbox import discovery
 from keepwarm.toolbox.entries import Entry, ToolboxError, log
+from keepwarm.toolbox.steps import Condition, Step, Steps, View, live_steps, what_changed
 
 if TYPE_CHECKING:
     from keepwarm.toolbox.past import Past
 
-Condition = Callable[[Any], object]
 
 _STEPS_KEPT = 50  # per tool of a server that keeps changing it
-
-
-@dataclass(eq=False)
-class Step:
-    entry: Entry
-    verb: str  # add, upgrade, remove or rollback
-    by: Actor = "code"
-    reason: str = ""
-    when: Condition | None = None
-    kinds: frozenset[Kind] = frozenset()
-    undoes: Entry | None = None  # the version that a rollback leaves
-    replaces: str = ""  # the digest that was in force before it
-    restored: bool = False  # it was read from the store, and not made through this object
-
-    @property
-    def is_bare(self) -> bool:
-        """The store keeps no definition for a step that takes a tool away."""
-        return self.restored and self.verb in ("remove", "rollback")
-
-
-Steps = dict[str, list[Step]]
-
-
-@dataclass(eq=False)
-class View:
-    """The tools in force. Conversations for which the same conditions hold share one."""
-
-    entries: dict[str, Entry] = field(default_factory=dict)
-    loaded: dict[str, Entry] = field(default_factory=dict)
-    deferrable: dict[str, Entry] = field(default_factory=dict)
-    refusals: dict[str, str] = field(default_factory=dict)  # why a call to this name is not run
-    dropped: set[str] = field(default_factory=set)  # gone from their server's list
-    taken_back: set[str] = field(default_factory=set)  # digests
-
-    @cached_property
-    def listing(self) -> str:
-        return discovery.listing(self.deferrable)
-
-    @cached_property
-    def marks(self) -> dict[str, str]:
-        """A short hash of each server's searchable names."""
-        groups = discovery.grouped(self.deferrable).items()
-        return {prefix: hashlib.sha256(" ".join(names).encode()).hexdigest()[:8] for prefix, names in groups}
 
 
 class Catalogue:
@@ -108,7 +64,7 @@ class Catalogue:
         """Work out what a step changes, and have it recorded."""
         if step.verb in ("add", "upgrade"):
             allowed = [each for each in self.history(step.entry.name, own) if self.ruling(each).action == "allow"]
-            old = next((each.entry for each in reversed(_live(allowed, set())) if each.verb != "remove"), None)
+            old = next((each.entry for each in reversed(live_steps(allowed, set())) if each.verb != "remove"), None)
             step.kinds = self._kinds(step, allowed)
             # Two additions under different conditions are alternatives, and neither replaces the other.
             if old and old.digest != step.entry.digest and (step.verb == "upgrade" or step.when is None):
@@ -313,7 +269,7 @@ class Catalogue:
 
     def _resolve(self, name: str, steps: list[Step], holding: frozenset[Condition], view: View) -> Entry | None:
         applying = [step for step in steps if step.when is None or step.when in holding]
-        live = _live(applying, view.taken_back)
+        live = live_steps(applying, view.taken_back)
         if live and live[-1].verb == "remove" and live[-1].by == "code":
             view.refusals[name] = "the application has removed it"
             return None
@@ -361,27 +317,3 @@ class Catalogue:
                     standing = self._decided.standing(asker, tool.digest)
                     return replace(older, call=None) if standing and standing.code not in ("", entry.code) else older
         return None
-
-
-def what_changed(old: Entry, new: Entry) -> frozenset[Kind]:
-    kinds = differences(old.definition(), new.definition()) if old.digest != new.digest else frozenset[Kind]()
-    return kinds.union(["write"]) if old.read_only and new.server and not new.read_only else kinds
-
-
-def _live(steps: list[Step], taken_back: set[str]) -> list[Step]:
-    """The steps that count. An upgrade never grants a tool, and a server cannot undo a removal by the application."""
-    live: list[Step] = []
-    undone = set()
-    for step in steps:
-        removal = live[-1] if live and live[-1].verb == "remove" else None
-        if step.undoes:
-            undone.add(step.undoes.digest)
-            live = [each for each in live if each.verb == "remove" or each.entry.digest != step.undoes.digest]
-        elif step.verb == "add" or not (
-            (removal and removal.by == "code")
-            or (step.verb == "upgrade" and step.by == "code" and (removal or not live))
-        ):
-            undone.discard(step.entry.digest)
-            live.append(step)
-    taken_back |= undone
-    return live

@@ -6,10 +6,11 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from keepwarm.toolbox.catalogue import Catalogue, Condition, Step, Steps
+from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.discovery import RESERVED
-from keepwarm.toolbox.entries import Entry, ToolboxError, conversation_owner, from_code, owner_for
+from keepwarm.toolbox.entries import Entry, ToolboxError, from_code, owner_for
 from keepwarm.toolbox.own import OwnSteps
+from keepwarm.toolbox.steps import Condition, Step, Steps
 
 _Tool = TypeVar("_Tool")
 
@@ -82,7 +83,7 @@ class Changes(ABC):
 
     def _owned(self, entry: Entry) -> Entry:
         if self._own:
-            return replace(entry, owner=conversation_owner(self.id))
+            return replace(entry, owner=self._own.owner)
         # A named application stays itself when a deployment moves its files.
         return replace(entry, owner=owner_for(f"app={app}")) if (app := self._catalogue.app) else entry
 

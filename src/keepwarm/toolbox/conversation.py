@@ -9,13 +9,13 @@ from anthropic.lib.tools import ToolError
 
 from keepwarm.core.text import printable, shorten
 from keepwarm.toolbox import discovery
-from keepwarm.toolbox.catalogue import View
 from keepwarm.toolbox.changes import Changes
 from keepwarm.toolbox.discovery import blocks, get
 from keepwarm.toolbox.entries import Entry, ToolboxError, from_code, log
 from keepwarm.toolbox.offer import Offer
 from keepwarm.toolbox.own import OwnSteps
 from keepwarm.toolbox.running import as_content, as_error_content, call_function
+from keepwarm.toolbox.steps import View
 
 if TYPE_CHECKING:
     from keepwarm.toolbox.box import Toolbox

@@ -13,8 +13,8 @@ from keepwarm.core.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.core.tools import PLACEHOLDER, tombstone
 from keepwarm.store import chats, versions
 from keepwarm.toolbox import discovery
-from keepwarm.toolbox.catalogue import Step, View, what_changed
 from keepwarm.toolbox.entries import Entry
+from keepwarm.toolbox.steps import Step, View, what_changed
 
 if TYPE_CHECKING:
     from keepwarm.toolbox.box import Toolbox
@@ -43,7 +43,10 @@ class Offer:
         self._saved, self._saved_at = b"", 0.0
         self._from_before: dict[str, Entry] = {}  # MCP tools as this conversation had them in another process
         self._holds: set[str] = set()
-        self.memory = self._recall() or self._begin(model, view, history)
+        recalled = self._recall()
+        self.memory = recalled or self._begin(model, view, history)
+        # A first call that no toolbox ran may be an example that every user's prompt begins with.
+        self._is_stored = bool(key or recalled or not history.first_call)
         known = {prefix for prefix, mark in view.marks.items() if self.memory.told.get(prefix) == mark}
         self._told: Collection[str] = view.deferrable
         if len(known) < len(view.marks):
@@ -104,7 +107,8 @@ class Offer:
 
     def save(self) -> None:
         state = msgspec.json.encode(self.memory)
-        if self.key and (state != self._saved or time.monotonic() - self._saved_at > versions.RENEW_SECONDS):
+        is_due = state != self._saved or time.monotonic() - self._saved_at > versions.RENEW_SECONDS
+        if self.key and self._is_stored and is_due:
             with self._catalogue.tolerating_store_faults():
                 chats.save_memory(self._box.database, self.key, state.decode())
                 self._saved, self._saved_at = state, time.monotonic()

@@ -3,7 +3,7 @@
 A function cannot be stored. The process that was given it remembers it, and any other looks for it by its name.
 """
 
-import threading
+import uuid
 from collections import Counter, OrderedDict
 from dataclasses import replace
 
@@ -12,14 +12,14 @@ import msgspec
 from keepwarm.core.policy import Kind
 from keepwarm.core.tools import Tool, read_tool
 from keepwarm.store import chats
-from keepwarm.toolbox.catalogue import Catalogue, Step, Steps
+from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.entries import WITH_KEYWORDS, Entry, conversation_owner, from_code, log
 from keepwarm.toolbox.naming import look_up, name_of
+from keepwarm.toolbox.steps import Step, Steps
 
 _REMEMBERED = 10_000
 _NARROWING = ("remove", "rollback")
 _remembered: OrderedDict[tuple[str, ...], Step] = OrderedDict()
-_remembering = threading.Lock()
 
 
 class _Stored(msgspec.Struct):
@@ -43,6 +43,7 @@ class OwnSteps:
     def __init__(self, catalogue: Catalogue, id: str) -> None:
         self.steps: Steps = {}
         self.id = self._key = id
+        self.owner = conversation_owner(id or uuid.uuid4().hex)
         self._catalogue, self._database = catalogue, catalogue.governor.database
         self._changes: dict[str, Step] = {}  # oldest first
         self._unsaved: dict[str, Step] = {}
@@ -107,11 +108,10 @@ class OwnSteps:
     def _remember(self, change: str, step: Step) -> None:
         if not self.id:
             return
-        with _remembering:
-            _remembered[self._place(change)] = step
-            _remembered.move_to_end(self._place(change))
-            if len(_remembered) > _REMEMBERED:
-                _remembered.popitem(last=False)
+        _remembered.pop(self._place(change), None)
+        _remembered[self._place(change)] = step
+        if len(_remembered) > _REMEMBERED:
+            _remembered.popitem(last=False)
 
     def _restore(self, change: str, text: str) -> Step:
         stored = msgspec.json.decode(text, type=_Stored)
@@ -128,8 +128,8 @@ class OwnSteps:
         return Step(self._entry(stored), stored.verb, when=when, kinds=stored.kinds, restored=True)
 
     def _entry(self, stored: _Stored) -> Entry:
-        tool, owner = read_tool(stored.definition.encode()), conversation_owner(self.id)
-        entry = Entry(tool, owner, None, stored.defer, stored.timeout, source=stored.function)
+        tool = read_tool(stored.definition.encode())
+        entry = Entry(tool, self.owner, None, stored.defer, stored.timeout, source=stored.function)
         if function := look_up(stored.function.removesuffix(WITH_KEYWORDS)):
             if stored.function.endswith(WITH_KEYWORDS):
                 found = from_code(entry.definition(), function, None, None, None)

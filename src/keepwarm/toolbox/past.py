@@ -7,8 +7,9 @@ from keepwarm.core.policy import Kind
 from keepwarm.core.succession import Asker
 from keepwarm.store import versions
 from keepwarm.store.versions import Standing
-from keepwarm.toolbox.catalogue import Catalogue, what_changed
+from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.entries import Entry
+from keepwarm.toolbox.steps import what_changed
 
 _DECLARED = frozenset[Kind](["declare"])
 

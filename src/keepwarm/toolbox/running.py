@@ -14,6 +14,7 @@ from keepwarm.toolbox.entries import ToolboxError
 
 _T = TypeVar("_T")
 _RESULT_BLOCKS = {"text": "text", "image": "source", "document": "source", "search_result": "source"}
+_inherited: list[asyncio.AbstractEventLoop] = []  # kept alive, since collecting one would stop the parent's servers
 
 
 class Background:
@@ -22,6 +23,11 @@ class Background:
     def __init__(self) -> None:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._lock = threading.Lock()
+
+    def leave_inherited(self) -> None:
+        """After a fork, which the loop's thread does not survive."""
+        _inherited.extend([self._loop] if self._loop else [])
+        self._loop, self._lock = None, threading.Lock()
 
     def submit(self, coroutine: Coroutine[Any, Any, _T]) -> Future[_T]:
         with self._lock:

@@ -30,7 +30,7 @@ POLL_SECONDS = 60.0  # finds a dead server, and changes that were not announced
 ANNOUNCEMENT_PAUSE_SECONDS = 0.02  # gathers a burst of changes into one new list
 PAUSE_SECONDS = 0.1  # the first wait before reconnecting
 LONGEST_PAUSE_SECONDS = 30.0
-MOST_PAGES, MOST_TOOLS = 1000, 50_000
+MOST_PAGES, MOST_TOOLS = 5000, 50_000
 GRACE_SECONDS = 0.5  # for what a server has started, between being asked to end and being killed
 
 
@@ -48,6 +48,10 @@ class Server:
         self._config = config
         self._on_list = on_list
         self._listed: list[types.Tool] | None = None
+        self.disconnect()
+
+    def disconnect(self) -> None:
+        """Start with no connection. A forked process does so again, since the one that it has is its parent's."""
         self._client: mcp.Client | None = None
         self._waiting: list[asyncio.Future[None]] = []
         self._wake = asyncio.Event()
@@ -193,13 +197,13 @@ async def _process(parameters: mcp.StdioServerParameters) -> AsyncIterator[Any]:
     """The SDK's transport, which ends a server's own children only if the server itself has to be killed."""
     # File descriptor 2, since a notebook's sys.stderr has none to give to a child.
     transport: Any = mcp.stdio_client(parameters, errlog=2)  # type: ignore[arg-type]
-    process = None
+    process, parent = None, os.getpid()
     try:
         async with transport as streams:
             process = transport.gen.ag_frame.f_locals.get("process")  # the SDK has no other way to tell
             yield streams
     finally:
-        if process:
+        if process and os.getpid() == parent:
             await _end_group(process.pid)
 
 

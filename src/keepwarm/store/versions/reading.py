@@ -212,9 +212,9 @@ def server_standings(database: Database, asker: Asker) -> dict[str, list[Standin
     return found
 
 
-def passed_a_toolbox(database: Database, digest: str) -> bool:
-    sql = "SELECT 1 FROM tool_owners WHERE digest = ? AND allowed = 1 AND owner LIKE ?"
-    return bool(database.rows(sql, (digest, TOOLBOX_OWNER + "%")))
+def passed_a_toolbox(database: Database, app: str, digest: str) -> bool:
+    sql = "SELECT 1 FROM tool_owners WHERE digest = ? AND allowed = 1 AND app IN ('', ?) AND owner LIKE ?"
+    return bool(database.rows(sql, (digest, app, TOOLBOX_OWNER + "%")))
 
 
 def _standing(

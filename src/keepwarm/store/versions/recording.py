@@ -90,7 +90,8 @@ def _record(connection: Connection, event: Event) -> None:
     if kinds not in ("remove", "rollback"):
         is_news |= _relate(connection, event)
         is_news |= _update_standing(connection, event, kinds)
-    if event.routine and not (is_news or _is_a_conversations_own(connection, digest)):
+    # A conversation's own tool is always logged, so that `forget` can say where else its text is.
+    if event.routine and not (is_news or succession.is_a_conversations_own(connection, digest)):
         return
     row = (digest, kinds, _OUTCOMES[event.action], label(event.by))
     last = connection.execute(
@@ -100,12 +101,6 @@ def _record(connection: Connection, event: Event) -> None:
     ).fetchone()
     if not (last and tuple(last) == row):
         log(connection, Entry(name, *row, event.reason, asker.conversation, asker.app, event.replaces))
-
-
-def _is_a_conversations_own(connection: Connection, digest: str) -> bool:
-    """Its declaration is logged, so that forgetting the toolbox's conversation can say where else its text is."""
-    sql = "SELECT 1 FROM tool_owners WHERE digest = ? AND owner LIKE ? LIMIT 1"
-    return connection.execute(sql, (digest, CONVERSATION_OWNER + "%")).fetchone() is not None
 
 
 def _number(connection: Connection, tool: Tool) -> bool:
@@ -143,6 +138,11 @@ def _update_standing(connection: Connection, event: Event, kinds: str) -> bool:
     was_allowed, old_refusal, was_read_only = connection.execute(
         "SELECT allowed, refusal, read_only FROM tool_owners WHERE digest = ? AND owner = ? AND app = ?", key
     ).fetchone() or (0, "", 0)
+    passed = "SELECT 1 FROM tool_owners WHERE digest = ? AND app = ? AND allowed = 1 AND owner LIKE ? LIMIT 1"
+    is_new_to_toolboxes = (
+        event.asker.owner.startswith(TOOLBOX_OWNER)
+        and not connection.execute(passed, (event.tool.digest, event.asker.app, TOOLBOX_OWNER + "%")).fetchone()
+    )
     refusal = "" if allowed else event.action
     read_only = was_read_only if was_allowed and not allowed else event.read_only
     connection.execute(
@@ -151,6 +151,6 @@ def _update_standing(connection: Connection, event: Event, kinds: str) -> bool:
         read_only = excluded.read_only, seen = excluded.seen, code = excluded.code""",
         (*key, int(allowed or was_allowed), refusal, "" if allowed else kinds, int(read_only), time.time(), event.code),
     )
-    if refusal != old_refusal or (event.asker.owner.startswith(TOOLBOX_OWNER) and not was_allowed):
+    if refusal != old_refusal or is_new_to_toolboxes:
         outdate_caches(connection)
     return bool(refusal != old_refusal)

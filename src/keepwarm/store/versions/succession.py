@@ -82,10 +82,18 @@ def stand_in(database: Database, asker: Asker, refused: Tool) -> Tool | None:
                 AND (replaces = ? OR (digest = ? AND outcome = 'allowed')))""",
             (digest, refused.digest, label(asker.conversation), label(refused.name), digest, digest),
         )
+        with database.reading() as connection:
+            personal = is_a_conversations_own(connection, digest)
         names = [*{owner for (owner,) in owners}]
-        if may_stand_in(Earlier(tool, witnessed, bool(decision), came_first, in_conversation, names), refused, asker):
+        earlier = Earlier(tool, witnessed, bool(decision), came_first, personal, in_conversation, names)
+        if may_stand_in(earlier, refused, asker):
             return tool
     return None
+
+
+def is_a_conversations_own(connection: Connection, digest: str) -> bool:
+    sql = "SELECT 1 FROM tool_owners WHERE digest = ? AND owner LIKE ? LIMIT 1"
+    return connection.execute(sql, (digest, CONVERSATION_OWNER + "%")).fetchone() is not None
 
 
 def link(connection: Connection, digest: str, replaces: str, app: str, *, witnessed: bool) -> bool:
@@ -107,13 +115,14 @@ def deployed_over(connection: Connection, tool: Tool, asker: Asker) -> str:
     """
     rows = connection.execute(
         """SELECT v.digest, v.definition, MIN(o.owner), MAX(o.owner) FROM tool_versions v
-        JOIN tool_owners o ON o.digest = v.digest AND o.app = ? AND o.allowed = 1 AND o.owner NOT LIKE ?
+        JOIN tool_owners o ON o.digest = v.digest AND o.app = ? AND o.allowed = 1
         WHERE v.name = ? AND v.digest <> ? AND v.definition <> ''
         GROUP BY v.digest, v.definition, v.version ORDER BY v.version DESC LIMIT 1""",
-        (asker.app, CONVERSATION_OWNER + "%", label(tool.name), tool.digest),
+        (asker.app, label(tool.name), tool.digest),
     ).fetchall()
     for digest, text, first, last in rows:
         is_anothers = first == last != asker.owner and is_named_user(first)
+        is_anothers |= is_a_conversations_own(connection, digest)
         if not (is_anothers or has_values_of_its_own(read_tool(text.encode()), tool)):
             return str(digest)
     return ""
