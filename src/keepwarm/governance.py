@@ -79,11 +79,13 @@ class Governor:
         record: bool,
         inline: Collection[str] = (),
         app: str = "",
+        proven: bool = True,
     ) -> Review:
         """Judge what a request declares, in its order, against what was in force at its parent.
 
         `inline` has the digests that come from the client's own tool_addition blocks. Those are changes even in the
-        first request that keepwarm sees.
+        first request that keepwarm sees. If the parent is not `proven`, it may be another person's, so none of its
+        definitions is recorded as a predecessor.
         """
         decided = self.decided(app)
         if before and any(tool.deferred for tool in before.values()):
@@ -94,7 +96,8 @@ class Governor:
         if before is None or not self._unchanged(wanted, before, decided):
             request = _Request(self.policy, decided, Asker(owner, app, conversation), before, inline)
             replaced = request.judge(wanted)
-            return Review(replaced, withdrawn, self._record(request.events, decided) if record else ())
+            events = request.events if proven else [event._replace(replaces="") for event in request.events]
+            return Review(replaced, withdrawn, self._record(events, decided) if record else ())
         return Review({}, withdrawn, ())
 
     def _unchanged(self, wanted: Sequence[Tool], before: Mapping[str, Tool], decided: Decided) -> bool:

@@ -3,14 +3,17 @@
 import html
 import re
 import shlex
+from types import SimpleNamespace
 
 import pytest
 
 from keepwarm import Toolbox
+from keepwarm.emulator import Emulator
 from keepwarm.reports.dashboard import Dashboard
 from keepwarm.settings import load_settings
 from keepwarm.store.database import open_database
 from keepwarm.store.ledger import Ledger
+from tests.gateway.support import HELLO, Served
 from tests.governance.test_command import FixedTools, run
 from tests.toolbox.support import Agent, ChangingServer, call, definition, listed
 
@@ -106,6 +109,27 @@ def test_a_hold_binds_every_user_of_the_key(tmp_path):
     assert Person(V1, user="ann").gets(V2) == Person(user="cy").gets(V2) == V1
     run("approve", "search")
     assert Person(user="cy").gets(V2) == V2
+
+
+@pytest.mark.parametrize("tools", [(pay("ann"), pay("bob")), (V1, V2)])
+def test_a_shared_history_under_a_policy_hands_over_no_definition(tmp_path, tools):
+    (tmp_path / "keepwarm.toml").write_text('[[policy.rules]]\nchange = ["description", "schema"]\naction = "hold"')
+    ann, bob = Person(tools[0]), Person()
+    bob.messages, bob.client, bob.emulator = list(ann.messages), ann.client, ann.emulator
+    bob.messages[-1] = {"role": "user", "content": [*ann.messages[-1]["content"], {"type": "text", "text": "Bob."}]}
+    ann.gets(tools[0])
+    assert tools[0] not in (bob.gets(tools[1]), bob.gets(tools[1]))
+
+
+def test_the_gateway_names_its_application_by_a_flag_or_a_header(tmp_path):
+    emulator, state = Emulator(), tmp_path / "state.db"
+    with (
+        emulator.serve() as url,
+        Served(SimpleNamespace(url=url, emulator=emulator), state, "--labels", "app=shop") as gateway,
+    ):
+        gateway.post(HELLO | {"tools": [V1]})
+        gateway.post(HELLO | {"tools": [V2]}, headers={"keepwarm-labels": "app=bank"})
+    assert [each["apps"] for each in run("list", "--state", str(state), "--json")] == [["shop"], ["bank"]]
 
 
 def tools_page():

@@ -171,6 +171,7 @@ class Pipeline:
             conversation=placed.conversation,
             record=call.endpoint == "messages",
             inline=inline,
+            proven=bool(placed.match and placed.match.same_conversation),
             app=call.labels(self.settings.default_labels).get("app", ""),
         )
         placed.notes += review.notes

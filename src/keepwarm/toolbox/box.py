@@ -11,6 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
+from keepwarm import forks
 from keepwarm.core.text import printable
 from keepwarm.governance import Governor
 from keepwarm.settings import load_settings
@@ -41,16 +42,6 @@ class _Connection(NamedTuple):
 def _close_all(*loops: Background) -> None:
     for loop in loops:
         loop.close()
-
-
-def _after_fork() -> None:
-    for box in _boxes:
-        box._leave_inherited()
-
-
-_boxes: "weakref.WeakSet[Toolbox]" = weakref.WeakSet()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_fork)
 
 
 class Toolbox(Changes):
@@ -94,7 +85,7 @@ class Toolbox(Changes):
         self._indexing = threading.Lock()
         self._stop = weakref.finalize(self, _close_all, self._call_loop, self._server_loop)
         self._has_forked = False
-        _boxes.add(self)
+        forks.in_each_child(self._leave_inherited)
 
     def conversation(
         self, id: str | None = None, *, model: str | None = None, state: dict[str, Any] | None = None
