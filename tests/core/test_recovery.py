@@ -217,6 +217,18 @@ def test_a_route_that_keeps_missing_is_reported_and_avoided_by_new_conversations
     assert "keeps missing" in fresh.turn().reason
 
 
+def test_hits_after_replies_that_used_server_tools_are_not_judged_misses(world, agent, caplog):
+    for number in range(5):
+        searches = []
+        for call in (f"srvtoolu_{number}{n}" for n in range(3)):
+            searches.append({"type": "server_tool_use", "id": call, "name": "web_search", "input": {}})
+            searches.append({"type": "web_search_tool_result", "tool_use_id": call, "content": []})
+        agent.turn(*searches, text("Found."))
+        agent.tools.append(tool(f"x{number}"))
+        assert agent.turn().action == "carried"
+    assert "miss" not in [row.verified for row in world.ledger.rows()] and "keeps missing" not in caplog.text
+
+
 def test_savings_are_close_to_what_the_direct_run_paid_more(worlds):
     def run(world):
         agent = Agent(world, thinking=False)

@@ -8,10 +8,10 @@ from keepwarm.core.usage import Usage, prices_for
 _HIT_SHARE = 0.5  # of the parent's cached prompt; a route that fails loses nearly all of it
 
 
-def verdict(job: Job, plan: Plan, usage: Usage) -> Literal["hit", "miss"] | None:
+def verdict(job: Job, plan: Plan, usage: Usage | None) -> Literal["hit", "miss"] | None:
     """None where something else could explain a miss, or nothing was cached."""
     before = job.parent.usage if job.parent else None
-    if not (plan.carried and plan.expects_hit and before and before.cached and plan.turn.trace.lifetime):
+    if not (usage and plan.carried and plan.expects_hit and before and before.cached and plan.turn.trace.lifetime):
         return None
     return "hit" if usage.read >= _HIT_SHARE * before.cached else "miss"
 
