@@ -262,7 +262,7 @@ class Reconciled(Exchange):
             live = self._arm == "keepwarm"
             row.saved_usd = (savings.saved_usd if live else savings.would_have_saved_usd)(self.job, self.plan, usage)
             row.saved_usd = accounting.on_its_terms(row.saved_usd, row, self.job.profile.model)
-            row.verified = savings.verdict(self.job, self.plan, row.prompt_usage) if live else None
+            row.verified = savings.verdict(self.job, self.plan, accounting.first_pass(row)) if live else None
 
     def _conclude(self) -> None:
         health, now, model = self._recorder.health, self._recorder.clock(), self.job.profile.model_id
