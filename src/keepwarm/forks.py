@@ -12,10 +12,11 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from threading import get_ident
+from typing import Any
 
 _LONGEST_WAIT_SECONDS = 10  # longer than a request waits for the store
 
-_Hooks = dict[int, weakref.WeakMethod[Callable[[], None]]]
+_Hooks = dict[weakref.ref[Any], str]  # the name of the method to call on each object
 _before: _Hooks = {}
 _in_child: _Hooks = {}
 _inside: set[int] = set()  # threads
@@ -49,24 +50,23 @@ def under_way() -> bool:
 
 
 def before_each(method: Callable[[], None]) -> None:
-    """Call this bound method before each fork, for as long as its object lives."""
+    """Call this bound method before each fork, for as long as its object lives. One for each object."""
     _register(_before, method)
 
 
 def in_each_child(method: Callable[[], None]) -> None:
-    """Call this bound method in each new child, for as long as its object lives."""
+    """Call this bound method in each new child, for as long as its object lives. One for each object."""
     _register(_in_child, method)
 
 
-def _register(hooks: _Hooks, method: Callable[[], None]) -> None:
-    reference = weakref.WeakMethod(method, lambda dead: hooks.pop(id(dead), None))
-    hooks[id(reference)] = reference
+def _register(hooks: _Hooks, method: Any) -> None:
+    hooks[weakref.ref(method.__self__, hooks.pop)] = method.__name__
 
 
 def _call(hooks: _Hooks) -> None:
-    for reference in hooks.copy().values():
-        if method := reference():
-            method()
+    for reference, name in hooks.copy().items():
+        if (owner := reference()) is not None:
+            getattr(owner, name)()
 
 
 def _prepare() -> None:
