@@ -10,6 +10,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+from keepwarm.core.system import BOUNDARY
 from keepwarm.emulator import Reply
 from tests.gateway.support import echo_of
 from tests.store.support import dump
@@ -52,7 +53,9 @@ def kill_at_random(gateway, upstream, kills, agents=3):
     events, alive, done = [], threading.Event(), threading.Event()
 
     def converse(chance):
-        agent, cached, conversation = Agent(None, system=SYSTEM, stream=True), 0, None
+        # A retry with other tools branches from an answered reply, which only a named user may do.
+        user = {"user_id": str(chance.getrandbits(40))}
+        agent, cached, conversation = Agent(None, system=SYSTEM, stream=True, metadata=user), 0, None
         while agent.turns < 8 and alive.wait() and not (done.is_set() and agent.turns > 1):
             if chance.random() < 0.5:
                 agent.tools[3:] = [*agent.tools[3:][-1:], tool(f"n{chance.getrandbits(40)}")]
@@ -106,7 +109,8 @@ def kill_at_random(gateway, upstream, kills, agents=3):
 
 def interleave(replicas, database, conversations, owners, log):
     """All open with the same words and tools, and each request goes to the next replica. Returns how many ran."""
-    agents = [Agent(None, system=SYSTEM, key=f"sk-secret-{n % owners}") for n in range(conversations)]
+    system = f"{SYSTEM}\n\n{BOUNDARY}\n\nNo notes yet."
+    agents = [Agent(None, system=system, key=f"sk-secret-{n % owners}") for n in range(conversations)]
     last, order, sent = {}, [*range(conversations)], 0
     for turn in range(4):
         random.Random(turn).shuffle(order)
