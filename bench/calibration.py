@@ -11,9 +11,9 @@ from pathlib import Path
 
 from msgspec import structs
 
-from keepwarm.core.profiles import INLINE_TOOLS_BETA
-from keepwarm.core.prompt import BINDING_BETA, render
-from keepwarm.core.usage import Usage, read_usage
+from keepwarm.api.profiles import INLINE_TOOLS_BETA
+from keepwarm.api.prompt import BINDING_BETA, render
+from keepwarm.api.usage import Usage, read_usage
 from keepwarm.emulator import Emulator
 
 RECORDINGS = Path(__file__).parents[2] / "shared" / "data" / "recorded"

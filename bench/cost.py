@@ -65,7 +65,7 @@ def long_runs():
         baseline, first, last = run(no_change, model, "direct")
         print(f"{model}: {REQUESTS} requests from {first:,} to {last:,} tokens; ${baseline:.2f} with no change")
         for wants in (no_change, nine_changes, ten_of_sixty, clock_every_turn):
-            direct, kept = (run(wants, model, via)[0] for via in ("direct", "pipeline"))
+            direct, kept = (run(wants, model, via)[0] for via in ("direct", "engine"))
             print(
                 f"  {wants.__name__:17} direct ${direct:6.2f} ({direct / baseline:5.2f}x no change)   "
                 f"keepwarm ${kept:6.2f} ({kept / baseline:5.3f}x no change, {direct / kept:4.1f}x cheaper)"
@@ -81,7 +81,7 @@ def generated(count):
             choose.choice(PROFILES), choose.choice(MARKERS), choose.random() < 0.5, seed % 4 == 0, steps
         )
         costs = []
-        for via in ("pipeline", "direct"):
+        for via in ("engine", "direct"):
             with tempfile.TemporaryDirectory() as folder, World(Path(folder), via, scenario.profile[0]) as world:
                 costs.append([world.cost() for _ in playing(world, scenario, [])])
         # A run ends at a request that the API refuses, so the two are compared as far as both went.

@@ -86,14 +86,14 @@ def write_transcripts(folder, megabytes):
 def write_traffic(folder, conversations):
     """The same conversations as JSON Lines, as a HAR file and as a ledger. Each gains a tool halfway."""
     from keepwarm.emulator import Emulator, Reply
-    from keepwarm.pipeline import Call, Pipeline
+    from keepwarm.engine import Call, Engine
     from keepwarm.settings import Settings
     from keepwarm.store.database import open_database
 
     rng, emulator, lines, entries = random.Random(2), Emulator(log_limit=0), [], []
     headers, url = {"x-api-key": "dummy"}, "https://api.anthropic.com/v1/messages"
     with closing(open_database(str(folder / "ledger/state.db"))) as database:
-        pipeline = Pipeline(Settings(observe=True), database, lambda: emulator.now)
+        engine = Engine(Settings(observe=True), database, lambda: emulator.now)
         for _ in range(conversations):
             system, messages = " ".join(rng.choices(WORDS, k=2000)), []
             for turn in range(TURNS):
@@ -104,7 +104,7 @@ def write_traffic(folder, conversations):
                 sent = json.dumps(body | {"system": system, "messages": messages})
                 emulator.script(Reply.text(" ".join(rng.choices(WORDS, k=80))))
                 emulator.advance(5)
-                exchange = pipeline.open(Call(sent.encode(), headers, url, "anthropic"))
+                exchange = engine.open(Call(sent.encode(), headers, url, "anthropic"))
                 reply = emulator.handle("POST", "/v1/messages", headers, sent.encode()).body.decode()
                 exchange.see_body(reply.encode())
                 exchange.finish(200)

@@ -63,7 +63,7 @@ def damage(document, choices):
 
 
 class _RaiseErrors(logging.Handler):
-    """The pipeline logs its own faults and carries on."""
+    """The engine logs its own faults and carries on."""
 
     def emit(self, record):
         if record.levelno >= logging.ERROR:
@@ -83,13 +83,13 @@ def _conversation(world):
 
 
 def _call(world, body, endpoint="messages", platform="anthropic"):
-    from keepwarm.pipeline import Call
+    from keepwarm.engine import Call
 
     return Call(body, {"x-api-key": "key"}, world.settings.upstream, platform, endpoint)
 
 
 def request_target(world):
-    from keepwarm.pipeline import Refusal
+    from keepwarm.engine import Refusal
 
     requests = _conversation(world)
 
@@ -98,7 +98,7 @@ def request_target(world):
         check.input = body
         call = _call(world, body, pick(["count", "count", "messages"]), pick(["anthropic", "vertex"]))
         with suppress(Refusal):
-            exchange = world.pipeline.open(call)
+            exchange = world.engine.open(call)
             exchange.response_headers()["keepwarm-reason"].encode("ascii")
             if exchange.action == "passed":
                 assert exchange.body == body
@@ -113,7 +113,7 @@ def request_target(world):
 
 
 def tap_target(world):
-    from keepwarm.core.reply import ReplyTap
+    from keepwarm.api.reply import ReplyTap
     from keepwarm.emulator import Reply
 
     request = json.dumps(_conversation(world)[-1] | {"stream": True}).encode()
@@ -137,7 +137,7 @@ def tap_target(world):
         for piece in pieces:
             tap.feed(piece)
         tap.close()
-        return tap.marks, repr(tap.usage), tap.reply, tap.error, tap.stop_reason, tap.complete
+        return tap.clues, repr(tap.usage), tap.reply, tap.error, tap.stop_reason, tap.complete
 
     def check(choices):
         events = [json.dumps(event).encode() for event in choices.PickValueInList(streams)]
@@ -149,7 +149,7 @@ def tap_target(world):
         pieces = [data[start:end] for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True)]
         assert facts(pieces) == facts([data])
         if choices.ConsumeIntInRange(0, 3) == 0:
-            exchange = world.pipeline.open(_call(world, request))
+            exchange = world.engine.open(_call(world, request))
             exchange.status = 200
             for piece in pieces:
                 if exchange.see_chunk(piece):
@@ -162,7 +162,7 @@ def tap_target(world):
 def main() -> None:
     import atheris
 
-    with atheris.instrument_imports(include=["keepwarm.core", "keepwarm.pipeline"], enable_loader_override=False):
+    with atheris.instrument_imports(include=["keepwarm.api", "keepwarm.engine"], enable_loader_override=False):
         from tests.support.world import World
 
     name, seconds = (*sys.argv[1:2], "request")[0], (*sys.argv[2:3], "600")[0]

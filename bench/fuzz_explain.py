@@ -1,4 +1,4 @@
-"""Fuzz explain's readers: any file must give a report or a KeepwarmError, and the pipeline must log no fault.
+"""Fuzz explain's readers: any file must give a report or a KeepwarmError, and the engine must log no fault.
 
     pip install atheris
     python -m bench.fuzz_explain CORPUS_FOLDER -max_total_time=600
@@ -61,12 +61,12 @@ def main() -> None:
     import atheris
 
     with atheris.instrument_imports(include=["keepwarm"]):
-        import keepwarm.explain.traffic  # noqa: F401
+        import keepwarm.analysis.explain.traffic  # noqa: F401
+        from keepwarm.analysis.explain.sources import explain_paths
+        from keepwarm.analysis.explain.terminal import print_report
         from keepwarm.errors import KeepwarmError
-        from keepwarm.explain.sources import explain_paths
-        from keepwarm.explain.terminal import print_report
         from keepwarm.settings import Settings
-    from tests.explain.samples import one_of_each
+    from tests.analysis.explain.samples import one_of_each
 
     corpus, settings = Path(sys.argv[1]), Settings()
     corpus.mkdir(exist_ok=True)

@@ -1,4 +1,4 @@
-"""The pipeline's CPU per request, store on, at one size and at ten times that. Linear time gives a ratio near 1."""
+"""The engine's CPU per request, store on, at one size and at ten times that. Linear time gives a ratio near 1."""
 
 import tempfile
 import time
@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.load.servers import events
 from bench.load.traffic import Conversation
-from keepwarm.pipeline import Call, Pipeline
+from keepwarm.engine import Call, Engine
 from keepwarm.settings import Settings
 from keepwarm.store.database import open_database
 
@@ -24,10 +24,10 @@ CASES = {  # at a scale of 1 or 10: the conversation, and how many requests come
 }
 
 
-def step(pipeline, conversation):
+def step(engine, conversation):
     body = conversation.body()
     reply, began = b"".join(events(conversation.call_id(), 25, len(body))), time.process_time()
-    exchange = pipeline.open(Call(body, {"x-api-key": "dummy"}, "mock", "anthropic"))
+    exchange = engine.open(Call(body, {"x-api-key": "dummy"}, "mock", "anthropic"))
     exchange.status = 200
     if exchange.see_chunk(reply):
         exchange.save()
@@ -40,8 +40,8 @@ def step(pipeline, conversation):
 def run(conversation, warm_up):
     with tempfile.TemporaryDirectory() as folder:
         database = open_database(str(Path(folder) / "state.db"))
-        pipeline = Pipeline(Settings(), database)
-        steps = [step(pipeline, conversation) for _ in range(warm_up + MEASURED)][warm_up:]
+        engine = Engine(Settings(), database)
+        steps = [step(engine, conversation) for _ in range(warm_up + MEASURED)][warm_up:]
         database.close()
     return [sum(values) / MEASURED for values in zip(*steps, strict=True)]
 

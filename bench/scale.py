@@ -22,8 +22,8 @@ from types import SimpleNamespace
 import aiohttp
 from aiohttp import web
 
-from keepwarm.core.lineage import Owner, find_parent
-from keepwarm.pipeline import Call, Pipeline
+from keepwarm.engine import Call, Engine
+from keepwarm.planner.lineage import Owner, find_parent
 from keepwarm.settings import Settings
 from keepwarm.store import retention
 from keepwarm.store.database import open_database
@@ -187,11 +187,11 @@ async def sizing(agents=32):
                     print(f"{name}, {size:.0f} KB on average: {' + server '.join(spent)} ms of CPU per request")
 
 
-def _run_requests(pipeline, conversations):
+def _run_requests(engine, conversations):
     """Returns each conversation's next request."""
     talks = [Talk(20) for _ in range(conversations)]
     for talk in talks * TURNS:
-        exchange, mark = pipeline.open(Call(talk.body(), HEADERS, "upstream", "anthropic")), secrets.token_hex(12)
+        exchange, mark = engine.open(Call(talk.body(), HEADERS, "upstream", "anthropic")), secrets.token_hex(12)
         exchange.status = 200
         exchange.see_chunk(b"".join(chunks(mark)))
         exchange.finish()
@@ -199,14 +199,14 @@ def _run_requests(pipeline, conversations):
     return [Call(talk.body(), HEADERS, "upstream", "anthropic") for talk in talks]
 
 
-def _lookup_microseconds(pipeline, calls):
+def _lookup_microseconds(engine, calls):
     """The median over conversations, each at its best of 20, since a wait for a core is not the store's doing."""
 
     def best(call):
-        request = pipeline._read(call, call.body)
-        owner = Owner.of(pipeline._keys("upstream"), pipeline._credential(call), request)
-        assert find_parent(request, owner, pipeline.ledger).trusted
-        return min(timeit.repeat(lambda: find_parent(request, owner, pipeline.ledger), number=1, repeat=20))
+        request = engine._read(call, call.body)
+        owner = Owner.of(engine._keys("upstream"), engine._credential(call), request)
+        assert find_parent(request, owner, engine.ledger).trusted
+        return min(timeit.repeat(lambda: find_parent(request, owner, engine.ledger), number=1, repeat=20))
 
     return statistics.median(map(best, calls)) * 1e6
 
@@ -238,14 +238,14 @@ async def million():
     with stores() as small_stores, stores() as large_stores:
         for (name, small, server), (_, large, _) in zip(small_stores, large_stores, strict=True):
             with closing(open_database(small)) as few, closing(open_database(large)) as many:
-                pipelines = {"1,000": Pipeline(Settings(), few), "1,000,000": Pipeline(Settings(), many)}
-                calls = {size: _run_requests(pipeline, 1000 // TURNS) for size, pipeline in pipelines.items()}
+                pipelines = {"1,000": Engine(Settings(), few), "1,000,000": Engine(Settings(), many)}
+                calls = {size: _run_requests(engine, 1000 // TURNS) for size, engine in pipelines.items()}
                 _multiply(many, 999)
                 rounds = [{s: _lookup_microseconds(p, calls[s]) for s, p in pipelines.items()} for _ in range(3)]
-                for size, pipeline in pipelines.items():
-                    database, lookup = pipeline.ledger.database, statistics.median(each[size] for each in rounds)
+                for size, engine in pipelines.items():
+                    database, lookup = engine.ledger.database, statistics.median(each[size] for each in rounds)
                     before = _bytes(database, server)
-                    _run_requests(pipeline, 2000 // TURNS)
+                    _run_requests(engine, 2000 // TURNS)
                     growth, began = (_bytes(database, server) - before) / 2000, time.perf_counter()
                     retention.expire(database, 0)
                     print(

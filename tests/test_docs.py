@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from keepwarm.emulator import Emulator
-from keepwarm.governance import read_policy
+from keepwarm.policy.governor import read_policy
 from keepwarm.settings import Settings, load_settings
 
 ROOT = Path(__file__).parent.parent

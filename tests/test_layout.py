@@ -10,7 +10,7 @@ import keepwarm
 PACKAGE = Path(keepwarm.__file__).parent
 PURE = {"bisect", "collections", "dataclasses", "difflib", "fnmatch", "functools", "hashlib", "itertools", "math"}
 PURE |= {"datetime", "dateutil", "msgspec", "re", "regex", "string", "typing", "xxhash"}
-CACHE_MODEL = {f"keepwarm.core.{name}" for name in ("prompt", "cache", "profiles", "usage", "limits", "text", "tokens")}
+CACHE_MODEL = {f"keepwarm.api.{name}" for name in ("prompt", "cache", "profiles", "usage", "limits", "text", "tokens")}
 
 
 def nodes(folder):
@@ -30,14 +30,18 @@ def loaded_by(code):
 
 
 def test_the_core_imports_no_io():
-    outside = {name for name in imports("core") if not name.startswith("keepwarm.core")}
+    outside = {
+        name
+        for name in imports("api") | imports("planner")
+        if not name.startswith(("keepwarm.api", "keepwarm.planner", "keepwarm.text"))
+    }
     assert {name.partition(".")[0] for name in outside} - PURE == set()
-    assert not {node.id for node in nodes("core") if isinstance(node, ast.Name)} & {"open", "print"}
+    assert not {node.id for node in nodes("api") + nodes("planner") if isinstance(node, ast.Name)} & {"open", "print"}
 
 
 def test_the_emulator_shares_only_the_cache_model():
-    assert {name for name in imports("emulator") if name.startswith("keepwarm.core")} - CACHE_MODEL == set()
-    assert not [name for name in loaded_by("import keepwarm.emulator") if "reconciler" in name or "pipeline" in name]
+    assert {name for name in imports("emulator") if name.startswith("keepwarm.api")} - CACHE_MODEL == set()
+    assert not [name for name in loaded_by("import keepwarm.emulator") if "planner" in name or "engine" in name]
 
 
 def test_importing_keepwarm_and_its_command_line_loads_nothing_heavy():

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from keepwarm.core import history, lineage
-from keepwarm.core.reconciler import changes, draft, markers
-from keepwarm.core.reconciler.carry_tools import ToolChanges
+from keepwarm.api import history
+from keepwarm.planner import changes, forms, lineage, markers
+from keepwarm.planner.carry_tools import ToolChanges
 from tests.support import promises
 from tests.support.scenarios import FLOW_STEPS, MARKERS, PROFILES, STEPS, Scenario
 from tests.support.world import World
@@ -24,7 +24,7 @@ def scenarios(steps=STEPS):
     return st.builds(Scenario, *choices, st.lists(step, min_size=4, max_size=12))
 
 
-def check(promise, scenario, via="pipeline"):
+def check(promise, scenario, via="engine"):
     platform = (scenario[0] if isinstance(scenario, list) else scenario).profile[0]
     with tempfile.TemporaryDirectory() as folder, World(Path(folder), via, platform) as world:
         promise(world, scenario)
@@ -65,26 +65,26 @@ def _scenario(*steps, thinking=True):
     return Scenario(PROFILES[0], "top", thinking, False, [(step, 1) for step in steps])
 
 
-def _never_removes(job, state, declaration, wanted, can_speak, carry=draft.carry_tools):
-    said = carry(job, state, declaration, wanted, can_speak=can_speak)
+def _never_removes(inputs, state, declaration, wanted, can_speak, carry=forms.carry_tools):
+    said = carry(inputs, state, declaration, wanted, can_speak=can_speak)
     return ToolChanges([block for block in said.blocks if block["type"] != "tool_removal"], said.names, said.appended)
 
 
 def _trusts_the_first_message(search, position):
-    first = search.index.marked(search.owner.weak(search.request.prefix(1)))
+    first = search.index.with_clue(search.owner.weak(search.request.prefix(1)))
     return lineage.Match(min(first, key=lambda candidate: candidate.id), position, True, True, False, 0)
 
 
-def _five_markers(job, state, theirs, extends):
+def _five_markers(inputs, state, theirs, extends):
     return markers.Marking(theirs + [markers.Marker(0, n, 0, "own", b'{"type":"ephemeral"}') for n in range(4)])
 
 
 BREAKS = {
-    "removals are not said": (promises.faithful, _scenario("remove"), draft, "carry_tools", _never_removes),
+    "removals are not said": (promises.faithful, _scenario("remove"), forms, "carry_tools", _never_removes),
     "insertions are forgotten": (
         promises.append_only,
         _scenario("add", "nothing", thinking=False),
-        draft,
+        forms,
         "surviving",
         lambda request, parent: (),
     ),
@@ -100,7 +100,7 @@ BREAKS = {
         promises.private,
         [_scenario("nothing", thinking=False)] * 3,
         lineage._Search,
-        "by_strong_mark",
+        "by_strong_clue",
         lambda search, mark, position: _trusts_the_first_message(search, position),
     ),
     "changes are not recorded": (promises.accounted, _scenario("add"), changes, "since", lambda *_: []),

@@ -12,10 +12,10 @@ import httpx2
 from rich.console import Console
 from rich.table import Table
 
-from keepwarm.core.usage import Usage, cost_usd, read_usage
+from keepwarm.api.usage import Usage, cost_usd, read_usage
 from keepwarm.emulator import Emulator, Reply
+from keepwarm.engine import Engine
 from keepwarm.gateway.server import in_thread
-from keepwarm.pipeline import Pipeline
 from keepwarm.settings import Settings
 from keepwarm.store.database import open_database
 
@@ -102,7 +102,7 @@ def run_both() -> tuple[list[Step], list[Step]]:
         direct = _run_agent(upstream)
     with _emulator().serve() as upstream, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         settings = Settings(upstream=upstream, platform="anthropic", port=0, state=str(Path(folder) / "state.db"))
-        with in_thread(Pipeline(settings, open_database(settings.state))) as gateway:
+        with in_thread(Engine(settings, open_database(settings.state))) as gateway:
             return direct, _run_agent(gateway)
 
 

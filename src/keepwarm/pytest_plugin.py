@@ -66,7 +66,7 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
     """Checked here, since a check in a fixture's teardown would count as an error beside a passed test."""
     result = yield
     if emulator := item.stash.get(_WATCHED, None):
-        from keepwarm.explain.watch import prefix_moves
+        from keepwarm.analysis.explain.watch import prefix_moves
 
         allowed = {cause for mark in item.iter_markers("keepwarm_allow") for cause in mark.args}
         if moves := prefix_moves(emulator, allowed):

@@ -13,9 +13,9 @@ import msgspec
 import platformdirs
 from msgspec import Meta
 
-from keepwarm.core.labels import BadLabels, read_labels
-from keepwarm.core.profiles import Model, Platform, Profiles
+from keepwarm.api.profiles import Model, Platform, Profiles
 from keepwarm.errors import SettingsError
+from keepwarm.labels import BadLabels, read_labels
 
 _PREFIX = "KEEPWARM_"
 _Positive = Annotated[float, Meta(gt=0)]

@@ -2,9 +2,9 @@
 
 from contextlib import contextmanager
 
-from keepwarm.core.prompt import blocks_of
+from keepwarm.api.prompt import blocks_of
+from keepwarm.engine import Engine
 from keepwarm.gateway.server import in_thread
-from keepwarm.pipeline import Pipeline
 from keepwarm.settings import Settings
 from keepwarm.store.database import open_database
 
@@ -15,7 +15,7 @@ THINKING = ("thinking", "redacted_thinking")
 def gateway(emulator, folder):
     with emulator.serve() as upstream:
         settings = Settings(upstream=upstream, platform="anthropic", port=0, state=str(folder / "state.db"))
-        with in_thread(Pipeline(settings, open_database(settings.state))) as url:
+        with in_thread(Engine(settings, open_database(settings.state))) as url:
             yield url
 
 

@@ -8,7 +8,7 @@ import httpx2
 import pytest
 
 from conftest import SHARED_DATA
-from keepwarm.core.profiles import TOOL_CHANGES_BETA
+from keepwarm.api.profiles import TOOL_CHANGES_BETA
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.emulator.call import Exchange
 from tests.clients.support import (

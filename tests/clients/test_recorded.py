@@ -1,18 +1,18 @@
-"""Requests from the test suites of other projects, through the pipeline and beside it."""
+"""Requests from the test suites of other projects, through the engine and beside it."""
 
 import json
 
 from bench.calibration import DROPPED_BETAS
 from keepwarm.emulator import Emulator, Reply
-from keepwarm.pipeline import Call, Pipeline, endpoint_of
+from keepwarm.engine import Call, Engine, endpoint_of
 from keepwarm.settings import Settings
 from keepwarm.store.database import open_database
 from tests.clients.support import assert_faithful
 
 
-def through(pipeline, emulator, path, headers, raw):
+def through(engine, emulator, path, headers, raw):
     endpoint, model = endpoint_of("POST", path.partition("?")[0])
-    exchange = pipeline.open(Call(raw, headers, "https://upstream.test", "anthropic", endpoint, model))
+    exchange = engine.open(Call(raw, headers, "https://upstream.test", "anthropic", endpoint, model))
     while True:
         response = emulator.handle("POST", path, headers | {"anthropic-beta": ",".join(exchange.betas)}, exchange.body)
         if response.status != 400 or not exchange.retry(400, response.body):
@@ -27,7 +27,7 @@ def through(pipeline, emulator, path, headers, raw):
 
 
 def test_every_recorded_request_is_sent_faithfully_and_refused_no_more_often(shared_data, tmp_path, caplog):
-    pipeline = Pipeline(Settings(), open_database(str(tmp_path / "state.db")))
+    engine = Engine(Settings(), open_database(str(tmp_path / "state.db")))
     actions = []
     for path in sorted((shared_data / "recorded").glob("*.jsonl")):
         upstream, beside = (Emulator(accepts_foreign_signatures=True) for _ in range(2))
@@ -40,7 +40,7 @@ def test_every_recorded_request_is_sent_faithfully_and_refused_no_more_often(sha
             raw = json.dumps(request["body"]).encode()
             beside.handle("POST", request["path"], headers, raw)
             sent = len(upstream.requests)
-            exchange = through(pipeline, upstream, request["path"], headers, raw)
+            exchange = through(engine, upstream, request["path"], headers, raw)
             wire, direct, where = upstream.requests[-1], beside.requests[-1], f"{path.stem}:{number}"
             assert exchange.action != "passed", (where, exchange.reason)
             assert wire.status == direct.status, (where, wire.error)

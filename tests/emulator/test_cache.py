@@ -1,6 +1,6 @@
 import pytest
 
-from keepwarm.core.prompt import render
+from keepwarm.api.prompt import render
 from keepwarm.settings import load_profiles
 from tests.emulator.talk import (
     BINDING,

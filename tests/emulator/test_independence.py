@@ -6,7 +6,7 @@ import keepwarm.emulator
 
 def test_the_emulator_shares_no_code_with_the_reconciler():
     package = Path(keepwarm.emulator.__file__).parent
-    sources = [*package.glob("*.py"), package.parent / "core" / "prompt.py", package.parent / "core" / "cache.py"]
-    imported = {name for path in sources for name in re.findall(r"keepwarm\.core\.?(\w*)", path.read_text())}
+    sources = [*package.glob("*.py"), package.parent / "api" / "prompt.py", package.parent / "api" / "cache.py"]
+    imported = {name for path in sources for name in re.findall(r"keepwarm\.api\.?(\w*)", path.read_text())}
     assert "prompt" in imported
-    assert imported <= {"prompt", "cache", "profiles", "usage", "limits", "text"}
+    assert imported <= {"prompt", "cache", "profiles", "usage", "limits"}

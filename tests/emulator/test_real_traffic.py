@@ -6,7 +6,7 @@ import statistics
 import pytest
 
 from bench.calibration import calibrate
-from keepwarm.core.prompt import blocks_of
+from keepwarm.api.prompt import blocks_of
 from keepwarm.emulator import Emulator, Reply
 
 

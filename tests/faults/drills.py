@@ -10,7 +10,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
-from keepwarm.core.system import BOUNDARY
+from keepwarm.api.system import BOUNDARY
 from keepwarm.emulator import Reply
 from tests.gateway.support import echo_of
 from tests.store.support import dump

@@ -46,11 +46,11 @@ def busy(state, url):
 
     def work():
         while not stop.is_set():
-            keepwarm.Middleware(state=state, platform="anthropic", keep_alive=True)._shared.pipeline.ledger.probe()
+            keepwarm.Middleware(state=state, platform="anthropic", keep_alive=True)._shared.engine.ledger.probe()
 
     def write():
         while not stop.wait(0.01):
-            with middleware._shared.pipeline.ledger.database.transaction(exclusive=True) as connection:
+            with middleware._shared.engine.ledger.database.transaction(exclusive=True) as connection:
                 connection.execute("SELECT 1").fetchall()
                 stop.wait(0.01)
 

@@ -25,4 +25,4 @@ def test_kill_9_between_requests_and_at_random(upstream, tmp_path):
 def test_conversations_go_round_three_replicas(make_gateway, state, caplog):
     caplog.set_level(logging.INFO, "keepwarm")
     replicas = [make_gateway(state=state) for _ in range(3)]
-    assert interleave(replicas, replicas[0].pipeline.ledger.database, 24, 2, lambda: caplog.text) == 96
+    assert interleave(replicas, replicas[0].engine.ledger.database, 24, 2, lambda: caplog.text) == 96

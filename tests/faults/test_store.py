@@ -95,7 +95,7 @@ def test_the_disk_is_full(upstream, tmp_path):
 
 def test_a_policy_lets_nothing_through_without_the_store(short_waits, make_gateway, upstream):
     gateway = make_gateway(policy={"rules": [{"name": "rm", "action": "deny"}]})
-    assert gateway.pipeline.enforcing
+    assert gateway.engine.enforcing
     with locked(gateway.settings.state):
         assert (Agent(gateway).send().status, upstream.seen) == (503, [])
 
@@ -132,7 +132,7 @@ def test_postgres_stops_answering(make_gateway, cluster, monkeypatch, outage):
     (thinker, before), (plain, _) = under_way(gateway), under_way(gateway, thinking=False, key="other")
     with getattr(cluster, outage)(), monkeypatch.context() as patch:
         patch.setattr("keepwarm.store.postgres.BUSY_SECONDS", 0.2)
-        patch.setattr(gateway.pipeline.ledger.database, "patience", 0.2)
+        patch.setattr(gateway.engine.ledger.database, "patience", 0.2)
         assert (thinker.send().status, plain.send().action, gateway.get("/healthz").status) == (503, "passed", 503)
         if outage == "without_its_standby":  # no abandoned commit keeps its server process
             until(lambda: not cluster.execute("SELECT 1 FROM pg_stat_activity WHERE wait_event = 'SyncRep'"))
@@ -152,7 +152,7 @@ def keeps_conversations_apart(gateway):
 
     with ThreadPoolExecutor(3) as pool:
         ids = [conversation for found in pool.map(converse, range(3)) for conversation in found]
-    assert sorted(row.conversation for row in gateway.pipeline.ledger.rows("status = 200")) == sorted(ids * 5)
+    assert sorted(row.conversation for row in gateway.engine.ledger.rows("status = 200")) == sorted(ids * 5)
     assert len(set(ids)) == 3
 
 
@@ -170,7 +170,7 @@ def test_a_pooler_in_transaction_mode(make_gateway, cluster):
     with cluster.pooler() as port:
         gateway = make_gateway(state=cluster.url(cluster.new_database(), port))
         keeps_conversations_apart(gateway)
-        store = gateway.pipeline.ledger.database
+        store = gateway.engine.ledger.database
         with store.transaction() as connection:
             assert connection.execute("SHOW lock_timeout").fetchall() == [("4s",)]
         assert store.rows("SHOW lock_timeout") == [("0",)]  # nothing is left for the pooler's other clients
@@ -205,4 +205,4 @@ def test_another_process_makes_it_another_store(make_gateway, state, change, cau
     with closing(open_database(state)) as other, other.transaction() as connection:
         connection.execute(change)
     is_refused_as(gateway, agent, cause)
-    assert len([*gateway.pipeline.ledger.rows()]) == 2
+    assert len([*gateway.engine.ledger.rows()]) == 2

@@ -6,9 +6,9 @@ import struct
 
 import pytest
 
-from keepwarm.core.reply import ReplyTap
+from keepwarm.api.reply import ReplyTap
 from keepwarm.emulator import Reply
-from keepwarm.pipeline import Call
+from keepwarm.engine import Call
 from keepwarm.store import sqlite
 from tests.faults.drills import FULL_REPLY, SYSTEM, echo
 from tests.gateway.support import HEADERS, echo_of, error_of, until
@@ -97,7 +97,7 @@ def test_half_a_reply_is_echoed(make_gateway, upstream, ending, through):
         data = b""
         while through not in data:
             data += response.read1()
-        marks = gateway.pipeline.ledger.database.rows("SELECT 1 FROM marks WHERE request = 2")
+        marks = gateway.engine.ledger.database.rows("SELECT 1 FROM marks WHERE request = 2")
         assert len(marks) == 2 + (through == b"tool_use")  # the weak mark, and each strong one seen so far
         got.append(data)
         if ending == "error event":
@@ -118,7 +118,7 @@ def test_a_stream_cut_at_every_byte(make_world, monkeypatch):
     def start():
         agent, first = changed(world)
         body = json.dumps(agent.request() | {"stream": True}).encode()
-        exchange = world.pipeline.open(Call(body, HEADERS, world.settings.upstream, "anthropic"))
+        exchange = world.engine.open(Call(body, HEADERS, world.settings.upstream, "anthropic"))
         world.emulator.script(Reply(FULL_REPLY))
         headers = HEADERS | {"anthropic-beta": ",".join(exchange.betas)}
         return agent, first, exchange, world.emulator.handle("POST", "/v1/messages", headers, exchange.body).body
@@ -128,10 +128,10 @@ def test_a_stream_cut_at_every_byte(make_world, monkeypatch):
     for cut in range(len(stream) + 1):
         tap, blocks = ReplyTap(), echo_of(stream[:cut])
         tap.feed(stream[:cut])
-        assert len(tap.marks) >= sum(block["type"] != "text" for block in blocks)
-        cuts.setdefault((str(blocks), len(tap.marks), tap.complete), cut)
+        assert len(tap.clues) >= sum(block["type"] != "text" for block in blocks)
+        cuts.setdefault((str(blocks), len(tap.clues), tap.complete), cut)
         tap.feed(stream[cut:])
-        assert (tap.marks, tap.usage, tap.reply) == (whole.marks, whole.usage, whole.reply)
+        assert (tap.clues, tap.usage, tap.reply) == (whole.clues, whole.usage, whole.reply)
     assert len(cuts) > 6
     for cut in cuts.values():
         for killed in (False, True):

@@ -15,8 +15,8 @@ from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 from keepwarm.emulator import Emulator
+from keepwarm.engine import Engine
 from keepwarm.gateway.server import in_thread
-from keepwarm.pipeline import Pipeline
 from keepwarm.settings import Settings
 from keepwarm.store.database import open_database
 from tests.support.world import Result
@@ -143,12 +143,12 @@ class Gateway(Client, ExitStack):
         defaults = {"upstream": behind.url, "platform": "anthropic", "state": str(folder / "state.db"), "port": 0}
         self.settings, self.emulator = Settings(**defaults | settings), behind.emulator
         self.callback((database := open_database(self.settings.state)).close)
-        self.pipeline = Pipeline(self.settings, database)
-        self.url = self.enter_context(in_thread(self.pipeline))
+        self.engine = Engine(self.settings, database)
+        self.url = self.enter_context(in_thread(self.engine))
 
     def last_row(self):
         """Once it is finished."""
-        return until(lambda: next((row for row in [*self.pipeline.ledger.rows()][-1:] if row.status), None))
+        return until(lambda: next((row for row in [*self.engine.ledger.rows()][-1:] if row.status), None))
 
 
 class Served(Client):

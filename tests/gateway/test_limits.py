@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from keepwarm.core import limits
+from keepwarm.api import limits
 from keepwarm.gateway import handler
 from tests.gateway.support import HEADERS, HELLO, Served, error_of, until
 from tests.gateway.test_forwarding import CODECS
@@ -185,7 +185,7 @@ def test_a_stream_that_stalls_is_cut_whatever_the_client_asked(make_gateway, ups
 @pytest.mark.parametrize(("settings", "lines"), [({"volatile": ("<a>.*</a>",)}, 1), ({}, 60_000)])
 def test_nobody_waits_for_anothers_long_work(make_gateway, upstream, monkeypatch, settings, lines):
     gateway, at_work, go_on = make_gateway(**settings), [], threading.Event()
-    upstream.default, begin = lambda h: h.reply(), gateway.pipeline.open
+    upstream.default, begin = lambda h: h.reply(), gateway.engine.open
 
     def slowly(call):
         if b"slow" in call.body:
@@ -193,7 +193,7 @@ def test_nobody_waits_for_anothers_long_work(make_gateway, upstream, monkeypatch
             go_on.wait(40)
         return begin(call)
 
-    monkeypatch.setattr(gateway.pipeline, "open", slowly)
+    monkeypatch.setattr(gateway.engine, "open", slowly)
     with ThreadPoolExecutor(10) as pool:
         slow = [pool.submit(gateway.ask, HELLO | {"system": "slow\n" * lines}) for _ in range(10)]
         try:

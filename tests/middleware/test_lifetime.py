@@ -216,10 +216,10 @@ def test_bad_settings_and_a_bad_store_fail_at_once(state):
 
 def refresh(middleware, emulator):
     """Moves both clocks to just before the entry expires."""
-    pipeline = middleware._shared.pipeline
+    engine = middleware._shared.engine
     emulator.advance(280)
-    pipeline.recorder.clock = lambda: time.time() + emulator.now
-    return pipeline.keep_alive
+    engine.recorder.clock = lambda: time.time() + emulator.now
+    return engine.keep_alive
 
 
 @pytest.mark.parametrize("kind", [anthropic.Anthropic, anthropic.AsyncAnthropic])

@@ -3,8 +3,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from keepwarm.emulator import Reply
+from keepwarm.engine import Engine
 from keepwarm.gateway.server import in_thread
-from keepwarm.pipeline import Pipeline
 from keepwarm.reports import metrics, steps
 from keepwarm.reports.measures import Times
 from keepwarm.settings import Settings
@@ -120,6 +120,6 @@ def test_percentiles_are_within_their_stated_error(scale):
 
 
 def test_the_gateway_serves_it(site):
-    with in_thread(Pipeline(Settings(state=site.state, port=0, upstream="http://127.0.0.1:9"), site.database)) as url:
+    with in_thread(Engine(Settings(state=site.state, port=0, upstream="http://127.0.0.1:9"), site.database)) as url:
         response = httpx2.get(f"{url}/metrics", trust_env=False)
     assert response.status_code == 200 and total(response.content, "counting_since_seconds") > 0

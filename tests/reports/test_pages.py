@@ -8,10 +8,10 @@ from contextlib import closing, contextmanager
 import httpx2
 import pytest
 
+from keepwarm.analysis.explain.ledger import explain_ledger
+from keepwarm.analysis.explain.report import Report
 from keepwarm.emulator import Reply
 from keepwarm.errors import KeepwarmError
-from keepwarm.explain.ledger import explain_ledger
-from keepwarm.explain.report import Report
 from keepwarm.reports import board, html
 from keepwarm.reports.dashboard import Dashboard
 from keepwarm.store.retention import forget

@@ -199,14 +199,14 @@ def test_settings_that_changed_in_the_middle_of_a_conversation(site):
 
 def test_what_the_call_said_outside_its_body_is_replayed(site):
     site.restart(record=True)
-    opened = site.pipeline.open
+    opened = site.engine.open
 
     def from_an_sdk(call):
         call.headers |= {"user-agent": "pydantic-ai/2"}
         call.fallbacks = ("claude-sonnet-5",) if b'"refund"' in call.body else ()
         return opened(call)
 
-    site.pipeline.open = from_an_sdk
+    site.engine.open = from_an_sdk
     agent = Agent(site).call()
     agent.tools["refund"] = tool("refund")
     report = replay(site, agent.call())

@@ -1,4 +1,4 @@
-"""A small support agent on the emulator, behind the real pipeline, with a clock that the test moves."""
+"""A small support agent on the emulator, behind the real engine, with a clock that the test moves."""
 
 import json
 import random
@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from keepwarm.cli import main
 from keepwarm.emulator import Emulator, Reply
-from keepwarm.pipeline import Call, Pipeline
+from keepwarm.engine import Call, Engine
 from keepwarm.settings import Settings
 from keepwarm.store.database import open_database
 
@@ -40,15 +40,15 @@ class Site:
 
     def restart(self, **settings):
         self.settings = Settings(state=self.state, **settings)
-        self.pipeline = Pipeline(self.settings, self.database, lambda: self.now)
-        self.ledger = self.pipeline.ledger
+        self.engine = Engine(self.settings, self.database, lambda: self.now)
+        self.ledger = self.engine.ledger
 
     def close(self):
         self.database.close()
 
     def open(self, request):
         body = json.dumps(request, separators=(",", ":")).encode()
-        return self.pipeline.open(Call(body, {"x-api-key": KEY, "anthropic-beta": self.betas}, "emulator", "anthropic"))
+        return self.engine.open(Call(body, {"x-api-key": KEY, "anthropic-beta": self.betas}, "emulator", "anthropic"))
 
     def complete(self, exchange, reply):
         self.emulator.responder = lambda _: reply

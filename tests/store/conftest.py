@@ -26,4 +26,4 @@ def state(request, tmp_path):
 @pytest.fixture
 def make_world(tmp_path):
     with ExitStack() as stack:
-        yield lambda via="pipeline", **settings: stack.enter_context(World(tmp_path, via, **settings))
+        yield lambda via="engine", **settings: stack.enter_context(World(tmp_path, via, **settings))

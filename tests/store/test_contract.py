@@ -167,7 +167,7 @@ def test_a_reply_that_ends_after_forget_stores_nothing(world):
     ledger, row = world.ledger, Row(conversation="c", started=0)
     ledger.begin(row, None, [(1, 1)])
     retention.forget(ledger.database, "c")
-    ledger.add_marks(row, [(2, 2)])
+    ledger.add_clues(row, [(2, 2)])
     ledger.finish(row, [(3, 3)])
     with pytest.raises(StoreError, match="forgotten"):
         ledger.begin(Row(conversation="c", parent=row.id, started=1), None, [(4, 4)])

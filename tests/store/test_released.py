@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from keepwarm.pipeline import Call, Pipeline
+from keepwarm.engine import Call, Engine
 from keepwarm.settings import Settings
 from keepwarm.store import versions
 from keepwarm.store.database import MIGRATIONS, open_database
@@ -25,13 +25,13 @@ def test_a_stored_conversation_goes_on_as_it_would_have(tmp_path, dump):
     with closing(sqlite3.connect(tmp_path / "state.db")) as connection:
         connection.executescript(dump.read_text())
     with closing(open_database(str(tmp_path / "state.db"))) as database:
-        pipeline = Pipeline(Settings(), database, lambda: expected["now"])
-        rows = [*pipeline.ledger.rows()]
-        assert [[tool.name for tool in pipeline.ledger.tools_in_force(row)] for row in rows] == expected["tools"]
-        assert json.loads(pipeline.ledger.recording(rows[-1]).request)["messages"] == expected["next"]["messages"][:-2]
+        engine = Engine(Settings(), database, lambda: expected["now"])
+        rows = [*engine.ledger.rows()]
+        assert [[tool.name for tool in engine.ledger.tools_in_force(row)] for row in rows] == expected["tools"]
+        assert json.loads(engine.ledger.recording(rows[-1]).request)["messages"] == expected["next"]["messages"][:-2]
         assert [version.version for version in versions.versions(database, "search")] == [1, 2]
 
         body = json.dumps(expected["next"]).encode()
-        exchange = pipeline.open(Call(body, {"x-api-key": "dummy"}, "upstream", "anthropic"))
+        exchange = engine.open(Call(body, {"x-api-key": "dummy"}, "upstream", "anthropic"))
         assert (exchange.action, exchange.row.conversation) == ("unchanged", rows[0].conversation)
         assert (json.loads(exchange.body), [*exchange.betas]) == (expected["wire"], expected["betas"])

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from keepwarm.engine import background
 from keepwarm.errors import StoreError
-from keepwarm.pipeline import background
 from keepwarm.store import retention, sqlite
 from keepwarm.store.database import open_database
 from keepwarm.store.ledger import Ledger, Row
@@ -64,7 +64,7 @@ def test_damage_found_later_shows_in_the_health_check(make_world):
         file.write(b"\xff" * 4096)
     world.restart()
     assert agent.send().status == 503
-    assert world.pipeline.store_problem()
+    assert world.engine.store_problem()
 
 
 def test_forgotten_text_leaves_the_files(make_world, tmp_path, monkeypatch):
@@ -121,7 +121,7 @@ def test_retention_runs_in_the_background(make_world, tmp_path):
     world = make_world(retention_days=1e-6)
     world.now = time.time()
     Agent(world, [tool("t0"), tool("canary")]).turn()
-    stop, deadline = background.start(world.pipeline), time.monotonic() + 20
+    stop, deadline = background.start(world.engine), time.monotonic() + 20
     while b"canary" in files(tmp_path) and time.monotonic() < deadline:
         time.sleep(0.05)
     stop.set()
@@ -129,7 +129,7 @@ def test_retention_runs_in_the_background(make_world, tmp_path):
     assert not [*world.ledger.rows()]
 
 
-@pytest.mark.parametrize("via", ["pipeline", "gateway"])
+@pytest.mark.parametrize("via", ["engine", "gateway"])
 def test_new_state_is_on_the_disk_before_the_reply(make_world, monkeypatch, via):
     monkeypatch.setattr(sqlite, "_FLUSH_SECONDS", 1000)
     agent, flushes = Agent(make_world(via)), []

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from keepwarm.core.usage import read_usage
+from keepwarm.api.usage import read_usage
 from tests.support.scenarios import STALE, TOOL_STEPS, play, playing
 from tests.support.world import World, unmarked
 

@@ -11,10 +11,10 @@ import anthropic
 import httpx2
 
 import keepwarm
-from keepwarm.core.usage import cost_usd
+from keepwarm.api.usage import cost_usd
 from keepwarm.emulator import Emulator, Reply
+from keepwarm.engine import Call, Engine, Refusal, endpoint_of
 from keepwarm.gateway.server import in_thread
-from keepwarm.pipeline import Call, Pipeline, Refusal, endpoint_of
 from keepwarm.settings import Settings
 from keepwarm.store.database import open_database
 
@@ -79,9 +79,9 @@ class Result:
 
 
 class World(ExitStack):
-    """`via` is "pipeline" (no sockets), "gateway", "middleware" or "direct"."""
+    """`via` is "engine" (no sockets), "gateway", "middleware" or "direct"."""
 
-    def __init__(self, folder, via="pipeline", platform="anthropic", emulator=None, **settings):
+    def __init__(self, folder, via="engine", platform="anthropic", emulator=None, **settings):
         super().__init__()
         self.via, self.now = via, 1_800_000_000.0
         self.emulator = emulator or Emulator(platform or "anthropic")
@@ -97,14 +97,14 @@ class World(ExitStack):
             return
         database = open_database(self.settings.state)
         self._running.callback(database.close)
-        self.pipeline = Pipeline(self.settings, database, lambda: self.now)
-        self.ledger = self.pipeline.ledger
+        self.engine = Engine(self.settings, database, lambda: self.now)
+        self.ledger = self.engine.ledger
         if self.via == "gateway":
-            url = self._running.enter_context(in_thread(self.pipeline))
+            url = self._running.enter_context(in_thread(self.engine))
             self._http = self._running.enter_context(httpx2.Client(base_url=url, trust_env=False, verify=False))
         elif self.via == "middleware":
             middleware = keepwarm.Middleware(**self._options)
-            middleware._shared.pipeline = self.pipeline  # for its clock
+            middleware._shared.engine = self.engine  # for its clock
             self._running.callback(middleware.close)
             http = httpx2.Client(transport=self.emulator.transport())
             self._sdk = anthropic.Anthropic(
@@ -141,11 +141,11 @@ class World(ExitStack):
             response = error.response
         return response.status_code, response.headers, response.read()
 
-    def _pipeline(self, path, headers, raw):
+    def _engine(self, path, headers, raw):
         endpoint, model = endpoint_of("POST", path)
         try:
             call = Call(raw, headers, self.settings.upstream, self.settings.platform_name, endpoint, model, path)
-            exchange = self.exchange = self.pipeline.open(call)
+            exchange = self.exchange = self.engine.open(call)
         except Refusal as refusal:
             return refusal.status, refusal.headers, refusal.body
         while True:
@@ -155,9 +155,9 @@ class World(ExitStack):
         exchange.status = status
         exchange.see_body(body)
         exchange.finish()
-        if self.pipeline.keep_alive:
+        if self.engine.keep_alive:
             wire_headers = headers | {"anthropic-beta": ",".join(exchange.betas)}
-            self.pipeline.keep_alive.hold(exchange, lambda body: self._direct(path, wire_headers, body)[::2])
+            self.engine.keep_alive.hold(exchange, lambda body: self._direct(path, wire_headers, body)[::2])
         return status, exchange.response_headers(), body
 
     def cost(self):

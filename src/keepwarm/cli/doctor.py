@@ -27,10 +27,10 @@ def command(
     import secrets
     from urllib.parse import urlsplit
 
-    from keepwarm.doctor import report
-    from keepwarm.doctor.findings import examine, overrides
-    from keepwarm.doctor.trials import most_tokens, most_usd, plan_trials
-    from keepwarm.doctor.upstream import Upstream
+    from keepwarm.analysis.doctor import report
+    from keepwarm.analysis.doctor.findings import examine, overrides
+    from keepwarm.analysis.doctor.trials import most_tokens, most_usd, plan_trials
+    from keepwarm.analysis.doctor.upstream import Upstream
     from keepwarm.settings import load_settings
 
     keys_home = os.environ.get("ANTHROPIC_BASE_URL")

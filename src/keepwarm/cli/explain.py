@@ -79,12 +79,12 @@ def _explain(settings: "Settings", paths: tuple[str, ...], as_json: bool, html: 
     with ExitStack() as stack:
         ledger = None
         if paths:
-            from keepwarm.explain.sources import explain_paths
+            from keepwarm.analysis.explain.sources import explain_paths
 
             with _progress() as progress:
                 report = explain_paths(paths, settings, progress)
         else:
-            from keepwarm.explain.ledger import explain_ledger
+            from keepwarm.analysis.explain.ledger import explain_ledger
             from keepwarm.store.database import open_database
             from keepwarm.store.ledger import Ledger
 
@@ -99,15 +99,15 @@ def _explain(settings: "Settings", paths: tuple[str, ...], as_json: bool, html: 
     if as_json:
         _print_json(report.to_json())
     else:
-        from keepwarm.explain.terminal import print_report
+        from keepwarm.analysis.explain.terminal import print_report
 
         print_report(report, top)
     return len(report.misses)
 
 
 def _what_if(settings: "Settings", model: str, tokens: int, tool_tokens: int | None, as_json: bool) -> None:
-    from keepwarm.explain.terminal import print_what_if
-    from keepwarm.explain.what_if import what_if
+    from keepwarm.analysis.explain.terminal import print_what_if
+    from keepwarm.analysis.explain.what_if import what_if
 
     tool_tokens = min(_DEFAULT_TOOL_TOKENS, tokens // 2) if tool_tokens is None else tool_tokens
     (_print_json if as_json else print_what_if)(what_if(settings, model, tokens, tool_tokens))

@@ -21,11 +21,11 @@ def command(conversation: str, state: str | None, config: str | None) -> None:
     import math
     from contextlib import closing
 
-    from keepwarm.core.text import printable
     from keepwarm.errors import KeepwarmError
     from keepwarm.settings import load_settings
     from keepwarm.store import chats, retention
     from keepwarm.store.database import open_database
+    from keepwarm.text import printable
 
     conversation = printable(conversation)
     with closing(open_database(load_settings(config, state=state).state, create=False)) as database:

@@ -44,8 +44,8 @@ def command(
     from rich.console import Console
     from rich.progress import track
 
-    from keepwarm.replay import recorded, run, summary
-    from keepwarm.replay.targets import Emulated, Named
+    from keepwarm.analysis.replay import recorded, run, summary
+    from keepwarm.analysis.replay.targets import Emulated, Named
     from keepwarm.settings import Settings, load_settings
     from keepwarm.store.database import open_database
     from keepwarm.store.ledger import Ledger
@@ -81,7 +81,7 @@ def command(
 
 
 def _confirmed_key(upstream: str, rows: "list[Row]", yes: bool) -> str:
-    from keepwarm.core.usage import total_usd
+    from keepwarm.api.usage import total_usd
 
     key = os.environ.get("ANTHROPIC_API_KEY", "").strip()
     if not (key and key.isascii() and key.isprintable()):

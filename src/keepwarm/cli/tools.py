@@ -12,12 +12,12 @@ import click
 import msgspec
 
 from keepwarm.cli import options
-from keepwarm.core.text import printable
 from keepwarm.errors import KeepwarmError
 from keepwarm.reports.tool_history import compared_with, whole_change
 from keepwarm.settings import load_settings
 from keepwarm.store import versions
 from keepwarm.store.database import Database, open_database
+from keepwarm.text import printable
 
 _Output = tuple[Any, Iterable[str]]  # as JSON, and as lines of text
 _number = click.IntRange(min=1)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct, structs
 
-from keepwarm.core.prompt import TOOL_CHANGE_KINDS, Json, Prompt, Reading, lay_out
+from keepwarm.api.prompt import TOOL_CHANGE_KINDS, Json, Prompt, Reading, lay_out
 from keepwarm.emulator.call import ApiError, Call
 from keepwarm.emulator.edits import apply_edits
 from keepwarm.emulator.offer import Offer

@@ -11,9 +11,9 @@ from urllib.parse import unquote
 import msgspec
 from msgspec import Meta, Struct
 
-from keepwarm.core.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
-from keepwarm.core.profiles import Profiles
-from keepwarm.core.prompt import Json
+from keepwarm.api.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
+from keepwarm.api.profiles import Profiles
+from keepwarm.api.prompt import Json
 from keepwarm.emulator import billing, wire
 from keepwarm.emulator.call import ApiError, Exchange, new_id
 from keepwarm.emulator.replies import Reply

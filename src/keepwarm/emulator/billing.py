@@ -6,8 +6,8 @@ from itertools import pairwise
 import msgspec
 from msgspec import Struct, structs
 
-from keepwarm.core.prompt import Json, Prompt
-from keepwarm.core.usage import Usage
+from keepwarm.api.prompt import Json, Prompt
+from keepwarm.api.usage import Usage
 from keepwarm.emulator.admission import Admitted, prompt_of
 
 # With one of these, `usage` lists its passes even when there is no compaction or fallback among them.

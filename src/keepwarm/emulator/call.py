@@ -6,9 +6,9 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from keepwarm.core.profiles import Profile
-from keepwarm.core.prompt import Json
-from keepwarm.core.usage import Usage
+from keepwarm.api.profiles import Profile
+from keepwarm.api.prompt import Json
+from keepwarm.api.usage import Usage
 from keepwarm.emulator.rules import Rules
 
 _ERROR_TYPES = {

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from keepwarm.core.prompt import Json, digest_of, settings_of
+from keepwarm.api.prompt import Json, digest_of, settings_of
 from keepwarm.emulator.admission import Admitted
 
 _MOST_FINGERPRINTS = 1000

@@ -1,6 +1,6 @@
 """Server-side context editing, which loses the cache from the first block that it clears."""
 
-from keepwarm.core.prompt import THINKING_KINDS, Block, Json, Reading, digest_of
+from keepwarm.api.prompt import THINKING_KINDS, Block, Json, Reading, digest_of
 
 _CLEARED_RESULT_TOKENS = 20
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import msgspec
 
-from keepwarm.core.limits import MAX_ADDED_TOOL_BYTES, MAX_ADDED_TOOLS
-from keepwarm.core.prompt import TOOL_CHANGE_KINDS, Json, blocks_of, is_deferred, loaded_names, tool_key, unmarked
+from keepwarm.api.limits import MAX_ADDED_TOOL_BYTES, MAX_ADDED_TOOLS
+from keepwarm.api.prompt import TOOL_CHANGE_KINDS, Json, blocks_of, is_deferred, loaded_names, tool_key, unmarked
 from keepwarm.emulator.call import ApiError, Call
 from keepwarm.emulator.strict import check_strict
 

@@ -1,7 +1,7 @@
 """The API's refusals over top-level parameters and cache markers."""
 
-from keepwarm.core.limits import MAX_MARKERS
-from keepwarm.core.prompt import BINDING_BETA, UNMARKABLE_KINDS, Reading
+from keepwarm.api.limits import MAX_MARKERS
+from keepwarm.api.prompt import BINDING_BETA, UNMARKABLE_KINDS, Reading
 from keepwarm.emulator.call import ApiError, Call
 
 EXTRA = "Extra inputs are not permitted"

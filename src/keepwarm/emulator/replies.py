@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from keepwarm.core.prompt import Json
+from keepwarm.api.prompt import Json
 from keepwarm.emulator.admission import Admitted
 from keepwarm.emulator.call import ApiError, new_id
 from keepwarm.emulator.search import SEARCH_TOOLS, search_result

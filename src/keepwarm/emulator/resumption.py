@@ -1,6 +1,6 @@
 """Resuming a turn that stopped at a limit. The token is a digest of the request that the resumption must repeat."""
 
-from keepwarm.core.prompt import Json, blocks_of, digest_of
+from keepwarm.api.prompt import Json, blocks_of, digest_of
 from keepwarm.emulator.call import ApiError, Call
 
 _PREFIX = "resume_"

@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter, defaultdict
 
-from keepwarm.core.prompt import Json, is_deferred
+from keepwarm.api.prompt import Json, is_deferred
 
 SEARCH_TOOLS = {"tool_search_tool_regex": ("pattern", 200), "tool_search_tool_bm25": ("query", 500)}
 _WORDS = r"[^\W_]+"

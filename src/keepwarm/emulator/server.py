@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 
 from aiohttp import web
 
-from keepwarm.core.limits import MAX_BATCH_BYTES
+from keepwarm.api.limits import MAX_BATCH_BYTES
 from keepwarm.emulator.api import Emulator
 from keepwarm.emulator.call import ApiError
 from keepwarm.emulator.wire import Response, error_response

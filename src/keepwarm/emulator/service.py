@@ -8,10 +8,10 @@ from contextlib import suppress
 
 from msgspec import Struct, field, structs
 
-from keepwarm.core.cache import PromptCache
-from keepwarm.core.profiles import DEFAULT_FALLBACKS, Profiles
-from keepwarm.core.prompt import BINDING_BETA, Json
-from keepwarm.core.usage import Usage
+from keepwarm.api.cache import PromptCache
+from keepwarm.api.profiles import DEFAULT_FALLBACKS, Profiles
+from keepwarm.api.prompt import BINDING_BETA, Json
+from keepwarm.api.usage import Usage
 from keepwarm.emulator import billing
 from keepwarm.emulator.admission import Admitted, admit
 from keepwarm.emulator.billing import Iteration

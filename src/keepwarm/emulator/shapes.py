@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from keepwarm.core.prompt import Json, blocks_of
+from keepwarm.api.prompt import Json, blocks_of
 from keepwarm.emulator.call import ApiError
 
 _T = TypeVar("_T")

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 from xxhash import xxh3_128_digest
 
-from keepwarm.core.prompt import BINDING_BETA, THINKING_KINDS, Block, Json, Reading, digest_of
+from keepwarm.api.prompt import BINDING_BETA, THINKING_KINDS, Block, Json, Reading, digest_of
 from keepwarm.emulator.call import ApiError, Call
 
 _CHECKSUM_BYTES = 16

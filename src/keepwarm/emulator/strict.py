@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from keepwarm.core.prompt import Json
+from keepwarm.api.prompt import Json
 from keepwarm.emulator.call import ApiError, Call
 
 _NAMED_SCHEMAS = ("properties", "$defs", "definitions")

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from keepwarm.core.prompt import Json, blocks_of, digest_of, unmarked
+from keepwarm.api.prompt import Json, blocks_of, digest_of, unmarked
 from keepwarm.emulator.call import ApiError, Call
 
 _LIFETIME_SECONDS = 300

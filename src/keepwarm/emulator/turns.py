@@ -2,7 +2,7 @@
 
 from itertools import groupby
 
-from keepwarm.core.prompt import TOOL_CHANGE_KINDS, Json, blocks_of, effort_of, has_new_input
+from keepwarm.api.prompt import TOOL_CHANGE_KINDS, Json, blocks_of, effort_of, has_new_input
 from keepwarm.emulator.call import ApiError, Call
 from keepwarm.emulator.parameters import EXTRA
 from keepwarm.emulator.resumption import is_resumption

@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from keepwarm.core.prompt import Json
+from keepwarm.api.prompt import Json
 from keepwarm.emulator.call import ApiError, new_id
 from keepwarm.emulator.shapes import shaped
 

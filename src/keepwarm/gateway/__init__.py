@@ -1,1 +1,1 @@
-"""The gateway: the pipeline behind HTTP, for any client."""
+"""The gateway: the engine behind HTTP, for any client."""

@@ -7,8 +7,8 @@ from functools import lru_cache
 
 from aiohttp import web
 
+from keepwarm.engine import Refusal
 from keepwarm.errors import SettingsError
-from keepwarm.pipeline import Refusal
 from keepwarm.settings import Settings
 
 TOKEN_HEADER = "keepwarm-token"

@@ -13,19 +13,19 @@ import aiohttp
 from aiohttp import web
 from multidict import CIMultiDict
 
-from keepwarm.core.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
-from keepwarm.core.recovery import REFUSALS
-from keepwarm.core.text import printable
+from keepwarm.api.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
+from keepwarm.engine import Call, Engine, Exchange, Refusal, endpoint_of
+from keepwarm.engine.call import Endpoint
 from keepwarm.errors import StoreError
 from keepwarm.gateway import guard
 from keepwarm.gateway.intake import InFlight, Intake, arriving
 from keepwarm.gateway.relay import relay, send_whole
 from keepwarm.gateway.store_work import StoreWork, flushed
 from keepwarm.gateway.upstream import NETWORK_ERRORS, Upstream, end_to_end, unreachable
-from keepwarm.pipeline import Call, Exchange, Pipeline, Refusal, endpoint_of
-from keepwarm.pipeline.call import Endpoint
+from keepwarm.planner.recovery import REFUSALS
 from keepwarm.store.database import BUSY_SECONDS
 from keepwarm.store.ledger import CLIENT_HUNG_UP
+from keepwarm.text import printable
 
 if TYPE_CHECKING:
     from keepwarm.reports.metrics import Metrics
@@ -40,12 +40,12 @@ _OTHER_MODEL_PATHS = re.compile(r"/(invoke|converse)[\w-]*$|/chat/completions$|/
 class Gateway:
     """Create it on the event loop that will run it."""
 
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._settings = pipeline, pipeline.settings
+    def __init__(self, engine: Engine) -> None:
+        self._pipeline, self._settings = engine, engine.settings
         self._platform = self._settings.platform_name
         self._upstream = Upstream(self._settings)
         self._in_flight = InFlight(self._settings)
-        self._store = StoreWork(pipeline.ledger.database)
+        self._store = StoreWork(engine.ledger.database)
         self._running, self._draining = 0, False
         self._loop = asyncio.get_running_loop()
 

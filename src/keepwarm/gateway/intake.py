@@ -8,8 +8,8 @@ from contextlib import AbstractAsyncContextManager, nullcontext
 from aiohttp import compression_utils, web
 from aiohttp.http import HttpProcessingError
 
+from keepwarm.engine import Refusal
 from keepwarm.gateway.memory import room_for_bodies
-from keepwarm.pipeline import Refusal
 from keepwarm.settings import Settings
 
 SLOWEST_BYTES_PER_SECOND = 100_000

@@ -3,7 +3,7 @@
 import logging
 from datetime import UTC, datetime
 
-from keepwarm.core.codec import encode
+from keepwarm.api.codec import encode
 from keepwarm.settings import Settings
 
 

@@ -8,13 +8,13 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from keepwarm.core.usage import Usage
+from keepwarm.api.usage import Usage
+from keepwarm.engine import Engine, Exchange
 from keepwarm.errors import KeepwarmError
 from keepwarm.gateway import server
 from keepwarm.gateway.guard import TOKEN_HEADER
 from keepwarm.gateway.logs import configure_logging
 from keepwarm.gateway.workers import warn_of_unknown_upstream
-from keepwarm.pipeline import Exchange, Pipeline
 from keepwarm.settings import Settings
 from keepwarm.store.database import open_database
 
@@ -53,9 +53,9 @@ def run_behind_gateway(settings: Settings, program: Sequence[str]) -> tuple[int,
     """The command's exit status, and a summary."""
     configure_logging(settings, logging.WARNING)  # the terminal is the command's
     warn_of_unknown_upstream(settings)
-    pipeline, totals = Pipeline(settings, open_database(settings.state)), _Totals()
-    pipeline.recorder.listeners.append(totals.add)
-    with server.in_thread(pipeline) as url:
+    engine, totals = Engine(settings, open_database(settings.state)), _Totals()
+    engine.recorder.listeners.append(totals.add)
+    with server.in_thread(engine) as url:
         try:
             child = subprocess.Popen(program, env=_environment(settings, url))
         except OSError as error:
@@ -63,7 +63,7 @@ def run_behind_gateway(settings: Settings, program: Sequence[str]) -> tuple[int,
         signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends it to the command too
         signal.signal(signal.SIGTERM, lambda *_: child.terminate())
         status = child.wait()
-    pipeline.ledger.database.close()
+    engine.ledger.database.close()
     return status if status >= 0 else 128 - status, totals.summary(observed=settings.observe)
 
 

@@ -15,11 +15,11 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
+from keepwarm.engine import Engine, background
 from keepwarm.errors import KeepwarmError
 from keepwarm.gateway.guard import check_exposure
 from keepwarm.gateway.handler import Gateway
 from keepwarm.gateway.upstream import proxy_of, tls_of
-from keepwarm.pipeline import Pipeline, background
 from keepwarm.settings import Settings
 
 _T = TypeVar("_T")
@@ -47,9 +47,9 @@ def url_of(listener: socket.socket) -> str:
 
 
 @asynccontextmanager
-async def serving(pipeline: Pipeline, listener: socket.socket) -> AsyncIterator[None]:
+async def serving(engine: Engine, listener: socket.socket) -> AsyncIterator[None]:
     """On leaving, new connections are refused and running requests get `drain_seconds` to finish."""
-    settings, gateway = pipeline.settings, Gateway(pipeline)
+    settings, gateway = engine.settings, Gateway(engine)
     server = web.Server(
         gateway.handle,
         handler_cancellation=True,  # a client that hangs up cancels the upstream call
@@ -60,7 +60,7 @@ async def serving(pipeline: Pipeline, listener: socket.socket) -> AsyncIterator[
     )
     runner = web.ServerRunner(server, shutdown_timeout=_LAST_WRITE_SECONDS)
     await runner.setup()
-    stop = background.start(pipeline)
+    stop = background.start(engine)
     try:
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
         yield
@@ -118,14 +118,14 @@ def tune_process() -> None:
 
 
 @contextmanager
-def in_thread(pipeline: Pipeline) -> Iterator[str]:
+def in_thread(engine: Engine) -> Iterator[str]:
     """A gateway beside the caller's own code. Gives its URL."""
-    listener, ready, stop = listen(pipeline.settings), threading.Event(), threading.Event()
+    listener, ready, stop = listen(engine.settings), threading.Event(), threading.Event()
     failures: list[BaseException] = []
 
     async def main() -> None:
         try:
-            async with serving(pipeline, listener):
+            async with serving(engine, listener):
                 ready.set()
                 await asyncio.to_thread(stop.wait)
         except Exception as error:

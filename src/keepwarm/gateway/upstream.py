@@ -11,8 +11,8 @@ import aiohttp
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
+from keepwarm.engine import Refusal
 from keepwarm.errors import SettingsError
-from keepwarm.pipeline import Refusal
 from keepwarm.settings import Settings
 
 _HOP_BY_HOP = frozenset(

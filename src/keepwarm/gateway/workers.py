@@ -11,11 +11,11 @@ import time
 
 import msgspec
 
-from keepwarm.core.profiles import UNKNOWN_PLATFORM
+from keepwarm.api.profiles import UNKNOWN_PLATFORM
+from keepwarm.engine import Engine
 from keepwarm.errors import KeepwarmError
 from keepwarm.gateway import server
 from keepwarm.gateway.logs import configure_logging
-from keepwarm.pipeline import Pipeline
 from keepwarm.settings import Settings
 from keepwarm.store.database import open_database
 
@@ -25,16 +25,16 @@ log = logging.getLogger("keepwarm")
 def serve(settings: Settings) -> None:
     configure_logging(settings)
     listener = server.listen(settings)
-    pipeline = Pipeline(settings, open_database(settings.state))
+    engine = Engine(settings, open_database(settings.state))
     warn_of_unknown_upstream(settings)
     banner = (
         f"keepwarm is listening on {server.url_of(listener)}, in front of {settings.upstream} "
-        f"({settings.platform_name}), with its state in {pipeline.ledger.database.name}"
+        f"({settings.platform_name}), with its state in {engine.ledger.database.name}"
     )
     if settings.workers == 1:
-        _work(pipeline, listener, banner)
+        _work(engine, listener, banner)
     else:
-        pipeline.ledger.database.close()
+        engine.ledger.database.close()
         _supervise(settings, listener, banner)
 
 
@@ -47,14 +47,14 @@ def warn_of_unknown_upstream(settings: Settings) -> None:
         )
 
 
-def _work(pipeline: Pipeline, listener: socket.socket, banner: str = "") -> None:
+def _work(engine: Engine, listener: socket.socket, banner: str = "") -> None:
     async def main() -> None:
-        async with server.serving(pipeline, listener):
+        async with server.serving(engine, listener):
             server.tune_process()
             await server.until_signalled(lambda: log.info("%s", banner) if banner else None)
 
     server.run(main())
-    pipeline.ledger.database.close()
+    engine.ledger.database.close()
 
 
 def _worker(encoded_settings: bytes, listener: socket.socket) -> None:
@@ -67,7 +67,7 @@ def _worker(encoded_settings: bytes, listener: socket.socket) -> None:
     settings = msgspec.json.decode(encoded_settings, type=Settings)
     configure_logging(settings)
     try:
-        _work(Pipeline(settings, open_database(settings.state)), listener)
+        _work(Engine(settings, open_database(settings.state)), listener)
     except KeepwarmError as error:
         log.error("%s", error)
 

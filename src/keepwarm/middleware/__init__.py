@@ -1,4 +1,4 @@
-"""The pipeline inside a Python process, as middleware for the `anthropic` SDK."""
+"""The engine inside a Python process, as middleware for the `anthropic` SDK."""
 
 from keepwarm.middleware.middleware import Middleware
 

@@ -13,15 +13,15 @@ import httpx2
 from anthropic import APIRequest, APIResponse, AsyncAPIResponse, AsyncCallNext, CallNext
 
 from keepwarm import forks
-from keepwarm.core.profiles import UNKNOWN_PLATFORM
-from keepwarm.core.recovery import REFUSALS
-from keepwarm.core.refresh import LEAD_SECONDS
+from keepwarm.api.profiles import UNKNOWN_PLATFORM
+from keepwarm.engine import Refusal
 from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.middleware import sdk
 from keepwarm.middleware.shared import Shared, share
 from keepwarm.middleware.threads import in_thread
 from keepwarm.middleware.trip import Refresh, Trip, status_of
-from keepwarm.pipeline import Refusal
+from keepwarm.planner.recovery import REFUSALS
+from keepwarm.planner.refresh import LEAD_SECONDS
 from keepwarm.settings import load_settings
 
 log = logging.getLogger("keepwarm")
@@ -108,7 +108,7 @@ class Middleware(anthropic.Middleware):
     def _new_trip(self, request: APIRequest, client: Any, refresh: Refresh) -> Trip | None:
         shared = self._in_use()
         later = sdk.middleware_after(self, client)
-        call = sdk.read_call(request, client, later, shared.pipeline.settings)
+        call = sdk.read_call(request, client, later, shared.engine.settings)
         if call is None:
             return None
         if shared.has_lost_its_store():
@@ -130,12 +130,12 @@ class Middleware(anthropic.Middleware):
     def _reopen(self, lost: Shared) -> Shared:
         """No health check will restart an application. Calls under way stay with the old store, which refuses them."""
         try:
-            self._shared = shared = share(lost.pipeline.settings)
+            self._shared = shared = share(lost.engine.settings)
         except StoreError as error:
             log.error("%s", error)
             return lost
         log.warning(
-            "The store %s was deleted or replaced, and has been opened anew.", shared.pipeline.ledger.database.name
+            "The store %s was deleted or replaced, and has been opened anew.", shared.engine.ledger.database.name
         )
         return shared
 

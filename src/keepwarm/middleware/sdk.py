@@ -12,9 +12,9 @@ import httpx2
 from anthropic import APIRequest, APIResponse, AsyncAPIResponse, BetaRefusalFallbackMiddleware, omit
 from anthropic._utils._json import openapi_dumps
 
-from keepwarm.core.codec import decode, encode
-from keepwarm.core.profiles import UNKNOWN_PLATFORM
-from keepwarm.pipeline import Call, Refusal, endpoint_of
+from keepwarm.api.codec import decode, encode
+from keepwarm.api.profiles import UNKNOWN_PLATFORM
+from keepwarm.engine import Call, Refusal, endpoint_of
 from keepwarm.settings import Settings
 
 _CLOUD_PLATFORMS = {

@@ -1,12 +1,12 @@
-"""One pipeline for all middleware with the same settings, since applications make a client per request."""
+"""One engine for all middleware with the same settings, since applications make a client per request."""
 
 import os
 import threading
 import weakref
 
 from keepwarm import forks
-from keepwarm.core.codec import encode
-from keepwarm.pipeline import Pipeline, background
+from keepwarm.api.codec import encode
+from keepwarm.engine import Engine, background
 from keepwarm.settings import Settings
 from keepwarm.store.database import Database, open_database
 
@@ -19,7 +19,7 @@ class Shared:
         self._stops: dict[int, threading.Event] = {}
         self._database = open_database(settings.state)
         weakref.finalize(self, _close, self._database, self._stops).atexit = False
-        self.pipeline = Pipeline(settings, self._database)
+        self.engine = Engine(settings, self._database)
         self.warned_of: set[str] = set()  # unknown upstreams
         self._database.close()  # so that a server which forks from C after loading the application inherits nothing
 
@@ -27,7 +27,7 @@ class Shared:
         """Once in each process, since threads do not survive a fork. Nor might a lock, so there is none."""
         claim = object()
         if self._starters.setdefault(os.getpid(), claim) is claim:
-            self._stops[os.getpid()] = background.start(self.pipeline)
+            self._stops[os.getpid()] = background.start(self.engine)
 
     def has_lost_its_store(self) -> bool:
         return self._database.is_replaced()

@@ -12,10 +12,10 @@ import httpx2
 from anthropic import APIRequest, APIStatusError
 
 from keepwarm import forks
+from keepwarm.engine import Call
 from keepwarm.middleware import sdk
 from keepwarm.middleware.shared import Shared
 from keepwarm.middleware.threads import in_thread
-from keepwarm.pipeline import Call
 from keepwarm.store.ledger import CLIENT_HUNG_UP
 
 Refresh = Callable[[APIRequest], tuple[int, bytes]]
@@ -26,7 +26,7 @@ class Trip:
     """Making one, `retry` and `finish` block on the store, and `outgoing` may decode the whole body."""
 
     def __init__(self, shared: Shared, call: Call, request: APIRequest, as_bytes: bool, refresh: Refresh) -> None:
-        self.exchange = shared.pipeline.open(call)
+        self.exchange = shared.engine.open(call)
         self._shared, self._request, self._as_bytes, self._refresh = shared, request, as_bytes, refresh
         self._finishing = threading.Lock()
 
@@ -56,8 +56,8 @@ class Trip:
             if body is not None:
                 self.exchange.see_body(body)
             self.exchange.finish(status)
-        if keep_alive := self._shared.pipeline.keep_alive:
-            # What is held must not refer to this trip, which would keep the pipeline's threads running.
+        if keep_alive := self._shared.engine.keep_alive:
+            # What is held must not refer to this trip, which would keep the engine's threads running.
             bare, betas, as_bytes = sdk.as_refresh(self._request), self.exchange.betas, self._as_bytes
             refresh = self._refresh
             keep_alive.hold(self.exchange, lambda wire: refresh(sdk.rewritten(bare, wire, betas, as_bytes)))

@@ -7,9 +7,9 @@ from collections import defaultdict
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from keepwarm.core.profiles import Profiles
+from keepwarm.analysis.explain.ledger import explain_conversation
+from keepwarm.api.profiles import Profiles
 from keepwarm.errors import StoreError
-from keepwarm.explain.ledger import explain_conversation
 from keepwarm.reports.compare import Comparison
 from keepwarm.reports.overview import Listed, Overview, summed
 from keepwarm.reports.pilot import Pilot

@@ -9,12 +9,11 @@ from urllib.parse import urlencode
 
 from aiohttp import web
 
-from keepwarm.core.profiles import Profiles
-from keepwarm.core.text import printable
+from keepwarm.analysis.explain.ledger import explain_conversation
+from keepwarm.api.profiles import Profiles
+from keepwarm.engine import Refusal
 from keepwarm.errors import KeepwarmError, StoreError
-from keepwarm.explain.ledger import explain_conversation
 from keepwarm.gateway import guard
-from keepwarm.pipeline import Refusal
 from keepwarm.reports.board import Board
 from keepwarm.reports.html import POLICY, render
 from keepwarm.reports.overview import ORDERS
@@ -22,6 +21,7 @@ from keepwarm.reports.timeline import PAGE, Timelines
 from keepwarm.reports.tool_history import read_history
 from keepwarm.settings import Settings
 from keepwarm.store.ledger import Ledger
+from keepwarm.text import printable
 
 _HOST = "127.0.0.1"
 _LISTED = 100

@@ -11,9 +11,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from keepwarm.core.text import printable, shorten
+from keepwarm.analysis.explain.report import Conversation, Report
 from keepwarm.errors import KeepwarmError
-from keepwarm.explain.report import Conversation, Report
 from keepwarm.reports.figures import figure, span
 from keepwarm.reports.overview import Listed, Overview
 from keepwarm.reports.pilot import Pilot
@@ -22,6 +21,7 @@ from keepwarm.reports.tables import tables
 from keepwarm.reports.timeline import Timeline, Timelines
 from keepwarm.reports.tool_history import read_history
 from keepwarm.store.ledger import Ledger
+from keepwarm.text import printable, shorten
 
 MAX_LISTED = 1000
 MAX_DRAWN = 5000  # requests in one file

@@ -8,12 +8,12 @@ from collections.abc import Callable, Iterator
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from keepwarm.core.profiles import Profiles
-from keepwarm.core.text import printable, shorten
+from keepwarm.api.profiles import Profiles
 from keepwarm.errors import StoreError
 from keepwarm.reports.measures import PERCENTILES, Calls, Group, Measures, Tally, Times, ToolVersion
 from keepwarm.reports.steps import Follower
 from keepwarm.store.ledger import Ledger
+from keepwarm.text import printable, shorten
 
 MAX_TOOL_VERSIONS = 200
 MAX_CHANGES = 20

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from keepwarm.core.usage import Usage
-from keepwarm.explain.report import Conversation, Miss, Notice, Report, Step
+from keepwarm.analysis.explain.report import Conversation, Miss, Notice, Report, Step
+from keepwarm.api.usage import Usage
 
 EXAMPLES = 3  # misses shown for each cause
 

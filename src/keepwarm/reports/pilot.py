@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
-from keepwarm.core.profiles import Profiles
+from keepwarm.api.profiles import Profiles
 from keepwarm.reports.compare import Comparison, Sample, compare
 from keepwarm.reports.measures import Measures
 from keepwarm.reports.steps import Follower, Step

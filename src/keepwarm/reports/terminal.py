@@ -6,10 +6,10 @@ from rich import table as rich_table
 from rich.console import Console
 from rich.text import Text
 
-from keepwarm.core.text import printable, shorten
 from keepwarm.reports.compare import Comparison
 from keepwarm.reports.figures import figure, span
 from keepwarm.reports.tables import Table
+from keepwarm.text import printable, shorten
 
 _STYLES = {"better": "green", "worse": "red", "too little data": "yellow"}
 

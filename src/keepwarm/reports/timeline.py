@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import msgspec
 
-from keepwarm.core.state import Change
-from keepwarm.core.tools import Tool
-from keepwarm.core.usage import Usage
-from keepwarm.explain.differences import tool_edit, tool_presence
-from keepwarm.explain.report import Conversation, Step
+from keepwarm.analysis.explain.differences import tool_edit, tool_presence
+from keepwarm.analysis.explain.report import Conversation, Step
+from keepwarm.api.tools import Tool
+from keepwarm.api.usage import Usage
+from keepwarm.planner.state import Change
 from keepwarm.reports.overview import Listed
 from keepwarm.store import versions
 from keepwarm.store.ledger import Ledger, Row

@@ -5,7 +5,7 @@ import json
 import unicodedata
 from typing import NamedTuple
 
-from keepwarm.governance import approval_command
+from keepwarm.policy.governor import approval_command
 from keepwarm.store import versions
 from keepwarm.store.database import Database
 from keepwarm.store.versions import LogEntry, Version

@@ -2,7 +2,7 @@
 
 import time
 
-from keepwarm.core.succession import CONVERSATION_OWNER
+from keepwarm.policy.succession import CONVERSATION_OWNER
 from keepwarm.store.database import Database
 
 

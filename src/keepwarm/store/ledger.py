@@ -8,12 +8,12 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Struct, msgpack
 
-from keepwarm.core.bill import last_over_the_prompt, read_passes
-from keepwarm.core.lineage import MAX_CANDIDATES, Candidate, Mark
-from keepwarm.core.state import Change, Trace, Turn
-from keepwarm.core.tools import Tool
-from keepwarm.core.usage import Usage
+from keepwarm.api.bill import last_over_the_prompt, read_passes
+from keepwarm.api.tools import Tool
+from keepwarm.api.usage import Usage
 from keepwarm.errors import StoreError
+from keepwarm.planner.lineage import MAX_CANDIDATES, Candidate, Clue
+from keepwarm.planner.state import Change, Trace, Turn
 from keepwarm.store import blobs
 from keepwarm.store.blobs import Node
 from keepwarm.store.database import Connection, Database
@@ -104,7 +104,7 @@ _PLAN = tuple(column for column in COLUMNS[1:] if column not in _OUTCOME)
 _INSERT = f"INSERT INTO requests ({', '.join(_PLAN)}) VALUES ({', '.join('?' * len(_PLAN))}) RETURNING id"
 _REPLAN = f"UPDATE requests SET {', '.join(f'{column} = ?' for column in _PLAN)} WHERE id = ?"
 _FINISH = f"UPDATE requests SET {', '.join(f'{column} = ?' for column in _OUTCOME)} WHERE id = ?"
-_MARK = "INSERT INTO marks SELECT ?, ?, id FROM requests WHERE id = ? ON CONFLICT DO NOTHING"
+_CLUE = "INSERT INTO marks SELECT ?, ?, id FROM requests WHERE id = ? ON CONFLICT DO NOTHING"
 _MARKED = """
     SELECT r.id, conversation, credential, user_id, arm, warm_at, trace, state, tools, reply, status,
         NOT EXISTS (SELECT 1 FROM requests later WHERE later.conversation = r.conversation AND later.id > r.id),
@@ -144,7 +144,7 @@ class Ledger:
             query = "INSERT INTO secrets VALUES ('probe', ?) ON CONFLICT (name) DO UPDATE SET secret = excluded.secret"
             connection.execute(query, (secrets.token_bytes(8),))
 
-    def marked(self, key: int, variant: int | None = None) -> list[Candidate]:
+    def with_clue(self, key: int, variant: int | None = None) -> list[Candidate]:
         query, parameters = (_ANY_VARIANT, [key]) if variant is None else (_ONE_VARIANT, [key, variant])
         try:
             return [
@@ -161,7 +161,7 @@ class Ledger:
     def turn(self, candidate: Candidate) -> Turn:
         return Turn(self._turns.state(candidate.state), *self._turns.tools(candidate.offered), candidate.trace)
 
-    def begin(self, row: Row, turn: Turn | None, marks: Sequence[Mark], parent: Candidate | None = None) -> None:
+    def begin(self, row: Row, turn: Turn | None, clues: Sequence[Clue], parent: Candidate | None = None) -> None:
         """Store a request before it is forwarded, or again when its plan has changed. Sets `row.id`."""
         roots: list[Node] = []
         if turn:
@@ -186,7 +186,7 @@ class Ledger:
                 raise StoreError("The conversation was forgotten while its request was under way. Send it again.")
             request = row.id or stored.fetchall()[0][0]
             self._hold(connection, row, roots)
-            _add_marks(connection, request, marks)
+            _add_clues(connection, request, clues)
         row.id = request
 
     def _hold(self, connection: Connection, row: Row, roots: Sequence[Node]) -> None:
@@ -194,18 +194,18 @@ class Ledger:
             self.database.lock(connection, blobs.LOCK, shared=True)
             blobs.put(connection, row.conversation.encode(), roots)
 
-    def add_marks(self, row: Row, marks: Sequence[Mark]) -> None:
+    def add_clues(self, row: Row, clues: Sequence[Clue]) -> None:
         with self.database.transaction(checked=False) as connection:
             self.database.lock(connection, row.conversation)
-            _add_marks(connection, row.id, marks)
+            _add_clues(connection, row.id, clues)
 
-    def finish(self, row: Row, marks: Sequence[Mark] = (), recording: Recording | None = None) -> None:
+    def finish(self, row: Row, clues: Sequence[Clue] = (), recording: Recording | None = None) -> None:
         tree = recording and blobs.branch([blobs.text(part, b'"role"') for part in recording])
         row.recording = tree.digest if tree else None
         with self.database.transaction(checked=False) as connection:
             self.database.lock(connection, row.conversation)
             finished = connection.execute(_FINISH, _outcome_of(row))
-            _add_marks(connection, row.id, marks)
+            _add_clues(connection, row.id, clues)
             if tree and finished.rowcount:  # else it was forgotten meanwhile
                 self._hold(connection, row, [tree])
             if row.kind == "refresh" and row.read_tokens:
@@ -234,7 +234,7 @@ class Ledger:
             return Recording(*(part.content() for part in blobs.get(connection, row.recording).children or ()))
 
 
-def _add_marks(connection: Connection, request: int, marks: Sequence[Mark]) -> None:
-    if marks:
-        rows = [(key, variant, request) for key, variant in marks]
-        connection.executemany(_MARK, rows)
+def _add_clues(connection: Connection, request: int, clues: Sequence[Clue]) -> None:
+    if clues:
+        rows = [(key, variant, request) for key, variant in clues]
+        connection.executemany(_CLUE, rows)

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw, msgpack, structs
 
-from keepwarm.core.memo import Memo
-from keepwarm.core.messages import read_message
-from keepwarm.core.state import Insertion, Patch, Route, State
-from keepwarm.core.system import Split, System, read_system
-from keepwarm.core.tools import Tool, read_tool
+from keepwarm.api.memo import Memo
+from keepwarm.api.messages import read_message
+from keepwarm.api.system import Split, System, read_system
+from keepwarm.api.tools import Tool, read_tool
+from keepwarm.planner.state import Insertion, Patch, Route, State
 from keepwarm.store import blobs
 from keepwarm.store.blobs import Node, branch, leaf, sequence
 from keepwarm.store.database import Database
@@ -21,7 +21,7 @@ _LINES_PER_LEAF = 32
 
 class _Flags(msgspec.Struct, omit_defaults=True):
     effort: str | None = None
-    armed: bool = False
+    prepared: bool = msgspec.field(default=False, name="armed")
     betas: tuple[str, ...] = ()
     tool_betas: tuple[str, ...] = ()
     avoided: frozenset[Route] = frozenset()
@@ -103,7 +103,7 @@ class Turns:
             _Part("insertions", _write_insertions, _read_insertions),
             _Part(
                 "stripped",
-                lambda marks: leaf(_pack(marks)),
+                lambda clues: leaf(_pack(clues)),
                 lambda node: msgpack.decode(node.content(), type=frozenset[int]),
             ),
             _Part(

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from keepwarm import forks
-from keepwarm.core.text import printable
-from keepwarm.governance import Governor
+from keepwarm.policy.governor import Governor
 from keepwarm.settings import load_settings
 from keepwarm.store import versions
 from keepwarm.store.database import open_database
+from keepwarm.text import printable
 from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.changes import Changes, check_condition
 from keepwarm.toolbox.config import ServerConfig, read_servers

@@ -13,10 +13,10 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
-from keepwarm.core.policy import ALLOWED, Change, Kind, Ruling, differences
-from keepwarm.core.succession import Asker
 from keepwarm.errors import StoreError
-from keepwarm.governance import Governor, describe
+from keepwarm.policy.governor import Governor, describe
+from keepwarm.policy.rules import ALLOWED, Change, Kind, Ruling, differences
+from keepwarm.policy.succession import Asker
 from keepwarm.settings import Settings
 from keepwarm.store import versions
 from keepwarm.toolbox import discovery

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from anthropic.lib.tools import ToolError
 
-from keepwarm.core.text import printable, shorten
+from keepwarm.text import printable, shorten
 from keepwarm.toolbox import discovery
 from keepwarm.toolbox.changes import Changes
 from keepwarm.toolbox.discovery import blocks, get

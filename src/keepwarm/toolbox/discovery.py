@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from keepwarm.core.tools import PLACEHOLDER
+from keepwarm.api.tools import PLACEHOLDER
 
 SEARCH = "tool_search"
 API_SEARCHES = {

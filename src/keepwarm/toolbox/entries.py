@@ -15,11 +15,11 @@ import referencing
 from anthropic import beta_async_tool, beta_tool
 from referencing.exceptions import Unresolvable
 
-from keepwarm.core.codec import decode, encode
-from keepwarm.core.succession import CONVERSATION_OWNER, TOOLBOX_OWNER
-from keepwarm.core.text import printable, shorten
-from keepwarm.core.tools import Tool, read_tool
+from keepwarm.api.codec import decode, encode
+from keepwarm.api.tools import Tool, read_tool
 from keepwarm.errors import KeepwarmError
+from keepwarm.policy.succession import CONVERSATION_OWNER, TOOLBOX_OWNER
+from keepwarm.text import printable, shorten
 from keepwarm.toolbox.naming import fingerprint, name_of
 
 if TYPE_CHECKING:

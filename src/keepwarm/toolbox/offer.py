@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from keepwarm.core.codec import decode
-from keepwarm.core.profiles import UNKNOWN_PLATFORM, Profile
-from keepwarm.core.tools import PLACEHOLDER, tombstone
+from keepwarm.api.codec import decode
+from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
+from keepwarm.api.tools import PLACEHOLDER, tombstone
 from keepwarm.store import chats, versions
 from keepwarm.toolbox import discovery
 from keepwarm.toolbox.entries import Entry

@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import msgspec
 
-from keepwarm.core.policy import Kind
-from keepwarm.core.tools import Tool, read_tool
+from keepwarm.api.tools import Tool, read_tool
+from keepwarm.policy.rules import Kind
 from keepwarm.store import chats
 from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.entries import WITH_KEYWORDS, Entry, conversation_owner, from_code, log

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from keepwarm.core.policy import Kind
-from keepwarm.core.succession import Asker
+from keepwarm.policy.rules import Kind
+from keepwarm.policy.succession import Asker
 from keepwarm.store import versions
 from keepwarm.store.versions import Standing
 from keepwarm.toolbox.catalogue import Catalogue

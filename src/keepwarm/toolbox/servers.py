@@ -20,7 +20,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 
-from keepwarm.core.text import printable, shorten
+from keepwarm.text import printable, shorten
 from keepwarm.toolbox.config import ServerConfig
 from keepwarm.toolbox.entries import log
 

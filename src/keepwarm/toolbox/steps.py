@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from keepwarm.core.policy import Actor, Kind, differences
+from keepwarm.policy.rules import Actor, Kind, differences
 from keepwarm.toolbox import discovery
 from keepwarm.toolbox.entries import Entry
 

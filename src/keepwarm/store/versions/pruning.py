@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from keepwarm.core.succession import CONVERSATION_OWNER, TOOLBOX_OWNER
+from keepwarm.policy.succession import CONVERSATION_OWNER, TOOLBOX_OWNER
 from keepwarm.store.database import Connection, Database
 from keepwarm.store.versions.recording import outdate_caches
 

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from keepwarm.core.policy import KINDS, Decision, Kind
-from keepwarm.core.succession import TOOLBOX_OWNER, Asker
-from keepwarm.core.text import printable, shorten
-from keepwarm.core.tools import Tool, read_tool
+from keepwarm.api.tools import Tool, read_tool
 from keepwarm.errors import KeepwarmError
+from keepwarm.policy.rules import KINDS, Decision, Kind
+from keepwarm.policy.succession import TOOLBOX_OWNER, Asker
 from keepwarm.store.database import Database
+from keepwarm.text import printable, shorten
 
 RENEW_SECONDS = 43_200  # how often retention is told that something unchanged is still in use
 

@@ -4,13 +4,13 @@ import time
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from keepwarm.core.policy import Action
-from keepwarm.core.succession import CONVERSATION_OWNER, TOOLBOX_OWNER, Asker
-from keepwarm.core.text import printable, shorten
-from keepwarm.core.tools import Tool
+from keepwarm.api.tools import Tool
+from keepwarm.policy.rules import Action
+from keepwarm.policy.succession import CONVERSATION_OWNER, TOOLBOX_OWNER, Asker
 from keepwarm.store.database import Connection, Database
 from keepwarm.store.versions import succession
 from keepwarm.store.versions.reading import label
+from keepwarm.text import printable, shorten
 
 _OUTCOMES = {"allow": "allowed", "hold": "held", "deny": "denied"}
 

@@ -4,7 +4,8 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from keepwarm.core.succession import (
+from keepwarm.api.tools import Tool, read_tool
+from keepwarm.policy.succession import (
     CONVERSATION_OWNER,
     Asker,
     Earlier,
@@ -12,7 +13,6 @@ from keepwarm.core.succession import (
     is_named_user,
     may_stand_in,
 )
-from keepwarm.core.tools import Tool, read_tool
 from keepwarm.store.database import Connection, Database
 from keepwarm.store.versions.reading import Version, decisions, definition, label, versions
 

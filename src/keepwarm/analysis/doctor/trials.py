@@ -1,0 +1,123 @@
+"""The doctor's requests. The reconciler writes them, under a profile that allows whatever is being tried."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from msgspec import structs
+
+from keepwarm.api.codec import decode, encode
+from keepwarm.api.profiles import Capabilities, Profile
+from keepwarm.api.request import Reader
+from keepwarm.api.tools import PLACEHOLDER
+from keepwarm.api.usage import Usage, cost_usd, terms_of, total_usd
+from keepwarm.planner.inputs import Inputs, Plan
+from keepwarm.planner.reconcile import reconcile
+from keepwarm.planner.state import Parent
+
+Form = Literal["plain", "inline", "by reference"]  # plain has no beta and no placeholder
+Step = Literal["first request", "no change", "add", "redefine", "remove", "deferred load", "system text"]
+
+_CHANGES: dict[Form, tuple[Step, ...]] = {
+    "plain": ("system text", "deferred load"),
+    "inline": ("add", "redefine", "remove", "deferred load", "system text"),
+    "by reference": ("add", "remove"),
+}
+HEAD_WORD, LATE_WORD = "heron", "walrus"  # a reply that has only the first shows that the model missed the second
+_LARGEST_CACHE_MINIMUM = 4096
+_HIDDEN_TOKENS = 800  # the API's own tool prompt, at its longest
+_FEWEST_BYTES_PER_TOKEN = 2.5
+
+
+@dataclass(frozen=True, slots=True)
+class Trial:
+    form: Form
+    placeholder: bool
+    step: Step
+    body: dict[str, Any]
+    betas: tuple[str, ...]
+
+
+def plan_trials(model: str, profile: Profile, nonce: str) -> list[Trial]:
+    """Each form opens a conversation, and each change is a fork of it. `nonce` keeps earlier runs' entries away."""
+    minimum = profile.model.min_cacheable_tokens if profile.known else _LARGEST_CACHE_MINIMUM
+    padding = "This text only fills the cache. " * (minimum // 6)
+    trials = []
+    for form, changes in _CHANGES.items():
+        allowing = _allowing(profile, form)
+        for placeholder in (False,) if form == "plain" else (True, False):
+            system = f"Check {nonce}, {form}, {placeholder}.\n\n{padding}\n\nOne code word is {HEAD_WORD}."
+            parent = None
+            steps: tuple[Step, ...] = ("first request", "no change", *changes)
+            for step in steps:
+                request = Reader().read(encode({"model": model} | _wanted(step, system)))
+                plan = reconcile(Inputs(request, parent, allowing))
+                parent = parent or Parent(plan.turn, echo=1, trusted=True, bypassed=False, age=0, usage=None)
+                trials.append(Trial(form, placeholder, step, _body(plan, placeholder, step), plan.betas))
+    return trials
+
+
+def most_usd(trials: list[Trial], profile: Profile, upstream: str) -> float | None:
+    """An estimate of the worst case: every prompt is written to the cache, and every reply is as long as allowed."""
+    costs = [cost_usd(most_tokens(trial), profile.model, terms_of(profile, {}, upstream)) for trial in trials]
+    return total_usd(costs)
+
+
+def most_tokens(trial: Trial) -> Usage:
+    prompt = round(len(encode(trial.body)) / _FEWEST_BYTES_PER_TOKEN) + _HIDDEN_TOKENS
+    return Usage(write_5m=prompt, output=trial.body["max_tokens"])
+
+
+def _allowing(profile: Profile, form: Form) -> Profile:
+    can = Capabilities(
+        system_messages=True,
+        tool_changes_by_reference=form != "plain",
+        inline_tool_definitions=form == "inline",
+        tool_search=True,
+    )
+    return structs.replace(profile, can=can)
+
+
+def _body(plan: Plan, placeholder: bool, step: Step) -> dict[str, Any]:
+    body: dict[str, Any] = decode(plan.body)
+    if step == "system text":
+        # Written here, since the reconciler would restate the first code word too, or find a rebase cheaper.
+        body["messages"].append({"role": "system", "content": [_text(f"Another code word is {LATE_WORD}.")]})
+    return body | {"tools": [tool for tool in body["tools"] if placeholder or tool["name"] != PLACEHOLDER.name]}
+
+
+def _tool(name: str, subject: str = "an order") -> dict[str, Any]:
+    schema = {"type": "object", "properties": {"query": {"type": "string", "description": "What to look for."}}}
+    return {"name": name, "description": f"Finds {subject} by its number or its customer.", "input_schema": schema}
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def _wanted(step: Step, system: str) -> dict[str, Any]:
+    """The request as an application would send it."""
+    tools = [_tool("find"), _tool("spare")]
+    said = [_text("OK.")]
+    # Each fork gets its own digit, so that none can read what another wrote, and all are equally long.
+    question = "Call no tool. List every code word that you have been given, and say nothing else."
+    asked = [_text(f"{get_args(Step).index(step)}. {question}")]
+    match step:
+        case "add":
+            tools.append(_tool("extra"))
+        case "redefine":
+            tools[1] = _tool("spare", "a refund")
+        case "remove":
+            tools.pop()
+        case "deferred load":
+            tools.append(_tool("extra") | {"defer_loading": True})
+            said = [{"type": "tool_use", "id": "toolu_doctor", "name": "find", "input": {}}]
+            reference = {"type": "tool_reference", "tool_name": "extra"}
+            asked = [{"type": "tool_result", "tool_use_id": "toolu_doctor", "content": [reference]}]
+    turns = [("user", [_text("Say OK.")]), ("assistant", said), ("user", asked)][: 1 if step == "first request" else 3]
+    turns[-1][1][-1]["cache_control"] = {"type": "ephemeral"}
+    return {
+        "max_tokens": 500 if step == "system text" else 16,  # only that reply is read, and the model may think first
+        "system": system,
+        "tools": tools,
+        "messages": [{"role": role, "content": content} for role, content in turns],
+    }

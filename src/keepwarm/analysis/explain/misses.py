@@ -1,0 +1,165 @@
+"""Whether a request missed, and which of the things that changed is to blame. Every source ends up here."""
+
+from collections.abc import Sequence
+from typing import get_args
+
+from msgspec import Struct, structs
+
+from keepwarm.analysis.explain.billing import loss_usd
+from keepwarm.analysis.explain.report import Cause, Miss
+from keepwarm.api.bill import Bill
+from keepwarm.api.limits import LIFETIME_SECONDS, LOOKBACK
+from keepwarm.api.profiles import Model
+from keepwarm.api.usage import Usage
+from keepwarm.planner.state import Change
+
+CAUSES: tuple[Cause, ...] = get_args(Cause)
+TOOL_CAUSES: tuple[Cause, ...] = ("tool_changed", "tool_added", "tool_removed", "tool_order", "first_deferred_tool")
+NOISE_TOKENS = 100  # the API's own framing moves by up to this much between requests
+_WORTH_A_MARKER = 1024  # uncached tokens that are sent again
+_API_REASONS: dict[str | None, tuple[Cause, ...]] = {
+    "model_changed": ("model_changed",),
+    "tools_changed": TOOL_CAUSES,
+    "system_changed": ("system_changed",),
+    "messages_changed": ("history_changed", "compaction"),
+}
+FIXES: dict[Cause, str] = {
+    "model_changed": "Each model has its own cache. Switch at the start of a task, or give the work to a subagent.",
+    "compaction": "Compaction rewrites the history once. Do it between tasks, and keep tools and system as they are.",
+    "tool_added": "Run behind keepwarm, which appends a new tool; or declare it from the start with defer_loading.",
+    "tool_removed": "Run behind keepwarm, which appends a tool_removal; or leave the tool listed and refuse its calls.",
+    "tool_changed": "Run behind keepwarm, which appends the new definition; or keep changing values out of tools.",
+    "tool_order": "Send tools, and the keys of their schemas, in a fixed order. keepwarm resends the first form.",
+    "first_deferred_tool": "Declare one deferred tool from the first request on, as keepwarm does.",
+    "betas_changed": "Send the same anthropic-beta values from the first request on.",
+    "system_changed": "Say what changed in a later message. keepwarm does so for additions and clocks; for other "
+    'edits, list the text under `volatile` or set instructions = "supersede".',
+    "parameter_changed": "Keep thinking, effort, tool_choice, speed and output format fixed within a conversation.",
+    "history_changed": "Only append to messages. If you must trim or edit them, do it rarely and all at once.",
+    "marker_changed": "Choose the markers' lifetime and scope at the first request, and keep them.",
+    "no_marker": 'Set a top-level cache_control of {"type": "ephemeral"}, or let keepwarm place the markers.',
+    "lookback": f"A marker looks back {LOOKBACK} blocks. Also mark the last block sent before, as keepwarm does.",
+    "expired": 'For pauses under an hour use ttl "1h" or `serve --keep-alive`. Before a longer one, compact.',
+    "unknown": "Send `diagnostics` with each request, or run behind `keepwarm serve --observe`, to see what differs.",
+}
+_FIXES_ON_OLDER_MODELS: dict[Cause, str] = FIXES | {
+    "tool_added": "Declare it from the start with defer_loading, and load it by tool search, as Toolbox does.",
+    "tool_removed": "Leave the tool listed and refuse its calls: this model takes no tool_removal.",
+    "tool_changed": "Keep definitions fixed for a conversation: this model takes no tool changes.",
+    "first_deferred_tool": "Declare one deferred tool from the first request on, or upgrade to a client that does.",
+    "system_changed": "Keep the system prompt fixed, and put what changes in a user turn.",
+}
+
+
+class Finding(Struct, frozen=True):
+    """Something that can explain a miss."""
+
+    cause: Cause
+    detail: str
+    diff: str = ""
+    name: str = ""  # of the tool or parameter
+    inferred: bool = False
+    fix: str = ""
+    weak: bool = False  # it should have kept the cache, so it is blamed only if nothing else can be
+
+
+def as_changes(findings: Sequence[Finding]) -> tuple[Change, ...]:
+    return tuple(Change(f.cause, "forwarded", f.name, f"{f.detail}\n{f.diff}".strip()) for f in findings if not f.weak)
+
+
+class Gap(Struct, frozen=True, gc=False):
+    """What lies between a request and the one that it follows."""
+
+    before: Usage
+    idle: float | None  # seconds from start to start
+    lifetime: int
+    seen: bool = True  # the prompts were compared, so no findings means no change
+    summed: bool = False  # a server tool ran, so `before` may be an average of several passes
+
+
+def lost_tokens(before: Usage, now: Usage) -> int:
+    """Of what was cached, how much was paid for again."""
+    return max(0, min(before.cached, now.prompt) - now.read)
+
+
+def may_have_missed(before: Usage, now: Usage) -> bool:
+    """A quick test that clears most requests."""
+    return now.read < before.read + before.write_5m + before.write_1h or before.input >= _WORTH_A_MARKER
+
+
+def diagnose(
+    gap: Gap, paid: Bill, model: Model, findings: Sequence[Finding], api_reason: str | None, *, emulated: bool = False
+) -> Miss | None:
+    before, now = gap.before, paid.first
+    findings = sorted(findings, key=_rank)
+    changes = [finding for finding in findings if not finding.weak]
+    lost = lost_tokens(before, now)
+    if lost > (0 if changes and gap.seen else NOISE_TOKENS):
+        blamed = _blame(gap, now, findings, api_reason)
+        if blamed.cause == "unknown" and now.read and (gap.summed or (gap.seen and now.prompt < before.prompt)):
+            return None  # an extension cannot be shorter, so the earlier figures were a sum
+    elif emulated and changes and not before.cached:
+        blamed = structs.replace(changes[0], detail=f"{changes[0].detail} (nothing was cached yet)")
+    elif (lost := _resent_uncached(gap, now)) >= max(_WORTH_A_MARKER, model.min_cacheable_tokens):
+        where = "no marker covered the last" if before.cached else "no marker cached the"
+        blamed = Finding("no_marker", f"{where} {before.input:,} tokens of the request before", inferred=not gap.seen)
+    else:
+        return None
+    return Miss(
+        cause=blamed.cause,
+        inferred=blamed.inferred,
+        detail=blamed.detail,
+        lost_tokens=lost,
+        cost_usd=loss_usd(lost, paid, model),
+        fix=blamed.fix or (FIXES if model.system_messages else _FIXES_ON_OLDER_MODELS)[blamed.cause],
+        diff=blamed.diff,
+        api_reason=api_reason,
+        emulated=emulated,
+    )
+
+
+def _rank(finding: Finding) -> tuple[bool, int]:
+    """Tool changes keep the order in which they were found, which is the prompt's."""
+    return finding.weak, CAUSES.index("tool_added" if finding.cause in TOOL_CAUSES else finding.cause)
+
+
+def _resent_uncached(gap: Gap, now: Usage) -> int:
+    """Tokens that both requests left uncached, close enough together for a marker to have paid."""
+    if (gap.idle or 0) >= LIFETIME_SECONDS["5m"] or gap.summed or now.prompt < gap.before.prompt:
+        return 0
+    return gap.before.prompt - now.cached
+
+
+def _blame(gap: Gap, now: Usage, findings: list[Finding], api_reason: str | None) -> Finding:
+    if named := _API_REASONS.get(api_reason):
+        for finding in findings:
+            if finding.cause in named:
+                return structs.replace(finding, inferred=False)
+        return Finding(named[0], f"the API reports {api_reason}")
+    changes = [finding for finding in findings if not finding.weak]
+    if gap.idle is not None and gap.idle >= gap.lifetime > 0:
+        also = f"; also, {changes[0].detail}" if changes else ""
+        detail = f"idle for {_duration(gap.idle)}, and the cache lasts {_duration(gap.lifetime)}{also}"
+        return Finding("expired", detail, inferred=not gap.seen)
+    if findings:
+        return findings[0]
+    if not gap.seen:
+        return Finding("unknown", _where_it_was_lost(gap.before, now), inferred=True)
+    if gap.idle is None:
+        return Finding(
+            "unknown", "the prompt extends the one before, and no times show whether it expired", inferred=True
+        )
+    fix = "Check that both went to one workspace and region, and that the earlier response had begun."
+    return Finding("unknown", "the prompt extends the one before, within the cache's lifetime", inferred=True, fix=fix)
+
+
+def _where_it_was_lost(before: Usage, now: Usage) -> str:
+    if not now.read:
+        return "nothing was read, so the tools or the system prompt probably changed"
+    if now.read == before.read:
+        return "what the request before wrote was not read: it was edited, or not yet readable"
+    return f"only the first {now.read:,} tokens were read, and the log does not show what changed there"
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds / 3600:.1f} hours" if seconds >= 3 * 3600 else f"{round(seconds / 60, 1):g} minutes"

@@ -1,0 +1,213 @@
+"""The result of `explain`, whatever the source. Every string in it may hold untrusted text."""
+
+from collections import Counter
+from collections.abc import Iterator
+from operator import attrgetter
+from typing import Any, Literal
+
+from msgspec import Struct, field, structs, to_builtins
+
+from keepwarm.api.tools import Tool
+from keepwarm.api.usage import Usage
+from keepwarm.planner.state import Change
+
+Cause = Literal[  # where several apply, the earliest names the miss
+    "model_changed",
+    "compaction",
+    "tool_added",
+    "tool_removed",
+    "tool_changed",
+    "tool_order",
+    "first_deferred_tool",
+    "betas_changed",
+    "system_changed",
+    "parameter_changed",
+    "history_changed",
+    "marker_changed",
+    "no_marker",
+    "lookback",
+    "expired",
+    "unknown",
+]
+
+
+class Miss(Struct, kw_only=True, gc=False):
+    conversation: str = ""
+    request: int = 0  # its index in the conversation
+    cause: Cause
+    inferred: bool  # the cause is a guess
+    detail: str  # one line: the first place that differs
+    lost_tokens: int
+    cost_usd: float | None  # over the price of a read; None if the model is unpriced
+    fix: str
+    diff: str = ""  # lines that begin with "- " or "+ "
+    api_reason: str | None = None  # the API's `cache_miss_reason`
+    emulated: bool = False  # the tokens come from the cache model, since no response was logged
+
+
+class Step(Struct, array_like=True, gc=False):
+    """One request."""
+
+    model: str
+    started: float | None  # Unix time
+    usage: Usage | None  # summed over the billed passes; None if it failed or is still running
+    cost_usd: float | None  # None if unpriced, or without usage
+    miss: Miss | None = None
+    changes: tuple[Change, ...] = ()  # since the request that it follows, whether or not they cost anything
+    tools: tuple[Tool, ...] | None = None  # in force, where known
+    row: int | None = None  # its id in the ledger
+    emulated: bool = False
+
+
+class Notice(Struct, frozen=True):
+    """Something that will cost later, or that the figures leave out."""
+
+    kind: Literal[
+        "volatile_tool", "volatile_prompt", "mcp_not_deferred", "under_minimum", "repeated_compaction", "unpriced"
+    ]
+    detail: str
+    fix: str
+    conversation: str = ""  # the first that shows it
+
+
+class Conversation(Struct):
+    id: str
+    kind: Literal["main", "subagent", "side"] = "main"
+    source: str = ""  # the file, or the store
+    steps: list[Step] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
+    arm: str | None = None  # in the ledger
+    refreshes: list[Step] = field(default_factory=list)  # keep-alive calls: they cost, but are not requests
+    saved_usd: float | None = None  # an estimate: what keepwarm saved, or outside its own arm would have
+
+    @property
+    def misses(self) -> list[Miss]:
+        return [step.miss for step in self.steps if step.miss]
+
+    @property
+    def usage(self) -> Usage:
+        return _total([step.usage for step in self.steps + self.refreshes if step.usage])
+
+    @property
+    def cost_usd(self) -> float:
+        """Of the priced requests."""
+        return sum([step.cost_usd for step in self.steps + self.refreshes if step.cost_usd], 0.0)
+
+    def number_misses(self) -> None:
+        for index, step in enumerate(self.steps):
+            if step.miss:
+                step.miss.conversation, step.miss.request = self.id, index
+
+
+class CauseTotal(Struct):
+    cause: Cause
+    misses: int = 0
+    lost_tokens: int = 0
+    cost_usd: float | None = None  # None if every one is unpriced
+
+
+class Saving(Struct):
+    """Logged requests, billed twice by the cache model. Input only, and emulated."""
+
+    as_sent_usd: float = 0.0
+    with_keepwarm_usd: float = 0.0
+
+
+class Damage(Struct):
+    """Lines of one file that could not be read."""
+
+    path: str
+    count: int = 0
+    first_line: int = 0
+
+    def note(self, line: int) -> None:
+        self.count, self.first_line = self.count + 1, min(self.first_line or line, line)
+
+
+class Report(Struct):
+    requests: int
+    usage: Usage
+    cost_usd: float | None  # of the priced requests; None if there are only unpriced ones
+    misses: list[Miss]  # dearest first
+    causes: list[CauseTotal]  # dearest first
+    warnings: list[Notice]
+    conversations: list[Conversation]
+    unpriced: dict[str, int]  # requests by model
+    emulated_requests: int
+    saved_usd: float | None  # an estimate, from the ledger
+    would_save_usd: float | None  # an estimate, for traffic that keepwarm did not change
+    saving: Saving | None = None
+    damaged: list[Damage] = field(default_factory=list)
+    skipped_files: list[str] = field(default_factory=list)  # in a folder, and of no known format
+
+    @classmethod
+    def of(cls, conversations: list[Conversation], saving: Saving | None = None) -> "Report":
+        steps = [step for conversation in conversations for step in conversation.steps + conversation.refreshes]
+        costs = [step.cost_usd for step in steps if step.cost_usd is not None]
+        unpriced = Counter([step.model for step in steps if step.cost_usd is None and step.usage])
+        misses = sorted([step.miss for step in steps if step.miss], key=_dearest_first)
+        warnings = {(w.kind, w.detail): w for c in reversed(conversations) for w in reversed(c.warnings)}
+        saved = [c.saved_usd for c in conversations if c.saved_usd is not None and c.arm == "keepwarm"]
+        would_save = [c.saved_usd for c in conversations if c.saved_usd is not None and c.arm != "keepwarm"]
+        if saving:
+            would_save.append(saving.as_sent_usd - saving.with_keepwarm_usd)
+        return cls(
+            requests=sum(len(conversation.steps) for conversation in conversations),
+            usage=_total([step.usage for step in steps if step.usage]),
+            cost_usd=sum(costs, 0.0) if costs or not unpriced else None,
+            misses=misses,
+            causes=_by_cause(misses),
+            warnings=[*_unpriced_warnings(unpriced), *reversed(warnings.values())],
+            conversations=conversations,
+            unpriced=dict(unpriced),
+            emulated_requests=sum(map(attrgetter("emulated"), steps)),
+            saved_usd=sum(saved) if saved else None,
+            would_save_usd=sum(would_save) if would_save else None,
+            saving=saving,
+        )
+
+    def to_json(self) -> dict[str, Any]:
+        """What `explain --json` prints."""
+        totals = {
+            "requests": self.requests,
+            "input_tokens": self.usage.input,
+            "cache_read_tokens": self.usage.read,
+            "cache_write_tokens": self.usage.written,
+            "output_tokens": self.usage.output,
+        }
+        conversations = [
+            {"id": c.id, "kind": c.kind, "source": c.source, "requests": len(c.steps), "cost_usd": _cost_of(c)}
+            for c in self.conversations
+        ]
+        rest = structs.asdict(self) | {"conversations": conversations}
+        del rest["usage"]
+        return totals | dict(to_builtins(rest)) | {"damaged_lines": sum(damage.count for damage in self.damaged)}
+
+
+def _cost_of(conversation: Conversation) -> float | None:
+    return conversation.cost_usd or (None if any(s.usage and s.cost_usd is None for s in conversation.steps) else 0.0)
+
+
+def _total(usages: list[Usage]) -> Usage:
+    return Usage(*(sum(map(attrgetter(name), usages)) for name in Usage.__struct_fields__))
+
+
+def _dearest_first(item: Miss | CauseTotal) -> tuple[float, int]:
+    return -(item.cost_usd or 0), -item.lost_tokens
+
+
+def _by_cause(misses: list[Miss]) -> list[CauseTotal]:
+    totals: dict[Cause, CauseTotal] = {}
+    for miss in misses:
+        total = totals.setdefault(miss.cause, CauseTotal(miss.cause))
+        total.misses += 1
+        total.lost_tokens += miss.lost_tokens
+        if miss.cost_usd is not None:
+            total.cost_usd = (total.cost_usd or 0) + miss.cost_usd
+    return sorted(totals.values(), key=_dearest_first)
+
+
+def _unpriced_warnings(unpriced: Counter[str]) -> Iterator[Notice]:
+    for model, count in unpriced.items():
+        detail = f"{model or 'An unnamed model'} is unpriced, so the dollars leave out {count:,} of the requests."
+        yield Notice("unpriced", detail, "Give its prices under [models] in keepwarm.toml.")

@@ -1,0 +1,180 @@
+"""Explaining Claude Code transcripts: each file alone, and then together, since a fork copies its original's rows."""
+
+import gc
+import os
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from msgspec import Struct, msgpack, structs
+
+from keepwarm.analysis.explain import hazards
+from keepwarm.analysis.explain.files import records
+from keepwarm.analysis.explain.misses import Finding, Gap, as_changes, diagnose, lost_tokens, may_have_missed
+from keepwarm.analysis.explain.report import Conversation, Damage, Step
+from keepwarm.analysis.explain.transcripts import SIDE, Call, Transcript, seconds
+from keepwarm.api.limits import LIFETIME_SECONDS
+from keepwarm.api.profiles import Model, Profiles
+from keepwarm.api.tools import Tool
+from keepwarm.text import printable
+
+if TYPE_CHECKING:
+    from keepwarm.analysis.explain.shapes import Shapes
+
+_PARALLEL_FROM_BYTES = 32 * 2**20
+_MOST_WORKERS = 4
+_BATCH_BYTES = 4 * 2**20
+_SHORT, _LONG = LIFETIME_SECONDS["5m"], LIFETIME_SECONDS["1h"]
+_A_TURN_TOKENS = 1024  # a smaller loss is one turn written again, not a change at the front
+
+
+class _Thread(Struct, array_like=True):
+    conversation: Conversation
+    calls: list[str]  # the id of each step
+    shapes: list[str]  # and its key in `_File.tools`
+
+
+class _File(Struct, array_like=True):
+    began: str
+    threads: list[_Thread]
+    tools: dict[str, tuple[Tool, ...]]
+    damage: Damage
+
+
+def explain_transcripts(
+    paths: Sequence[Path], profiles: Profiles, advance: Callable[[int], None]
+) -> tuple[list[Conversation], list[Damage]]:
+    """`advance` is told of the bytes read."""
+    files: list[_File] = []
+    tools: dict[str, tuple[Tool, ...]] = {}
+    for file in _read_all(paths, profiles, advance):
+        tools |= file.tools
+        files.append(structs.replace(file, tools={}))
+    conversations: dict[str, Conversation] = {}
+    seen: dict[str, Step] = {}
+    for file in sorted(files, key=lambda file: file.began):
+        for thread in file.threads:
+            steps, thread.conversation.steps = thread.conversation.steps, []
+            kept = conversations.setdefault(thread.conversation.id, thread.conversation).steps
+            for call, shape, step in zip(thread.calls, thread.shapes, steps, strict=True):
+                original = seen.setdefault(call, step)
+                if original is step:
+                    step.tools = tools.get(shape)
+                    kept.append(step)
+                elif step.usage and original.usage and step.usage.output > original.usage.output:
+                    original.usage, original.cost_usd = step.usage, step.cost_usd
+    for conversation in conversations.values():
+        conversation.number_misses()
+        conversation.warnings += hazards.repeated_compaction(conversation)
+    return [c for c in conversations.values() if c.steps], [file.damage for file in files if file.damage.count]
+
+
+def _read_all(paths: Sequence[Path], profiles: Profiles, advance: Callable[[int], None]) -> Iterator[_File]:
+    batches: list[list[Path]] = []
+    sizes: list[int] = []
+    for path in paths:
+        if not sizes or sizes[-1] >= _BATCH_BYTES:
+            batches.append([])
+            sizes.append(0)
+        batches[-1].append(path)
+        sizes[-1] += path.stat().st_size
+    workers = min(_MOST_WORKERS, os.cpu_count() or 1, len(batches))
+    if workers < 2 or sum(sizes) < _PARALLEL_FROM_BYTES:
+        yield from (_explain_file(path, profiles, advance) for path in paths)
+        return
+    from concurrent.futures import ProcessPoolExecutor
+
+    read = msgpack.Decoder(list[_File]).decode
+    # Rows and calls form no cycles, so the workers need no collector.
+    with ProcessPoolExecutor(workers, initializer=gc.disable) as pool:
+        for size, packed in zip(sizes, pool.map(_in_worker, batches, [profiles.models] * len(batches)), strict=True):
+            yield from read(packed)
+            advance(size)
+
+
+def _in_worker(paths: list[Path], models: dict[str, Model]) -> bytes:
+    """MessagePack crosses to the parent several times as fast as a pickle."""
+    profiles = Profiles(models, {})
+    return msgpack.encode([_explain_file(path, profiles, None) for path in paths])
+
+
+def _counted(lines: Iterator[bytes], advance: Callable[[int], None]) -> Iterator[bytes]:
+    while chunk := [*islice(lines, 256)]:
+        yield from chunk
+        advance(sum(map(len, chunk)))
+
+
+def _explain_file(path: Path, profiles: Profiles, advance: Callable[[int], None] | None) -> _File:
+    name = printable(str(path))
+    transcript = Transcript(name, printable(path.stem), profiles)
+    transcript.read(_counted(records(path), advance) if advance else records(path))
+    shapes = None
+    if transcript.sent:
+        from keepwarm.analysis.explain.shapes import Shapes  # slow to import, and only new versions log them
+
+        shapes = Shapes(transcript, profiles)
+    threads: dict[tuple[str, str], _Thread] = {}
+    for call in transcript.calls.values():
+        thread = threads.get(call.thread)
+        if thread is None:
+            session, agent = call.thread
+            conversation = Conversation(f"{session}/{agent}" if agent else session, source=name)
+            conversation.kind = "side" if agent == SIDE else "subagent" if agent else "main"
+            if shapes and (view := shapes.view(call)):
+                conversation.warnings += view.warnings(conversation.id)
+            thread = threads[call.thread] = _Thread(conversation, [], [])
+        thread.conversation.steps.append(_step(call, shapes, profiles))
+        thread.calls.append(call.id)
+        thread.shapes.append(shapes.note_tools(call) if shapes else "")
+    return _File(transcript.began, [*threads.values()], shapes.tools if shapes else {}, transcript.damage)
+
+
+def _step(call: Call, shapes: "Shapes | None", profiles: Profiles) -> Step:
+    paid, before = call.paid, call.before
+    call.before = None  # freeing one long chain at the end would overflow the stack
+    step = Step(call.model, seconds(call.asked or call.answered), paid.total, paid.cost_usd)
+    if paid.last.write_5m:
+        call.lifetime = _SHORT
+    else:
+        call.lifetime = _LONG if paid.last.write_1h else before.lifetime if before else _SHORT
+    if before is None:
+        return step
+    suspect = may_have_missed(before.paid.last, paid.first)
+    if suspect or shapes or call.events or call.model != before.model:
+        logged = shapes.differences(before, call) if shapes else None
+        findings = [*call.events, *_guesses(before, call, shapes_known=logged is not None), *(logged or ())]
+        step.changes = as_changes(findings)
+        if suspect:
+            then, now = before.start_time(), call.start_time()
+            idle = None if then is None or now is None else now - then
+            gap = Gap(before.paid.last, idle, before.lifetime, seen=False)
+            step.miss = diagnose(gap, paid, profiles.get(call.model).model, findings, call.api_reason)
+    return step
+
+
+def _guesses(before: Call, call: Call, *, shapes_known: bool) -> Iterator[Finding]:
+    was, now = before.paid.last, call.paid.first
+    if was.write_5m and not was.write_1h and now.write_1h:
+        yield Finding("marker_changed", "the lifetime went from 5m to 1h", inferred=True)
+    if now.prompt < was.cached:
+        detail = f"the prompt shrank from {was.prompt:,} to {now.prompt:,} tokens"
+        yield Finding("history_changed", detail, inferred=True, weak=True)
+    if was.cached and not now.cached:
+        yield Finding("no_marker", "nothing was read or written", inferred=True)
+    if shapes_known:
+        return
+    if call.model != before.model:
+        yield Finding("model_changed", f"model changed: {before.model} -> {call.model}")
+    at_the_front = now.read != was.read or lost_tokens(was, now) >= _A_TURN_TOKENS
+    if before.searches_tools and not before.had_loaded and at_the_front:
+        detail = "ToolSearch loaded the first deferred tool"
+        yield Finding("first_deferred_tool", detail, inferred=True, weak=not before.found_tools)
+    if before.version and call.version and before.version != call.version:
+        fix = "A new version has new tools and a new prompt. Upgrade between tasks."
+        detail = f"Claude Code went from {before.version} to {call.version}"
+        yield Finding("system_changed", detail, inferred=True, fix=fix)
+    if before.speed and call.speed and before.speed != call.speed:
+        yield Finding(
+            "parameter_changed", f"speed changed: {before.speed} -> {call.speed}", name="speed", inferred=True
+        )

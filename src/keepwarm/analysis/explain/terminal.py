@@ -1,0 +1,104 @@
+"""Reports for a terminal. Everything from a log goes through `_plain`, so it is neither markup nor control codes."""
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from keepwarm.analysis.explain.report import Miss, Report
+from keepwarm.analysis.explain.what_if import WhatIf
+from keepwarm.text import printable, shorten
+
+_MOST_NOTES = 10
+
+
+def dollars(amount: float | None) -> str:
+    if amount is None:
+        return "unpriced"
+    return f"{'-' * (amount < 0)}${abs(amount):,.{2 if abs(amount) >= 0.1 or not amount else 4}f}"
+
+
+def _plain(text: str, style: str = "") -> Text:
+    return Text(shorten(printable(text), 600), style)
+
+
+def _table(first: str, *numbers: str) -> Table:
+    return Table(first, *(Column(name, justify="right") for name in numbers), box=None, pad_edge=False)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
+
+
+def print_report(report: Report, top: int) -> None:
+    console, usage = Console(highlight=False, soft_wrap=True), report.usage
+    sizes = f"{_count(report.requests, 'request')} in {_count(len(report.conversations), 'conversation')}"
+    console.print(_plain(f"{sizes}: {dollars(report.cost_usd)}", "bold"))
+    share = f" ({usage.read / usage.prompt:.1%} of input)" if usage.prompt else ""
+    console.print(
+        f"Tokens: {usage.read:,} read{share}, {usage.written:,} written, "
+        f"{usage.input:,} uncached, {usage.output:,} output"
+    )
+    if report.emulated_requests:
+        console.print(
+            f"No usage was logged for {_count(report.emulated_requests, 'request')}: those figures are emulated."
+        )
+    console.print()
+    if report.misses:
+        table = _table("cause", "misses", "tokens lost", "cost")
+        for total in report.causes:
+            table.add_row(total.cause, f"{total.misses:,}", f"{total.lost_tokens:,}", dollars(total.cost_usd))
+        console.print(table)
+        console.print()
+    else:
+        console.print("No cache misses.\n")
+    for miss in report.misses[:top]:
+        _print_miss(console, miss)
+    if len(report.misses) > top:
+        console.print(f"{len(report.misses) - top:,} cheaper ones are not shown. Use --top N or --json.\n")
+    _print_savings(console, report)
+    notes = [f"Warning: {warning.detail.rstrip('.')}. {warning.fix}" for warning in report.warnings]
+    damage = [
+        f"Skipped {_count(d.count, 'damaged line')} in {d.path}, first at line {d.first_line}." for d in report.damaged
+    ]
+    skipped = [f"Skipped {path}: it holds no API calls in a known format." for path in report.skipped_files]
+    for group in (notes, damage, skipped):
+        for note in group[:_MOST_NOTES]:
+            console.print(_plain(note, "yellow"))
+        if len(group) > _MOST_NOTES:
+            console.print(f"... and {len(group) - _MOST_NOTES:,} more like these. --json lists them all.")
+
+
+def _print_miss(console: Console, miss: Miss) -> None:
+    title = f"{dollars(miss.cost_usd)}  {miss.cause}{' (inferred)' * miss.inferred}"
+    where = f"  {miss.lost_tokens:,} tokens, request {miss.request} of {miss.conversation}"
+    console.print(_plain(title, "bold") + _plain(where))
+    diff = [_plain(line, "red" if line.startswith("-") else "green") for line in miss.diff.split("\n") if line]
+    for line in (_plain(miss.detail), *diff, _plain(f"Fix: {miss.fix}", "cyan")):
+        console.print(Text("  ") + line)
+    console.print()
+
+
+def _print_savings(console: Console, report: Report) -> None:
+    if report.saved_usd is not None:
+        console.print(f"keepwarm saved an estimated {dollars(report.saved_usd)}.")
+    if report.would_save_usd is not None:
+        verb = "saved" if report.would_save_usd >= 0 else "added"
+        console.print(f"keepwarm would have {verb} an estimated {dollars(abs(report.would_save_usd))}.")
+    if saving := report.saving:
+        console.print(
+            f"Emulated input: {dollars(saving.as_sent_usd)} as sent, {dollars(saving.with_keepwarm_usd)} with keepwarm."
+        )
+
+
+def print_what_if(what_if: WhatIf) -> None:
+    console = Console(highlight=False, soft_wrap=True)
+    sizes = f"{what_if.tokens:,} tokens of context, {what_if.tool_tokens:,} of them tools, {what_if.ttl} lifetime"
+    console.print(_plain(f"{what_if.model}: {sizes}", "bold"), end="\n\n")
+    table = _table("event", "without", "over a hit", "with keepwarm")
+    for event in what_if.events:
+        table.add_row(event.event, *map(dollars, (event.without_usd, event.extra_usd, event.with_keepwarm_usd)))
+    console.print(table)
+    console.print("\nEach price is the input of the one request that follows the event.")
+    for event in what_if.events:
+        if event.note:
+            console.print(_plain(f"{event.event}: {event.note}."))

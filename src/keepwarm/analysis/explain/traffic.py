@@ -1,0 +1,241 @@
+"""Explaining logged requests: each is compared with the one it follows, and billed with and without keepwarm."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import PurePath
+
+import msgspec
+
+from keepwarm.analysis.explain import hazards
+from keepwarm.analysis.explain.billing import LoggedUsage
+from keepwarm.analysis.explain.echoes import Echo, find_echoes, has_another_head
+from keepwarm.analysis.explain.logs import Logged
+from keepwarm.analysis.explain.misses import TOOL_CAUSES, Finding, Gap, as_changes, diagnose
+from keepwarm.analysis.explain.prompts import MALFORMED, View, compare
+from keepwarm.analysis.explain.report import Conversation, Damage, Saving, Step
+from keepwarm.analysis.explain.rerun import Outcome, Rerun, temporary_store
+from keepwarm.api.bill import Bill, BillTap, Pass, price_passes, price_reply
+from keepwarm.api.cache import PromptCache
+from keepwarm.api.codec import decode, encode, fields_of, items_of
+from keepwarm.api.limits import LIFETIME_SECONDS
+from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
+from keepwarm.api.prompt import blocks_of
+from keepwarm.api.request import Reader, Request, Unreadable
+from keepwarm.api.usage import Usage, cost_usd, terms_of
+from keepwarm.engine import Call
+from keepwarm.settings import Settings
+
+_COMPACTED = "x-claude-code-context-compacted"
+_SERVER_CALL = re.compile(rb'"type"\s*:\s*"(?:server|mcp)_tool_use"')
+_SIDE_CLASSES = ("compaction", "auxiliary")
+
+
+@dataclass(slots=True)
+class _Sent:
+    logged: Logged
+    request: Request
+    profile: Profile
+    tap: BillTap
+    failed: bool
+    side: bool
+    paid: Bill | None = None
+    conversation: Conversation | None = None
+
+
+class Traffic:
+    def __init__(self, settings: Settings, advance: Callable[[int], None] = lambda size: None) -> None:
+        self.conversations: list[Conversation] = []
+        self.saving: Saving | None = None
+        self.damage: dict[str, Damage] = {}
+        self._settings, self._advance = settings, advance
+        self._reader = Reader()
+        self._named: defaultdict[str, int] = defaultdict(int)
+
+    def explain(self, logs: Iterable[list[Logged]]) -> None:
+        with temporary_store() as store:
+            for number, run in enumerate(_runs([[*self._read(log)] for log in logs])):
+                self._explain_run(run, Rerun(f"run {number}", self._settings, store))
+        for conversation in self.conversations:
+            conversation.number_misses()
+            conversation.warnings += hazards.repeated_compaction(conversation)
+
+    def _damaged(self, logged: Logged) -> None:
+        self.damage.setdefault(logged.source, Damage(logged.source)).note(logged.line)
+
+    def _read(self, log: list[Logged]) -> Iterator[_Sent]:
+        profiles = self._settings.profiles
+        has_responses = any(logged.status is not None for logged in log)
+        threads: dict[str, _Sent] = {}
+        for logged in log:
+            tap = _tap(logged.reply)
+            call = Call(logged.body, logged.headers, "", "")
+            platform = self._settings.platform or profiles.platform_of(logged.host)
+            try:
+                request = self._reader.read(_in_full(logged.body, threads), call.betas, model=logged.model)
+                usage = msgspec.convert(tap.usage, LoggedUsage)
+                msgspec.convert(tap.course.opening, LoggedUsage | None)
+            except (Unreadable, *MALFORMED):
+                self._damaged(logged)
+                continue
+            profile = profiles.get(request.model, "anthropic" if platform == UNKNOWN_PLATFORM else platform)
+            failed = has_responses and not usage and (bool(logged.reply) or logged.status != 200)
+            side = call.is_side_request or logged.headers.get("x-claude-code-request-class") in _SIDE_CLASSES
+            sent = _Sent(logged, request, profile, tap, failed, side)
+            if usage:
+                sent.paid = price_reply(usage, request.model, profiles, platform, logged.host, tap.course)
+            if request.fields.get("thread") and not failed:
+                threads[tap.message_id] = threads[""] = sent
+            yield sent
+
+    def _explain_run(self, run: list[_Sent], rerun: Rerun) -> None:
+        dead_ends = {index for index, sent in enumerate(run) if sent.failed or sent.side}
+        compacted = {index for index, sent in enumerate(run) if _COMPACTED in sent.logged.headers}
+        echoes = find_echoes([sent.request for sent in run], dead_ends, compacted)
+        if len(run) == 2 and run[0].logged.bare and run[0].logged.source != run[1].logged.source:
+            echoes[1] = echoes[1] or Echo(0, -1)  # two bodies, named in order to be compared
+        replies = {
+            echo.parent: bytes(sent.request.history[echo.turn])
+            for sent, echo in zip(reversed(run), reversed(echoes), strict=True)
+            if echo and echo.turn >= 0
+        }
+        view_of = lru_cache(maxsize=32)(lambda index: View(run[index].request, run[index].profile))
+        by_reply: dict[object, int] = {}
+        cache, now = PromptCache(), 0.0
+        for index, (sent, echo) in enumerate(zip(run, echoes, strict=True)):
+            self._advance(len(sent.logged.body) + len(sent.logged.reply))
+            now = max(now, sent.logged.started or 0)
+            parent = echo.parent if echo else by_reply.get(_previous_message(sent.request))
+            step = Step(sent.request.model, sent.logged.started, None, None, tools=sent.request.tools.loaded)
+            try:
+                view = view_of(index)
+            except MALFORMED:
+                if not sent.failed:
+                    self._damaged(sent.logged)
+                    continue
+            if sent.failed:
+                self._file(sent, step, run[parent] if parent is not None else None)
+                continue
+            outcome = rerun.send(index, sent.logged, view, now, sent.logged.reply or _as_reply(replies.get(index)))
+            self._bill(sent, step, cache.bill(view.prompt, now), outcome)
+            by_reply[sent.tap.message_id] = index
+            if outcome.parent is not None and outcome.turn >= (echo.turn if echo else 0):
+                parent = outcome.parent
+            before = run[parent] if parent is not None and run[parent].paid else None
+            if before and index not in replies and has_another_head(before.request, sent.request):
+                sent.side = len(run) > 2
+            if before and parent is not None and not sent.side:
+                self._compare(before, sent, step, view_of(parent), view, outcome)
+            conversation = self._file(sent, step, before)
+            if len(conversation.steps) == 1 or step.changes:
+                conversation.warnings += view.warnings(conversation.id)
+            if view.marked and sent.paid and not sent.paid.last.cached:
+                warning = hazards.under_minimum(conversation.id, step.model, self._settings.profiles)
+                conversation.warnings += [warning] * (warning not in conversation.warnings)
+
+    def _bill(self, sent: _Sent, step: Step, emulated: Usage, outcome: Outcome) -> None:
+        step.emulated = sent.paid is None
+        if sent.paid is None:
+            terms = terms_of(sent.profile, sent.request.fields, sent.logged.host)
+            sent.paid = price_passes([Pass(step.model, emulated, terms=terms)], self._settings.profiles)
+        step.usage, step.cost_usd = sent.paid.total, sent.paid.cost_usd
+        as_sent, with_keepwarm = (cost_usd(u, sent.profile.model, sent.paid.terms) for u in (emulated, outcome.usage))
+        if as_sent is not None and with_keepwarm is not None:
+            self.saving = self.saving or Saving()
+            self.saving.as_sent_usd += as_sent
+            self.saving.with_keepwarm_usd += with_keepwarm
+
+    def _compare(self, before: _Sent, sent: _Sent, step: Step, old: View, new: View, outcome: Outcome) -> None:
+        assert before.paid and sent.paid
+        findings = compare(old, new)
+        if _COMPACTED in sent.logged.headers and findings:
+            findings = [f for f in findings if f.cause not in ("compaction", "history_changed")]
+            findings.append(Finding("compaction", "the client compacted the history"))
+        if _edits_context(sent):
+            findings.append(Finding("history_changed", "context_management cleared earlier blocks", weak=True))
+        step.changes = as_changes(findings)
+        times = sent.logged.started, before.logged.started
+        idle = None if times[0] is None or times[1] is None else times[0] - times[1]
+        gap = Gap(
+            before.paid.last,
+            idle,
+            LIFETIME_SECONDS.get(old.ttl or "", 0),
+            summed=bool(_SERVER_CALL.search(before.logged.reply)),
+        )
+        miss = step.miss = diagnose(
+            gap, sent.paid, sent.profile.model, findings, sent.tap.miss_reason, emulated=step.emulated
+        )
+        if miss and outcome.rebase and miss.cause in (*TOOL_CAUSES, "system_changed"):
+            own = "" if sent.profile.model.system_messages else f"{miss.fix} "  # that one promises nothing of keepwarm
+            miss.fix = f"{own}keepwarm too would have to rebase: {outcome.rebase}."
+
+    def _file(self, sent: _Sent, step: Step, before: _Sent | None) -> Conversation:
+        """A side request that echoes a conversation is kept out of it, but a request that follows it is not."""
+        home = before.conversation if before else None
+        conversation = None if sent.side else home
+        if conversation is None:
+            stem = PurePath(sent.logged.source).stem
+            self._named[stem] += 1
+            conversation = Conversation(f"{stem}#{self._named[stem]}", source=sent.logged.source)
+            agent = "x-claude-code-agent-id" in sent.logged.headers
+            conversation.kind = "side" if sent.side else "subagent" if agent else "main"
+            self.conversations.append(conversation)
+        sent.conversation = home or conversation
+        conversation.steps.append(step)
+        return conversation
+
+
+def _runs(logs: list[list[_Sent]]) -> list[list[_Sent]]:
+    """Logs with times share one cache, and so do single bodies. Any other log is taken alone."""
+    timed: list[_Sent] = []
+    bodies: list[_Sent] = []
+    alone = []
+    for log in logs:
+        if all(sent.logged.started is not None for sent in log):
+            timed += log
+        elif len(log) == 1 and log[0].logged.bare:
+            bodies += log
+        else:
+            alone.append(log)
+    return [run for run in (sorted(timed, key=lambda sent: sent.logged.started or 0), bodies, *alone) if run]
+
+
+def _tap(reply: bytes) -> BillTap:
+    tap = BillTap()
+    if reply.lstrip().startswith(b"{"):
+        tap.read_whole(reply)
+    else:
+        tap.feed(reply + b"\n")
+    return tap
+
+
+def _as_reply(echo: bytes | None) -> bytes:
+    return encode({"content": blocks_of(decode(echo).get("content"))}) if echo else b""
+
+
+def _in_full(body: bytes, threads: dict[str, _Sent]) -> bytes:
+    """A thread's continuation sends only its new messages, and the server puts the rest before them."""
+    fields = fields_of(body)
+    thread = decode(fields["thread"]) if "thread" in fields else None
+    held = (
+        thread
+        and thread.get("type") == "continue"
+        and (threads.get(thread.get("previous_message_id")) or threads.get(""))
+    )
+    if not held:
+        return body
+    content = decode(held.logged.reply).get("content") if held.logged.reply.startswith(b"{") else None
+    reply = {"role": "assistant", "content": content or "(not logged)"}
+    messages = [*held.request.fields["messages"], reply, *items_of(fields["messages"])]
+    return encode({**held.request.fields, **fields, "messages": messages})
+
+
+def _previous_message(request: Request) -> str | None:
+    named = request.option("diagnostics", "previous_message_id")
+    return named if isinstance(named, str) and named else None
+
+
+def _edits_context(sent: _Sent) -> bool:
+    return re.search(rb'"applied_edits"\s*:\s*\[\s*\{', sent.logged.reply) is not None

@@ -1,0 +1,177 @@
+"""What keepwarm needs to know about one message, and the two edits that it makes to one."""
+
+from typing import Any
+
+from msgspec import Raw, Struct
+from xxhash import xxh3_64_digest
+
+from keepwarm.api.codec import (
+    Json,
+    canonical,
+    decode,
+    encode,
+    fields_of,
+    fingerprint,
+    items_of,
+    marker_of,
+    with_field,
+    with_marker,
+)
+from keepwarm.api.tools import ToolEvent, read_tool_change
+
+THINKING = ("thinking", "redacted_thinking")
+REPLY_SAMPLE = 1000  # characters of a reply that identify it, white space aside
+_UNMARKABLE = (*THINKING, "fallback", "mcp_tool_listing")
+_CLUE_FIELDS = {
+    "tool_use": ("id",),
+    "server_tool_use": ("id",),
+    "mcp_tool_use": ("id",),
+    "thinking": ("signature",),
+    "redacted_thinking": ("data",),
+    "compaction": ("signature", "encrypted_content", "content"),
+}
+
+
+class Block(Struct, frozen=True, gc=False):
+    digest: bytes  # of the message up to and including this block
+    position: int  # for the cache's lookback, where a run of tool calls or of results counts once
+    markable: bool
+
+
+class Message(Struct, gc=False):
+    """Facts only: it holds none of the message's text, apart from tool definitions."""
+
+    role: str
+    digest: bytes = b""
+    blocks: tuple[Block, ...] = ()
+    markers: tuple[tuple[int, bytes, bool], ...] = ()  # block, cache_control, whether it sits deeper in the block
+    events: tuple[ToolEvent, ...] = ()
+    clues: tuple[int, ...] = ()  # what only one reply can have said, in order
+    thinking: tuple[int, ...] = ()  # the clues of its signed thinking
+    reply: int = 0
+    calls: tuple[tuple[str, str], ...] = ()  # id, tool name
+    results: tuple[tuple[str, bool], ...] = ()  # id, is_error
+    listings: tuple[str, ...] = ()  # MCP servers whose tool list it pins
+    new_input: bool = False  # a user turn with more than tool results
+    server_calls: tuple[str, ...] = ()  # the ids of the server tool calls that it starts
+    server_results: tuple[str, ...] = ()  # and of those that it answers
+    ends_in_server_result: bool = False
+    effort: str | None = None
+    notable: bool = False  # has markers, events, listings or an effort
+
+
+def strong_clue(block: dict[str, Any]) -> int | None:
+    """The same for a block as the API sends it and as the client echoes it."""
+    for field in _CLUE_FIELDS.get(block.get("type", ""), ()):
+        if value := block.get(field):
+            return fingerprint(str(value).encode())
+    return None
+
+
+def reply_sample(text: str) -> str:
+    return "".join(text.split(maxsplit=REPLY_SAMPLE)[:REPLY_SAMPLE])[:REPLY_SAMPLE]
+
+
+def read_message(source: Json) -> Message:
+    fields = decode(source)
+    content = fields.pop("content", None) or []
+    if isinstance(content, str):
+        content = [{"type": "text", "text": content}]
+    message = Message(fields["role"], effort=(fields.get("output_config") or {}).get("effort"))
+    if message.role == "assistant":
+        _read_reply(message, content)
+    elif message.role == "user":
+        _read_results(message, content)
+    if message.role == "system" or any(block["type"] == "compaction" for block in content):
+        message.events += _tool_changes(source, content)
+    _read_blocks(message, fields, content)
+    message.notable = bool(message.markers or message.events or message.listings or message.effort)
+    return message
+
+
+def _read_reply(message: Message, content: list[dict[str, Any]]) -> None:
+    marked = [(block["type"], clue) for block in content if (clue := strong_clue(block))]
+    message.clues = tuple(clue for _, clue in marked)
+    message.thinking = tuple(clue for kind, clue in marked if kind in THINKING)
+    message.calls = tuple((str(block["id"]), str(block["name"])) for block in content if block["type"] == "tool_use")
+    message.listings = tuple(block["mcp_server_name"] for block in content if block["type"] == "mcp_tool_listing")
+    sample = reply_sample("".join(block["text"] for block in content if block["type"] == "text"))
+    message.reply = fingerprint(sample.encode())
+    message.server_calls = tuple(str(b["id"]) for b in content if b["type"] in ("server_tool_use", "mcp_tool_use"))
+    message.server_results = tuple(str(block["tool_use_id"]) for block in content if "tool_use_id" in block)
+    message.ends_in_server_result = bool(content) and content[-1]["type"].endswith("_tool_result")
+    found = [block["content"] for block in content if block["type"] == "tool_search_tool_result"]
+    message.events = _loads([reference for result in found for reference in result.get("tool_references") or ()])
+
+
+def _read_results(message: Message, content: list[dict[str, Any]]) -> None:
+    results = [block for block in content if block["type"] == "tool_result"]
+    message.results = tuple((str(block["tool_use_id"]), bool(block.get("is_error"))) for block in results)
+    message.new_input = len(results) < len(content)
+    message.events = _loads([part for block in results for part in _inner_blocks(block)])
+
+
+def _loads(blocks: list[dict[str, Any]]) -> tuple[ToolEvent, ...]:
+    return tuple(ToolEvent("load", str(b["tool_name"])) for b in blocks if b.get("type") == "tool_reference")
+
+
+def _tool_changes(source: Json, content: list[dict[str, Any]]) -> tuple[ToolEvent, ...]:
+    events = []
+    for block, raw in zip(content, blocks_of(source) if content else (), strict=True):
+        if block["type"] in ("tool_addition", "tool_removal"):
+            events.append(read_tool_change(raw))
+        elif block["type"] == "compaction" and strong_clue(block) and block.get("content", True) is not None:
+            changes = items_of(fields_of(raw)["tool_changes"]) if block.get("tool_changes") else []
+            events += [ToolEvent("reset"), *(read_tool_change(change, compacted=True) for change in changes)]
+    return tuple(events)
+
+
+def _read_blocks(message: Message, fields: dict[str, Any], content: list[dict[str, Any]]) -> None:
+    """Digests ignore what the API ignores, and thinking too, since a client may stop replaying it."""
+    digest = xxh3_64_digest(canonical({key: value for key, value in fields.items() if value is not None}))
+    lasting = fields.get("clear_at") != "next_user_message"
+    blocks, markers, position, previous = [], [], 0, None
+    for index, block in enumerate(content):
+        kind = block["type"]
+        if kind == "tool_result" and isinstance(block.get("content"), str):
+            block["content"] = [{"type": "text", "text": block["content"]}]
+        markers += [(index, control, True) for part in _inner_blocks(block) if (control := marker_of(part))]
+        if control := marker_of(block):
+            markers.append((index, control, False))
+        if kind not in THINKING:
+            said = {key: value for key, value in block.items() if value or key == "input"}
+            digest = xxh3_64_digest(digest + canonical(said))
+        position += kind != previous or kind not in ("tool_use", "tool_result")
+        blocks.append(Block(digest, position, lasting and kind not in _UNMARKABLE and block.get("text") != ""))
+        previous = kind
+    message.digest, message.blocks, message.markers = digest, tuple(blocks), tuple(markers)
+
+
+def _inner_blocks(block: dict[str, Any]) -> list[dict[str, Any]]:
+    """The deeper places where a marker is legal. A tool's input and schema are data, whatever their keys."""
+    if block.get("type") == "tool_addition":
+        return [definition] if (definition := block["tool"].get("definition")) else []
+    holder = block.get("source") if block.get("type") == "document" else block
+    inner = holder.get("content") if isinstance(holder, dict) else None
+    parts = [part for part in inner if isinstance(part, dict)] if isinstance(inner, list) else []
+    return [deeper for part in parts for deeper in (*_inner_blocks(part), part)]
+
+
+def blocks_of(source: Json) -> list[Raw]:
+    content = fields_of(source)["content"]
+    return [Raw(encode({"type": "text", "text": content}))] if memoryview(content)[0] == ord('"') else items_of(content)
+
+
+def with_block_marker(source: Json, index: int, control: bytes | None) -> Raw:
+    blocks = blocks_of(source)
+    blocks[index] = Raw(with_marker(blocks[index], control))
+    return Raw(with_field(source, "content", blocks))
+
+
+def without_thinking(source: Json, clues: frozenset[int]) -> Raw:
+    def stays(raw: Raw) -> bool:
+        return decode(fields_of(raw)["type"]) not in THINKING or strong_clue(decode(raw)) not in clues
+
+    # The API refuses an empty turn, and dropping the turn would move the system messages around it.
+    blocks = [*filter(stays, blocks_of(source))] or [Raw(b'{"type":"text","text":"..."}')]
+    return Raw(with_field(source, "content", blocks))

@@ -1,0 +1,203 @@
+"""A Messages request, split once. Parts that were seen before are looked up by hash instead of decoded."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Raw
+from xxhash import xxh3_128_digest
+
+from keepwarm.api.codec import canonical, decode, encode, fingerprint, hide_surrogates
+from keepwarm.api.history import History, Openings, weight_of
+from keepwarm.api.limits import MAX_JSON_DEPTH
+from keepwarm.api.memo import Memo
+from keepwarm.api.messages import Message, read_message
+from keepwarm.api.system import System, is_billing_block, read_system
+from keepwarm.api.tools import Tool, ToolEvent, ToolList, read_marked_tool
+
+_T = TypeVar("_T")
+_DIGEST_BYTES = 8
+_fields = msgspec.json.Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None]).decode
+
+
+class Unreadable(Exception):
+    """The body is not a Messages request. The message names the fault and quotes nothing."""
+
+
+class TooDeep(Unreadable):
+    def __init__(self) -> None:
+        super().__init__(f"the JSON is nested more than {MAX_JSON_DEPTH} levels deep")
+
+
+def _split(body: bytes) -> dict[str, Any]:
+    try:
+        return _fields(body)
+    except msgspec.DecodeError:
+        return _fields(hide_surrogates(body))
+
+
+def _shallow(raw: Raw) -> Raw:
+    """`raw` is an item of a top-level field, so it starts at the third level."""
+    if len(raw) < MAX_JSON_DEPTH or (data := bytes(raw)).count(b"{") + data.count(b"[") < MAX_JSON_DEPTH - 2:
+        return raw
+    level: list[Any] = [[decode(raw)]]
+    for _ in range(MAX_JSON_DEPTH - 1):
+        values = (value for outer in level for value in (outer.values() if type(outer) is dict else outer))
+        if not (level := [value for value in values if type(value) in (dict, list)]):
+            return raw
+    raise TooDeep
+
+
+@dataclass(slots=True)
+class Request:
+    body: bytes
+    fields: dict[str, Any]  # in the client's order; the items of lists and objects are Raw
+    history: History  # for a message by its index, since an item of `fields["messages"]` may hold several
+    model: str
+    fallbacks: tuple[str, ...]
+    betas: tuple[str, ...]
+    tools: ToolList
+    system: System
+    system_markers: tuple[tuple[int, bytes], ...]
+    billing: Raw | None
+    messages: list[Message]
+    digests: memoryview
+    notable: list[int]  # the indexes of the notable messages
+    events: list[tuple[int, ToolEvent]]
+    end: int  # the number of messages, less a trailing assistant turn
+
+    def forget_text(self) -> None:
+        """Let go of everything that points into the body."""
+        self.body, self.fields, self.history, self.billing = b"", {}, History([]), None
+
+    def option(self, name: str, key: str) -> Any:
+        """One key of a top-level object, or None."""
+        section = self.fields.get(name)
+        return decode(section[key]) if isinstance(section, dict) and key in section else None
+
+    def parameter(self, name: str) -> str:
+        """A top-level field in a form to compare."""
+        value = self.fields.get(name)
+        return "" if value is None else canonical(decode(encode(value))).decode()
+
+    def prefix(self, count: int) -> int:
+        """Identifies the first `count` messages."""
+        return fingerprint(self.digests[: count * _DIGEST_BYTES]) if count <= len(self.messages) else -1
+
+    def prefix_through(self, index: int, block: int) -> int:
+        """What `prefix` would be if the messages ended with this block."""
+        if index >= len(self.messages) or block >= len(self.messages[index].blocks):
+            return -1
+        return fingerprint(bytes(self.digests[: index * _DIGEST_BYTES]) + self.messages[index].blocks[block].digest)
+
+    @property
+    def repeat_token(self) -> str | None:
+        """Present when the API requires this request to repeat an earlier one."""
+        credit = self.fields.get("fallback_credit_token")
+        token = credit if isinstance(credit, str) else self.option("fallback_credit_token", "token")
+        return token or self.option("resumption", "token") or None
+
+    @property
+    def compacted_at(self) -> int:
+        """The index of the last compaction block's message, or -1."""
+        return next((index for index, event in reversed(self.events) if event.kind == "reset"), -1)
+
+    @property
+    def inline_tools(self) -> list[Tool]:
+        """The definitions in the client's own tool_addition blocks, in order."""
+        return [event.tool for _, event in self.events if event.tool and not event.compacted]
+
+    def replays_thinking(self, stripped: frozenset[int] = frozenset(), start: int = 0) -> bool:
+        return any(m.thinking and m.thinking[-1] not in stripped for m in reversed(self.messages[start:]))
+
+
+class Reader:
+    """Remembers the parts that it has read. Callers give each credential its own secret `seed`."""
+
+    def __init__(self, max_bytes: int = 160 * 2**20) -> None:
+        self._messages: Memo[Message] = Memo(max_bytes * 2 // 5)
+        self._openings = Openings(max_bytes * 2 // 5)
+        self._heads: Memo[Any] = Memo(max_bytes // 5)
+
+    def read(self, body: bytes, betas: tuple[str, ...] = (), *, seed: int = 0, model: str | None = None) -> Request:
+        try:
+            return self._read(body, betas, seed, model)
+        except RecursionError as error:
+            raise TooDeep from error
+        except KeyError as error:
+            raise Unreadable(f"a field is missing: {error}") from error
+        except ValueError as error:
+            raise Unreadable(str(error)) from error
+        except (TypeError, AttributeError) as error:
+            raise Unreadable("a field has the wrong type") from error
+
+    def _read(self, body: bytes, betas: tuple[str, ...], seed: int, model: Any) -> Request:
+        fields, history = self._openings.split(body, seed, _split)
+        model = model or fields["model"]
+        opening, raws, system = history.opening, history.rest, fields.get("system") or []
+        if not (isinstance(model, str) and isinstance(raws, list) and raws and isinstance(system, str | list)):
+            raise TypeError
+        for name, value in fields.items():
+            if name not in ("messages", "tools", "system") and isinstance(value, list | dict):
+                for raw in value.values() if isinstance(value, dict) else value:
+                    decode(_shallow(raw))  # the split does not check the encoding
+        known = self._messages.young.get
+        rest = [known(xxh3_128_digest(raw, seed)) or self._message(raw, seed) for raw in raws]
+        self._openings.remember(history, rest, seed)
+        messages = [*opening.messages, *rest]
+        billing = system[0] if system and isinstance(system, list) and is_billing_block(system[0]) else None
+        system = system[1:] if billing else system
+        source = system.encode() if isinstance(system, str) else b"".join(system)
+        prompt, system_markers = self._head(type(system), source, seed, lambda: _read_system(system))
+        notable = [*opening.notable, *(i for i, message in enumerate(rest, len(opening.messages)) if message.notable)]
+        end = len(messages)
+        while end and messages[end - 1].role == "assistant":
+            end -= 1
+        return Request(
+            body,
+            fields,
+            history,
+            model,
+            _fallbacks(fields.get("fallbacks")),
+            betas,
+            self._tools(fields.get("tools") or [], seed),
+            prompt,
+            system_markers,
+            billing,
+            messages,
+            memoryview(opening.digests + b"".join([message.digest for message in rest])),
+            notable,
+            [(index, event) for index in notable for event in messages[index].events],
+            end,
+        )
+
+    def _message(self, raw: Raw, seed: int) -> Message:
+        key = xxh3_128_digest(memoryview(raw), seed)
+        if (message := self._messages.get(key)) is None:
+            message = read_message(_shallow(raw))
+            self._messages.put(key, message, weight_of(message, raw))
+        return message
+
+    def _tools(self, raws: list[Raw], seed: int) -> ToolList:
+        def read_one(raw: Raw) -> Any:
+            return self._head("tool", memoryview(raw), seed, lambda: read_marked_tool(_shallow(raw)))
+
+        return self._head("tools", b"".join(raws), seed, lambda: ToolList.of([*map(read_one, raws)]))
+
+    def _head(self, part: object, source: bytes | memoryview, seed: int, read: Callable[[], _T]) -> _T:
+        key = (part, xxh3_128_digest(source, seed))
+        known: _T | None = self._heads.get(key)
+        if known is None:
+            known = read()
+            self._heads.put(key, known, 2 * len(source) + 500)
+        return known
+
+
+def _read_system(source: str | list[Raw]) -> tuple[System, tuple[tuple[int, bytes], ...]]:
+    return read_system(source if isinstance(source, str) else [*map(_shallow, source)])
+
+
+def _fallbacks(chain: Any) -> tuple[str, ...]:
+    """The string "default" is kept as a name, which the profiles resolve for the model."""
+    return (chain,) if isinstance(chain, str) else tuple(str(decode(entry)["model"]) for entry in chain or ())

@@ -1,0 +1,68 @@
+"""The top-level system prompt."""
+
+import re
+
+from msgspec import Raw, Struct
+
+from keepwarm.api.codec import canonical, decode, encode, fingerprint, marker_of, with_field, with_marker
+
+BOUNDARY = "__SYSTEM_PROMPT_DYNAMIC_BOUNDARY__"
+BOUNDARY_LINE = re.compile(rf"^[ \t]*{BOUNDARY}[ \t]*\r?$", re.MULTILINE)
+
+# Claude Code's first block. The API discards it, and its text changes from request to request.
+_BILLING = re.compile(rb'"text"\s*:\s*"x-anthropic-billing-header:')
+
+
+class System(Struct, frozen=True):
+    blocks: tuple[bytes, ...] = ()  # without markers
+    is_string: bool = False
+    text: str = ""
+    form: int = 0  # of the blocks, however the JSON was written
+    extras: bytes = b""  # whatever the blocks hold besides text
+    size: int = 0
+    shape: int = 0  # of the text without its digits, so that it outlasts most ticks of a clock
+
+
+class Split(Struct, frozen=True):
+    """A system prompt cut at the boundary line."""
+
+    blocks: tuple[bytes, ...]
+    origins: tuple[int, ...]  # the client's block that each came from
+    static: int  # how many lie before the line
+
+
+def is_billing_block(block: Raw) -> bool:
+    return _BILLING.search(memoryview(block)[:200]) is not None
+
+
+def read_system(source: str | list[Raw]) -> tuple[System, tuple[tuple[int, bytes], ...]]:
+    """The prompt, and its markers by block."""
+    is_string = isinstance(source, str)
+    if isinstance(source, str):
+        source = [Raw(encode({"type": "text", "text": source}))] if source else []
+    decoded = [decode(block) for block in source]
+    markers = tuple((index, control) for index, block in enumerate(decoded) if (control := marker_of(block)))
+    form = fingerprint(canonical(decoded))
+    text = "\n\n".join(block.pop("text") for block in decoded)
+    extras = [{key: value for key, value in block.items() if value and key != "type"} for block in decoded]
+    blocks = tuple(with_marker(block, None) for block in source)
+    size, shape = sum(map(len, blocks)), fingerprint(text.encode().translate(None, b"0123456789"))
+    return System(blocks, is_string, text, form, canonical([*filter(None, extras)]), size, shape), markers
+
+
+def split_at_boundary(system: System) -> Split | None:
+    if BOUNDARY not in system.text or not BOUNDARY_LINE.search(system.text):
+        return None
+    pieces: list[tuple[bytes, int]] = []
+    static = None
+    for origin, block in enumerate(system.blocks):
+        first, *rest = BOUNDARY_LINE.split(decode(block)["text"])
+        if not rest:
+            pieces.append((block, origin))
+            continue
+        for index, part in enumerate([first, *rest]):
+            if part.strip():
+                pieces.append((with_field(block, "text", part.strip("\r\n")), origin))
+            if index == 0 and static is None:
+                static = len(pieces)
+    return Split(tuple(block for block, _ in pieces), tuple(origin for _, origin in pieces), static or 0)

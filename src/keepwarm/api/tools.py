@@ -1,0 +1,137 @@
+"""Tool definitions, and the blocks that change which of them are on offer."""
+
+from hashlib import sha256
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Raw, Struct
+
+from keepwarm.api.codec import Json, canonical, decode, encode, fields_of, fingerprint, marker_of, with_field
+
+TOOLSET_PREFIX = "mcp:"
+_NO_ARGUMENTS = {"type": "object", "properties": {}}
+
+
+class Tool(Struct, frozen=True, gc=False):
+    name: str  # `mcp:SERVER` for an MCP toolset, `type:TYPE` for another entry without a name
+    digest: str  # sha256 of the sorted JSON, less its marker and its deferral
+    definition: bytes  # compact, in the client's key order, less its marker
+    kind: str  # "custom", or the `type` of a server or built-in tool
+    deferred: bool
+
+    @property
+    def server(self) -> str | None:
+        return self.name.removeprefix(TOOLSET_PREFIX) if self.kind == "mcp_toolset" else None
+
+    def canonical(self) -> bytes:
+        """The bytes that `digest` is the hash of."""
+        return canonical(_without_deferral(decode(self.definition))[0])
+
+    def with_deferral(self, deferred: bool) -> "Tool":
+        if deferred == self.deferred:
+            return self
+        if self.server is None:
+            return read_tool(with_field(self.definition, "defer_loading", deferred or None))
+        config = with_field(fields_of(self.definition).get("default_config", b"{}"), "defer_loading", deferred or None)
+        return read_tool(with_field(self.definition, "default_config", Raw(config)))
+
+
+def read_tool(source: Json) -> Tool:
+    return read_marked_tool(source)[0]
+
+
+def read_marked_tool(source: Json) -> tuple[Tool, bytes | None]:
+    entry = decode(source)
+    if "cache_control" in entry:
+        source = with_field(source, "cache_control", None)
+    marker = marker_of(entry)
+    kind = entry.get("type") or "custom"
+    name = TOOLSET_PREFIX + entry["mcp_server_name"] if kind == "mcp_toolset" else entry.get("name", f"type:{kind}")
+    if not (isinstance(name, str) and isinstance(kind, str)):
+        raise TypeError("a tool's name and type must be strings")
+    entry, deferred = _without_deferral(entry)
+    digest = sha256(canonical(entry)).hexdigest()
+    return Tool(name, digest, msgspec.json.format(bytes(source), indent=-1), kind, deferred), marker
+
+
+def _without_deferral(entry: dict[str, Any]) -> tuple[dict[str, Any], bool]:
+    if entry.get("type") != "mcp_toolset":
+        return entry, bool(entry.pop("defer_loading", False))
+    if any("defer_loading" in config for config in (entry.get("configs") or {}).values()):
+        return entry, False  # partly deferred, so partly in the prefix
+    config = entry.pop("default_config", None) or {}
+    deferred = bool(config.pop("defer_loading", False))
+    return entry | ({"default_config": config} if config else {}), deferred
+
+
+def _inert_tool(name: str, description: str) -> Tool:
+    entry = {"name": name, "description": description, "input_schema": _NO_ARGUMENTS, "defer_loading": True}
+    return read_tool(encode(entry))
+
+
+# The first deferred tool adds a hidden preamble to the prompt, so one is declared before anything is cached.
+PLACEHOLDER = _inert_tool("keepwarm_placeholder", "Reserved. Never call this tool.")
+
+
+def tombstone(name: str) -> Tool:
+    """Stands for a tool that is gone while the history still names it, which the API would refuse."""
+    return _inert_tool(name, "This tool is no longer available. Do not call it.")
+
+
+class ToolList(Struct, frozen=True):
+    """A request's `tools`."""
+
+    entries: tuple[Tool, ...] = ()
+    loaded: tuple[Tool, ...] = ()
+    deferred: tuple[Tool, ...] = ()
+    built_in: tuple[Tool, ...] = ()
+    by_name: dict[str, Tool] = {}
+    markers: tuple[tuple[int, bytes], ...] = ()
+    form: int = 0  # of the loaded tools as written: order and key order count
+    content: int = 0  # of the same as a set
+
+    @classmethod
+    def of(cls, marked: list[tuple[Tool, bytes | None]]) -> "ToolList":
+        entries = tuple(tool for tool, _ in marked)
+        loaded = tuple(tool for tool in entries if not tool.deferred)
+        by_name = {tool.name: tool for tool in entries}
+        if len(by_name) < len(entries):
+            raise ValueError("two tools have the same name")
+        return cls(
+            entries,
+            loaded,
+            tuple(tool for tool in entries if tool.deferred),
+            tuple(tool for tool in entries if tool.kind != "custom"),
+            by_name,
+            tuple((index, marker) for index, (_, marker) in enumerate(marked) if marker),
+            fingerprint(b"".join(tool.definition for tool in loaded)),
+            fingerprint("".join(sorted(tool.digest for tool in loaded)).encode()),
+        )
+
+
+class ToolEvent(Struct, frozen=True, gc=False):
+    """`load` is a tool search result. `reset` is a compaction block, whose own changes follow as `compacted`."""
+
+    kind: Literal["add", "remove", "load", "reset"]
+    name: str = ""
+    tool: Tool | None = None
+    compacted: bool = False
+
+
+def read_tool_change(block: Json, *, compacted: bool = False) -> ToolEvent:
+    fields = fields_of(block)
+    kind: Literal["add", "remove"] = "add" if decode(fields["type"]) == "tool_addition" else "remove"
+    target = decode(fields["tool"])
+    if target.get("type") == "tool_definition":
+        tool = read_tool(fields_of(fields["tool"])["definition"])
+        return ToolEvent(kind, tool.name, tool, compacted)
+    name = target.get("name", "")
+    if "server_name" in target:
+        name = TOOLSET_PREFIX + target["server_name"] + (name and f"/{name}")
+    return ToolEvent(kind, str(name), None, compacted)
+
+
+def reference_to(name: str) -> dict[str, str]:
+    if name.startswith(TOOLSET_PREFIX):
+        return {"type": "mcp_toolset_reference", "server_name": name.removeprefix(TOOLSET_PREFIX)}
+    return {"type": "tool_reference", "name": name}

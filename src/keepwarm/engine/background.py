@@ -1,0 +1,45 @@
+"""What runs beside the requests: retention and keep-alive."""
+
+import logging
+import threading
+import time
+
+from keepwarm.engine.engine import Engine
+from keepwarm.errors import StoreError
+from keepwarm.store import retention
+from keepwarm.store.database import CHORE_SECONDS
+
+log = logging.getLogger("keepwarm")
+_RETENTION_EVERY_SECONDS = 3600
+_LOOK_EVERY_SECONDS = 60
+_QUICK_REBUILD_BYTES = 128 * 2**20  # rebuilt well within the time that a writer will wait
+
+
+def start(engine: Engine) -> threading.Event:
+    """Set the returned event to stop."""
+    stop = threading.Event()
+    threading.Thread(target=_housekeep, args=(engine, stop), name="keepwarm-store", daemon=True).start()
+    if engine.keep_alive:
+        threading.Thread(target=engine.keep_alive.run, args=(stop,), name="keepwarm-alive", daemon=True).start()
+    return stop
+
+
+def _housekeep(engine: Engine, stop: threading.Event) -> None:
+    database, kept_for = engine.ledger.database, engine.settings.retention_days * 86400
+    every = min(_RETENTION_EVERY_SECONDS, kept_for / 2)
+    next_look, scrubbed = 0.0, True
+    while not stop.wait(1):
+        if time.monotonic() < next_look:
+            continue
+        next_look = time.monotonic() + min(every, _LOOK_EVERY_SECONDS)
+        try:
+            if retention.claim(database, time.time(), every):
+                with database.patiently(CHORE_SECONDS):
+                    count = retention.expire(database, time.time() - kept_for)
+                if count:
+                    log.info("Retention deleted %d idle conversations.", count)
+                scrubbed = database.scrub(_QUICK_REBUILD_BYTES if count else 0)
+            scrubbed = scrubbed or database.scrub(0)
+        except StoreError as error:
+            log.error("%s", error)
+            stop.wait(10)

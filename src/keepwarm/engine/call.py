@@ -1,0 +1,116 @@
+"""One incoming request, whichever way it came."""
+
+import posixpath
+import re
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+from urllib.parse import unquote
+
+from keepwarm.api.codec import encode
+from keepwarm.api.profiles import TOOL_CHANGES_BETA
+from keepwarm.labels import BadLabels, read_labels
+
+Endpoint = Literal["messages", "count", "batch"]
+SIDE_REQUEST_HEADER = "keepwarm-side-request"
+USER_HEADER = "keepwarm-user"
+LABELS_HEADER = "keepwarm-labels"
+
+_ENDPOINTS: dict[str, Endpoint] = {"": "messages", "/count_tokens": "count", "/batches": "batch"}
+_MESSAGES_PATH = re.compile(r"/v1/messages(/count_tokens|/batches)?/?$")
+_VERTEX_PATH = re.compile(r"/publishers/anthropic/models/([^/:]+):(?:streamRawPredict|rawPredict)$")
+_VERTEX_PROJECT = re.compile(r"/projects/([^/]+)/locations/")
+# The set of betas is part of the cache key, and these clients add one when their tools first change.
+_LATE_BETAS = {"pydantic-ai/": (TOOL_CHANGES_BETA,)}
+_ERROR_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+
+
+def endpoint_of(method: str, path: str) -> tuple[Endpoint, str | None] | None:
+    """The endpoint, and the model if the path names it. None for a request that keepwarm has no business with."""
+    if method.upper() != "POST":
+        return None
+    if found := _MESSAGES_PATH.search(path):
+        return _ENDPOINTS[found[1] or ""], None
+    if found := _VERTEX_PATH.search(path):
+        return ("count", None) if found[1] == "count-tokens" else ("messages", unquote(found[1]))
+    return None
+
+
+@dataclass(slots=True)
+class Call:
+    body: bytes
+    headers: Mapping[str, str]  # looked up in lower case, with repeated headers joined
+    upstream: str
+    platform: str
+    endpoint: Endpoint = "messages"
+    model: str | None = None  # if the path names it
+    path: str = "/v1/messages"
+    untouchable: str | None = None  # why the body must go as it came
+    fallbacks: tuple[str, ...] = ()  # models that a later middleware may send this body to
+    identity: str = ""  # stands for the credential where a client adds that later
+    new_conversation: str = field(default_factory=lambda: secrets.token_hex(8))  # its id, if it starts one
+
+    @property
+    def betas(self) -> tuple[str, ...]:
+        header = self.headers.get("anthropic-beta")
+        return tuple(filter(None, map(str.strip, header.split(",")))) if header else ()
+
+    @property
+    def credential(self) -> str:
+        """Whose account it is. Clients send the same key under either header."""
+        if account := self._account_in_url():
+            return f"account {account}"
+        bearer = self.headers.get("authorization", "").rpartition(" ")[2]
+        keys = {self.headers.get("x-api-key", ""), self.headers.get("api-key", ""), bearer, self.identity}
+        return " ".join([*sorted(keys - {""}), self.headers.get("anthropic-workspace-id", "")])
+
+    def _account_in_url(self) -> str | None:
+        """The upstream authorises each token for this account, so an hourly token changes nothing."""
+        if self.platform in ("foundry", "foundry-azure"):
+            return self.upstream
+        if self.platform == "vertex":
+            project = _VERTEX_PROJECT.search(self.upstream + posixpath.normpath(self.path))
+            return project[1] if project else self.identity or None
+        return None
+
+    @property
+    def user(self) -> str | None:
+        return self.headers.get(USER_HEADER, "").strip() or None
+
+    def labels(self, defaults: dict[str, str]) -> dict[str, str]:
+        header = self.headers.get(LABELS_HEADER)
+        try:
+            return defaults | read_labels(header) if header else defaults
+        except BadLabels as error:
+            raise Refusal(400, f"in {LABELS_HEADER}, {error}. Write it as team=pay,app=support.") from error
+
+    @property
+    def late_betas(self) -> tuple[str, ...]:
+        agent = self.headers.get("user-agent", "")
+        return next((betas for name, betas in _LATE_BETAS.items() if name in agent), ())
+
+    @property
+    def is_side_request(self) -> bool:
+        return self.headers.get(SIDE_REQUEST_HEADER, "0").lower() not in ("0", "false", "no", "")
+
+
+class Refusal(Exception):
+    """keepwarm answers by itself, in the API's error shape."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        error = {"type": _ERROR_TYPES.get(status, "api_error"), "message": f"keepwarm: {message}"}
+        self.body = encode({"type": "error", "error": error | ({"details": {"error_code": code}} if code else {})})
+        self.headers = {"content-type": "application/json"}
+        if status == 503:
+            self.headers |= {"x-should-retry": "true", "retry-after": "1"}

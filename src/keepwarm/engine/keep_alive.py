@@ -1,0 +1,119 @@
+"""Refreshing idle conversations just before their cache expires. Requests and credentials stay in memory only."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from keepwarm import forks
+from keepwarm.engine.accounting import first_pass, on_its_terms
+from keepwarm.engine.call import Call
+from keepwarm.engine.exchange import Exchange, Reconciled, Recorder
+from keepwarm.planner.refresh import LEAD_SECONDS, break_even_usd, can_refresh, refresh_body, refresh_usd
+from keepwarm.store.ledger import Row
+
+Send = Callable[[bytes], tuple[int, bytes]]  # a body to a status and a body, with the original request's headers
+MAX_HELD_BYTES = 256 * 2**20
+_AT_ONCE = 16
+log = logging.getLogger("keepwarm")
+
+
+@dataclass(slots=True)
+class _Idle:
+    row: Row
+    call: Call  # with the wire's body and no headers
+    send: Send
+    due: float
+    price: float  # of one refresh
+    allowance: float  # what refreshes may still cost
+
+
+class KeepAlive:
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._start_empty()
+        forks.in_each_child(self._start_empty)
+
+    def _start_empty(self) -> None:
+        """A child leaves its parent's conversations to the parent, or each refresh would be paid for twice."""
+        self._idle: dict[str, _Idle] = {}  # oldest first
+        self._bytes = 0
+        self._lock = threading.Lock()
+        self._slots = threading.BoundedSemaphore(_AT_ONCE)
+
+    def hold(self, exchange: Exchange, send: Send) -> None:
+        """Takes the place of the conversation's earlier request."""
+        row = exchange.row
+        if not (isinstance(exchange, Reconciled) and row and (usage := first_pass(row)) and row.arm == "keepwarm"):
+            return
+        if exchange.call.is_side_request:
+            return
+        model = exchange.inputs.profile.model
+        price = on_its_terms(refresh_usd(usage, model), row, model)
+        with self._lock:
+            self._drop(row.conversation)
+            if not (price and usage.cached and row.lifetime and can_refresh(exchange.inputs.request)):
+                return
+            break_even = on_its_terms(break_even_usd(usage, model, row.lifetime), row, model) or 0
+            allowance = min(break_even, self._recorder.settings.keep_alive_cap_usd)
+            call = replace(exchange.call, body=exchange.body, headers={})
+            due = row.started + row.lifetime - LEAD_SECONDS
+            self._idle[row.conversation] = _Idle(row, call, send, due, price, allowance)
+            self._bytes += len(call.body)
+            while self._bytes > MAX_HELD_BYTES:
+                self._drop(next(iter(self._idle)))
+
+    def _drop(self, conversation: str) -> None:
+        if idle := self._idle.pop(conversation, None):
+            self._bytes -= len(idle.call.body)
+
+    def run(self, stop: threading.Event) -> None:
+        while not stop.wait(1):
+            self.refresh_due()
+
+    def refresh_due(self) -> list[threading.Thread]:
+        now = self._recorder.clock()
+        with self._lock:
+            due = [idle for idle in self._idle.values() if idle.due <= now]
+        threads = []
+        for idle in due:
+            self._slots.acquire()
+            deadline, idle.due = idle.due + LEAD_SECONDS, float("inf")
+            threads.append(threading.Thread(target=self._refresh, args=(idle, deadline), daemon=True))
+            threads[-1].start()
+        return threads
+
+    def _refresh(self, idle: _Idle, deadline: float) -> None:
+        try:
+            goes_on = self._worth_it(idle, deadline) and self._send(idle)
+        except Exception as error:
+            log.warning(
+                "A keep-alive refresh failed (%s), so that conversation is left to expire.", type(error).__name__
+            )
+            goes_on = False
+        finally:
+            self._slots.release()
+        with self._lock:
+            if not goes_on and self._idle.get(idle.row.conversation) is idle:
+                self._drop(idle.row.conversation)
+
+    def _worth_it(self, idle: _Idle, deadline: float) -> bool:
+        """Not once the entry has expired, nor if the conversation went on, here or on another replica."""
+        if self._recorder.clock() >= deadline or idle.price > idle.allowance:
+            return False
+        query = "SELECT MAX(id) FROM requests WHERE conversation = ? AND kind <> 'refresh'"
+        return bool(self._recorder.ledger.database.rows(query, (idle.row.conversation,))[0][0] == idle.row.id)
+
+    def _send(self, idle: _Idle) -> bool:
+        parent, now = idle.row, self._recorder.clock()
+        row = Row(conversation=parent.conversation, parent=parent.id, started=now, kind="refresh", model=parent.model)
+        row.action, row.reason, row.lifetime = "unchanged", "keep-alive refresh", parent.lifetime
+        self._recorder.ledger.begin(row, None, ())
+        exchange = Exchange(replace(idle.call, body=b""), self._recorder, row)
+        exchange.action, exchange.reason = "unchanged", row.reason
+        exchange.status, body = idle.send(refresh_body(idle.call.body))
+        exchange.see_body(body)
+        exchange.finish()
+        idle.allowance -= row.cost_usd or idle.price
+        idle.due = now + parent.lifetime - LEAD_SECONDS
+        return bool(row.usage and row.usage.read and not row.usage.written)

@@ -1,0 +1,28 @@
+"""One line per request. It holds names and numbers, never prompt text or credentials."""
+
+import logging
+
+from keepwarm.engine.exchange import Exchange
+from keepwarm.text import printable
+
+log = logging.getLogger("keepwarm.requests")
+_FIELDS = ("conversation", "model", "input_tokens", "read_tokens", "output_tokens", "cost_usd", "saved_usd", "total_ms")
+
+
+def log_exchange(exchange: Exchange) -> None:
+    if not log.isEnabledFor(logging.INFO):
+        return
+    row = exchange.row
+    fields = {"status": exchange.status, "action": exchange.action, "reason": exchange.reason}
+    words = [str(exchange.status), f"{row.conversation} {row.model}" if row else exchange.call.endpoint]
+    if row:
+        fields |= {name: getattr(row, name) for name in _FIELDS}
+        if usage := row.usage:
+            fields["written_tokens"] = usage.written
+            price = "unpriced" if row.cost_usd is None else f"${row.cost_usd:.4f}"
+            words.append(f"read {usage.read:,} written {usage.written:,} uncached {usage.input:,} {price}")
+        words.append(f"{row.total_ms:.0f}ms")
+    missed = " (carried, but the cache missed)" if row and row.verified == "miss" else ""
+    log.info(
+        "%s", printable(f"{' '.join(words)} {exchange.action}: {exchange.reason}{missed}"), extra={"fields": fields}
+    )

@@ -1,0 +1,251 @@
+"""The next state: a new head, or the parent's with the difference said at the tail."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from msgspec import structs
+
+from keepwarm.api.codec import encode
+from keepwarm.api.messages import read_message
+from keepwarm.api.profiles import EFFORT_BETA, INLINE_TOOLS_BETA, TOOL_CHANGES_BETA
+from keepwarm.api.request import Request
+from keepwarm.api.system import split_at_boundary
+from keepwarm.api.tools import PLACEHOLDER, Tool
+from keepwarm.planner import budget
+from keepwarm.planner.carry_effort import carry_effort, directs_effort_itself
+from keepwarm.planner.carry_text import TextChange, carry_text, text_in_force
+from keepwarm.planner.carry_tools import Declaration, ToolChanges, absent_servers, carry_tools, declare
+from keepwarm.planner.clocks import Times
+from keepwarm.planner.inputs import Action, Inputs, Rebase
+from keepwarm.planner.offering import Offering, own_last_changes
+from keepwarm.planner.placement import Tail, find_tail, surviving
+from keepwarm.planner.state import Insertion, Parent, Route, State
+from keepwarm.planner.strict import within_strict_limits
+from keepwarm.planner.text_diff import patch_between
+from keepwarm.planner.wire import beta_family
+
+UNPROVEN = "no earlier request is proven to be this user's; name the user with the keepwarm-user header"
+
+
+@dataclass(slots=True)
+class Form:
+    state: State
+    action: Action = "unchanged"
+    reason: str = ""
+    quote: str = ""
+    markers: Literal["placed", "as sent", "as before"] = "placed"
+    carried: set[Route] = field(default_factory=set)
+    tools: ToolChanges = field(default_factory=ToolChanges)
+    text_waits: bool = False
+    absent_servers: list[str] = field(default_factory=list)
+    overhead: int = 0
+    carrying_cost: float = 0
+
+
+def wire_definitions(state: State) -> list[Tool]:
+    inline = [event.tool for insertion in state.insertions for event in insertion.message.events if event.tool]
+    return [*state.tools, *inline]
+
+
+def withdrawn_from(inputs: Inputs, state: State) -> list[str]:
+    return [tool.name for tool in wire_definitions(state) if tool.digest in inputs.withdrawn]
+
+
+def adopt(inputs: Inputs, action: Action, reason: str) -> Form:
+    """The request exactly as sent, since its cache entries and its thinking were made without keepwarm."""
+    request = inputs.request
+    effort = request.option("output_config", "effort")
+    state = State(
+        request.tools.loaded, system=request.system, effort=effort, avoided=inputs.missing, **_lasting(inputs)
+    )
+    wire = declare(request, state, ())
+    return Form(structs.replace(state, tools=wire.fixed, deferred=wire.passing), action, reason, markers="as sent")
+
+
+def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: str = "") -> Form:
+    """The client's own tools and system as a new head, made ready for changes."""
+    request = inputs.request
+    avoided = inputs.parent.turn.state.avoided if inputs.parent else inputs.missing
+    effort = request.option("output_config", "effort")
+    betas: list[str] = []
+    forced = request.option("tool_choice", "type") == "tool"
+    prepared = bool(request.tools.loaded) and not forced and inputs.may_use("tools", avoided)
+    if prepared:
+        betas += inputs.late_betas
+    if effort and inputs.may_use("effort", avoided) and not directs_effort_itself(request):
+        betas.append(EFFORT_BETA)
+    split = split_at_boundary(request.system) if inputs.may_use("markers", avoided) else None
+    head = inputs.recent_head or request.tools.loaded
+    state = State(
+        head, (), request.system, split, (), effort, prepared, tuple(betas), avoided=avoided, **_lasting(inputs)
+    )
+    wire = declare(request, state, ())
+    form = Form(_declared(inputs, state, wire, keep_deferred=prepared), action, reason, quote)
+    if request.events:
+        # The history may hold what the client no longer wants: a loaded tool, or our changes in a compaction block.
+        tail = find_tail(request, inputs.parent, inputs.profile.model)
+        try:
+            form.tools = carry_tools(inputs, state, wire, wanted, can_speak=tail.tools is not None)
+        except Rebase:
+            return form
+        _say(inputs, form, tail, None, None, "")
+        if any(event.compacted and event.name in state.touched for _, event in request.events):
+            form.state = structs.replace(form.state, prepared=True)
+    return form
+
+
+def _lasting(inputs: Inputs) -> dict[str, Any]:
+    """What outlives a rebase, because the client's history still shows it."""
+    if inputs.parent is None:
+        return {}
+    old, request = inputs.parent.turn.state, inputs.request
+    named = {event.name for _, event in request.events}
+    gone = {t.name: "" for t in (*old.tools, *old.deferred) if t.name in named and t.name not in request.tools.by_name}
+    touched = {name: own for name, own in old.touched.items() if name in named}
+    return {"touched": own_last_changes(request, gone | touched), "stripped": old.stripped}
+
+
+def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
+    """Raises Rebase where the request cannot be sent as an extension of the parent's."""
+    request, state = inputs.request, parent.turn.state
+    insertions = surviving(request, parent)
+    wire = declare(request, state, insertions)
+    if wire.dangling:
+        insertions = ()
+        wire = declare(request, state, insertions)
+    if insertions is not state.insertions:
+        state = structs.replace(state, insertions=insertions)
+    form = Form(_declared(inputs, state, wire, keep_deferred=state.prepared and _has_deferred(state)))
+    _check_inheritance(inputs, parent, form.state)
+    tail = find_tail(request, parent, inputs.profile.model)
+    in_force = text_in_force(state, insertions, request.compacted_at)
+    try:
+        form.tools = carry_tools(inputs, state, wire, wanted, can_speak=tail.tools is not None)
+        text = carry_text(inputs, state, in_force, Times(*parent.times(inputs.now)))
+    except Rebase as rebase:
+        raise rebase if parent.trusted else Rebase(str(rebase)) from None  # the quote may be another's
+    if text and text.withdraws and not parent.trusted:
+        raise Rebase(UNPROVEN)
+    if text and tail.text is None:
+        if text.kind != "clock":
+            raise Rebase("the system prompt changed where the API refuses system text, or this model distrusts it")
+        text, form.text_waits = None, True
+    effort, directive = carry_effort(inputs, state, insertions, can_speak=tail.effort is not None)
+    if effort != state.effort:
+        form.state = structs.replace(form.state, effort=effort)
+
+    checks_thinking = inputs.profile.model.prefix_check != "none" and not inputs.strip_thinking
+    bound = checks_thinking and request.replays_thinking(state.stripped)
+    if form.tools.blocks and not (bound or state.prepared or _prepared_by_client(inputs, state)):
+        raise Rebase("the tools changed in a conversation that was not set up for tool changes; it is now")
+    if text and not bound:
+        budget.check_restatement(inputs, parent, sum(map(len, text.statements)))
+    _say(inputs, form, tail, text, directive, in_force)
+    if form.tools.blocks and not within_strict_limits(wire_definitions(form.state), inputs.profile.model):
+        raise Rebase("with the tools that were removed or replaced, the strict tools would pass the API's limits")
+    if form.state.insertions:
+        form.absent_servers = absent_servers(request, wire_definitions(form.state))
+        form.overhead = budget.overhead_tokens(inputs, form.state)
+        budget.check_limits(inputs, parent, form.state, form.overhead)
+        form.carrying_cost = budget.add_carrying_cost(inputs, parent, form.state.insertions, form.overhead, bound=bound)
+    form.action = "carried" if form.carried else "unchanged"
+    return form
+
+
+def repeat(inputs: Inputs, parent: Parent) -> Form | None:
+    """The API compares a resumption, or a retry with a fallback credit, with the request that it received before."""
+    request, before = inputs.request, parent.turn
+    if not (request.repeat_token and parent.trusted):
+        return None
+    if (before.trace.tools_form, before.trace.system_form) != (request.tools.form, request.system.form):
+        return None
+    state = structs.replace(before.state, insertions=surviving(request, parent))
+    _check_inheritance(inputs, parent, state)
+    absent = absent_servers(request, wire_definitions(state))
+    reason = "repeats the earlier request"
+    return Form(
+        state, reason=reason, markers="as before", absent_servers=absent, carrying_cost=before.trace.carrying_cost
+    )
+
+
+def _has_deferred(state: State) -> bool:
+    return bool(state.deferred or (state.tools and state.tools[-1].deferred))
+
+
+def _prepared_by_client(inputs: Inputs, state: State) -> bool:
+    beta = INLINE_TOOLS_BETA if inputs.profile.can.inline_tool_definitions else TOOL_CHANGES_BETA
+    return beta in inputs.request.betas and _has_deferred(state)
+
+
+def _declared(inputs: Inputs, state: State, wire: Declaration, *, keep_deferred: bool) -> State:
+    """The state with this request's `tools`. With `keep_deferred`, the placeholder stands in when none is deferred."""
+    request, tools = inputs.request, wire.fixed
+    if (
+        keep_deferred
+        and tools
+        and not (wire.passing or tools[-1].deferred or PLACEHOLDER.name in request.tools.by_name)
+    ):
+        tools += (PLACEHOLDER,)
+    families = {beta_family(tool.kind) for tool in request.tools.built_in}
+    kept = tuple(dict.fromkeys([*state.tool_betas, *(b for b in request.betas if beta_family(b) in families)]))
+    touched = own_last_changes(request, state.touched)
+    if tools is state.tools and (wire.passing, kept, touched) == (state.deferred, state.tool_betas, state.touched):
+        return state
+    return structs.replace(state, tools=tools, deferred=wire.passing, tool_betas=kept, touched=touched)
+
+
+def _check_inheritance(inputs: Inputs, parent: Parent, state: State) -> None:
+    request, can = inputs.request, inputs.profile.can
+    if not parent.trusted:
+        declared = {tool.digest for tool in (*request.tools.entries, PLACEHOLDER)}
+        if any(t.digest not in declared for t in wire_definitions(state)) or any(i.withdraws for i in state.insertions):
+            raise Rebase(UNPROVEN)
+    if inputs.withdrawn and (gone := withdrawn_from(inputs, state)):
+        raise Rebase(f"a definition of {gone[0]} was withdrawn, so its text must leave the request")
+    overrides = inputs.profile.model.later_system_overrides
+    if can.inline_tool_definitions and can.per_message_effort and overrides and can.system_messages:
+        return
+    for insertion in state.insertions:
+        events = insertion.message.events
+        if (
+            not can.system_messages
+            or (events and not can.tool_changes_by_reference)
+            or (not can.inline_tool_definitions and any(event.tool for event in events))
+            or (insertion.message.effort and not can.per_message_effort)
+            or (insertion.replaces and not overrides)
+        ):
+            raise Rebase("this model, or a fallback model, cannot take what was carried earlier")
+
+
+def _say(inputs: Inputs, form: Form, tail: Tail, text: TextChange | None, effort: str | None, in_force: str) -> None:
+    request, state, tools = inputs.request, form.state, form.tools
+    said: list[Insertion] = []
+    if effort and tail.effort is not None:
+        said.append(_insertion(request, tail.effort, {"content": [], "output_config": {"effort": effort}}))
+        state = structs.replace(state, betas=tuple(dict.fromkeys([*state.betas, EFFORT_BETA])))
+        form.carried.add("effort")
+    if tools.blocks:
+        appended = {tool.name for tool in tools.appended}
+        state = structs.replace(
+            state,
+            tools=state.tools + tuple(tools.appended) if appended else state.tools,
+            deferred=tuple(tool for tool in state.deferred if tool.name not in appended),
+            prepared=True,
+            touched=own_last_changes(request, dict.fromkeys(tools.names, "") | state.touched),
+        )
+        form.carried.add("tools")
+    at = tail.text if text else tail.tools
+    if (tools.blocks or text) and at is not None:
+        statements = [{"type": "text", "text": statement} for statement in text.statements] if text else []
+        said.append(_insertion(request, at, {"content": [*tools.blocks, *statements]}))
+        if text:
+            patch = patch_between(in_force, request.system.text)
+            said[-1] = structs.replace(said[-1], patch=patch, replaces=text.overrides, withdraws=text.withdraws)
+            form.carried.add("text")
+    if said:
+        form.state = structs.replace(state, insertions=state.insertions + tuple(said))
+
+
+def _insertion(request: Request, at: int, fields: dict[str, Any]) -> Insertion:
+    source = encode({"role": "system", **fields})
+    return Insertion(at, request.prefix(at), request.messages[at - 1].digest, source, read_message(source))

@@ -1,0 +1,85 @@
+"""What goes into the reconciler, and what comes out."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
+from keepwarm.api.request import Request
+from keepwarm.api.tools import Tool
+from keepwarm.planner.declared_parts import Pattern
+from keepwarm.planner.state import Change, Parent, Route, Turn
+
+Action = Literal["new", "unchanged", "carried", "rebased", "passed"]
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    instructions: Literal["safe", "supersede", "off"] = "safe"
+    volatile: tuple[Pattern, ...] = ()
+    ttl: Literal["5m", "1h"] = "5m"
+
+
+@dataclass(slots=True)
+class Inputs:
+    request: Request
+    parent: Parent | None
+    profile: Profile
+    options: Options = field(default_factory=Options)
+    recent_head: tuple[Tool, ...] = ()  # the same tools, as another conversation of this owner first sent them
+    rejected: frozenset[Route] = frozenset()  # the upstream refused these lately
+    missing: frozenset[Route] = frozenset()  # these keep missing the cache; new conversations avoid them
+    withdrawn: frozenset[str] = frozenset()  # digests whose text must leave the wire
+    late_betas: tuple[str, ...] = ()  # betas that this client is known to add partway
+    side_request: bool = False  # its tail is not worth caching
+    purpose: Literal["messages", "count", "batch"] = "messages"  # nothing is stored of the last two
+    governed: bool = False  # a policy changed the request before the reconciler saw it
+    force_rebase: str | None = None  # the reason
+    strip_thinking: bool = False
+    state_was_lost: bool = False  # its thinking was refused as sent, so keepwarm may have begun the conversation
+    now: float = 0  # Unix time
+
+    def may_use(self, route: Route, avoided: frozenset[Route]) -> bool:
+        can = self.profile.can
+        able = {
+            "tools": can.system_messages and can.tool_changes_by_reference,
+            "text": can.system_messages,
+            "effort": can.system_messages and can.per_message_effort,
+            "markers": self.profile.platform_name != UNKNOWN_PLATFORM,
+        }[route]
+        return able and route not in self.rejected and route not in avoided
+
+    def why_not(self, route: Route, avoided: frozenset[Route]) -> str:
+        if route in self.rejected:
+            return "the upstream rejected this route lately"
+        if route in avoided:
+            return "this route keeps missing the cache"
+        if self.profile.platform_name == UNKNOWN_PLATFORM:
+            return "the upstream is unknown; set --platform"
+        if not self.profile.known:
+            return "the model is unknown; describe it under [models] in keepwarm.toml"
+        return "this model or platform, or a fallback model, cannot take it mid-conversation"
+
+
+@dataclass(slots=True)
+class Plan:
+    body: bytes
+    betas: tuple[str, ...]
+    turn: Turn
+    action: Action
+    reason: str
+    changes: list[Change]
+    quote: str = ""  # the system line behind a rebase; kept out of `reason`, which is logged
+    added: frozenset[Route] = frozenset()  # routes by which the wire differs from the client's request
+    carried: frozenset[Route] = frozenset()  # routes that say something new in this request
+    inserted_at: tuple[int, ...] = ()  # indexes in the wire's `messages`
+    overhead_tokens: int = 0  # estimated
+    unaffected_tokens: int = 0  # estimated: what the cache would have kept of a change sent directly
+    expects_hit: bool = False  # nothing but a carried change stands between this request and its parent's entry
+
+
+class Rebase(Exception):
+    """The change cannot be carried. The message says why."""
+
+    def __init__(self, reason: str, quote: str = "") -> None:
+        super().__init__(reason)
+        self.quote = quote

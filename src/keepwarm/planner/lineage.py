@@ -1,0 +1,270 @@
+"""Finding a request's parent: the request whose reply it echoes.
+
+A reply leaves strong clues (tool-use ids, signatures, compaction blocks) that no other reply can have. A reply of
+text alone is known by a weak clue, the digest of its request's messages, which many conversations may share. Its
+text proves nothing, since applications cache and share answers. So a parent is proven only by a strong clue under
+the same owner, or by the same named user with a matching history.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from itertools import islice
+from typing import Protocol
+
+from msgspec import Struct
+
+from keepwarm.api.codec import canonical, decode, fingerprint
+from keepwarm.api.messages import Message
+from keepwarm.api.request import Request
+from keepwarm.api.usage import Usage
+from keepwarm.planner.carry_text import text_in_force, withdraws_nothing
+from keepwarm.planner.clocks import Times
+from keepwarm.planner.state import Trace, Turn
+
+MAX_CANDIDATES = 16
+_MAX_TURNS_SEARCHED = 32
+
+Clue = tuple[int, int]  # the key, and a variant that tells the requests under one key apart
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """Keyed hashes: the store never sees a credential or a user id."""
+
+    secret: bytes  # the store's, bound to one upstream
+    credential: int
+    user: int  # 0 without a user id
+
+    @classmethod
+    def of(cls, secret: bytes, credential: int, request: Request, user: str | None) -> "Owner":
+        user = user or request.option("metadata", "user_id")
+        return cls(secret, credential, keyed(secret, b"user" + _without_session(str(user))) if user else 0)
+
+    @property
+    def name(self) -> str:
+        return f"{self.credential:x}-{self.user:x}"
+
+    def strong(self, clue: int) -> int:
+        return keyed(self.secret, b"strong %d" % clue)
+
+    def weak(self, prefix: int) -> int:
+        return keyed(self.secret, b"weak %d %d" % (self.user or self.credential, prefix))
+
+    def head(self, request: Request) -> int:
+        return keyed(self.secret, b"head %d %d %d" % (self.credential, self.user, request.tools.content))
+
+
+def keyed(secret: bytes, data: bytes) -> int:
+    return int.from_bytes(blake2b(data, key=secret, digest_size=8).digest()) >> 1
+
+
+def _without_session(user: str) -> bytes:
+    """Claude Code puts its session id in the user id, and changes it on a fork."""
+    try:
+        return canonical({key: value for key, value in decode(user).items() if key != "session_id"})
+    except (ValueError, AttributeError):
+        return (user.partition("_session_")[0] if "_account_" in user else user).encode(errors="surrogateescape")
+
+
+class Candidate(Struct, frozen=True):
+    """A stored request."""
+
+    id: int
+    conversation: str
+    credential: int
+    user: int
+    arm: str
+    warm_at: float
+    trace: Trace
+    state: bytes
+    offered: bytes
+    reply: int | None  # None until its reply is complete
+    usage: Usage | None
+    finished: bool
+    latest: bool  # in its conversation
+
+
+class Index(Protocol):
+    def with_clue(self, key: int, variant: int | None = None, /) -> list[Candidate]:
+        """Up to MAX_CANDIDATES requests; with a variant, the newest."""
+
+    def turn(self, candidate: Candidate, /) -> Turn: ...
+
+    def continuations(self, candidate: Candidate, /) -> list[Trace]:
+        """Up to MAX_CANDIDATES requests that went on from its reply and have not failed."""
+
+
+class Match(Struct, frozen=True):
+    candidate: Candidate
+    echo: int
+    trusted: bool
+    same_conversation: bool  # enough to share a conversation id, though perhaps not to share its state
+    bypassed: bool
+    proof: int
+    same_owner: bool
+
+
+def request_clues(request: Request, owner: Owner, *, proven: bool) -> list[Clue]:
+    """Stored before the request is forwarded."""
+    key = owner.weak(request.prefix(request.end))
+    return [(key, variant) for variant in _variants(request)[: 1 if proven else None]]
+
+
+def text_reply_clues(trace: Trace, owner: Owner, reply: int) -> list[Clue]:
+    """The shorter prefix finds the parent of a client that rebuilds its last block on every turn."""
+    return [(owner.weak(spot.prefix), reply) for spot in trace.tail[:2]]
+
+
+def find_parent(request: Request, owner: Owner, index: Index, now: float, *, any_user: bool = False) -> Match | None:
+    """`any_user` is for count_tokens, whose requests cannot name their user."""
+    search = _Search(request, owner, index, now, any_user)
+    token = request.repeat_token or request.option("thread", "previous_message_id")
+    if token and (match := search.by_strong_clue(fingerprint(str(token).encode()), request.end)):
+        return match
+    for position in islice(_assistant_turns(request), _MAX_TURNS_SEARCHED):
+        message = request.messages[position]
+        for clue in dict.fromkeys((*message.clues[:-3:-1], *message.thinking[-1:], *message.clues[:1])):
+            if match := search.by_strong_clue(clue, position):
+                return match
+        if match := search.by_weak_clue(position):
+            return match
+    return None
+
+
+def _assistant_turns(request: Request) -> Iterator[int]:
+    return (i for i in range(len(request.messages) - 1, -1, -1) if request.messages[i].role == "assistant")
+
+
+def _variants(request: Request) -> tuple[int, ...]:
+    """What tells a request from others with the same messages, from the most exact to the least."""
+    return request.tools.form ^ request.system.form, request.system.form, request.system.shape
+
+
+@dataclass(slots=True)
+class _Search:
+    request: Request
+    owner: Owner
+    index: Index
+    now: float
+    any_user: bool
+    _withdrawals: dict[tuple[bytes, bytes], bool] = field(default_factory=dict)
+
+    def by_strong_clue(self, clue: int, position: int) -> Match | None:
+        key = self.owner.strong(clue)
+        found = self.index.with_clue(key)
+        if len(found) > 1:  # an upstream that repeats its ids
+            found = self.index.with_clue(key, self._prefix_before(position))
+        if not found:
+            return None
+        candidate = max(found, key=self._rank(None)) if len(found) > 1 else found[0]
+        ours = self._same_owner(candidate) or self._same_user(candidate)
+        if ours and not self.owner.user and self._continued_by_another(candidate):
+            # A history that two requests go on from may be shared, and its clues with it.
+            kept_all = not self._withdraws(candidate)
+            return self._match(candidate, position, trusted=kept_all and len(found) == 1, same=kept_all)
+        return self._match(candidate, position, trusted=ours and len(found) == 1, same=ours, proof=clue)
+
+    def by_weak_clue(self, position: int) -> Match | None:
+        request, message = self.request, self.request.messages[position]
+        key = self.owner.weak(self._prefix_before(position))
+        found = self.index.with_clue(key)
+        if len(found) >= MAX_CANDIDATES:
+            for variant in (message.reply, *_variants(request)):
+                found += self.index.with_clue(key, variant)
+        found = [c for c in {c.id: c for c in found}.values() if self._may_have_said(c, position)]
+        if not found:
+            return None
+        candidate = max(found, key=self._rank(message)) if len(found) > 1 else found[0]
+        proof = candidate.trace.proof if self._shows(candidate.trace.proof) else 0
+        ours = self._same_owner(candidate) or (self._same_user(candidate) and bool(proof))
+        if not ours or not (proof or candidate.reply in (message.reply, None)):
+            return self._match(candidate, position, trusted=False, same=False)
+        rivals = [c for c in found if c.conversation != candidate.conversation and c.state != candidate.state]
+        if self.owner.user:
+            in_doubt = any(rival.latest and rival.reply == message.reply for rival in rivals)
+            return self._match(candidate, position, trusted=not in_doubt, same=True, proof=proof)
+        is_branch = self._continued_by_another(candidate)
+        if proof and not rivals and not is_branch:
+            return self._match(candidate, position, trusted=True, same=True, proof=proof)
+        kept_all, is_certain = not self._withdraws(candidate), bool(proof) and not rivals
+        same = kept_all and (is_certain or not is_branch)
+        return self._match(candidate, position, trusted=kept_all and is_certain, same=same)
+
+    def _continued_by_another(self, candidate: Candidate) -> bool:
+        """A retry of this very request is not another."""
+        if candidate.latest:
+            return False
+        request = self.request
+        ours = request.prefix(request.end), request.tools.form, request.system.form
+        traces = self.index.continuations(candidate)
+        return any((t.tail and t.tail[0].prefix, t.tools_form, t.system_form) != ours for t in traces)
+
+    def _withdraws(self, candidate: Candidate) -> bool:
+        """Whether this request lacks or replaces a tool or system text that the candidate had."""
+        key = candidate.state, candidate.offered
+        if key not in self._withdrawals:
+            request, turn = self.request, self.index.turn(candidate)
+            declared = {tool.digest for tool in (*request.tools.entries, *request.inline_tools)}
+            keeps_tools = all(tool.digest in declared for tool in turn.offered)
+            self._withdrawals[key] = not (keeps_tools and self._keeps_text(candidate, turn))
+        return self._withdrawals[key]
+
+    def _keeps_text(self, candidate: Candidate, turn: Turn) -> bool:
+        if turn.trace.system_form == self.request.system.form:
+            return True
+        earlier = text_in_force(turn.state, turn.state.insertions, turn.trace.compacted_at)
+        times = Times(turn.trace.started or candidate.warm_at, self.now)
+        return withdraws_nothing(earlier, self.request.system.text, times)
+
+    def _may_have_said(self, candidate: Candidate, position: int) -> bool:
+        message = self.request.messages[position]
+        if message.thinking:
+            return not candidate.finished  # else its signature would have been stored
+        if position >= self.request.end:  # a prefill, unless it is the reply itself
+            return candidate.reply == message.reply
+        return True
+
+    def _rank(self, message: Message | None) -> Callable[[Candidate], tuple[int, ...]]:
+        request = self.request
+        declared = {tool.digest for tool in request.tools.entries}
+
+        def rank(candidate: Candidate) -> tuple[int, ...]:
+            trace = candidate.trace
+            same_tools = trace.tools_form == request.tools.form
+            offered = declared if same_tools else {tool.digest for tool in self.index.turn(candidate).offered}
+            return (
+                self._same_owner(candidate),
+                self._shows(trace.proof),
+                message is not None and candidate.reply == message.reply,
+                same_tools and trace.system_form == request.system.form,
+                bool(self.owner.user) and candidate.latest,
+                not self._withdraws(candidate),
+                trace.system_form == request.system.form,
+                same_tools,
+                -len(offered - declared),
+                len(offered),
+                candidate.finished and candidate.reply is not None,
+                candidate.latest,
+                candidate.id,
+            )
+
+        return rank
+
+    def _match(self, candidate: Candidate, position: int, *, trusted: bool, same: bool, proof: int = 0) -> Match:
+        bypassed = self.request.replays_thinking(start=position + 1)
+        return Match(candidate, position, trusted, same, bypassed, proof * trusted, self._same_owner(candidate))
+
+    def _prefix_before(self, position: int) -> int:
+        while position and self.request.messages[position - 1].role == "assistant":
+            position -= 1
+        return self.request.prefix(position)
+
+    def _shows(self, proof: int) -> bool:
+        return bool(proof) and any(proof in m.clues for m in reversed(self.request.messages))
+
+    def _same_owner(self, candidate: Candidate) -> bool:
+        return candidate.credential == self.owner.credential and (self.any_user or candidate.user == self.owner.user)
+
+    def _same_user(self, candidate: Candidate) -> bool:
+        return bool(self.owner.user) and candidate.user == self.owner.user

@@ -1,0 +1,120 @@
+"""What keepwarm remembers of a request, so that the next one can extend it."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from keepwarm.api.messages import Message
+from keepwarm.api.system import Split, System
+from keepwarm.api.tools import Tool
+from keepwarm.api.usage import Usage
+
+Route = Literal["tools", "text", "effort", "markers"]
+Patch = tuple[tuple[int, int, tuple[str, ...]], ...]  # replace lines [start:end] of the system prompt
+
+
+class Insertion(Struct, frozen=True):
+    """A system message of keepwarm's, exactly as it went out. It sits before the client's message `at`."""
+
+    at: int
+    prefix: int  # of the client's messages before it
+    anchor: bytes  # the digest of the one just before it
+    source: bytes
+    message: Message
+    patch: Patch = ()
+    replaces: bool = False  # its text takes the place of earlier text
+    withdraws: bool = False  # and that was more than a clock
+
+
+class State(Struct, frozen=True):
+    """What the API has seen of a conversation besides the client's messages. Most requests leave it as it is."""
+
+    tools: tuple[Tool, ...] = ()  # the head's loaded tools, then the deferred ones that must stay declared
+    deferred: tuple[Tool, ...] = ()  # last passed through; the server's own search may have loaded one since
+    system: System = System()
+    split: Split | None = None
+    insertions: tuple[Insertion, ...] = ()
+    effort: str | None = None  # top-level, as on the wire
+    prepared: bool = False  # the tool-change beta and a deferred tool go with every request
+    betas: tuple[str, ...] = ()  # others that go with every request
+    tool_betas: tuple[str, ...] = ()  # the client's, for built-in tools that may outlive them on the wire
+    avoided: frozenset[Route] = frozenset()
+    stripped: frozenset[int] = frozenset()  # clues of thinking that keepwarm invalidated
+    touched: dict[str, str] = {}  # tools that keepwarm changed, with the client's own last change of each
+    parameters: dict[str, str] = {}  # the client's, of those that the cache depends on
+
+
+class Spot(Struct, frozen=True, array_like=True, gc=False):
+    """A block of the client's messages."""
+
+    message: int
+    block: int
+    prefix: int
+
+
+class Marker(Struct, frozen=True, array_like=True, order=True, gc=False):
+    """Sorts in prompt order. In `messages`, `entry` counts the client's messages only."""
+
+    section: Literal[0, 1, 2]  # tools, system, messages
+    entry: int
+    block: int
+    origin: Literal["deep", "explicit", "own", "top"]  # `top` is the top-level field; `deep` is inside a block
+    control: bytes
+
+
+class Trace(Struct, array_like=True):
+    """The small part that differs on every request. It is stored by position: only ever append fields."""
+
+    end: int = 0
+    tail: tuple[Spot, ...] = ()  # the last few blocks, last first
+    entries: tuple[Spot, ...] = ()  # where it left cache entries
+    markers: tuple[Marker, ...] = ()  # kept only if a later request may have to repeat this one
+    lifetime: int = 0  # seconds; 0 if it cached nothing
+    tools_form: int = 0
+    system_form: int = 0
+    proof: int = 0  # a strong clue that only this conversation has
+    altered: bool = False  # the prompt on the wire differed from the client's, if only by the placeholder
+    rewritten_from: int | None = None  # thinking from this message on was signed over insertions or pinned forms
+    carrying_cost: float = 0  # what carrying has cost since the last rebase, in uncached tokens
+    self_marked: bool = False  # the client set no markers and keepwarm did
+    credit: float = 0  # what those markers have saved before this request, in uncached tokens
+    compacted_at: int = -1
+    head_unknown: bool = False  # it continued a thread that began without keepwarm
+    started: float = 0  # Unix time
+
+
+class Turn(Struct, frozen=True):
+    state: State
+    offered: tuple[Tool, ...]  # what the client had on offer at the end of the request
+    declared: tuple[Tool, ...]  # its last definition of each name, on offer or not
+    trace: Trace
+
+
+class Parent(Struct, frozen=True):
+    """The request whose reply this one echoes."""
+
+    turn: Turn
+    echo: int  # the index of the assistant turn that echoes it
+    trusted: bool = True  # certainly the same conversation, and the same owner's
+    bypassed: bool = False  # the conversation went on without keepwarm since
+    age: float = 0  # seconds since it, or a refresh of it, began
+    usage: Usage | None = None
+
+    def times(self, now: float) -> tuple[float, float]:
+        """When it was made, and now."""
+        return self.turn.trace.started or now - self.age, now
+
+    @property
+    def warm(self) -> bool:
+        return self.age < self.turn.trace.lifetime
+
+
+class Change(Struct, frozen=True, omit_defaults=True):
+    """One line of the ledger. docs/store.md lists the kinds."""
+
+    kind: str
+    outcome: Literal["carried", "rebased", "waiting", "forwarded", "applied"]
+    name: str = ""
+    detail: str = ""
+    old: str = ""  # digests of tool definitions
+    new: str = ""

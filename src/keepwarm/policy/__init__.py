@@ -1,0 +1,1 @@
+"""Which version of a tool is in force, and who may change it."""

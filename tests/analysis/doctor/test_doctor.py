@@ -1,0 +1,172 @@
+"""The command against emulators with different rules. What it offers is loaded, and then put to work."""
+
+import json
+
+import pytest
+from click.testing import CliRunner
+
+import keepwarm
+from keepwarm.analysis.doctor.trials import HEAD_WORD, LATE_WORD
+from keepwarm.cli import main
+from keepwarm.emulator import Emulator, Reply
+from keepwarm.settings import load_profiles, load_settings
+from tests.clients.support import gateway
+from tests.emulator.talk import BY_REFERENCE, INLINE
+from tests.middleware.agent import MODEL, TOOLS, Agent, assert_kept_warm, connect
+
+KNOWN = ("--platform", "anthropic")
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def doctor(emulator, *arguments, path="", **options):
+    with emulator.serve() as url:
+        return CliRunner().invoke(main, ["doctor", "--upstream", url + path, *arguments], **options)
+
+
+def report(emulator, *arguments, **options):
+    result = doctor(emulator, "--yes", "--json", *arguments, **options)
+    assert result.exit_code == 0, result.output
+    return json.loads(result.stdout)
+
+
+def results(data, form, placeholder):
+    return {t["step"]: t["result"] for t in data["trials"] if (t["form"], t["placeholder"]) == (form, placeholder)}
+
+
+def loaded(data, tmp_path, **flags):
+    """System messages, tool changes and inline definitions, as the offered file leaves them."""
+    (tmp_path / "keepwarm.toml").write_text(data["overrides"])
+    settings = load_settings(upstream=data["upstream"], **flags)
+    can = settings.profiles.get(data["model"], settings.platform_name).can
+    return can.system_messages, can.tool_changes_by_reference, can.inline_tool_definitions, settings.instructions
+
+
+@pytest.mark.parametrize("answer", ["n\n", "\n", ""])
+def test_nothing_is_sent_without_consent(answer):
+    emulator = Emulator()
+    result = doctor(emulator, "--json", input=answer)
+    assert (result.exit_code, emulator.requests) == (1, [])
+    assert "cost about $0." in result.stderr
+
+
+def test_a_sound_upstream_needs_no_overrides_and_costs_less_than_was_said():
+    emulator = Emulator()
+    result = doctor(emulator, *KNOWN, input="y\n")
+    assert f"This sends {len(emulator.requests)} requests" in result.stderr
+    assert "No change of settings follows." in result.stdout
+    assert float(result.stdout.split("This cost $")[1][:6]) < float(result.stderr.split("about $")[1][:4])
+
+
+def test_each_route_is_tried_as_keepwarm_sends_it_with_the_real_usage():
+    emulator = Emulator()
+    data = report(emulator, *KNOWN)
+    assert [(t["cache_read_tokens"], t["cache_write_tokens"]) for t in data["trials"]] == [
+        (entry.usage.read, entry.usage.written) for entry in emulator.requests
+    ]
+    changes = ["add", "redefine", "remove", "deferred load", "system text"]
+    assert [results(data, "inline", True)[step] for step in changes] == ["kept"] * 5
+    assert [results(data, "inline", False)[step] for step in changes] == ["missed"] * 4 + ["kept"]
+    for trial, entry in zip(data["trials"], emulator.requests, strict=True):
+        assert entry.betas == {"plain": set(), "inline": {INLINE}, "by reference": {BY_REFERENCE}}[trial["form"]]
+        assert (b"keepwarm_placeholder" in entry.raw) == trial["placeholder"]
+        carried = trial["step"] in ("add", "redefine", "remove", "system text")
+        assert (entry.body["messages"][-1]["role"] == "system") == carried
+
+
+def test_where_no_placeholder_is_needed_every_route_keeps_the_cache():
+    data = report(Emulator(deferred_preamble=False), *KNOWN)
+    assert {trial["result"] for trial in data["trials"]} == {"written", "kept"}
+
+
+@pytest.mark.parametrize(
+    ("rules", "step", "result", "expected"),
+    [
+        ({"ignores_system_messages": True}, "system text", "ignored", (False, False, False, "safe")),
+        ({"ignores_system_messages": True}, "remove", "ignored", (False, False, False, "safe")),
+        ({"tool_changes_keep_cache": False}, "add", "missed", (True, False, False, "safe")),
+        ({"system_messages_keep_cache": False}, "system text", "missed", (True, True, True, "off")),
+        ({"rejected_betas": (INLINE,)}, "first request", "refused", (True, True, False, "safe")),
+        ({"rejected_betas": (INLINE, BY_REFERENCE)}, "first request", "refused", (True, False, False, "safe")),
+    ],
+)
+def test_what_fails_is_turned_off(rules, step, result, expected, tmp_path):
+    data = report(Emulator(**rules), *KNOWN)
+    assert results(data, "inline", True)[step] == result
+    assert loaded(data, tmp_path, platform="anthropic") == expected
+    assert report(Emulator(**rules), *KNOWN)["overrides"] == ('instructions = "off"\n' if "off" in expected else "")
+
+
+@pytest.mark.parametrize(("words", "result"), [([HEAD_WORD], "ignored"), ([HEAD_WORD, LATE_WORD], "kept")])
+def test_text_that_is_billed_and_not_heard_is_ignored(words, result):
+    emulator = Emulator()
+    emulator.responder = lambda _: Reply.text(", ".join(words).title())
+    assert results(report(emulator, *KNOWN), "plain", False)["system text"] == result
+
+
+@pytest.mark.parametrize("model", ["claude-sonnet-5", "claude-haiku-4-5"])
+def test_a_model_without_system_messages_is_left_as_it_is(model):
+    data = report(Emulator(), *KNOWN, "--model", model)
+    assert results(data, "plain", False)["no change"] == "kept"
+    assert results(data, "plain", False)["system text"] in ("ignored", "refused")
+    assert data["overrides"] == ""
+
+
+def test_an_unknown_upstream_that_ignores_system_messages_is_granted_nothing():
+    assert report(Emulator(ignores_system_messages=True))["overrides"] == ""
+
+
+def test_with_the_overrides_an_unknown_model_on_an_unknown_upstream_keeps_its_cache(tmp_path):
+    name = 'team/"next".1'
+    emulator = Emulator(profiles=load_profiles({name: {"like": MODEL}}))
+    data = report(emulator, "--model", name)
+    assert data["cost_usd"] is None
+    assert loaded(data, tmp_path) == (True, True, True, "safe")
+    emulator.reset()
+    emulator.responder = lambda _: Reply.tool_use("a", thinking="Hm.")
+    client = connect(emulator, keepwarm.Middleware(state=tmp_path / "state.db"), base_url=data["upstream"])
+    Agent(model=name).run(client.messages.create)
+    assert_kept_warm(emulator.requests, TOOLS)
+
+
+def test_an_upstream_that_caches_nothing_proves_nothing():
+    data = report(Emulator(profiles=load_profiles({MODEL: {"min_cacheable_tokens": 10**6}})), *KNOWN)
+    assert ({trial["result"] for trial in data["trials"]}, data["overrides"]) == ({"uncached"}, "")
+
+
+@pytest.mark.parametrize(
+    ("platform", "path"), [("bedrock", ""), ("bedrock-invoke", ""), ("vertex", "/v1/projects/p/locations/global")]
+)
+def test_clouds_take_changes_by_reference(platform, path):
+    emulator = Emulator(platform)
+    data = report(emulator, "--platform", platform, path=path)
+    assert (results(data, "by reference", True)["add"], data["overrides"]) == ("kept", "")
+    assert (MODEL in emulator.requests[0].path) == (platform != "bedrock")
+
+
+@pytest.mark.parametrize(
+    ("key", "token", "sent"), [("k", None, ("k", None)), (None, "t", (None, "Bearer t")), ("k", "t", ("k", None))]
+)
+def test_the_key_comes_from_either_variable_and_is_never_printed(key, token, sent):
+    emulator, secret = Emulator(), f"{key or token}-secret"
+    emulator.script(Reply.error(401, f"\x1b[2Jbad key {secret}"))
+    env = {"ANTHROPIC_API_KEY": key and f"{key}-secret", "ANTHROPIC_AUTH_TOKEN": token and f"{token}-secret"}
+    result = doctor(emulator, "--yes", env=env, color=True)
+    [entry] = emulator.requests
+    assert [entry.headers.get(name) for name in ("x-api-key", "authorization")] == [s and f"{s}-secret" for s in sent]
+    assert (result.exit_code, "bad key" in result.stderr) == (1, True)
+    assert secret not in result.output
+    assert "\x1b" not in result.output
+
+
+def test_errors_say_what_to_do(tmp_path):
+    emulator = Emulator()
+    assert "Set ANTHROPIC_API_KEY" in doctor(emulator, "--yes", env={"ANTHROPIC_API_KEY": None}).stderr
+    assert emulator.requests == []
+    emulator.script(Reply.error(400, "no such model"))
+    assert "even an ordinary request" in doctor(emulator, "--yes").stderr
+    with gateway(emulator, tmp_path) as url:
+        assert "a keepwarm gateway" in CliRunner().invoke(main, ["doctor", "--yes", "--upstream", url]).stderr
