@@ -7,10 +7,10 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from keepwarm.reports.dashboard import Dashboard
-from keepwarm.reports.metrics import Metrics
+from keepwarm.analysis.metrics import Metrics
 from keepwarm.store.ledger import COLUMNS
-from tests.reports.traffic import Agent, Site, keepwarm, pilot_day
+from keepwarm.web.dashboard import Dashboard
+from tests.support.site import Agent, Site, keepwarm, pilot_day
 
 _SHIFTED = {"id": "id + :shift", "parent": "parent + :shift", "conversation": "conversation || :copy"}
 
@@ -55,17 +55,17 @@ def _ledger(state: Path, rows: int) -> None:
         report("/metrics, after 1,000 more", metrics.render)
         report("compare", lambda: keepwarm("compare", state))
         dashboard = Dashboard(site.ledger, site.settings.profiles)
-        with closing(dashboard.board):
+        with closing(dashboard.snapshots):
             report("dashboard, first page (partial)", partial(dashboard.page, "/", {}))
             report("dashboard, reading the rest", partial(_until_read, dashboard))
             _grow(site, 200, rows + 2000)
-            report("dashboard, taking in 1,000 more", partial(dashboard.board.snapshot, 600))
+            report("dashboard, taking in 1,000 more", partial(dashboard.snapshots.snapshot, 600))
             for path in ("/", "/conversations", "/conversation", "/tools", "/pilot"):
                 report(f"dashboard, {path}", partial(dashboard.page, path, {"id": conversation}))
 
 
 def _until_read(dashboard: Dashboard) -> None:
-    while dashboard.board.snapshot().progress is not None:
+    while dashboard.snapshots.latest().progress is not None:
         time.sleep(0.2)
 
 

@@ -9,10 +9,10 @@ import pytest
 
 from keepwarm import Toolbox
 from keepwarm.emulator import Emulator
-from keepwarm.reports.dashboard import Dashboard
 from keepwarm.settings import load_settings
 from keepwarm.store.database import open_database
 from keepwarm.store.ledger import Ledger
+from keepwarm.web.dashboard import Dashboard
 from tests.gateway.support import HELLO, Served
 from tests.policy.test_command import FixedTools, run
 from tests.toolbox.support import Agent, ChangingServer, call, definition, listed
@@ -136,7 +136,7 @@ def tools_page():
     settings = load_settings()
     dashboard = Dashboard(Ledger(open_database(settings.state)), settings.profiles)
     status, page = dashboard.page("/tools", {})
-    dashboard.board.close()
+    dashboard.snapshots.close()
     assert status == 200
     return html.unescape(re.sub("<[^>]+>", "", page.partition("Held changes")[2].partition("<h2>History")[0]))
 

@@ -37,10 +37,10 @@ def command(
     """
     from rich.console import Console
 
-    from keepwarm.reports import terminal
-    from keepwarm.reports.compare import compare
-    from keepwarm.reports.pilot import read_pilot
-    from keepwarm.reports.tables import tables
+    from keepwarm.analysis.pilot import terminal
+    from keepwarm.analysis.pilot.compare import compare
+    from keepwarm.analysis.pilot.reading import read_pilot
+    from keepwarm.analysis.pilot.tables import tables
     from keepwarm.settings import load_settings
     from keepwarm.store.database import open_database
     from keepwarm.store.ledger import Ledger

@@ -19,10 +19,10 @@ def command(port: int, state: str | None, config: str | None) -> None:
       keepwarm dashboard --state pilot.db
     """
     from keepwarm.gateway.server import run, until_signalled, url_of
-    from keepwarm.reports.dashboard import listen, serving
     from keepwarm.settings import load_settings
     from keepwarm.store.database import open_database
     from keepwarm.store.ledger import Ledger
+    from keepwarm.web.dashboard import listen, serving
 
     settings = load_settings(config, state=state)
     with closing(open_database(settings.state, create=False)) as database, listen(port) as listener:

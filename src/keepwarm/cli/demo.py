@@ -11,6 +11,6 @@ def command() -> None:
     """
     from rich.console import Console
 
-    from keepwarm.demo import run_both, show
+    from keepwarm.cli.demo_task import run_both, show
 
     show(*run_both(), Console())

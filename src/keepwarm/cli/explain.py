@@ -92,7 +92,7 @@ def _explain(settings: "Settings", paths: tuple[str, ...], as_json: bool, html: 
             with _progress() as progress:
                 report = explain_ledger(ledger, settings.profiles, progress)
         if html:
-            from keepwarm.reports.html import write_page
+            from keepwarm.web.html import write_page
 
             write_page(report, html, ledger=ledger)
             click.echo(f"Wrote {html}", err=True)

@@ -11,9 +11,9 @@ from typing import Any
 import click
 import msgspec
 
+from keepwarm.analysis.tool_history import compared_with, whole_change
 from keepwarm.cli import options
 from keepwarm.errors import KeepwarmError
-from keepwarm.reports.tool_history import compared_with, whole_change
 from keepwarm.settings import load_settings
 from keepwarm.store import versions
 from keepwarm.store.database import Database, open_database

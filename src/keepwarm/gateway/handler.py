@@ -28,7 +28,7 @@ from keepwarm.store.ledger import CLIENT_HUNG_UP
 from keepwarm.text import printable
 
 if TYPE_CHECKING:
-    from keepwarm.reports.metrics import Metrics
+    from keepwarm.analysis.metrics import Metrics
 
 log = logging.getLogger("keepwarm.requests")
 _T = TypeVar("_T")
@@ -101,7 +101,7 @@ class Gateway:
 
     @cached_property
     def _metrics(self) -> "Metrics":
-        from keepwarm.reports.metrics import Metrics
+        from keepwarm.analysis.metrics import Metrics
 
         return Metrics(self._pipeline.ledger, self._settings.profiles)
 

@@ -6,7 +6,7 @@ import pytest
 import trustme
 
 from tests.gateway.support import Upstream
-from tests.reports.traffic import Agent, Site, keepwarm
+from tests.support.site import Agent, Site, keepwarm
 
 
 @pytest.mark.parametrize("signer", ["system", "own"])

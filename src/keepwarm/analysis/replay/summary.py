@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from keepwarm.analysis.figures import figure
 from keepwarm.analysis.replay.run import Plan, Result
 from keepwarm.analysis.replay.targets import Answer, Target
 from keepwarm.api.usage import total_usd
-from keepwarm.reports.figures import figure
 from keepwarm.text import printable
 
 _MAX_DIFFS = 5

@@ -3,13 +3,13 @@ from contextlib import closing
 
 import pytest
 
-from keepwarm.reports.dashboard import Dashboard
-from keepwarm.reports.metrics import Metrics
-from tests.reports.test_metrics import total
-from tests.reports.test_replay import record, replay
-from tests.reports.traffic import Site, keepwarm
+from keepwarm.analysis.metrics import Metrics
+from keepwarm.web.dashboard import Dashboard
+from tests.analysis.replay.test_replay import record, replay
+from tests.analysis.test_metrics import total
 from tests.store.cluster import PASSWORD
 from tests.store.conftest import cluster  # noqa: F401
+from tests.support.site import Site, keepwarm
 
 
 def test_every_report_reads_postgresql(cluster):  # noqa: F811
@@ -24,8 +24,8 @@ def test_every_report_reads_postgresql(cluster):  # noqa: F811
         cost = json.loads(compared)["measures"][0]["second"]["value"]
         assert cost == pytest.approx(sum(row.cost_usd for row in site.ledger.rows())) and PASSWORD not in compared
         dashboard = Dashboard(site.ledger, site.settings.profiles)
-        with closing(dashboard.board):
-            assert dashboard.board.snapshot(patience=30).overview.report.requests == 7
+        with closing(dashboard.snapshots):
+            assert dashboard.snapshots.latest(patience=30).overview.report.requests == 7
             for path in ("/", "/conversation", "/tools"):
                 status, page = dashboard.page(path, {"id": agent.conversation})
                 assert status == 200 and agent.conversation in page and PASSWORD not in page

@@ -4,8 +4,8 @@ import random
 import numpy as np
 import pytest
 
-from keepwarm.reports import intervals
-from tests.reports.traffic import Agent, keepwarm, pilot_day, tool
+from keepwarm.analysis.pilot import intervals
+from tests.support.site import Agent, keepwarm, pilot_day, tool
 
 
 def measures(*arguments):

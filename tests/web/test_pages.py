@@ -12,10 +12,10 @@ from keepwarm.analysis.explain.ledger import explain_ledger
 from keepwarm.analysis.explain.report import Report
 from keepwarm.emulator import Reply
 from keepwarm.errors import KeepwarmError
-from keepwarm.reports import board, html
-from keepwarm.reports.dashboard import Dashboard
 from keepwarm.store.retention import forget
-from tests.reports.traffic import KEY, Agent, keepwarm, tool
+from keepwarm.web import html, snapshots
+from keepwarm.web.dashboard import Dashboard
+from tests.support.site import KEY, Agent, keepwarm, tool
 
 HOSTILE = "</style></title><script>document.title='run'</script><img src=x>\u202e"
 
@@ -71,11 +71,11 @@ def test_a_file_keeps_the_misses_of_a_conversation_too_long_to_draw(site, agent,
 
 
 def test_the_dashboard_keeps_up_with_explain(site, agent, monkeypatch):
-    monkeypatch.setattr(board, "_CHUNK", 2)
-    with closing(board.Board(site.ledger, site.settings.profiles)) as live:
+    monkeypatch.setattr(snapshots, "_CHUNK", 2)
+    with closing(snapshots.Snapshots(site.ledger, site.settings.profiles)) as live:
 
         def check():
-            shown = live.snapshot(patience=30).overview.report.to_json()
+            shown = live.latest(patience=30).overview.report.to_json()
             expected = explain_ledger(site.ledger, site.settings.profiles).to_json()
             for key in ("cost_usd", "saved_usd"):
                 assert shown.pop(key) == pytest.approx(expected.pop(key))
@@ -93,10 +93,10 @@ def test_the_dashboard_keeps_up_with_explain(site, agent, monkeypatch):
 
 
 def test_a_link_finds_its_request_on_a_later_page(site, agent, monkeypatch):
-    monkeypatch.setattr("keepwarm.reports.dashboard.PAGE", 2)
+    monkeypatch.setattr("keepwarm.web.dashboard.PAGE", 2)
     dashboard = Dashboard(site.ledger, site.settings.profiles)
-    with closing(dashboard.board):
-        dashboard.board.snapshot(patience=30)
+    with closing(dashboard.snapshots):
+        dashboard.snapshots.latest(patience=30)
         assert f"id={agent.conversation}&amp;page=2#r-2" in dashboard.page("/", {})[1]
         assert 'id="r-2"' in dashboard.page("/conversation", {"id": agent.conversation, "page": "2"})[1]
         found = dashboard.page("/conversations", {"search": agent.conversation[:8], "page": "x", "order": "?"})[1]

@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from keepwarm.reports.figures import Unit, figure
-from keepwarm.reports.measures import PERCENTILES, Calls, Measures, Tally, ToolVersion
+from keepwarm.analysis.figures import Unit, figure
+from keepwarm.analysis.pilot.measures import PERCENTILES, Calls, Measures, Tally, ToolVersion
 
 MAX_CHANGES = 25
 MAX_TOOLS = 50

@@ -6,9 +6,9 @@ from rich import table as rich_table
 from rich.console import Console
 from rich.text import Text
 
-from keepwarm.reports.compare import Comparison
-from keepwarm.reports.figures import figure, span
-from keepwarm.reports.tables import Table
+from keepwarm.analysis.figures import figure, span
+from keepwarm.analysis.pilot.compare import Comparison
+from keepwarm.analysis.pilot.tables import Table
 from keepwarm.text import printable, shorten
 
 _STYLES = {"better": "green", "worse": "red", "too little data": "yellow"}

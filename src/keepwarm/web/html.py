@@ -12,16 +12,16 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from keepwarm.analysis.explain.report import Conversation, Report
+from keepwarm.analysis.figures import figure, span
+from keepwarm.analysis.pilot.reading import Pilot
+from keepwarm.analysis.pilot.steps import Follower
+from keepwarm.analysis.pilot.tables import tables
+from keepwarm.analysis.tool_history import read_history
 from keepwarm.errors import KeepwarmError
-from keepwarm.reports.figures import figure, span
-from keepwarm.reports.overview import Listed, Overview
-from keepwarm.reports.pilot import Pilot
-from keepwarm.reports.steps import Follower
-from keepwarm.reports.tables import tables
-from keepwarm.reports.timeline import Timeline, Timelines
-from keepwarm.reports.tool_history import read_history
 from keepwarm.store.ledger import Ledger
 from keepwarm.text import printable, shorten
+from keepwarm.web.overview import Listed, Overview
+from keepwarm.web.timeline import Timeline, Timelines
 
 MAX_LISTED = 1000
 MAX_DRAWN = 5000  # requests in one file
@@ -65,7 +65,7 @@ def _moment(seconds: float | None) -> str:
 @cache
 def _templates() -> Environment:
     templates = Environment(
-        loader=PackageLoader("keepwarm.reports"),
+        loader=PackageLoader("keepwarm.web"),
         autoescape=True,
         undefined=StrictUndefined,
         finalize=_as_text,

@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from keepwarm.reports import intervals
-from keepwarm.reports.figures import Unit
-from keepwarm.reports.intervals import MIN_CONVERSATIONS, Estimate
-from keepwarm.reports.measures import PERCENTILES
-from keepwarm.reports.steps import Step
+from keepwarm.analysis.figures import Unit
+from keepwarm.analysis.pilot import intervals
+from keepwarm.analysis.pilot.intervals import MIN_CONVERSATIONS, Estimate
+from keepwarm.analysis.pilot.measures import PERCENTILES
+from keepwarm.analysis.pilot.steps import Step
 
 Verdict = Literal["better", "worse", "no clear difference", "too little data"]
 

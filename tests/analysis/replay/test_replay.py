@@ -8,7 +8,7 @@ import pytest
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.store import versions
 from keepwarm.store.ledger import Row
-from tests.reports.traffic import KEY, Agent, keepwarm, tool
+from tests.support.site import KEY, Agent, keepwarm, tool
 
 THINKING = {"thinking": {"type": "adaptive"}}
 

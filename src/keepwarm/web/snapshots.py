@@ -8,14 +8,14 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 from keepwarm.analysis.explain.ledger import explain_conversation
+from keepwarm.analysis.pilot.compare import Comparison
+from keepwarm.analysis.pilot.reading import Pilot
+from keepwarm.analysis.pilot.steps import Follower
+from keepwarm.analysis.pilot.tables import Table, tables
 from keepwarm.api.profiles import Profiles
 from keepwarm.errors import StoreError
-from keepwarm.reports.compare import Comparison
-from keepwarm.reports.overview import Listed, Overview, summed
-from keepwarm.reports.pilot import Pilot
-from keepwarm.reports.steps import Follower
-from keepwarm.reports.tables import Table, tables
 from keepwarm.store.ledger import Ledger, Row
+from keepwarm.web.overview import Listed, Overview, summed
 
 log = logging.getLogger("keepwarm")
 _CHUNK = 2000  # requests
@@ -34,7 +34,7 @@ class Snapshot(NamedTuple):
     progress: float | None  # while the ledger is still being read
 
 
-class Board:
+class Snapshots:
     def __init__(self, ledger: Ledger, profiles: Profiles) -> None:
         self._ledger, self._profiles = ledger, profiles
         self._turn = threading.Condition()
@@ -48,7 +48,7 @@ class Board:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def snapshot(self, patience: float = _PATIENCE_SECONDS) -> Snapshot:
+    def latest(self, patience: float = _PATIENCE_SECONDS) -> Snapshot:
         """A fresh one if that is quick, or else the last."""
         with self._turn:
             self._asked = ticket = self._asked + 1

@@ -10,18 +10,18 @@ from urllib.parse import urlencode
 from aiohttp import web
 
 from keepwarm.analysis.explain.ledger import explain_conversation
+from keepwarm.analysis.tool_history import read_history
 from keepwarm.api.profiles import Profiles
 from keepwarm.engine import Refusal
 from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.gateway import guard
-from keepwarm.reports.board import Board
-from keepwarm.reports.html import POLICY, render
-from keepwarm.reports.overview import ORDERS
-from keepwarm.reports.timeline import PAGE, Timelines
-from keepwarm.reports.tool_history import read_history
 from keepwarm.settings import Settings
 from keepwarm.store.ledger import Ledger
 from keepwarm.text import printable
+from keepwarm.web.html import POLICY, render
+from keepwarm.web.overview import ORDERS
+from keepwarm.web.snapshots import Snapshots
+from keepwarm.web.timeline import PAGE, Timelines
 
 _HOST = "127.0.0.1"
 _LISTED = 100
@@ -46,7 +46,7 @@ class _Links:
 
 class Dashboard:
     def __init__(self, ledger: Ledger, profiles: Profiles) -> None:
-        self.board = Board(ledger, profiles)
+        self.snapshots = Snapshots(ledger, profiles)
         self._ledger, self._profiles = ledger, profiles
         self._local = Settings(host=_HOST)
 
@@ -79,15 +79,15 @@ class Dashboard:
             case "conversation":
                 return self._conversation(printable(query.get("id", "")), page)
             case "conversations":
-                snapshot, search = self.board.snapshot(), query.get("search", "").strip()
+                snapshot, search = self.snapshots.latest(), query.get("search", "").strip()
                 order = query["order"] if query.get("order") in ORDERS else "lost"
                 found = snapshot.overview.first(page * _LISTED + 1, order, search)[(page - 1) * _LISTED :]
                 paging = {"page": page, "more": len(found) > _LISTED, "order": order, "search": search}
                 return {"snapshot": snapshot, "listed": found[:_LISTED], **paging}
             case "tools":
-                return {"snapshot": self.board.snapshot(), "history": read_history(self._ledger.database)}
+                return {"snapshot": self.snapshots.latest(), "history": read_history(self._ledger.database)}
             case "overview" | "pilot":
-                return {"snapshot": self.board.snapshot()}
+                return {"snapshot": self.snapshots.latest()}
         raise KeepwarmError("There is no such page.")
 
     def _conversation(self, name: str, page: int) -> dict[str, Any]:
@@ -116,4 +116,4 @@ async def serving(ledger: Ledger, profiles: Profiles, listener: socket.socket) -
         yield
     finally:
         await runner.cleanup()
-        dashboard.board.close()
+        dashboard.snapshots.close()

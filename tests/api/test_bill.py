@@ -10,7 +10,7 @@ from keepwarm.api.usage import Usage, prices_for, terms_of
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.settings import load_profiles
 from keepwarm.store.ledger import Row
-from tests.reports.traffic import Agent, Site, keepwarm, tool
+from tests.support.site import Agent, Site, keepwarm, tool
 
 PROFILES = load_profiles()
 OPUS = "claude-opus-5-5"

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
+from keepwarm.analysis.pilot.measures import PERCENTILES, Calls, Group, Measures, Tally, Times, ToolVersion
+from keepwarm.analysis.pilot.steps import Follower
 from keepwarm.api.profiles import Profiles
 from keepwarm.errors import StoreError
-from keepwarm.reports.measures import PERCENTILES, Calls, Group, Measures, Tally, Times, ToolVersion
-from keepwarm.reports.steps import Follower
 from keepwarm.store.ledger import Ledger
 from keepwarm.text import printable, shorten
 

@@ -11,9 +11,9 @@ from keepwarm.analysis.explain.report import Conversation, Step
 from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
 from keepwarm.planner.state import Change
-from keepwarm.reports.overview import Listed
 from keepwarm.store import versions
 from keepwarm.store.ledger import Ledger, Row
+from keepwarm.web.overview import Listed
 
 PAGE = 200  # requests
 _MAX_TOOLS = 200

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import NamedTuple
 
-from keepwarm.reports.steps import Step
+from keepwarm.analysis.pilot.steps import Step
 from keepwarm.store import versions
 from keepwarm.store.ledger import Ledger, Row
 

@@ -2,7 +2,7 @@ from contextlib import closing
 
 import pytest
 
-from tests.reports.traffic import Site
+from tests.support.site import Site
 
 
 @pytest.fixture

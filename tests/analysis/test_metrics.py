@@ -2,14 +2,15 @@ import httpx2
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from keepwarm.analysis import metrics
+from keepwarm.analysis.pilot import steps
+from keepwarm.analysis.pilot.measures import Times
 from keepwarm.emulator import Reply
 from keepwarm.engine import Engine
 from keepwarm.gateway.server import in_thread
-from keepwarm.reports import metrics, steps
-from keepwarm.reports.measures import Times
 from keepwarm.settings import Settings
 from keepwarm.store.retention import forget
-from tests.reports.traffic import KEY, MIDNIGHT, MODEL, Agent, tool
+from tests.support.site import KEY, MIDNIGHT, MODEL, Agent, tool
 
 
 def worker(site):

@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from keepwarm.analysis.pilot.compare import Comparison, Sample, compare
+from keepwarm.analysis.pilot.measures import Measures
+from keepwarm.analysis.pilot.steps import Follower, Step
 from keepwarm.api.profiles import Profiles
-from keepwarm.reports.compare import Comparison, Sample, compare
-from keepwarm.reports.measures import Measures
-from keepwarm.reports.steps import Follower, Step
 from keepwarm.store.ledger import Ledger
 
 

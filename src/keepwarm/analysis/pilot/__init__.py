@@ -1,0 +1,1 @@
+"""The measures of a pilot, and the comparison of its arms."""

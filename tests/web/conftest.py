@@ -1,0 +1,1 @@
+from tests.analysis.conftest import site  # noqa: F401
