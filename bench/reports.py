@@ -59,7 +59,7 @@ def _ledger(state: Path, rows: int) -> None:
             report("dashboard, first page (partial)", partial(dashboard.page, "/", {}))
             report("dashboard, reading the rest", partial(_until_read, dashboard))
             _grow(site, 200, rows + 2000)
-            report("dashboard, taking in 1,000 more", partial(dashboard.snapshots.snapshot, 600))
+            report("dashboard, taking in 1,000 more", partial(dashboard.snapshots.latest, 600))
             for path in ("/", "/conversations", "/conversation", "/tools", "/pilot"):
                 report(f"dashboard, {path}", partial(dashboard.page, path, {"id": conversation}))
 

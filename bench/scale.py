@@ -4,11 +4,9 @@ The upstream is a mock that streams a signed thought and a tool call, so that it
 """
 
 import asyncio
-import json
 import os
 import random
 import resource
-import secrets
 import statistics
 import sys
 import tempfile
@@ -22,6 +20,8 @@ from types import SimpleNamespace
 import aiohttp
 from aiohttp import web
 
+from bench.load.servers import events
+from bench.load.traffic import Conversation
 from keepwarm.engine import Call, Engine
 from keepwarm.planner.lineage import Owner, find_parent
 from keepwarm.settings import Settings
@@ -30,48 +30,18 @@ from keepwarm.store.database import open_database
 from keepwarm.store.ledger import COLUMNS
 from tests.gateway.support import HEADERS, Served
 from tests.store.cluster import Cluster
-from tests.support.world import prose, tool
 
 TURNS = 20
 
 
-class Talk:
-    """20 tools, a tool of its own every tenth turn, and `words` more words on each turn."""
-
-    def __init__(self, words):
-        self.tools, self.turns = [json.dumps(tool(f"t{n}")) for n in range(20)], 0
-        self._messages, self._filler = [f'{{"role":"user","content":"{secrets.token_hex(8)}"}}'], prose(1, words)
-
-    def body(self):
-        return (
-            '{"model":"claude-opus-5-6","max_tokens":99,"stream":true,"cache_control":{"type":"ephemeral"},'
-            f'"system":"{prose(0, 1000)}","tools":[{",".join(self.tools)}],"messages":[{",".join(self._messages)}]}}'
-        ).encode()
-
-    def take(self, mark):
-        result = {"type": "tool_result", "tool_use_id": f"toolu_{mark}", "content": self._filler}
-        turn = {"role": "assistant", "content": blocks(mark)}, {"role": "user", "content": [result]}
-        self._messages += map(json.dumps, turn)
-        self.turns += 1
-        if self.turns % 10 == 5:
-            self.tools.append(json.dumps(tool("own", description=f"{mark} {prose(2, 40)}")))
-            del self.tools[20:-1]
+def new_talk(words):
+    """20 tools, one of them redefined every tenth turn, and about `words` more words on each turn."""
+    return Conversation(20, 7000, 6 * words, change_every=10, thinks=True)
 
 
-def blocks(mark):
-    return [
-        {"type": "thinking", "thinking": "", "signature": mark},
-        {"type": "tool_use", "id": f"toolu_{mark}", "name": "t0", "input": {}},
-    ]
-
-
-def chunks(mark):
-    """Three of them make the gateway write to the store: the signature, the call and the end."""
-    usage = {"input_tokens": 5, "cache_read_input_tokens": 500_000, "output_tokens": 50}
-    events = [{"type": "message_start", "message": {"id": mark, "usage": usage}}]
-    events += [{"type": "content_block_start", "content_block": block} for block in blocks(mark)]
-    events += [{"type": "message_stop"}]
-    return [f"event: {event['type']}\ndata: {json.dumps(event)}\n\n".encode() for event in events]
+def reply_to(call_id, request_bytes):
+    """Three events make the gateway write to the store: the signature, the call and the end."""
+    return [*events(call_id, 25, request_bytes, thinks=True)]
 
 
 def memory_mb(pid):
@@ -104,27 +74,28 @@ async def rig(state=None):
     async def upstream(request):
         while await request.content.readany():
             pass
-        mark = secrets.token_hex(12)
-        response = web.StreamResponse(headers={"content-type": "text/event-stream", "mark": mark})
+        response = web.StreamResponse(headers={"content-type": "text/event-stream"})
         await response.prepare(request)
-        for chunk in chunks(mark):
-            await response.write(chunk)
+        reply = reply_to(request.headers["x-call-id"], request.content.total_bytes)
+        for part in (reply[:1], reply[1:3], reply[3:-2], reply[-2:]):
+            await response.write(b"".join(part))
             await asyncio.sleep(0.01)
             await rig.flowing.wait()
         return response
 
     async def send(talk):
-        response = await session.post(f"{rig.gateway.url}/v1/messages", data=talk.body(), headers=HEADERS)
+        headers = HEADERS | {"x-call-id": talk.call_id()}
+        response = await session.post(f"{rig.gateway.url}/v1/messages", data=talk.body(), headers=headers)
         rig.actions[response.headers["keepwarm-action"]] += 1
         return response
 
     async def converse(words, hang_ups=0.0):
-        talk = Talk(words)
+        talk = new_talk(words)
         while talk.turns < TURNS:
             async with await send(talk) as response:
                 if random.random() >= hang_ups:
                     await response.read()
-                    talk.take(response.headers["mark"])
+                    talk.advance()
 
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     runner = web.ServerRunner(web.Server(upstream, handler_cancellation=True))
@@ -148,7 +119,7 @@ async def streams(count=1000):
             running.flowing.clear()
             held = []
             for _ in range(count):
-                (talk := Talk(30_000)).take(secrets.token_hex(8))
+                (talk := new_talk(30_000)).advance()
                 held.append(await running.send(talk))
             print(f"{count} open streams of {len(talk.body()) // 1000} KB requests: {memory_mb(running.pid):.0f} MB")
             running.flowing.set()
@@ -183,19 +154,19 @@ async def sizing(agents=32):
                     await asyncio.gather(*(running.converse(words) for _ in range(agents)))
                     after = [cpu_seconds(pid) for pid in (running.pid, server) if pid]
                     spent = [f"{(b - a) / agents / TURNS * 1000:.2f}" for a, b in zip(before, after, strict=True)]
-                    size = (len(Talk(0).body()) + (len(prose(1, words)) + 300) * (TURNS - 1) / 2) / 1000
+                    size = (len(new_talk(0).body()) + (len(new_talk(words).result) + 500) * (TURNS - 1) / 2) / 1000
                     print(f"{name}, {size:.0f} KB on average: {' + server '.join(spent)} ms of CPU per request")
 
 
 def _run_requests(engine, conversations):
     """Returns each conversation's next request."""
-    talks = [Talk(20) for _ in range(conversations)]
+    talks = [new_talk(20) for _ in range(conversations)]
     for talk in talks * TURNS:
-        exchange, mark = engine.open(Call(talk.body(), HEADERS, "upstream", "anthropic")), secrets.token_hex(12)
+        exchange = engine.open(Call(talk.body(), HEADERS, "upstream", "anthropic"))
         exchange.status = 200
-        exchange.see_chunk(b"".join(chunks(mark)))
+        exchange.see_chunk(b"".join(reply_to(talk.call_id(), len(talk.body()))))
         exchange.finish()
-        talk.take(mark)
+        talk.advance()
     return [Call(talk.body(), HEADERS, "upstream", "anthropic") for talk in talks]
 
 

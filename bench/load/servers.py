@@ -18,20 +18,25 @@ def event(kind, **fields):
     return b"event: %b\ndata: %b\n\n" % (kind.encode(), msgspec.json.encode({"type": kind, **fields}))
 
 
-def events(call_id, count, request_bytes):
+def events(call_id, count, request_bytes, thinks=False):
     message = {"id": "msg_1", "type": "message", "role": "assistant", "model": "claude-opus-5", "content": []}
     read = min(request_bytes // 4, 500_000)  # 4 MB fits the context window only if much of it is images
     yield event("message_start", message=message | {"usage": USAGE | {"cache_read_input_tokens": read}})
-    yield event("content_block_start", index=0, content_block={"type": "text", "text": ""})
-    yield from [event("content_block_delta", index=0, delta={"type": "text_delta", "text": "some words "})] * (
+    if thinks:
+        thought = {"type": "thinking", "thinking": "", "signature": call_id}
+        yield event("content_block_start", index=0, content_block=thought)
+        yield event("content_block_stop", index=0)
+    text, call = (1, 2) if thinks else (0, 1)
+    yield event("content_block_start", index=text, content_block={"type": "text", "text": ""})
+    yield from [event("content_block_delta", index=text, delta={"type": "text_delta", "text": "some words "})] * (
         count - 8
     )
-    yield event("content_block_stop", index=0)
+    yield event("content_block_stop", index=text)
     yield event(
-        "content_block_start", index=1, content_block={"type": "tool_use", "id": call_id, "name": "t0", "input": {}}
+        "content_block_start", index=call, content_block={"type": "tool_use", "id": call_id, "name": "t0", "input": {}}
     )
-    yield event("content_block_delta", index=1, delta={"type": "input_json_delta", "partial_json": "{}"})
-    yield event("content_block_stop", index=1)
+    yield event("content_block_delta", index=call, delta={"type": "input_json_delta", "partial_json": "{}"})
+    yield event("content_block_stop", index=call)
     yield event("message_delta", delta={"stop_reason": "tool_use"}, usage={"output_tokens": count})
     yield event("message_stop")
 

@@ -4,7 +4,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from keepwarm.analysis import metrics
 from keepwarm.analysis.pilot import steps
-from keepwarm.analysis.pilot.measures import Times
+from keepwarm.analysis.pilot.measures import Histogram
 from keepwarm.emulator import Reply
 from keepwarm.engine import Engine
 from keepwarm.gateway.server import in_thread
@@ -113,7 +113,7 @@ def test_labels_are_bounded_and_escaped(site, monkeypatch):
 
 @pytest.mark.parametrize("scale", [0.3, 7, 1000])
 def test_percentiles_are_within_their_stated_error(scale):
-    times = Times()
+    times = Histogram()
     for number in range(1, 1001):
         times.add(number * scale)
     for percent in (50, 95, 99):

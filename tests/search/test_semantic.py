@@ -10,7 +10,7 @@ import pytest
 
 from keepwarm import ToolIndex
 from keepwarm.search import SearchError, model
-from keepwarm.search.vectors import cached_vectors
+from keepwarm.store.vectors import cached_vectors
 from tests.search.catalogue import TOOLS, tool
 
 

@@ -21,5 +21,9 @@ def figure(value: float | None, unit: Unit = "count", *, signed: bool = False) -
     return sign + text
 
 
+def dollars(amount: float | None) -> str:
+    return "unpriced" if amount is None else figure(amount, "usd")
+
+
 def span(low: float | None, high: float | None, unit: Unit, *, signed: bool = False) -> str:
     return "" if low is None else f"{figure(low, unit, signed=signed)} to {figure(high, unit, signed=signed)}"

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
-from keepwarm.analysis.pilot.measures import PERCENTILES, Calls, Group, Measures, Tally, Times, ToolVersion
+from keepwarm.analysis.pilot.measures import PERCENTILES, Calls, Group, Histogram, Measures, Tally, ToolVersion
 from keepwarm.analysis.pilot.steps import Follower
 from keepwarm.api.profiles import Profiles
 from keepwarm.errors import StoreError
@@ -123,7 +123,7 @@ def _cache_and_times(prefix: str, names: tuple[str, ...], series: _Series) -> It
         histogram = HistogramMetricFamily(f"{prefix}_{name}_seconds", about, labels=names)
         percentiles = GaugeMetricFamily(f"{prefix}_{name}_percentile_seconds", about, labels=(*names, "percentile"))
         for labels, tally in series.items():
-            times: Times = getattr(tally, name)
+            times: Histogram = getattr(tally, name)
             buckets = [(str(float(edge)), times.up_to(edge * 1000)) for edge in _BUCKETS]
             histogram.add_metric(labels, [*buckets, ("+Inf", times.counts.total())], round(times.total_ms / 1000, 6))
             for percent in PERCENTILES:

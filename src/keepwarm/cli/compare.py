@@ -1,6 +1,4 @@
-import json
 import time
-from contextlib import closing
 
 import click
 
@@ -39,21 +37,24 @@ def command(
 
     from keepwarm.analysis.pilot import terminal
     from keepwarm.analysis.pilot.compare import compare
-    from keepwarm.analysis.pilot.reading import read_pilot
+    from keepwarm.analysis.pilot.reading import Pilot
     from keepwarm.analysis.pilot.tables import tables
     from keepwarm.settings import load_settings
-    from keepwarm.store.database import open_database
-    from keepwarm.store.ledger import Ledger
+    from keepwarm.store.queries import existing_ledger
 
-    if len(ledgers) > 2 or (len(ledgers) == 2 and arms) or (ledgers and state):
+    most_ledgers = 0 if state else 1 if arms else 2
+    if len(ledgers) > most_ledgers:
         raise KeepwarmError("Name either two ledgers, or one whose arms are compared.")
     if arms and arms[0] == arms[1]:
         raise KeepwarmError("Name two different arms, such as `--arms holdout keepwarm`.")
     settings, since, pilots = load_settings(config, state=state), time.time() - days * 86_400 if days else 0, []
+
+    def wants_model(name: str) -> bool:
+        return not model or settings.profiles.get(name).model_id == settings.profiles.get(model).model_id
+
     for location in ledgers or [settings.state]:
-        with closing(open_database(location, create=False)) as database:
-            pilot = read_pilot(Ledger(database), settings.profiles, by_arm=len(ledgers) < 2, model=model, since=since)
-            pilots.append((database.name, pilot))
+        with existing_ledger(location) as ledger:
+            pilots.append((ledger.database.name, Pilot(ledger, by_arm=len(ledgers) < 2).read(since, wants_model)))
     if len(pilots) == 2:
         comparison = compare(*((name, pilot.samples[""]) for name, pilot in pilots))
     else:
@@ -61,7 +62,7 @@ def command(
 
     if as_json:
         details = [{"name": name} | {t.key: t.records() for t in tables(pilot.measures)} for name, pilot in pilots]
-        click.echo(json.dumps(terminal.comparison_json(comparison) | {"ledgers": details}, indent=2))
+        options.print_json(terminal.comparison_json(comparison) | {"ledgers": details})
         return
     console = Console(highlight=False)
     console = console if console.is_terminal else Console(highlight=False, width=200)

@@ -1,5 +1,3 @@
-from contextlib import closing
-
 import click
 
 from keepwarm.cli import options
@@ -20,15 +18,14 @@ def command(port: int, state: str | None, config: str | None) -> None:
     """
     from keepwarm.gateway.server import run, until_signalled, url_of
     from keepwarm.settings import load_settings
-    from keepwarm.store.database import open_database
-    from keepwarm.store.ledger import Ledger
+    from keepwarm.store.queries import existing_ledger
     from keepwarm.web.dashboard import listen, serving
 
     settings = load_settings(config, state=state)
-    with closing(open_database(settings.state, create=False)) as database, listen(port) as listener:
+    with existing_ledger(settings.state) as ledger, listen(port) as listener:
 
         async def main() -> None:
-            async with serving(Ledger(database), settings.profiles, listener):
+            async with serving(ledger, settings.profiles, listener):
                 await until_signalled(lambda: click.echo(f"The dashboard is at {url_of(listener)}"))
 
         run(main())

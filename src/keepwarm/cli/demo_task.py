@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 import anthropic
 import httpx2
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column
 
+from keepwarm.analysis.terminal import grid, numbers
 from keepwarm.api.usage import Usage, cost_usd, read_usage
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.engine import Engine
@@ -24,7 +25,7 @@ REQUESTS = 24
 _WORDS = "order invoice customer refund ledger parcel carrier status amount region account policy record total".split()  # noqa: SIM905
 
 
-class Step(NamedTuple):
+class Billed(NamedTuple):
     event: str
     usage: Usage
     refused: bool
@@ -65,7 +66,7 @@ def _task() -> Iterator[tuple[str, list[dict[str, Any]], str]]:
         yield event, [*tools.values()], f"{rules}\n\nToday is {date}.\n\n# Memory\n" + "\n".join(memory)
 
 
-def _run_agent(url: str) -> list[Step]:
+def _run_agent(url: str) -> list[Billed]:
     http = httpx2.Client(trust_env=False)
     client = anthropic.Anthropic(base_url=url, api_key="demo", max_retries=0, http_client=http)
     messages: list[Any] = [{"role": "user", "content": "Work through this month's disputed orders."}]
@@ -86,7 +87,7 @@ def _run_agent(url: str) -> list[Step]:
             reply = client.messages.create(**request)
         result = {"type": "tool_result", "tool_use_id": reply.content[-1].id, "content": _prose(number, 2000)}
         messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": [result]}]
-        steps.append(Step(event, read_usage(reply.usage.model_dump()), refused))
+        steps.append(Billed(event, read_usage(reply.usage.model_dump()), refused))
     http.close()
     return steps
 
@@ -97,7 +98,7 @@ def _emulator() -> Emulator:
     return emulator
 
 
-def run_both() -> tuple[list[Step], list[Step]]:
+def run_both() -> tuple[list[Billed], list[Billed]]:
     with _emulator().serve() as upstream:
         direct = _run_agent(upstream)
     with _emulator().serve() as upstream, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -106,23 +107,21 @@ def run_both() -> tuple[list[Step], list[Step]]:
             return direct, _run_agent(gateway)
 
 
-def show(direct: list[Step], kept: list[Step], console: Console) -> None:
+def show(direct: list[Billed], kept: list[Billed], console: Console) -> None:
     model = Settings().profiles.get(MODEL).model
 
-    def dollars(steps: list[Step]) -> float:
+    def dollars(steps: list[Billed]) -> float:
         return sum(cost_usd(step.usage, model) or 0 for step in steps)
 
-    def cells(steps: list[Step]) -> list[str]:
+    def cells(steps: list[Billed]) -> list[str]:
         usage = sum((step.usage for step in steps), Usage())
         note = "[red]*[/]" if len(steps) == 1 and steps[0].refused else " "
         return [f"{usage.read:,}", f"{usage.written:,}", f"{dollars(steps):.3f}{note}"]
 
-    table = Table(title=f"One agent task on {MODEL} (emulated)", box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    table.add_column("\n#", justify="right")
-    table.add_column("\nchange", no_wrap=True)
+    columns = [*numbers("\n#"), Column("\nchange", no_wrap=True)]
     for side, style in (("direct", "yellow"), ("keepwarm", "green")):
-        for heading in (f"{side}\nread", "\nwritten", "\n$ "):
-            table.add_column(heading, justify="right", style=style, no_wrap=True, min_width=7)
+        columns += numbers(f"{side}\nread", "\nwritten", "\n$ ", style=style, no_wrap=True, min_width=7)
+    table = grid(*columns, title=f"One agent task on {MODEL} (emulated)", tight=True)
     for number, (one, other) in enumerate(zip(direct, kept, strict=True), start=1):
         table.add_row(str(number), one.event, *cells([one]), *cells([other]))
     table.add_row("", "total", *cells(direct), *cells(kept), style="bold")

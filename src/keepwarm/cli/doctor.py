@@ -22,7 +22,6 @@ def command(
     Example:
       keepwarm doctor --model claude-sonnet-5-6
     """
-    import json
     import os
     import secrets
     from urllib.parse import urlsplit
@@ -30,12 +29,12 @@ def command(
     from keepwarm.analysis.doctor import report
     from keepwarm.analysis.doctor.findings import examine, overrides
     from keepwarm.analysis.doctor.trials import most_tokens, most_usd, plan_trials
-    from keepwarm.analysis.doctor.upstream import Upstream
+    from keepwarm.analysis.doctor.upstream import TrialSender
     from keepwarm.settings import load_settings
 
     keys_home = os.environ.get("ANTHROPIC_BASE_URL")
     settings = load_settings(config, {"upstream": keys_home} if keys_home else {}, upstream=upstream, platform=platform)
-    api, profile = Upstream(settings), settings.profiles.get(model, settings.platform_name)
+    api, profile = TrialSender(settings), settings.profiles.get(model, settings.platform_name)
     trials = plan_trials(model, profile, secrets.token_hex(4))
     dollars = most_usd(trials, profile, settings.upstream)
     tokens = sum(most_tokens(trial).prompt for trial in trials)
@@ -51,6 +50,6 @@ def command(
     offered = overrides(findings, profile, urlsplit(settings.upstream).hostname or "")
     data = report.as_data(findings, profile, settings.upstream, offered)
     if as_json:
-        click.echo(json.dumps(data, indent=2))
+        options.print_json(data)
     else:
         report.show(data)

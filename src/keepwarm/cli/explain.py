@@ -1,7 +1,7 @@
 import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,7 +63,8 @@ def command(
 
     settings = load_settings(flags.pop("config"), None, **flags)
     if what_if:
-        if not (model and tokens) or paths or html or fail_on_miss:
+        asks_for_report = paths or html or fail_on_miss
+        if asks_for_report or not (model and tokens):
             raise click.UsageError("--what-if needs --model and --tokens, and takes no PATH, --html or --fail-on-miss.")
         _what_if(settings, model, tokens, tool_tokens, as_json)
     elif model or tokens or tool_tokens is not None:
@@ -85,10 +86,9 @@ def _explain(settings: "Settings", paths: tuple[str, ...], as_json: bool, html: 
                 report = explain_paths(paths, settings, progress)
         else:
             from keepwarm.analysis.explain.ledger import explain_ledger
-            from keepwarm.store.database import open_database
-            from keepwarm.store.ledger import Ledger
+            from keepwarm.store.queries import existing_ledger
 
-            ledger = Ledger(stack.enter_context(closing(open_database(settings.state, create=False))))
+            ledger = stack.enter_context(existing_ledger(settings.state))
             with _progress() as progress:
                 report = explain_ledger(ledger, settings.profiles, progress)
         if html:
@@ -97,7 +97,7 @@ def _explain(settings: "Settings", paths: tuple[str, ...], as_json: bool, html: 
             write_page(report, html, ledger=ledger)
             click.echo(f"Wrote {html}", err=True)
     if as_json:
-        _print_json(report.to_json())
+        options.print_json(report.to_json())
     else:
         from keepwarm.analysis.explain.terminal import print_report
 
@@ -110,16 +110,7 @@ def _what_if(settings: "Settings", model: str, tokens: int, tool_tokens: int | N
     from keepwarm.analysis.explain.what_if import what_if
 
     tool_tokens = min(_DEFAULT_TOOL_TOKENS, tokens // 2) if tool_tokens is None else tool_tokens
-    (_print_json if as_json else print_what_if)(what_if(settings, model, tokens, tool_tokens))
-
-
-def _print_json(value: object) -> None:
-    """In ASCII, so that no control character in a log reaches the terminal."""
-    import json
-
-    import msgspec
-
-    click.echo(msgspec.json.format(json.dumps(msgspec.to_builtins(value))))
+    (options.print_json if as_json else print_what_if)(what_if(settings, model, tokens, tool_tokens))
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Options that several commands share. None means "not given", so that variables and the file can apply."""
 
+import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -19,6 +20,13 @@ instructions = click.option(
     help="Which system prompt changes are carried. [default: safe]",
 )
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+def print_json(value: object) -> None:
+    """What `--json` prints is ASCII, so that no control character in a log reaches the terminal."""
+    import msgspec
+
+    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
 
 
 def flag(name: str, help: str) -> Callable[[_F], _F]:

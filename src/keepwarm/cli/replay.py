@@ -1,6 +1,5 @@
-import json
 import os
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -47,8 +46,7 @@ def command(
     from keepwarm.analysis.replay import recorded, run, summary
     from keepwarm.analysis.replay.targets import Emulated, Named
     from keepwarm.settings import Settings, load_settings
-    from keepwarm.store.database import open_database
-    from keepwarm.store.ledger import Ledger
+    from keepwarm.store.queries import existing_ledger
 
     def settings_over(recorded_under: dict[str, Any]) -> Settings:
         return load_settings(defaults=recorded_under, **flags)
@@ -56,7 +54,7 @@ def command(
     state = load_settings(**flags).state
     arm: Arm | None = None if observe is None else "observe" if observe else "keepwarm"
     with ExitStack() as stack:
-        ledger = Ledger(stack.enter_context(closing(open_database(state, create=False))))
+        ledger = stack.enter_context(existing_ledger(state))
         rows = recorded.find_rows(ledger, conversation)
         settings = settings_over(recorded.settings_of(ledger, rows))
         tools = run.chosen_tools(ledger, rows, choices)
@@ -73,7 +71,7 @@ def command(
         results = [*track(steps, "Replaying", count, console=errors, transient=True, disable=not errors.is_terminal)]
     totals = summary.summary(rows[0].conversation, flags["upstream"] or "emulator", results, plan)
     if as_json:
-        click.echo(json.dumps(totals, indent=2))
+        options.print_json(totals)
     else:
         summary.show(totals, results, Console(highlight=False))
     if failures := summary.new_failures(results):

@@ -15,11 +15,12 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
+from keepwarm.connection import tls_of
 from keepwarm.engine import Engine, background
 from keepwarm.errors import KeepwarmError
 from keepwarm.gateway.guard import check_exposure
 from keepwarm.gateway.handler import Gateway
-from keepwarm.gateway.upstream import proxy_of, tls_of
+from keepwarm.gateway.upstream import proxy_of
 from keepwarm.settings import Settings
 
 _T = TypeVar("_T")

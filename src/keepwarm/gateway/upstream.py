@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import ssl
 import urllib.request
 from contextlib import suppress
 from typing import Any
@@ -11,6 +10,7 @@ import aiohttp
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
+from keepwarm.connection import CONNECT_SECONDS, tls_of
 from keepwarm.engine import Refusal
 from keepwarm.errors import SettingsError
 from keepwarm.settings import Settings
@@ -30,7 +30,6 @@ _HOP_BY_HOP = frozenset(
         "expect",
     ]
 )
-_CONNECT_SECONDS = 30
 _TCP_PROBE_SECONDS = 60
 _TIMEOUT_HEADERS = ("x-stainless-timeout", "x-stainless-read-timeout")  # how long an SDK will wait, in seconds
 _LONGEST_ASKED_SECONDS = 86400
@@ -52,18 +51,6 @@ def unreachable(error: BaseException) -> Refusal:
         return Refusal(504, "the upstream did not answer in time. Try again, or raise upstream_timeout_seconds.")
     why = error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
     return Refusal(502, f"the connection to the upstream failed ({why}). Try again, or check --upstream.")
-
-
-def tls_of(settings: Settings) -> ssl.SSLContext | bool:
-    """`ca_file` adds to the system's authorities."""
-    if not settings.ca_file:
-        return True
-    context = ssl.create_default_context()
-    try:
-        context.load_verify_locations(settings.ca_file)
-    except OSError as error:
-        raise SettingsError(f"Cannot use ca_file {settings.ca_file}: {error}. It must be a PEM file.") from error
-    return context
 
 
 def proxy_of(settings: Settings) -> str | None:
@@ -115,7 +102,7 @@ class Upstream:
         """`target` is a path with its query. Redirects go to the client, never followed with its credential."""
         url = URL(self._base + target, encoded=True)
         patience = max(self._patience, _asked_patience(headers))
-        timeout = aiohttp.ClientTimeout(connect=_CONNECT_SECONDS, sock_read=patience)
+        timeout = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=patience)
         try:
             async with asyncio.timeout(patience):  # aiohttp's own starts only once the body has been taken
                 reply = await self._session.request(

@@ -16,6 +16,7 @@ from keepwarm.engine import Refusal
 from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.gateway import guard
 from keepwarm.settings import Settings
+from keepwarm.store import queries
 from keepwarm.store.ledger import Ledger
 from keepwarm.text import printable
 from keepwarm.web.html import POLICY, render
@@ -51,7 +52,7 @@ class Dashboard:
         self._local = Settings(host=_HOST)
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
-        # Unlike the gateway, it has pages of its own to be linked from.
+        # Browsers follow links to the dashboard, so of the gateway's checks only those on Host and Origin apply.
         asked = request.clone(headers={k: request.headers[k] for k in ("host", "origin") if k in request.headers})
         try:
             guard.check_origin(asked, self._local)
@@ -91,7 +92,7 @@ class Dashboard:
         raise KeepwarmError("There is no such page.")
 
     def _conversation(self, name: str, page: int) -> dict[str, Any]:
-        if not (rows := [*self._ledger.rows("conversation = ?", (name,))]):
+        if not (rows := queries.rows_of(self._ledger, name)):
             raise KeepwarmError("No conversation has that id. It may have been forgotten, or have expired.")
         conversation = explain_conversation(rows, self._ledger, self._profiles)
         numbers = range(len(conversation.steps))

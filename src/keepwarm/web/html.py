@@ -12,9 +12,8 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from keepwarm.analysis.explain.report import Conversation, Report
-from keepwarm.analysis.figures import figure, span
+from keepwarm.analysis.figures import dollars, figure, span
 from keepwarm.analysis.pilot.reading import Pilot
-from keepwarm.analysis.pilot.steps import Follower
 from keepwarm.analysis.pilot.tables import tables
 from keepwarm.analysis.tool_history import read_history
 from keepwarm.errors import KeepwarmError
@@ -74,7 +73,7 @@ def _templates() -> Environment:
         auto_reload=False,
     )
     templates.filters |= {"figure": figure, "moment": _moment, "cause": lambda cause: CAUSE_NAMES.get(cause, cause)}
-    templates.filters["usd"] = lambda value: "unpriced" if value is None else figure(value, "usd")
+    templates.filters["usd"] = dollars
     templates.globals |= {"style": Markup(_STYLE), "policy": POLICY, "span": span}
     return templates
 
@@ -111,16 +110,15 @@ def write_page(report: Report, path: str | Path, ledger: Ledger | None = None) -
             room -= len(numbers)
     values: dict[str, Any] = {"history": None}
     if ledger:
-        pilot = Pilot(ledger)
-        for step in Follower(ledger.database).new_steps():
-            pilot.add(step)
+        pilot = Pilot(ledger).read()
         values = {
             "history": read_history(ledger.database),
             "comparison": pilot.arms(),
             "tables": tables(pilot.measures),
         }
     page = render("file.html", overview=overview, listed=listed, drawn=drawn, links=links, **values)
-    try:  # it quotes system prompts and tools, so it is its owner's alone, like the store
+    # The page quotes system prompts and tools, so only its owner may read it, as with the store.
+    try:
         with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(page.encode())
     except OSError as error:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from keepwarm.analysis.explain.report import Conversation, Miss, Notice, Report, Step
+from keepwarm.analysis.explain.report import Conversation, Miss, Notice, Report, Step, priced_total
 from keepwarm.api.usage import Usage
 
 EXAMPLES = 3  # misses shown for each cause
@@ -33,8 +33,6 @@ class Listed(Struct, gc=False):
     @classmethod
     def of(cls, conversation: Conversation) -> "Listed":
         steps, misses = conversation.steps, tuple(conversation.misses)
-        unpriced = tuple(step.model for step in steps if step.cost_usd is None and step.usage)
-        losses = [miss.cost_usd for miss in misses if miss.cost_usd is not None]
         return cls(
             conversation.id,
             conversation.kind,
@@ -43,12 +41,12 @@ class Listed(Struct, gc=False):
             steps[-1].started or 0 if steps else 0,
             len(steps),
             conversation.usage,
-            conversation.cost_usd or (None if unpriced else 0),
+            conversation.cost_usd,
             conversation.saved_usd,
-            sum(losses) if losses or not misses else None,
+            priced_total([miss.cost_usd for miss in misses]),
             misses,
             tuple(conversation.warnings),
-            unpriced,
+            tuple(conversation.unpriced),
         )
 
 
@@ -75,8 +73,7 @@ class Overview(NamedTuple):
 
     @property
     def lost_usd(self) -> float | None:
-        losses = [cause.cost_usd for cause in self.report.causes if cause.cost_usd is not None]
-        return sum(losses) if losses or not self.report.causes else None
+        return priced_total([cause.cost_usd for cause in self.report.causes])
 
     def first(self, count: int, order: str = "lost", search: str = "") -> list[Listed]:
         return nlargest(count, (each for each in self.conversations if search in each.id), key=ORDERS[order])

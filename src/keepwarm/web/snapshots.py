@@ -14,6 +14,7 @@ from keepwarm.analysis.pilot.steps import Follower
 from keepwarm.analysis.pilot.tables import Table, tables
 from keepwarm.api.profiles import Profiles
 from keepwarm.errors import StoreError
+from keepwarm.store import queries
 from keepwarm.store.ledger import Ledger, Row
 from keepwarm.web.overview import Listed, Overview, summed
 
@@ -21,9 +22,7 @@ log = logging.getLogger("keepwarm")
 _CHUNK = 2000  # requests
 _AT_ONCE = 50  # conversations
 _PATIENCE_SECONDS = 0.5
-_EXPLAINING = 0.75  # its share of the first reading; the pilot measures take the rest
-_CONVERSATIONS = "SELECT DISTINCT conversation FROM requests WHERE id > ? AND id <= ?"
-_ID_RANGE = "SELECT (SELECT COALESCE(MIN(id), 0) FROM requests), (SELECT COALESCE(MAX(id), 0) FROM requests)"
+_EXPLAINING = 0.75  # This share of the first reading goes on explaining, and the rest on the pilot measures.
 
 
 class Snapshot(NamedTuple):
@@ -49,7 +48,7 @@ class Snapshots:
         self._thread.start()
 
     def latest(self, patience: float = _PATIENCE_SECONDS) -> Snapshot:
-        """A fresh one if that is quick, or else the last."""
+        """Returns a fresh snapshot if one is ready within `patience` seconds, or else the last one."""
         with self._turn:
             self._asked = ticket = self._asked + 1
             self._turn.notify_all()
@@ -85,8 +84,9 @@ class Snapshots:
 
     def _catch_up(self) -> None:
         self._due = time.monotonic() + _PATIENCE_SECONDS * 0.8
-        first, last = self._ledger.database.rows(_ID_RANGE)[0]
-        if changed := self._snapshot.progress is not None or bool(self._problem) or self._follower.lost_rows():
+        first, last = queries.id_range(self._ledger.database)
+        was_cut_short = self._snapshot.progress is not None or bool(self._problem)
+        if changed := was_cut_short or self._follower.lost_rows():
             self._follower, self._pilot = Follower(self._ledger.database), Pilot(self._ledger)
             self._explain_all(first, last)
         steps = self._follower.new_steps()
@@ -106,7 +106,7 @@ class Snapshots:
         """The newest first, since those are what a waiting user came for. Deleted conversations are dropped."""
         present: set[str] = set()
         for top in takewhile(lambda _: not self._closed, range(last, first - 1, -_CHUNK)):
-            found = {name for (name,) in self._ledger.database.rows(_CONVERSATIONS, (top - _CHUNK, top))}
+            found = queries.conversations_between(self._ledger.database, top - _CHUNK, top)
             self._explain({name for name in found if name not in self._listed})
             present |= found
             self._report(_EXPLAINING * min(1, (last - top + _CHUNK) / (last - first + 1)))
@@ -117,7 +117,7 @@ class Snapshots:
         names = sorted(conversations)
         for start in range(0, len(names), _AT_ONCE):
             some, found = names[start : start + _AT_ONCE], defaultdict[str, list[Row]](list)
-            for row in self._ledger.rows(f"conversation IN ({', '.join('?' * len(some))})", some):
+            for row in queries.rows_of(self._ledger, *some):
                 found[row.conversation].append(row)
             for name, rows in found.items():
                 self._listed[name] = Listed.of(explain_conversation(rows, self._ledger, self._profiles))

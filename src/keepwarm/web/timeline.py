@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from keepwarm.analysis.explain.differences import tool_edit, tool_presence
+from keepwarm.analysis.explain.differences import tool_finding
 from keepwarm.analysis.explain.report import Conversation, Step
 from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
@@ -80,12 +80,10 @@ class Timelines:
 
     def _tell(self, change: Change, known: dict[str, Tool]) -> Told:
         old, new = known.get(change.old), known.get(change.new)
-        if old and new:
-            edit = tool_edit(old, new)
-            return Told(f"{edit.detail} ({self._label(old)} to {self._label(new)})", change.outcome, edit.diff)
-        if (tool := new or old) and change.kind in ("tool_added", "tool_removed"):
-            presence = tool_presence(tool, added=change.kind == "tool_added")
-            return Told(presence.detail, change.outcome, presence.diff)
+        comes_or_goes = change.kind in ("tool_added", "tool_removed")
+        if (comes_or_goes or (old and new)) and (finding := tool_finding(old, new)):
+            labels = f" ({self._label(old)} to {self._label(new)})" if old and new else ""
+            return Told(finding.detail + labels, change.outcome, finding.diff)
         words = change.kind.replace("_", " ") + (f": {change.name}" if change.name else "")
         return Told(words, change.outcome, change.detail)
 

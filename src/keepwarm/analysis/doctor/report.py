@@ -3,9 +3,9 @@
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
 
 from keepwarm.analysis.doctor.findings import Finding
+from keepwarm.analysis.terminal import grid, numbers
 from keepwarm.api.profiles import Profile
 from keepwarm.api.usage import total_usd
 
@@ -43,10 +43,7 @@ def as_data(findings: list[Finding], profile: Profile, upstream: str, overrides:
 
 def show(report: dict[str, Any]) -> None:
     console = Console(markup=False, highlight=False, emoji=False)
-    table = Table("form", "placeholder", "request", box=None, pad_edge=False)
-    for heading in ("uncached", "read", "written"):
-        table.add_column(heading, justify="right")
-    table.add_column("result")
+    table = grid("form", "placeholder", "request", *numbers("uncached", "read", "written"), "result")
     for trial in report["trials"]:
         counts = (f"{trial[key]:,}" for key in ("input_tokens", "cache_read_tokens", "cache_write_tokens"))
         style = None if trial["result"] in ("written", "kept") else "yellow"

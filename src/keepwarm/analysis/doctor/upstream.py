@@ -7,19 +7,19 @@ from urllib.parse import quote
 import anthropic
 import httpx2
 
+from keepwarm.analysis.client import upstream_client
 from keepwarm.analysis.doctor.findings import Answer
 from keepwarm.analysis.doctor.trials import Trial
 from keepwarm.api.bill import price_reply
 from keepwarm.api.codec import encode
 from keepwarm.api.usage import read_usage
 from keepwarm.errors import KeepwarmError
-from keepwarm.gateway.upstream import tls_of
 from keepwarm.settings import Settings
 from keepwarm.text import printable, shorten
 
 
-class Upstream:
-    """Making one sends nothing."""
+class TrialSender:
+    """Sends trials through the SDK, which retries an overloaded upstream. Making a sender sends nothing."""
 
     def __init__(self, settings: Settings) -> None:
         key, token = (os.environ.get(name, "").strip() for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"))
@@ -30,7 +30,7 @@ class Upstream:
             base_url=settings.upstream,
             auth_token=self._secret,
             default_headers={"x-api-key": key, "Authorization": anthropic.omit} if key else {},  # type: ignore[dict-item]
-            http_client=anthropic.DefaultHttpxClient(verify=tls_of(settings), follow_redirects=False),
+            http_client=upstream_client(settings),
             timeout=120,
         )
 

@@ -1,12 +1,12 @@
 """The first place where two values, tool lists or texts differ."""
 
-from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
 from keepwarm.analysis.explain.misses import Finding
 from keepwarm.api.codec import decode, encode
 from keepwarm.api.tools import Tool
+from keepwarm.planner.changes import tool_changes
 from keepwarm.planner.text_diff import diff as line_diff
 from keepwarm.planner.text_diff import shared_length
 from keepwarm.text import shorten
@@ -46,35 +46,33 @@ def tool_edit(old: Tool, new: Tool) -> Finding:
     return Finding("tool_order", f"tool {new.name} has its keys in another order", excerpts(before, after), new.name)
 
 
-def tool_presence(tool: Tool, *, added: bool) -> Finding:
-    diff = f"{'+' if added else '-'} {shorten(tool.definition.decode(errors='replace'), _WIDTH)}"
-    if added:
-        return Finding("tool_added", f"tool {tool.name} was added", diff, tool.name)
-    return Finding("tool_removed", f"tool {tool.name} was removed", diff, tool.name)
+def tool_finding(old: Tool | None, new: Tool | None) -> Finding | None:
+    """A tool's change in words, or None if neither of its definitions is known."""
+    if old and new:
+        return tool_edit(old, new)
+    if not (tool := new or old):
+        return None
+    definition = shorten(tool.definition.decode(errors="replace"), _WIDTH)
+    if new:
+        return Finding("tool_added", f"tool {tool.name} was added", f"+ {definition}", tool.name)
+    return Finding("tool_removed", f"tool {tool.name} was removed", f"- {definition}", tool.name)
 
 
-def tool_differences(before: Sequence[Tool], after: Sequence[Tool]) -> Iterator[Finding]:
-    """In prompt order. A new order counts only where nothing else differs."""
+def tool_differences(before: tuple[Tool, ...], after: tuple[Tool, ...]) -> list[Finding]:
+    """The changes that the planner sees, in prompt order. A new order counts only where nothing else differs."""
     old, new = ({tool.name: tool for tool in tools} for tools in (before, after))
-    moved = None
-    differs = False
-    for index, (was, now) in enumerate(zip_longest(before, after)):
-        findings = []
-        if was and was.name not in new:
-            findings.append(tool_presence(was, added=False))
-        if now and now.name not in old:
-            findings.append(tool_presence(now, added=True))
-        elif now and old[now.name].digest != now.digest:
-            findings.append(tool_edit(old[now.name], now))
-        elif was and now and was.name != now.name:
+    if changed := [change.name for change in tool_changes(before, after, {}, "forwarded")]:
+        # A tool that is gone keeps its old place, and the sort leaves it before the one that took that place.
+        places = {tool.name: index for tools in (before, after) for index, tool in enumerate(tools)}
+        changed.sort(key=lambda name: (places[name], name in new))
+        return [finding for name in changed if (finding := tool_finding(old.get(name), new.get(name)))]
+    for index, (was, now) in enumerate(zip(before, after, strict=False)):
+        if was.name != now.name:
             diff = excerpts(was.name, now.name)
-            moved = moved or Finding("tool_order", f"tool {now.name} moved to tools.{index}", diff, now.name)
-        elif was and now and was.definition != now.definition:
-            moved = moved or tool_edit(was, now)
-        differs |= bool(findings)
-        yield from findings
-    if moved and not differs:
-        yield moved
+            return [Finding("tool_order", f"tool {now.name} moved to tools.{index}", diff, now.name)]
+        if was.definition != now.definition:
+            return [tool_edit(was, now)]
+    return []
 
 
 def system_edit(before: str, after: str) -> Finding:

@@ -7,7 +7,7 @@ from functools import lru_cache
 from msgspec import structs
 
 from keepwarm.analysis.explain import hazards
-from keepwarm.analysis.explain.differences import first_line, tool_edit, tool_presence
+from keepwarm.analysis.explain.differences import first_line, tool_finding
 from keepwarm.analysis.explain.misses import CAUSES, TOOL_CAUSES, Finding, Gap, diagnose, may_have_missed
 from keepwarm.analysis.explain.report import Conversation, Report, Step
 from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
@@ -21,7 +21,7 @@ def explain_ledger(ledger: Ledger, profiles: Profiles, progress: Callable[[int, 
     """Every conversation, oldest first."""
     by_conversation: defaultdict[str, list[Row]] = defaultdict(list)
     for row in ledger.rows():
-        row.trace = None  # the bulk of a row, and of no use here
+        row.trace = None  # The trace is the bulk of a row, and is of no use here.
         by_conversation[row.conversation].append(row)
     explainer = _Explainer(ledger, profiles)
     conversations = []
@@ -108,7 +108,8 @@ class _Explainer:
             elif change.outcome == "rebased":
                 fix = f"keepwarm {'had' if live else 'too would have'} to rebase: {row.reason}."
                 finding = structs.replace(finding, fix=fix)
-            elif change.outcome == "forwarded" and change.kind.startswith("tool_"):  # the client appended it itself
+            elif change.outcome == "forwarded" and change.kind.startswith("tool_"):
+                # The client appended this change itself, so it should have kept the cache.
                 finding = structs.replace(finding, weak=True, inferred=True)
             yield finding
         if live and row.action == "rebased":
@@ -129,11 +130,7 @@ def _describe(change: Change, before: Turn | None, after: Turn | None) -> Findin
         old, new = (
             next((t for t in turn.offered if t.name == name), None) if turn else None for turn in (before, after)
         )
-        if old and new:
-            return tool_edit(old, new)
-        if tool := new or old:
-            return tool_presence(tool, added=tool is new)
-        return Finding(cause, "the tools, or their keys, are in another order")
+        return tool_finding(old, new) or Finding(cause, "the tools, or their keys, are in another order")
     if cause == "system_changed":
         return Finding(cause, f"system {name} changed: {first_line(detail)}" if name else "system changed", detail)
     if cause == "marker_changed" and detail.endswith("-> unset"):

@@ -96,8 +96,10 @@ def diagnose(
     lost = lost_tokens(before, now)
     if lost > (0 if changes and gap.seen else NOISE_TOKENS):
         blamed = _blame(gap, now, findings, api_reason)
-        if blamed.cause == "unknown" and now.read and (gap.summed or (gap.seen and now.prompt < before.prompt)):
-            return None  # an extension cannot be shorter, so the earlier figures were a sum
+        # A prompt that extends another cannot be shorter, so then the earlier figures were a sum of several passes.
+        before_was_a_sum = gap.summed or (gap.seen and now.prompt < before.prompt)
+        if blamed.cause == "unknown" and now.read and before_was_a_sum:
+            return None
     elif emulated and changes and not before.cached:
         blamed = structs.replace(changes[0], detail=f"{changes[0].detail} (nothing was cached yet)")
     elif (lost := _resent_uncached(gap, now)) >= max(_WORTH_A_MARKER, model.min_cacheable_tokens):

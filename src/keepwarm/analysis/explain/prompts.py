@@ -90,10 +90,10 @@ def head_differences(old: View, new: View) -> Iterator[Finding]:
 def _history(old: View, new: View) -> Iterator[Finding]:
     for was, now in zip_longest(old.history, new.history[: len(old.history)]):
         if now is None or was.digest != now.digest or was.spelling != now.spelling:
-            cached = old.marked and was.path in {
-                position.path for position in old.prompt.positions[: old.marked[-1] + 1]
-            }
-            if cached or was.message < old.request.end - 1:  # a client may rebuild a tail that it does not cache
+            cached = old.prompt.positions[: old.marked[-1] + 1] if old.marked else ()
+            in_last_message = was.message >= old.request.end - 1
+            # A client may rebuild a last message that it does not cache.
+            if not in_last_message or any(position.path == was.path for position in cached):
                 yield _history_edit(old, new, was, now)
             return
 
@@ -117,7 +117,8 @@ def _history_edit(old: View, new: View, was: Block, now: Block | None) -> Findin
         return Finding("history_changed", f"the thinking at {was.path} was left out")
     if found := first_difference(was.source, now.source, was.path):
         return Finding("history_changed", f"the history changed at {found[0]}", found[1])
-    for tool in old.request.tools.deferred:  # the block is the same, so a definition that it loads is not
+    # The block itself is the same, so a definition that it loads may have changed.
+    for tool in old.request.tools.deferred:
         if (current := new.request.tools.by_name.get(tool.name)) and current.definition != tool.definition:
             return tool_edit(tool, current)
     detail = f"{was.path} changed its role or the order of its keys"

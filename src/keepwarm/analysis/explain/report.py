@@ -89,9 +89,15 @@ class Conversation(Struct):
         return _total([step.usage for step in self.steps + self.refreshes if step.usage])
 
     @property
-    def cost_usd(self) -> float:
-        """Of the priced requests."""
-        return sum([step.cost_usd for step in self.steps + self.refreshes if step.cost_usd], 0.0)
+    def unpriced(self) -> list[str]:
+        """The model of each request that has no price."""
+        return [step.model for step in self.steps if step.usage and step.cost_usd is None]
+
+    @property
+    def cost_usd(self) -> float | None:
+        """The cost of the priced requests, or None if only unpriced ones cost anything."""
+        priced = sum([step.cost_usd for step in self.steps + self.refreshes if step.cost_usd], 0.0)
+        return priced or (None if self.unpriced else 0.0)
 
     def number_misses(self) -> None:
         for index, step in enumerate(self.steps):
@@ -143,7 +149,6 @@ class Report(Struct):
     @classmethod
     def of(cls, conversations: list[Conversation], saving: Saving | None = None) -> "Report":
         steps = [step for conversation in conversations for step in conversation.steps + conversation.refreshes]
-        costs = [step.cost_usd for step in steps if step.cost_usd is not None]
         unpriced = Counter([step.model for step in steps if step.cost_usd is None and step.usage])
         misses = sorted([step.miss for step in steps if step.miss], key=_dearest_first)
         warnings = {(w.kind, w.detail): w for c in reversed(conversations) for w in reversed(c.warnings)}
@@ -154,7 +159,7 @@ class Report(Struct):
         return cls(
             requests=sum(len(conversation.steps) for conversation in conversations),
             usage=_total([step.usage for step in steps if step.usage]),
-            cost_usd=sum(costs, 0.0) if costs or not unpriced else None,
+            cost_usd=priced_total([step.cost_usd for step in steps if step.usage or step.cost_usd is not None]),
             misses=misses,
             causes=_by_cause(misses),
             warnings=[*_unpriced_warnings(unpriced), *reversed(warnings.values())],
@@ -176,7 +181,7 @@ class Report(Struct):
             "output_tokens": self.usage.output,
         }
         conversations = [
-            {"id": c.id, "kind": c.kind, "source": c.source, "requests": len(c.steps), "cost_usd": _cost_of(c)}
+            {"id": c.id, "kind": c.kind, "source": c.source, "requests": len(c.steps), "cost_usd": c.cost_usd}
             for c in self.conversations
         ]
         rest = structs.asdict(self) | {"conversations": conversations}
@@ -184,8 +189,10 @@ class Report(Struct):
         return totals | dict(to_builtins(rest)) | {"damaged_lines": sum(damage.count for damage in self.damaged)}
 
 
-def _cost_of(conversation: Conversation) -> float | None:
-    return conversation.cost_usd or (None if any(s.usage and s.cost_usd is None for s in conversation.steps) else 0.0)
+def priced_total(costs: list[float | None]) -> float | None:
+    """The sum of the costs that are known, or None if all are unknown."""
+    known = [cost for cost in costs if cost is not None]
+    return sum(known, 0.0) if known or not costs else None
 
 
 def _total(usages: list[Usage]) -> Usage:

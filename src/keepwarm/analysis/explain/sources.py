@@ -3,7 +3,6 @@
 import shutil
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -57,7 +56,8 @@ def _explain(paths: list[Path], settings: Settings, progress: Progress | None) -
         logged, damage, saving = _explain_logs(files["requests"], settings, advance)
         read = {conversation.source for conversation in logged}
         for path in files["requests"]:
-            if (name := printable(str(path))) not in read and named[path] and not (logged or conversations):
+            name, found_nothing = printable(str(path)), not (logged or conversations)
+            if found_nothing and named[path]:
                 why = f" Line {damage[name].first_line} is damaged, or is no such request." if name in damage else ""
                 raise KeepwarmError(f"{name} holds no request to the Messages API.{why} {_KNOWN}.")
             skipped += [path] * (name not in read and name not in damage)
@@ -89,8 +89,7 @@ def _explain_logs(
 
 def _explain_store(path: Path, settings: Settings) -> list[Conversation]:
     from keepwarm.analysis.explain.ledger import explain_ledger
-    from keepwarm.store.database import open_database
-    from keepwarm.store.ledger import Ledger
+    from keepwarm.store.queries import existing_ledger
 
-    with closing(open_database(str(path), create=False)) as database:
-        return explain_ledger(Ledger(database), settings.profiles).conversations
+    with existing_ledger(str(path)) as ledger:
+        return explain_ledger(ledger, settings.profiles).conversations

@@ -1,28 +1,19 @@
 """Reports for a terminal. Everything from a log goes through `_plain`, so it is neither markup nor control codes."""
 
 from rich.console import Console
-from rich.table import Column, Table
 from rich.text import Text
 
 from keepwarm.analysis.explain.report import Miss, Report
 from keepwarm.analysis.explain.what_if import WhatIf
+from keepwarm.analysis.figures import dollars
+from keepwarm.analysis.terminal import grid, numbers
 from keepwarm.text import printable, shorten
 
 _MOST_NOTES = 10
 
 
-def dollars(amount: float | None) -> str:
-    if amount is None:
-        return "unpriced"
-    return f"{'-' * (amount < 0)}${abs(amount):,.{2 if abs(amount) >= 0.1 or not amount else 4}f}"
-
-
 def _plain(text: str, style: str = "") -> Text:
     return Text(shorten(printable(text), 600), style)
-
-
-def _table(first: str, *numbers: str) -> Table:
-    return Table(first, *(Column(name, justify="right") for name in numbers), box=None, pad_edge=False)
 
 
 def _count(number: int, noun: str) -> str:
@@ -44,7 +35,7 @@ def print_report(report: Report, top: int) -> None:
         )
     console.print()
     if report.misses:
-        table = _table("cause", "misses", "tokens lost", "cost")
+        table = grid("cause", *numbers("misses", "tokens lost", "cost"))
         for total in report.causes:
             table.add_row(total.cause, f"{total.misses:,}", f"{total.lost_tokens:,}", dollars(total.cost_usd))
         console.print(table)
@@ -94,7 +85,7 @@ def print_what_if(what_if: WhatIf) -> None:
     console = Console(highlight=False, soft_wrap=True)
     sizes = f"{what_if.tokens:,} tokens of context, {what_if.tool_tokens:,} of them tools, {what_if.ttl} lifetime"
     console.print(_plain(f"{what_if.model}: {sizes}", "bold"), end="\n\n")
-    table = _table("event", "without", "over a hit", "with keepwarm")
+    table = grid("event", *numbers("without", "over a hit", "with keepwarm"))
     for event in what_if.events:
         table.add_row(event.event, *map(dollars, (event.without_usd, event.extra_usd, event.with_keepwarm_usd)))
     console.print(table)

@@ -17,6 +17,7 @@ from keepwarm.analysis.explain.misses import TOOL_CAUSES, Finding, Gap, as_chang
 from keepwarm.analysis.explain.prompts import MALFORMED, View, compare
 from keepwarm.analysis.explain.report import Conversation, Damage, Saving, Step
 from keepwarm.analysis.explain.rerun import Outcome, Rerun, temporary_store
+from keepwarm.analysis.replies import is_whole, read_reply
 from keepwarm.api.bill import Bill, BillTap, Pass, price_passes, price_reply
 from keepwarm.api.cache import PromptCache
 from keepwarm.api.codec import decode, encode, fields_of, items_of
@@ -70,7 +71,7 @@ class Traffic:
         has_responses = any(logged.status is not None for logged in log)
         threads: dict[str, _Sent] = {}
         for logged in log:
-            tap = _tap(logged.reply)
+            tap = read_reply(logged.reply)
             call = Call(logged.body, logged.headers, "", "")
             platform = self._settings.platform or profiles.platform_of(logged.host)
             try:
@@ -81,7 +82,8 @@ class Traffic:
                 self._damaged(logged)
                 continue
             profile = profiles.get(request.model, "anthropic" if platform == UNKNOWN_PLATFORM else platform)
-            failed = has_responses and not usage and (bool(logged.reply) or logged.status != 200)
+            only_body_unlogged = logged.status == 200 and not logged.reply
+            failed = has_responses and not usage and not only_body_unlogged
             side = call.is_side_request or logged.headers.get("x-claude-code-request-class") in _SIDE_CLASSES
             sent = _Sent(logged, request, profile, tap, failed, side)
             if usage:
@@ -94,8 +96,10 @@ class Traffic:
         dead_ends = {index for index, sent in enumerate(run) if sent.failed or sent.side}
         compacted = {index for index, sent in enumerate(run) if _COMPACTED in sent.logged.headers}
         echoes = find_echoes([sent.request for sent in run], dead_ends, compacted)
-        if len(run) == 2 and run[0].logged.bare and run[0].logged.source != run[1].logged.source:
-            echoes[1] = echoes[1] or Echo(0, -1)  # two bodies, named in order to be compared
+        is_pair_of_files = len(run) == 2 and run[0].logged.source != run[1].logged.source
+        if is_pair_of_files and run[0].logged.bare:
+            # The user named two bodies in order to compare them, however little they share.
+            echoes[1] = echoes[1] or Echo(0, -1)
         replies = {
             echo.parent: bytes(sent.request.history[echo.turn])
             for sent, echo in zip(reversed(run), reversed(echoes), strict=True)
@@ -168,7 +172,8 @@ class Traffic:
             gap, sent.paid, sent.profile.model, findings, sent.tap.miss_reason, emulated=step.emulated
         )
         if miss and outcome.rebase and miss.cause in (*TOOL_CAUSES, "system_changed"):
-            own = "" if sent.profile.model.system_messages else f"{miss.fix} "  # that one promises nothing of keepwarm
+            # The usual fix says that keepwarm carries the change. The one for older models does not, so it stays.
+            own = "" if sent.profile.model.system_messages else f"{miss.fix} "
             miss.fix = f"{own}keepwarm too would have to rebase: {outcome.rebase}."
 
     def _file(self, sent: _Sent, step: Step, before: _Sent | None) -> Conversation:
@@ -202,15 +207,6 @@ def _runs(logs: list[list[_Sent]]) -> list[list[_Sent]]:
     return [run for run in (sorted(timed, key=lambda sent: sent.logged.started or 0), bodies, *alone) if run]
 
 
-def _tap(reply: bytes) -> BillTap:
-    tap = BillTap()
-    if reply.lstrip().startswith(b"{"):
-        tap.read_whole(reply)
-    else:
-        tap.feed(reply + b"\n")
-    return tap
-
-
 def _as_reply(echo: bytes | None) -> bytes:
     return encode({"content": blocks_of(decode(echo).get("content"))}) if echo else b""
 
@@ -219,14 +215,12 @@ def _in_full(body: bytes, threads: dict[str, _Sent]) -> bytes:
     """A thread's continuation sends only its new messages, and the server puts the rest before them."""
     fields = fields_of(body)
     thread = decode(fields["thread"]) if "thread" in fields else None
-    held = (
-        thread
-        and thread.get("type") == "continue"
-        and (threads.get(thread.get("previous_message_id")) or threads.get(""))
-    )
+    if not thread or thread.get("type") != "continue":
+        return body
+    held = threads.get(thread.get("previous_message_id")) or threads.get("")
     if not held:
         return body
-    content = decode(held.logged.reply).get("content") if held.logged.reply.startswith(b"{") else None
+    content = decode(held.logged.reply).get("content") if is_whole(held.logged.reply) else None
     reply = {"role": "assistant", "content": content or "(not logged)"}
     messages = [*held.request.fields["messages"], reply, *items_of(fields["messages"])]
     return encode({**held.request.fields, **fields, "messages": messages})

@@ -1,34 +1,20 @@
 """Two arms, or two ledgers, side by side on the pilot measures and on cost."""
 
 from array import array
+from collections import defaultdict
 from collections.abc import Iterator
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 import numpy as np
-from msgspec import Struct
 
 from keepwarm.analysis.figures import Unit
 from keepwarm.analysis.pilot import intervals
 from keepwarm.analysis.pilot.intervals import MIN_CONVERSATIONS, Estimate
-from keepwarm.analysis.pilot.measures import PERCENTILES
+from keepwarm.analysis.pilot.measures import PERCENTILES, Totals
 from keepwarm.analysis.pilot.steps import Step
 
 Verdict = Literal["better", "worse", "no clear difference", "too little data"]
-
-
-class Totals(Struct, gc=False):
-    """Of one conversation."""
-
-    place: int
-    requests: int = 0
-    failed: int = 0
-    unpriced: int = 0
-    cost_usd: float = 0
-    prompt: int = 0
-    read: int = 0
-    calls: int = 0
-    errors: int = 0
-    retries: int = 0
 
 
 class _Timings:
@@ -50,36 +36,26 @@ class Sample:
     """One side of a comparison."""
 
     def __init__(self) -> None:
-        self.conversations: dict[str, Totals] = {}
+        self.conversations: dict[str, Totals] = defaultdict(Totals)
+        self._places: dict[str, int] = {}
         self._first_output, self._task = _Timings(), _Timings()
 
     def add(self, step: Step) -> None:
-        if not step.model:  # unreadable, so never dealt to an arm
+        if not step.model:  # The request was unreadable, so it was never dealt to an arm.
             return
-        if (totals := self.conversations.get(step.conversation)) is None:
-            totals = self.conversations[step.conversation] = Totals(len(self.conversations))
-        if step.uncached is not None:
-            totals.cost_usd += step.cost_usd or 0
-            totals.unpriced += step.cost_usd is None
-        if step.kind == "refresh":
-            return
-        totals.requests += 1
-        totals.failed += not step.answered
-        if step.uncached is not None:
-            totals.prompt += step.uncached + step.read + step.written
-            totals.read += step.read
-        for _, failed, retried in step.calls():
-            totals.calls += 1
-            totals.errors += failed
-            totals.retries += retried
-        self._first_output.add(step.first_output_ms, totals.place)
-        self._task.add(step.task_ms, totals.place)
+        totals = self.conversations[step.conversation]
+        place = self._places.setdefault(step.conversation, len(self._places))
+        if totals.count(step):
+            for _, failed, retried in step.calls():
+                totals.tools.add(1, failed, retried)
+            self._first_output.add(step.first_output_ms, place)
+            self._task.add(step.task_ms, place)
 
     def _column(self, name: str) -> intervals.Numbers:
-        return np.array([getattr(totals, name) for totals in self.conversations.values()], dtype=float)
+        return np.array([*map(attrgetter(name), self.conversations.values())], dtype=float)
 
     def estimates(self) -> Iterator[tuple[str, Unit, Estimate]]:
-        requests, calls = self._column("requests"), self._column("calls")
+        requests, calls = self._column("requests"), self._column("tools.calls")
         priced = (self._column("unpriced") == 0).astype(float)
         cost = self._column("cost_usd") * priced
         yield "cost per conversation", "usd", intervals.mean(cost, priced)
@@ -87,8 +63,8 @@ class Sample:
         yield _READ_SHARE, "share", intervals.share(self._column("read"), self._column("prompt"))
         yield from self._first_output.estimates("first output")
         yield from self._task.estimates("task time")
-        yield "tool errors", "share", intervals.share(self._column("errors"), calls)
-        yield "tool retries", "share", intervals.share(self._column("retries"), calls)
+        yield "tool errors", "share", intervals.share(self._column("tools.errors"), calls)
+        yield "tool retries", "share", intervals.share(self._column("tools.retries"), calls)
         yield "failed requests", "share", intervals.share(self._column("failed"), requests)
 
 

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -21,15 +21,16 @@ _EDGES = [
 
 
 @dataclass(slots=True)
-class Times:
+class Histogram:
     counts: Counter[int] = field(default_factory=Counter)
     total_ms: float = 0
 
-    def add(self, ms: float) -> None:
-        self.counts[bisect_left(_EDGES, ms)] += 1
-        self.total_ms += ms
+    def add(self, ms: float | None) -> None:
+        if ms is not None:
+            self.counts[bisect_left(_EDGES, ms)] += 1
+            self.total_ms += ms
 
-    def merge(self, other: "Times") -> None:
+    def merge(self, other: "Histogram") -> None:
         self.counts.update(other.counts)
         self.total_ms += other.total_ms
 
@@ -63,7 +64,9 @@ class Calls:
 
 
 @dataclass(slots=True)
-class Tally:
+class Totals:
+    """The sums over any set of requests, such as one conversation or one arm."""
+
     requests: int = 0
     failed: int = 0
     unpriced: int = 0
@@ -73,47 +76,53 @@ class Tally:
     output: int = 0
     cost_usd: float = 0
     saved_usd: float = 0
-    actions: Counter[str] = field(default_factory=Counter)
-    first_output: Times = field(default_factory=Times)
-    task: Times = field(default_factory=Times)
     tools: Calls = field(default_factory=Calls)
 
     @property
-    def read_share(self) -> float | None:
-        return self.read / prompt if (prompt := self.uncached + self.read + self.written) else None
+    def prompt(self) -> int:
+        return self.uncached + self.read + self.written
 
-    def add(self, step: Step) -> None:
+    @property
+    def read_share(self) -> float | None:
+        return self.read / self.prompt if self.prompt else None
+
+    def count(self, step: Step) -> bool:
+        """Returns whether it was a request. A refresh adds only its cost, since its read would flatter the share."""
         if step.uncached is not None:
             self.cost_usd += step.cost_usd or 0
             self.saved_usd += step.saved_usd or 0
             self.unpriced += step.cost_usd is None
-        if step.kind == "refresh":  # it costs money, but its read would flatter the share
-            return
+        if step.kind == "refresh":
+            return False
         self.requests += 1
-        self.actions[step.action] += 1
         self.failed += not step.answered
         if step.uncached is not None:
             self.uncached += step.uncached
             self.read += step.read
             self.written += step.written
             self.output += step.output
-        if step.first_output_ms is not None:
+        return True
+
+
+_SUMS = [each.name for each in fields(Totals) if each.name != "tools"]
+
+
+@dataclass(slots=True)
+class Tally(Totals):
+    """Totals, with the actions and the times, which would take too much room to keep for each conversation."""
+
+    actions: Counter[str] = field(default_factory=Counter)
+    first_output: Histogram = field(default_factory=Histogram)
+    task: Histogram = field(default_factory=Histogram)
+
+    def add(self, step: Step) -> None:
+        if self.count(step):
+            self.actions[step.action] += 1
             self.first_output.add(step.first_output_ms)
-        if (task_ms := step.task_ms) is not None:
-            self.task.add(task_ms)
+            self.task.add(step.task_ms)
 
     def merge(self, other: "Tally") -> None:
-        for name in (
-            "requests",
-            "failed",
-            "unpriced",
-            "uncached",
-            "read",
-            "written",
-            "output",
-            "cost_usd",
-            "saved_usd",
-        ):
+        for name in _SUMS:
             setattr(self, name, getattr(self, name) + getattr(other, name))
         self.actions.update(other.actions)
         self.first_output.merge(other.first_output)

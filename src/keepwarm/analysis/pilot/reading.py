@@ -1,12 +1,11 @@
 """Reading one ledger for a comparison."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from keepwarm.analysis.pilot.compare import Comparison, Sample, compare
 from keepwarm.analysis.pilot.measures import Measures
 from keepwarm.analysis.pilot.steps import Follower, Step
-from keepwarm.api.profiles import Profiles
 from keepwarm.store.ledger import Ledger
 
 
@@ -14,7 +13,13 @@ class Pilot:
     def __init__(self, ledger: Ledger, *, by_arm: bool = True) -> None:
         self.measures = Measures(ledger)
         self.samples: dict[str, Sample] = defaultdict(Sample)
-        self._by_arm = by_arm
+        self._database, self._by_arm = ledger.database, by_arm
+
+    def read(self, since: float = 0, wants_model: Callable[[str], bool] = lambda model: True) -> "Pilot":
+        for step in Follower(self._database, since).new_steps():
+            if wants_model(step.model):
+                self.add(step)
+        return self
 
     def add(self, step: Step) -> None:
         self.measures.add(step)
@@ -30,11 +35,3 @@ class Pilot:
         if "observe" in (first, second):
             comparison.notes.append("These arms ran at different times, so the traffic itself may differ.")
         return comparison
-
-
-def read_pilot(ledger: Ledger, profiles: Profiles, *, by_arm: bool, model: str | None, since: float) -> Pilot:
-    pilot, wanted = Pilot(ledger, by_arm=by_arm), model and profiles.get(model).model_id
-    for step in Follower(ledger.database, since).new_steps():
-        if not wanted or profiles.get(step.model).model_id == wanted:
-            pilot.add(step)
-    return pilot

@@ -7,19 +7,16 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from keepwarm.store import queries
 from keepwarm.store.database import Database
 
-_BATCH = 500  # small, so that a gateway's event loop is never kept waiting for the interpreter
+_BATCH = 500  # Small batches never keep a gateway's event loop waiting for the interpreter.
 _LINKS = 50_000
-_LATE_IDS = 1000  # on PostgreSQL a row can appear after one with a higher id
+_LATE_IDS = 1000  # On PostgreSQL a row can appear after one with a higher id.
 _GOES_ON = (None, "tool_use", "pause_turn", "compaction")
-_LINK_COLUMNS = "id, parent, started, new_input, results, tools"
-_SELECT = f"""SELECT {_LINK_COLUMNS}, conversation, kind, arm, model, action, status, error, stop_reason, input_tokens,
-    read_tokens, write_5m_tokens + write_1h_tokens, output_tokens, cost_usd, saved_usd, first_output_ms, total_ms
-    FROM requests"""
 
 
-class Link(Struct, gc=False):
+class Handover(Struct, gc=False):
     """What a request hands down to the next."""
 
     task_began: float | None  # None if the user's turn is not in the ledger
@@ -28,6 +25,8 @@ class Link(Struct, gc=False):
 
 
 class Step(NamedTuple):
+    """A finished request: the columns of `queries.measured` in their order, and then what its ancestors tell."""
+
     id: int
     parent: int | None
     started: float
@@ -50,8 +49,8 @@ class Step(NamedTuple):
     saved_usd: float | None
     first_output_ms: float | None
     total_ms: float
-    link: Link
-    before: Link
+    link: Handover
+    before: Handover
 
     @property
     def answered(self) -> bool:
@@ -71,7 +70,7 @@ class Step(NamedTuple):
                 yield name, failed, (name, True) in self.before.results
 
 
-_NO_PARENT = Link(None, (), None)
+_NO_PARENT = Handover(None, (), None)
 
 
 class Follower:
@@ -79,30 +78,26 @@ class Follower:
 
     def __init__(self, database: Database, since: float = 0) -> None:
         self._database, self._since = database, since
-        earlier = "SELECT id FROM requests WHERE started < ? ORDER BY id DESC LIMIT 1"
-        found = database.rows(earlier, (since,)) if since else []
-        self._floor = self._last = max(0, found[0][0] - _LATE_IDS) if found else 0
+        self._floor = self._last = max(0, queries.last_id_before(database, since) - _LATE_IDS) if since else 0
         self._seen = 0
         self._running: set[int] = set()
         self._absent: set[int] = set()
-        self._links: dict[int, Link] = {}
+        self._links: dict[int, Handover] = {}
 
     def lost_rows(self) -> bool:
         """Whether something that it has read was deleted since."""
-        query = "SELECT COUNT(*) FROM requests WHERE id > ? AND id <= ?"
-        return bool(self._database.rows(query, (self._floor, self._last))[0][0] < self._seen)
+        return queries.count_between(self._database, self._floor, self._last) < self._seen
 
     def new_steps(self) -> Iterator[Step]:
         waiting = sorted(self._running | self._absent)
         for start in range(0, len(waiting), _BATCH):
-            ids = waiting[start : start + _BATCH]
-            rows = self._database.rows(f"{_SELECT} WHERE id IN ({', '.join('?' * len(ids))}) ORDER BY id", ids)
+            rows = queries.measured(self._database, waiting[start : start + _BATCH])
             found = {row[0] for row in rows}
             self._seen += len(found & self._absent)
             self._absent -= found
             self._running -= found
             yield from self._steps(rows)
-        while rows := self._database.rows(f"{_SELECT} WHERE id > ? ORDER BY id LIMIT {_BATCH}", (self._last,)):
+        while rows := queries.measured_after(self._database, self._last, _BATCH):
             last = rows[-1][0]
             self._absent.update(range(max(self._last, last - _LATE_IDS) + 1, last))
             self._absent = {each for each in self._absent if each > last - _LATE_IDS} - {row[0] for row in rows}
@@ -115,21 +110,22 @@ class Follower:
         for row in rows:
             before = self._links.get(row[1]) or self._ancestor(row[1])
             link = self._link(row, before)
-            if row[11] is None:
-                self._running.add(row[0])
-            elif row[2] >= self._since:
-                yield tuple.__new__(Step, (*row, link, before))
+            step = tuple.__new__(Step, (*row, link, before))
+            if step.status is None:
+                self._running.add(step.id)
+            elif step.started >= self._since:
+                yield step
 
-    def _link(self, row: Sequence[Any], before: Link) -> Link:
+    def _link(self, row: Sequence[Any], before: Handover) -> Handover:
         request, _, started, new_input, results, tools = row[:6]
-        link = self._links[request] = Link(started if new_input else before.task_began, _results(results), tools)
+        link = self._links[request] = Handover(started if new_input else before.task_began, _results(results), tools)
         return link
 
-    def _ancestor(self, request: int | None) -> Link:
+    def _ancestor(self, request: int | None) -> Handover:
         """Read back as far as the user's turn."""
         chain = []
         while request is not None and request not in self._links:
-            found = self._database.rows(f"SELECT {_LINK_COLUMNS} FROM requests WHERE id = ?", (request,))
+            found = queries.measured(self._database, [request])
             chain += found
             request = found[0][1] if found and not found[0][3] else None
         link = _NO_PARENT if request is None else self._links[request]

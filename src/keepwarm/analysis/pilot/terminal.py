@@ -2,49 +2,43 @@
 
 from typing import Any
 
-from rich import table as rich_table
 from rich.console import Console
+from rich.table import Column
 from rich.text import Text
 
 from keepwarm.analysis.figures import figure, span
 from keepwarm.analysis.pilot.compare import Comparison
 from keepwarm.analysis.pilot.tables import Table
+from keepwarm.analysis.terminal import grid, numbers
 from keepwarm.text import printable, shorten
 
 _STYLES = {"better": "green", "worse": "red", "too little data": "yellow"}
 
 
-def _grid(title: str) -> rich_table.Table:
-    return rich_table.Table(title=Text(printable(title), "bold"), title_justify="left", box=None, pad_edge=False)
-
-
 def show_comparison(comparison: Comparison, console: Console) -> None:
     first, second = comparison.first, comparison.second
-    grid = _grid(f"{second.name} against {first.name}")
-    grid.add_column("")
-    for heading in (first.name, second.name, "difference", "95% interval"):
-        grid.add_column(Text(printable(heading)), justify="right", overflow="fold")
-    grid.add_column("")
-    grid.add_row("conversations", figure(first.conversations), figure(second.conversations))
-    grid.add_row("requests", figure(first.requests), figure(second.requests))
+    headings = (Text(printable(each)) for each in (first.name, second.name, "difference", "95% interval"))
+    title = Text(printable(f"{second.name} against {first.name}"), "bold")
+    shown = grid("", *numbers(*headings, overflow="fold"), "", title=title, title_justify="left")
+    shown.add_row("conversations", figure(first.conversations), figure(second.conversations))
+    shown.add_row("requests", figure(first.requests), figure(second.requests))
     for measure, unit, one, other, gap, verdict in comparison.lines:
         values = figure(one.value, unit), figure(other.value, unit), figure(gap.value, unit, signed=True)
-        grid.add_row(
+        shown.add_row(
             measure, *values, span(gap.low, gap.high, unit, signed=True), Text(verdict, _STYLES.get(verdict, ""))
         )
-    console.print(grid)
+    console.print(shown)
     for note in comparison.notes:
         console.print(Text(printable(note), "yellow"))
 
 
 def show_table(table: Table, console: Console, prefix: str = "") -> None:
-    grid = _grid(prefix + table.title)
-    for column in table.columns:
-        grid.add_column(column.heading, justify="right" if column.unit else "left", overflow="fold")
+    columns = (Column(c.heading, justify="right" if c.unit else "left", overflow="fold") for c in table.columns)
+    shown = grid(*columns, title=Text(printable(prefix + table.title), "bold"), title_justify="left")
     for cells in table.cells():
-        grid.add_row(*(Text(shorten(printable(cell), 100)) for cell in cells))
+        shown.add_row(*(Text(shorten(printable(cell), 100)) for cell in cells))
     if table.rows:
-        console.print("", grid)
+        console.print("", shown)
 
 
 def comparison_json(comparison: Comparison) -> dict[str, Any]:

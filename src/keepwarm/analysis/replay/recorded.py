@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.planner.state import Route
-from keepwarm.store import blobs
+from keepwarm.store import blobs, queries
 from keepwarm.store.ledger import Ledger, Row
 from keepwarm.text import printable, shorten
 
@@ -52,14 +52,13 @@ class Recorded(NamedTuple):
 def find_rows(ledger: Ledger, conversation: str) -> list[Row]:
     """The start of an id will do. Keep-alive refreshes are included."""
     shown = shorten(printable(conversation), 80)
-    query = "SELECT DISTINCT conversation FROM requests WHERE conversation >= ? ORDER BY conversation LIMIT 2"
-    found = [each for (each,) in ledger.database.rows(query, (shown,)) if each.startswith(shown)]
+    found = queries.conversations_starting(ledger.database, shown)
     if len(found) != 1 and shown not in found:
         raise KeepwarmError(
             f"{'More than one' if found else 'No'} conversation in {ledger.database.name} has an id that starts with "
             f"{shown!r}. Take the id from the keepwarm-conversation header, `keepwarm explain` or the dashboard."
         )
-    rows = [*ledger.rows("conversation = ?", found[:1])]
+    rows = queries.rows_of(ledger, found[0])
     if not any(row.recording for row in rows):
         raise KeepwarmError(f"Conversation {found[0]} was not recorded. Run the gateway with --record to replay later.")
     return rows

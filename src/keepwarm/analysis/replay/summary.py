@@ -8,9 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from keepwarm.analysis.figures import figure
+from keepwarm.analysis.figures import dollars, figure
 from keepwarm.analysis.replay.run import Plan, Result
 from keepwarm.analysis.replay.targets import Answer, Target
+from keepwarm.analysis.terminal import grid, numbers
 from keepwarm.api.usage import total_usd
 from keepwarm.text import printable
 
@@ -67,17 +68,13 @@ def show(totals: dict[str, Any], results: list[Result], console: Console) -> Non
         lines.append("The client's requests, put through keepwarm again, give the same bytes.")
     for side in [*sides][1:] if "billed" in sides else sides:
         label = f"Emulated cost, {side.replace('_', ' ')}" if emulated else f"Cost at {totals['target']}"
-        lines.append(f"{label}: {'unpriced' if (cost := totals[f'{side}_usd']) is None else figure(cost, 'usd')}")
+        lines.append(f"{label}: {dollars(totals[f'{side}_usd'])}")
     console.print(Text("\n".join(lines)), soft_wrap=True)
 
 
 def _table(results: list[Result], sides: dict[str, str]) -> Table:
-    table = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0))
-    table.add_column("\n#", justify="right")
-    table.add_column("\naction")
-    for title in sides.values():
-        for heading in (f"{title}\nread", "\nwritten", "\ncost"):
-            table.add_column(heading, justify="right", no_wrap=True)
+    headings = [heading for title in sides.values() for heading in (f"{title}\nread", "\nwritten", "\ncost")]
+    table = grid(*numbers("\n#"), "\naction", *numbers(*headings, no_wrap=True), tight=True)
     for result in results:
         action = result.action if result.sha256 else "not recorded"
         if result.sha256 and not result.identical:
@@ -89,5 +86,4 @@ def _table(results: list[Result], sides: dict[str, str]) -> Table:
 def _cells(answer: Answer | None) -> list[str]:
     if answer is None or answer.usage is None:
         return [f"status {answer.status}" if answer and answer.status else "not sent", "", ""]
-    cost = "unpriced" if answer.cost_usd is None else figure(answer.cost_usd, "usd")
-    return [figure(answer.usage.read), figure(answer.usage.written), cost]
+    return [figure(answer.usage.read), figure(answer.usage.written), dollars(answer.cost_usd)]

@@ -5,12 +5,16 @@ import re
 from abc import ABC, abstractmethod
 from typing import Any
 
+import httpx2
 from msgspec import Struct, structs
 
+from keepwarm.analysis.client import upstream_client
 from keepwarm.analysis.replay.recorded import Recorded, Wire
-from keepwarm.api.bill import BillTap, price_reply
+from keepwarm.analysis.replies import read_reply
+from keepwarm.api.bill import price_reply
 from keepwarm.api.codec import hide_surrogates
 from keepwarm.api.profiles import Profiles
+from keepwarm.api.prompt import THINKING_KINDS
 from keepwarm.api.usage import Usage, read_usage
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.errors import KeepwarmError
@@ -20,7 +24,6 @@ from keepwarm.store.ledger import Row
 from keepwarm.text import printable, shorten
 
 _TOOL_CALL_ID = re.compile(rb'"id":\s*"(toolu_[\w-]+)"')
-_THINKING = ("thinking", "redacted_thinking")
 
 
 class Answer(Struct):
@@ -39,7 +42,8 @@ class Target(ABC):
 
     def send(self, recorded: Recorded, wire: Wire) -> Answer:
         body, row = wire.body, recorded.row
-        if row.kind == "thread":  # it names the message that it continues, and this target gave that another id
+        if row.kind == "thread":
+            # The request names the message that it continues, and this target gave that message another id.
             for old, new in self._message_ids.items():
                 body = body.replace(f'"{old}"'.encode(), f'"{new}"'.encode())
         headers = {"content-type": "application/json", "anthropic-version": recorded.envelope.version or "2023-06-01"}
@@ -48,9 +52,9 @@ class Target(ABC):
         status, reply, note = self._post(recorded, path, headers, body)
         if status >= 300:
             return Answer(status, note=shorten(printable(_error_message(reply)), 500))
-        tap = _read(reply)
+        tap = read_reply(reply)
         if row.kind == "thread":
-            self._message_ids[_read(recorded.reply).message_id] = tap.message_id
+            self._message_ids[read_reply(recorded.reply).message_id] = tap.message_id
         self._adjust(tap.usage, row)
         paid = price_reply(
             tap.usage, row.model, self._profiles, recorded.envelope.platform, self._url + path, tap.course
@@ -108,18 +112,12 @@ class Emulated(Target):
 
 class Named(Target):
     def __init__(self, settings: Settings, key: str) -> None:
-        import httpx2
-
-        from keepwarm.gateway.upstream import tls_of
-
         super().__init__(settings)
         self._url, self._drops_thinking = settings.upstream, False
-        timeout = httpx2.Timeout(settings.upstream_timeout_seconds, connect=30)
-        self.client = httpx2.Client(headers={"x-api-key": key}, timeout=timeout, verify=tls_of(settings))
+        self.client = upstream_client(settings)
+        self.client.headers["x-api-key"] = key
 
     def _post(self, recorded: Recorded, path: str, headers: dict[str, str], body: bytes) -> tuple[int, bytes, str]:
-        import httpx2
-
         upstream, sent = self._url, _without_thinking(body) if self._drops_thinking else body
         try:
             response = self.client.post(upstream.rstrip("/") + path, headers=headers, content=sent)
@@ -127,18 +125,12 @@ class Named(Target):
             raise KeepwarmError(f"Cannot reach {upstream} ({type(error).__name__}). Check --upstream.") from error
         if response.status_code in (401, 403):
             raise KeepwarmError(f"{upstream} refused the key ({response.status_code}). Check ANTHROPIC_API_KEY.")
-        stale = response.status_code == 400 and b"`signature` in `thinking`" in response.content
-        if stale and recorded.row.status != 400 and not self._drops_thinking:
+        refused_thinking = response.status_code == 400 and b"`signature` in `thinking`" in response.content
+        if refused_thinking and recorded.row.status != 400 and not self._drops_thinking:
             self._drops_thinking = True
             status, reply, _ = self._post(recorded, path, headers, body)
             return status, reply, "the upstream refused the recorded thinking, so it is left out from here on"
         return response.status_code, response.content, ""
-
-
-def _read(reply: bytes) -> BillTap:
-    tap = BillTap()
-    (tap.read_whole if reply.lstrip().startswith(b"{") else tap.feed)(reply)
-    return tap
 
 
 def _error_message(reply: bytes) -> str:
@@ -152,6 +144,6 @@ def _without_thinking(body: bytes) -> bytes:
     request: dict[str, Any] = json.loads(body)
     for message in request["messages"]:
         if isinstance(message["content"], list):
-            message["content"] = [block for block in message["content"] if block.get("type") not in _THINKING]
+            message["content"] = [block for block in message["content"] if block.get("type") not in THINKING_KINDS]
     request["messages"] = [each for each in request["messages"] if each["content"] or each["role"] != "assistant"]
     return json.dumps(request).encode()
