@@ -174,10 +174,10 @@ def _lookup_microseconds(engine, calls):
     """The median over conversations, each at its best of 20, since a wait for a core is not the store's doing."""
 
     def best(call):
-        request = engine._read(call, call.body)
-        owner = Owner.of(engine._keys("upstream"), engine._credential(call), request)
-        assert find_parent(request, owner, engine.ledger).trusted
-        return min(timeit.repeat(lambda: find_parent(request, owner, engine.ledger), number=1, repeat=20))
+        request, now = engine._read(call, call.body), time.time()
+        owner = Owner.of(engine._keys("upstream"), engine._credential(call), request, call.user)
+        assert find_parent(request, owner, engine.ledger, now).trusted
+        return min(timeit.repeat(lambda: find_parent(request, owner, engine.ledger, now), number=1, repeat=20))
 
     return statistics.median(map(best, calls)) * 1e6
 

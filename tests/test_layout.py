@@ -44,5 +44,9 @@ def test_the_emulator_shares_only_the_cache_model():
     assert not [name for name in loaded_by("import keepwarm.emulator") if "planner" in name or "engine" in name]
 
 
+def test_the_gateway_can_import_analysis_without_a_cycle():
+    assert not [name for name in imports("analysis") if name.startswith(("keepwarm.gateway", "keepwarm.web"))]
+
+
 def test_importing_keepwarm_and_its_command_line_loads_nothing_heavy():
     assert not loaded_by("import keepwarm, keepwarm.cli") & {"anthropic", "aiohttp", "mcp", "numpy", "rich", "msgspec"}

@@ -1,11 +1,13 @@
-"""What every connection to the upstream shares, whether the gateway or a command makes it."""
+"""The set-up of sockets and TLS that the servers and the commands share."""
 
+import socket
 import ssl
 
-from keepwarm.errors import SettingsError
+from keepwarm.errors import KeepwarmError, SettingsError
 from keepwarm.settings import Settings
 
 CONNECT_SECONDS = 30
+LOOPBACK = "127.0.0.1"
 
 
 def tls_of(settings: Settings) -> ssl.SSLContext | bool:
@@ -18,3 +20,11 @@ def tls_of(settings: Settings) -> ssl.SSLContext | bool:
     except OSError as error:
         raise SettingsError(f"Cannot use ca_file {settings.ca_file}: {error}. It must be a PEM file.") from error
     return context
+
+
+def listen_on_loopback(port: int) -> socket.socket:
+    try:
+        return socket.create_server((LOOPBACK, port))
+    except OSError as error:
+        advice = "Choose another --port, or 0 for any."
+        raise KeepwarmError(f"Cannot listen on port {port}: {error.strerror}. {advice}") from error

@@ -41,7 +41,7 @@ class Metrics:
                 for step in self._follower.new_steps():
                     self._measures.add(step)
             except StoreError:
-                self._since = None  # part of a batch went uncounted
+                self._since = None  # Part of a batch went uncounted, so the next page counts afresh.
                 raise
             return generate_latest(self)
 

@@ -16,13 +16,14 @@ def command(port: int, state: str | None, config: str | None) -> None:
     Example:
       keepwarm dashboard --state pilot.db
     """
+    from keepwarm.connection import listen_on_loopback
     from keepwarm.gateway.server import run, until_signalled, url_of
     from keepwarm.settings import load_settings
     from keepwarm.store.queries import existing_ledger
-    from keepwarm.web.dashboard import listen, serving
+    from keepwarm.web.dashboard import serving
 
     settings = load_settings(config, state=state)
-    with existing_ledger(settings.state) as ledger, listen(port) as listener:
+    with existing_ledger(settings.state) as ledger, listen_on_loopback(port) as listener:
 
         async def main() -> None:
             async with serving(ledger, settings.profiles, listener):

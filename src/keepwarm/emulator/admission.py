@@ -5,17 +5,17 @@ from collections.abc import Mapping
 from msgspec import Struct, structs
 
 from keepwarm.api.prompt import TOOL_CHANGE_KINDS, Json, Prompt, Reading, lay_out
-from keepwarm.emulator.call import ApiError, Call
+from keepwarm.emulator.call import ApiError, Submission
 from keepwarm.emulator.edits import apply_edits
-from keepwarm.emulator.offer import Offer
+from keepwarm.emulator.offer import OfferedTools
 from keepwarm.emulator.parameters import check_markers, check_parameters
 from keepwarm.emulator.signatures import Binding
 from keepwarm.emulator.turns import check_turns, governing_effort
 
 
 class Admitted(Struct):
-    call: Call
-    offer: Offer
+    call: Submission
+    offer: OfferedTools
     effort: str | None
     reading: Reading
     binding: Binding
@@ -23,7 +23,7 @@ class Admitted(Struct):
     prompt: Prompt
 
 
-def admit(call: Call, listings: Mapping[str, list[Json]]) -> Admitted:
+def admit(call: Submission, listings: Mapping[str, list[Json]]) -> Admitted:
     """Changes no state, so a refused request leaves no trace."""
     rules = call.rules
     if rules.ignores_system_messages:
@@ -32,7 +32,7 @@ def admit(call: Call, listings: Mapping[str, list[Json]]) -> Admitted:
     check_parameters(call)
     check_turns(call)
     effort = governing_effort(call)
-    offer = Offer(call, listings)
+    offer = OfferedTools(call, listings)
     reading = Reading(call.request, call.profile, offer.listings)
     check_markers(call, reading)
     binding = Binding(call, reading)
@@ -44,11 +44,10 @@ def admit(call: Call, listings: Mapping[str, list[Json]]) -> Admitted:
     return Admitted(call, offer, effort, reading, binding, applied_edits, prompt)
 
 
-def prompt_of(call: Call, reading: Reading) -> Prompt:
+def prompt_of(call: Submission, reading: Reading) -> Prompt:
     rules = call.rules
-    preamble = rules.deferred_preamble and (
-        reading.has_deferred or (reading.has_tool_changes and rules.tool_change_preamble)
-    )
+    changes_need_preamble = reading.has_tool_changes and rules.tool_change_preamble
+    preamble = rules.deferred_preamble and (reading.has_deferred or changes_need_preamble)
     # Where a system message does not keep the cache, it acts as if it were moved to the front.
     hoisted = [
         block.digest

@@ -209,7 +209,7 @@ class Emulator(Service):
             "type": "model",
             "id": profile.model_id,
             "display_name": profile.model_id,
-            "created_at": "1970-01-01T00:00:00Z",  # what the API gives for an unknown release date
+            "created_at": "1970-01-01T00:00:00Z",  # The API gives this for an unknown release date.
             "lifecycle": "active",
             "max_input_tokens": profile.model.context_window,
             "max_tokens": profile.model.max_output_tokens,

@@ -39,7 +39,7 @@ class ApiError(Exception):
         return {"type": "error", "error": {"type": kind, "message": self.message, **details}}
 
 
-class Call(Struct):
+class Submission(Struct):
     """A well-formed request in the Claude API's shape, with any thread's history filled in."""
 
     request: Json

@@ -47,7 +47,7 @@ class Diagnostics:
 
 def _first_change(before: _Fingerprint, now: _Fingerprint) -> tuple[str | None, int]:
     """The segment that changed, and how many blocks come before the change."""
-    shared = -1  # the tools segment opens with a flag, not a block
+    shared = -1  # The tools segment opens with a flag, not a block.
     for name, old in before.segments.items():
         new = now.segments[name]
         same = next((i for i, (a, b) in enumerate(zip(old, new, strict=False)) if a != b), min(len(old), len(new)))

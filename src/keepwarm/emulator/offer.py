@@ -7,7 +7,7 @@ import msgspec
 
 from keepwarm.api.limits import MAX_ADDED_TOOL_BYTES, MAX_ADDED_TOOLS
 from keepwarm.api.prompt import TOOL_CHANGE_KINDS, Json, blocks_of, is_deferred, loaded_names, tool_key, unmarked
-from keepwarm.emulator.call import ApiError, Call
+from keepwarm.emulator.call import ApiError, Submission
 from keepwarm.emulator.strict import check_strict
 
 _VERSION = re.compile(r"_\d{8}$")
@@ -18,10 +18,10 @@ def _family(tool: Json) -> str:
     return _VERSION.sub("", tool.get("type") or "custom")
 
 
-class Offer:
+class OfferedTools:
     """The tools at the end of a request. `live` holds what each MCP server would list now."""
 
-    def __init__(self, call: Call, live: Mapping[str, list[Json]]) -> None:
+    def __init__(self, call: Submission, live: Mapping[str, list[Json]]) -> None:
         self._call, self._live = call, live
         self._servers = {server["name"] for server in call.request.get("mcp_servers") or ()}
         self.pins_listings = call.profile.platform.mcp_listing_pinning and call.has_beta("mcp-client", "2026-09-15")
@@ -80,9 +80,8 @@ class Offer:
         if self._call.counts and is_deferred(tool) and not profile.platform.counts_deferred_tools:
             raise ApiError(f"{path}.{kind}.defer_loading: Extra inputs are not permitted")
         cannot_search = profile.known and not profile.can.tool_search
-        if (kind.startswith("tool_search_tool") and cannot_search) or (
-            kind.startswith("tool_search_tool_bm25") and not profile.platform.bm25_search
-        ):
+        lacks_bm25 = kind.startswith("tool_search_tool_bm25") and not profile.platform.bm25_search
+        if kind.startswith("tool_search_tool") and (cannot_search or lacks_bm25):
             raise ApiError(f"{path}: tool type '{kind}' is not supported for this model on this platform")
         if tool.get("cache_control") and is_deferred(tool):
             raise ApiError(

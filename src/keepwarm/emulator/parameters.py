@@ -2,13 +2,13 @@
 
 from keepwarm.api.limits import MAX_MARKERS
 from keepwarm.api.prompt import BINDING_BETA, UNMARKABLE_KINDS, Reading
-from keepwarm.emulator.call import ApiError, Call
+from keepwarm.emulator.call import ApiError, Submission
 
 EXTRA = "Extra inputs are not permitted"
 _MARKER_KEY_BETAS = {"scope": "prompt-caching-scope", "evict_on_complete": "prompt-caching-evict"}
 
 
-def check_parameters(call: Call) -> None:
+def check_parameters(call: Submission) -> None:
     request, profile = call.request, call.profile
     if rejected := call.betas.intersection(call.rules.rejected_betas):
         names = ", ".join(f"`{beta}`" for beta in sorted(rejected))
@@ -56,7 +56,7 @@ def check_parameters(call: Call) -> None:
                 raise ApiError(f"max_tokens: 0 cannot be used with {name}")
 
 
-def check_markers(call: Call, reading: Reading) -> None:
+def check_markers(call: Submission, reading: Reading) -> None:
     for block in reading.blocks:
         if block.ttl and not block.markable:
             what = f"{block.kind} blocks" if block.kind in UNMARKABLE_KINDS else "empty text blocks"

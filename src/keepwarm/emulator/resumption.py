@@ -1,18 +1,18 @@
 """Resuming a turn that stopped at a limit. The token is a digest of the request that the resumption must repeat."""
 
 from keepwarm.api.prompt import Json, blocks_of, digest_of
-from keepwarm.emulator.call import ApiError, Call
+from keepwarm.emulator.call import ApiError, Submission
 
 _PREFIX = "resume_"
 
 
-def stop_details(call: Call, stop_reason: str) -> Json | None:
+def stop_details(call: Submission, stop_reason: str) -> Json | None:
     if stop_reason in ("max_tokens", "pause_turn") and _option(call).get("type") == "enabled":
         return {"type": stop_reason, "resumption": {"type": "available", "token": _token(call)}}
     return None
 
 
-def is_resumption(call: Call) -> bool:
+def is_resumption(call: Submission) -> bool:
     """Raises ApiError if it does not repeat the paused request."""
     token = _option(call).get("token")
     if token is None:
@@ -26,12 +26,12 @@ def is_resumption(call: Call) -> bool:
     return True
 
 
-def _option(call: Call) -> Json:
+def _option(call: Submission) -> Json:
     option = call.request.get("resumption")
     return option if isinstance(option, dict) else {}
 
 
-def _token(call: Call) -> str:
+def _token(call: Submission) -> str:
     request, messages = call.request, call.request["messages"]
     before = messages[:-1] if messages[-1]["role"] == "assistant" else messages
     parts = [request.get("tools"), request.get("system"), *(message["content"] for message in before)]

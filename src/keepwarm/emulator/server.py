@@ -1,7 +1,6 @@
 """The emulator on a loopback port."""
 
 import asyncio
-import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -10,12 +9,11 @@ from contextlib import contextmanager, suppress
 from aiohttp import web
 
 from keepwarm.api.limits import MAX_BATCH_BYTES
+from keepwarm.connection import LOOPBACK, listen_on_loopback
 from keepwarm.emulator.api import Emulator
 from keepwarm.emulator.call import ApiError
 from keepwarm.emulator.wire import Response, error_response
-from keepwarm.errors import KeepwarmError
 
-_HOST = "127.0.0.1"
 _MOST_AT_ONCE = 1024  # a request that had to queue would read what the ones before it wrote
 
 
@@ -50,10 +48,7 @@ def _application(emulator: Emulator) -> web.Application:
 
 @contextmanager
 def serving(emulator: Emulator, port: int) -> Iterator[str]:
-    try:
-        listener = socket.create_server((_HOST, port))
-    except OSError as error:
-        raise KeepwarmError(f"Cannot listen on port {port}: {error.strerror}. Choose another, or 0 for any.") from error
+    listener = listen_on_loopback(port)
     loop = asyncio.new_event_loop()
     stopping = asyncio.Event()
 
@@ -72,7 +67,7 @@ def serving(emulator: Emulator, port: int) -> Iterator[str]:
     thread = threading.Thread(target=work, name="keepwarm-emulator", daemon=True)
     thread.start()
     try:
-        yield f"http://{_HOST}:{listener.getsockname()[1]}"
+        yield f"http://{LOOPBACK}:{listener.getsockname()[1]}"
     finally:
         loop.call_soon_threadsafe(stopping.set)
         thread.join()

@@ -15,7 +15,7 @@ from keepwarm.api.usage import Usage
 from keepwarm.emulator import billing
 from keepwarm.emulator.admission import Admitted, admit
 from keepwarm.emulator.billing import Iteration
-from keepwarm.emulator.call import ApiError, Call, Exchange, new_id
+from keepwarm.emulator.call import ApiError, Exchange, Submission, new_id
 from keepwarm.emulator.diagnostics import Diagnostics
 from keepwarm.emulator.replies import Reply, complete, plain_reply
 from keepwarm.emulator.resumption import stop_details
@@ -74,7 +74,7 @@ class Service:
     def _admit(self, request: Json, entry: Exchange, workspace: Workspace, *, batch: bool = False) -> list[Admitted]:
         """The request for its own model, then for each fallback: it has to be valid for all of them."""
         check_request(request)
-        call = Call(request, entry.betas, self.profiles.get(request["model"], self.platform), self.rules, batch)
+        call = Submission(request, entry.betas, self.profiles.get(request["model"], self.platform), self.rules, batch)
         if request.get("thread"):
             with self._lock:
                 call.request = workspace.threads.expand(call, self.now)
@@ -87,7 +87,7 @@ class Service:
         if request.get("fallbacks") == DEFAULT_FALLBACKS:
             for model in call.profile.model.default_fallbacks[:1]:
                 other, profile = {**call.request, "model": model}, self.profiles.get(model, self.platform)
-                with suppress(ApiError):  # the client did not choose this model, so the refusal simply stands
+                with suppress(ApiError):  # The client did not choose this model, so the refusal simply stands.
                     attempts.append(admit(structs.replace(call, request=other, profile=profile), self.listings))
         entry.offered, entry.effort = attempts[0].offer.tools, attempts[0].effort
         return attempts
@@ -114,7 +114,7 @@ class Service:
             prewarms = request["max_tokens"] == 0
             content, stop_reason = ([], "max_tokens") if prewarms else complete(reply, admitted, opening)
             prompts, outputs = zip(*billing.passes(admitted, content), strict=True)
-            with self._lock:  # the response begins here, and only now can others read what it writes
+            with self._lock:  # The response begins here, and only now can others read what it writes.
                 own = [workspace.cache.write(prompts[0], found, started)]
                 own += [workspace.cache.bill(prompt, started) for prompt in prompts[1:]]
             own = [structs.replace(usage, output=output) for usage, output in zip(own, outputs, strict=True)]

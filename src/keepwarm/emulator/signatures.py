@@ -8,7 +8,7 @@ from msgspec import Struct
 from xxhash import xxh3_128_digest
 
 from keepwarm.api.prompt import BINDING_BETA, THINKING_KINDS, Block, Json, Reading, digest_of
-from keepwarm.emulator.call import ApiError, Call
+from keepwarm.emulator.call import ApiError, Submission
 
 _CHECKSUM_BYTES = 16
 
@@ -55,7 +55,7 @@ def _signature_field(block: Json) -> str:
 class Binding:
     """Checks the signed blocks of a request, hides those that are dropped, and signs those of the reply."""
 
-    def __init__(self, call: Call, reading: Reading) -> None:
+    def __init__(self, call: Submission, reading: Reading) -> None:
         self._call, self._reading = call, reading
         self.transformations: list[Json] = []
         blocks = reading.blocks

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from keepwarm.api.prompt import Json
-from keepwarm.emulator.call import ApiError, Call
+from keepwarm.emulator.call import ApiError, Submission
 
 _NAMED_SCHEMAS = ("properties", "$defs", "definitions")
 _INNER_SCHEMAS = ("items", "prefixItems", "anyOf", "allOf", "oneOf")
@@ -18,7 +18,7 @@ _STANDARD_KEYWORDS = frozenset(
 )
 
 
-def check_strict(call: Call, tools: Iterable[Json]) -> None:
+def check_strict(call: Submission, tools: Iterable[Json]) -> None:
     """The grammar is built from every tool that the request defines, whether or not it is on offer."""
     model = call.profile.model
     roots = [tool.get("input_schema") for tool in tools if tool.get("strict")]

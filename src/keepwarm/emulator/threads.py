@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 from keepwarm.api.prompt import Json, blocks_of, digest_of, unmarked
-from keepwarm.emulator.call import ApiError, Call
+from keepwarm.emulator.call import ApiError, Submission
 
 _LIFETIME_SECONDS = 300
 _MOST_THREADS = 10_000
@@ -16,7 +16,7 @@ class _Held(Struct):
     expires: float
 
 
-def _fingerprint(call: Call) -> dict[str, bytes]:
+def _fingerprint(call: Submission) -> dict[str, bytes]:
     fixed = {name: call.request.get(name) for name in _FIXED}
     fixed |= {"fallbacks": bool(call.request.get("fallbacks")), "anthropic-beta": sorted(call.betas)}
     return {name: digest_of(value) for name, value in fixed.items()}
@@ -28,14 +28,15 @@ class Threads:
     def __init__(self) -> None:
         self._held: dict[str, _Held] = {}
 
-    def expand(self, call: Call, now: float) -> Json:
+    def expand(self, call: Submission, now: float) -> Json:
         """The whole request that a thread request stands for."""
         request = call.request
         if not call.has_beta("message-threads"):
             raise ApiError("thread: Extra inputs are not permitted")
         edits = (request.get("context_management") or {}).get("edits") or ()
         edits_context = any(edit.get("keep") not in ("all", {"type": "all"}) for edit in edits)
-        if not call.profile.can.threads or call.batch or call.counts or request.get("compaction") or edits_context:
+        is_ordinary_turn = not (call.batch or call.counts or request.get("compaction"))
+        if not call.profile.can.threads or not is_ordinary_turn or edits_context:
             raise ApiError("thread: this request cannot be part of a thread", "thread_unsupported_request")
         if request["thread"]["type"] == "create":
             return request
@@ -48,7 +49,7 @@ class Threads:
             raise ApiError(f"thread: {', '.join(changed)} cannot change in a thread", "thread_fingerprint_mismatch")
         return {**request, **held.request, "messages": held.request["messages"] + request["messages"]}
 
-    def hold(self, call: Call, reply: Json, now: float) -> None:
+    def hold(self, call: Submission, reply: Json, now: float) -> None:
         request = call.request
         if request["thread"]["type"] == "continue":
             self._open(request, now).request = None

@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from keepwarm.api.prompt import TOOL_CHANGE_KINDS, Json, blocks_of, effort_of, has_new_input
-from keepwarm.emulator.call import ApiError, Call
+from keepwarm.emulator.call import ApiError, Submission
 from keepwarm.emulator.parameters import EXTRA
 from keepwarm.emulator.resumption import is_resumption
 
@@ -21,7 +21,7 @@ class _Turn:
         self.ending = self.blocks[-1]["type"] if self.blocks else ""
 
 
-def check_turns(call: Call) -> None:
+def check_turns(call: Submission) -> None:
     messages = call.request["messages"]
     for index, message in enumerate(messages):
         if message["role"] == "system":
@@ -42,7 +42,8 @@ def check_turns(call: Call) -> None:
         is_resumption(call) or last.ending.endswith("_tool_result") or last.ending in (*_SERVER_CALLS, "compaction")
     )
     generates = not call.counts and not call.request.get("compaction")
-    if last.role == "assistant" and generates and not resumes and call.profile.known and not call.profile.model.prefill:
+    is_prefill = last.role == "assistant" and generates and not resumes
+    if is_prefill and call.profile.known and not call.profile.model.prefill:
         raise ApiError(
             "This model does not support assistant message prefill. The conversation must end with a user message."
         )
@@ -71,7 +72,7 @@ def _check_message(message: Json, path: str, *, final: bool) -> None:
             raise ApiError(f"{path}: `{kind}` blocks cannot be in `{message['role']}` messages")
 
 
-def _check_system_message(call: Call, message: Json, path: str) -> None:
+def _check_system_message(call: Submission, message: Json, path: str) -> None:
     can = call.profile.can
     blocks = blocks_of(message["content"])
     kinds = {block["type"] for block in blocks}
@@ -114,7 +115,7 @@ def _check_system_message(call: Call, message: Json, path: str) -> None:
 
 
 def _check_placement(turns: list[_Turn]) -> None:
-    unanswered = 0  # a call that runs client tools stays open for as many turns as it needs
+    unanswered = 0  # A call that runs client tools stays open for as many turns as it needs.
     for place, turn in enumerate(turns):
         for block in turn.blocks if turn.role == "assistant" else ():
             if block["type"] in _SERVER_CALLS:
@@ -176,7 +177,7 @@ def _check_pairing(turns: list[_Turn], *, async_tools: bool) -> None:
             )
 
 
-def governing_effort(call: Call) -> str | None:
+def governing_effort(call: Submission) -> str | None:
     """A directive governs from the new input just before it, or else from the next new input."""
     effort = upcoming = top_level = effort_of(call.request, call.profile)
     messages = call.request["messages"]

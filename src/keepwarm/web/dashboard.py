@@ -12,6 +12,7 @@ from aiohttp import web
 from keepwarm.analysis.explain.ledger import explain_conversation
 from keepwarm.analysis.tool_history import read_history
 from keepwarm.api.profiles import Profiles
+from keepwarm.connection import LOOPBACK
 from keepwarm.engine import Refusal
 from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.gateway import guard
@@ -24,7 +25,6 @@ from keepwarm.web.overview import ORDERS
 from keepwarm.web.snapshots import Snapshots
 from keepwarm.web.timeline import PAGE, Timelines
 
-_HOST = "127.0.0.1"
 _LISTED = 100
 _HEADERS = {
     "content-security-policy": f"{POLICY}; frame-ancestors 'none'",
@@ -49,7 +49,7 @@ class Dashboard:
     def __init__(self, ledger: Ledger, profiles: Profiles) -> None:
         self.snapshots = Snapshots(ledger, profiles)
         self._ledger, self._profiles = ledger, profiles
-        self._local = Settings(host=_HOST)
+        self._local = Settings(host=LOOPBACK)
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
         # Browsers follow links to the dashboard, so of the gateway's checks only those on Host and Origin apply.
@@ -98,13 +98,6 @@ class Dashboard:
         numbers = range(len(conversation.steps))
         timeline = Timelines(self._ledger).of(conversation, numbers[(page - 1) * PAGE : page * PAGE], rows)
         return {"timeline": timeline, "page": page, "more": page * PAGE < len(numbers)}
-
-
-def listen(port: int) -> socket.socket:
-    try:
-        return socket.create_server((_HOST, port))
-    except OSError as error:
-        raise KeepwarmError(f"Cannot listen on {_HOST}:{port}: {error.strerror}. Choose another --port.") from error
 
 
 @asynccontextmanager

@@ -11,7 +11,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from keepwarm.analysis.explain.report import Conversation, Report
+from keepwarm.analysis.explain.report import ExplainedConversation, Report
 from keepwarm.analysis.figures import dollars, figure, span
 from keepwarm.analysis.pilot.reading import Pilot
 from keepwarm.analysis.pilot.tables import tables
@@ -125,7 +125,7 @@ def write_page(report: Report, path: str | Path, ledger: Ledger | None = None) -
         raise KeepwarmError(f"Cannot write {path}: {error.strerror}. Choose another file for --html.") from error
 
 
-def _drawn(conversation: Conversation) -> list[int]:
+def _drawn(conversation: ExplainedConversation) -> list[int]:
     """Of a very long conversation: its dearest misses, then its changes, then its latest requests."""
 
     def interest(number: int) -> tuple[bool, float, bool, int]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from keepwarm.analysis.explain.report import Conversation, Miss, Notice, Report, Step, priced_total
+from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest, Miss, Notice, Report, priced_total
 from keepwarm.api.usage import Usage
 
 EXAMPLES = 3  # misses shown for each cause
@@ -31,7 +31,7 @@ class Listed(Struct, gc=False):
     unpriced: tuple[str, ...]  # the model of each such request
 
     @classmethod
-    def of(cls, conversation: Conversation) -> "Listed":
+    def of(cls, conversation: ExplainedConversation) -> "Listed":
         steps, misses = conversation.steps, tuple(conversation.misses)
         return cls(
             conversation.id,
@@ -81,12 +81,12 @@ class Overview(NamedTuple):
 
 def summed(conversations: Iterable[Listed]) -> Overview:
     """The same totals as `explain` gives, from one stand-in conversation per arm with a step for each real one."""
-    listed, arms = [*conversations], dict[str | None, Conversation]()
+    listed, arms = [*conversations], dict[str | None, ExplainedConversation]()
     for each in listed:
-        arm = arms.get(each.arm) or arms.setdefault(each.arm, Conversation("", arm=each.arm))
-        arm.steps += [Step("", None, None, None, miss) for miss in each.misses]
-        arm.steps += [Step(model, None, Usage(), None) for model in each.unpriced]
-        arm.steps.append(Step("", None, each.usage, each.cost_usd or 0))
+        arm = arms.get(each.arm) or arms.setdefault(each.arm, ExplainedConversation("", arm=each.arm))
+        arm.steps += [ExplainedRequest("", None, None, None, miss) for miss in each.misses]
+        arm.steps += [ExplainedRequest(model, None, Usage(), None) for model in each.unpriced]
+        arm.steps.append(ExplainedRequest("", None, each.usage, each.cost_usd or 0))
         arm.warnings += each.warnings
         if each.saved_usd is not None:
             arm.saved_usd = (arm.saved_usd or 0) + each.saved_usd

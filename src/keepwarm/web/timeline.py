@@ -7,7 +7,7 @@ from typing import NamedTuple
 import msgspec
 
 from keepwarm.analysis.explain.differences import tool_finding
-from keepwarm.analysis.explain.report import Conversation, Step
+from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest
 from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
 from keepwarm.planner.state import Change
@@ -30,7 +30,7 @@ class Told(NamedTuple):
 
 class Bar(NamedTuple):
     number: int
-    step: Step
+    step: ExplainedRequest
     usage: Usage
     row: Row | None
     changes: list[Told]
@@ -57,7 +57,7 @@ class Timelines:
         self._ledger = ledger
         self._labels: dict[str, str] = {}
 
-    def of(self, conversation: Conversation, numbers: Sequence[int], rows: Sequence[Row] = ()) -> Timeline:
+    def of(self, conversation: ExplainedConversation, numbers: Sequence[int], rows: Sequence[Row] = ()) -> Timeline:
         """Of the requests with these numbers."""
         by_id, steps = {row.id: row for row in rows}, conversation.steps
         sets = {id(step.tools): step.tools for step in steps if step.tools}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from keepwarm.analysis.doctor.trials import HEAD_WORD, LATE_WORD, Form, Step, Trial
+from keepwarm.analysis.doctor.trials import HEAD_WORD, LATE_WORD, Form, Trial, TrialStep
 from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.usage import Usage
 from keepwarm.errors import KeepwarmError
@@ -14,7 +14,7 @@ Verdict = Literal["written", "kept", "missed", "ignored", "refused", "uncached"]
 _NEW_PLATFORM = "custom"
 
 
-class Answer(NamedTuple):
+class TrialAnswer(NamedTuple):
     usage: Usage = Usage()
     text: str = ""
     refusal: str | None = None  # the message of a 400
@@ -22,15 +22,15 @@ class Answer(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Finding:
+class TrialResult:
     trial: Trial
-    answer: Answer
+    answer: TrialAnswer
     verdict: Verdict
 
 
-def examine(trials: list[Trial], send: Callable[[Trial], Answer]) -> Iterator[Finding]:
+def examine(trials: list[Trial], send: Callable[[Trial], TrialAnswer]) -> Iterator[TrialResult]:
     """A conversation whose first request is refused goes no further."""
-    first = control = Answer()
+    first = control = TrialAnswer()
     for trial in trials:
         if first.refusal is not None and trial.step != "first request":
             continue
@@ -41,10 +41,10 @@ def examine(trials: list[Trial], send: Callable[[Trial], Answer]) -> Iterator[Fi
             control = answer
         if answer.refusal is not None and trial.form == "plain" and trial.step in ("first request", "no change"):
             raise KeepwarmError(f"The upstream refuses even an ordinary request: {answer.refusal}. Check --model.")
-        yield Finding(trial, answer, _verdict(trial.step, answer, first.usage, control.usage))
+        yield TrialResult(trial, answer, _verdict(trial.step, answer, first.usage, control.usage))
 
 
-def _verdict(step: Step, answer: Answer, first: Usage, control: Usage) -> Verdict:
+def _verdict(step: TrialStep, answer: TrialAnswer, first: Usage, control: Usage) -> Verdict:
     if answer.refusal is not None:
         return "refused"
     if step == "first request":
@@ -59,7 +59,7 @@ def _verdict(step: Step, answer: Answer, first: Usage, control: Usage) -> Verdic
     return "kept" if answer.usage.read >= first.cached else "missed"
 
 
-def overrides(findings: list[Finding], profile: Profile, host: str) -> str:
+def overrides(findings: list[TrialResult], profile: Profile, host: str) -> str:
     """keepwarm.toml text that makes the profile agree with the findings. Empty if it already does."""
     text = _works(findings, "plain", "system text")
     inline = _works(findings, "inline", "add", "redefine", "remove")
@@ -74,7 +74,8 @@ def overrides(findings: list[Finding], profile: Profile, host: str) -> str:
     platform: dict[str, Any] = {}
     for name, works in found.items():
         if works is False and getattr(profile.can, name):
-            platform[name] = False  # the trial cannot tell whose fault it is, and this covers other models too
+            # The trial cannot tell whether model or platform is at fault, and this covers other models too.
+            platform[name] = False
         elif works and not profile.model.ignores_system_messages:
             model |= {} if getattr(profile.model, name) else {name: True}
             platform |= {} if getattr(profile.platform, name) else {name: True}
@@ -93,7 +94,7 @@ def overrides(findings: list[Finding], profile: Profile, host: str) -> str:
     )
 
 
-def _works(findings: list[Finding], form: Form, *steps: Step) -> bool | None:
+def _works(findings: list[TrialResult], form: Form, *steps: TrialStep) -> bool | None:
     """As keepwarm would send them, which is with the placeholder. None if the cache gave nothing to judge by."""
     verdicts = {
         finding.verdict

@@ -4,7 +4,7 @@ from typing import Any
 
 from rich.console import Console
 
-from keepwarm.analysis.doctor.findings import Finding
+from keepwarm.analysis.doctor.findings import TrialResult
 from keepwarm.analysis.terminal import grid, numbers
 from keepwarm.api.profiles import Profile
 from keepwarm.api.usage import total_usd
@@ -16,7 +16,7 @@ _MEANINGS = {
 }
 
 
-def as_data(findings: list[Finding], profile: Profile, upstream: str, overrides: str) -> dict[str, Any]:
+def as_data(findings: list[TrialResult], profile: Profile, upstream: str, overrides: str) -> dict[str, Any]:
     trials = [
         {
             "form": finding.trial.form,

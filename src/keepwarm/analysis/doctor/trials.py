@@ -14,15 +14,15 @@ from keepwarm.planner.inputs import Inputs, Plan
 from keepwarm.planner.reconcile import reconcile
 from keepwarm.planner.state import Parent
 
-Form = Literal["plain", "inline", "by reference"]  # plain has no beta and no placeholder
-Step = Literal["first request", "no change", "add", "redefine", "remove", "deferred load", "system text"]
+Form = Literal["plain", "inline", "by reference"]  # A plain trial has no beta and no placeholder.
+TrialStep = Literal["first request", "no change", "add", "redefine", "remove", "deferred load", "system text"]
 
-_CHANGES: dict[Form, tuple[Step, ...]] = {
+_CHANGES: dict[Form, tuple[TrialStep, ...]] = {
     "plain": ("system text", "deferred load"),
     "inline": ("add", "redefine", "remove", "deferred load", "system text"),
     "by reference": ("add", "remove"),
 }
-HEAD_WORD, LATE_WORD = "heron", "walrus"  # a reply that has only the first shows that the model missed the second
+HEAD_WORD, LATE_WORD = "heron", "walrus"  # A reply with only the first shows that the model missed the second.
 _LARGEST_CACHE_MINIMUM = 4096
 _HIDDEN_TOKENS = 800  # the API's own tool prompt, at its longest
 _FEWEST_BYTES_PER_TOKEN = 2.5
@@ -32,7 +32,7 @@ _FEWEST_BYTES_PER_TOKEN = 2.5
 class Trial:
     form: Form
     placeholder: bool
-    step: Step
+    step: TrialStep
     body: dict[str, Any]
     betas: tuple[str, ...]
 
@@ -47,7 +47,7 @@ def plan_trials(model: str, profile: Profile, nonce: str) -> list[Trial]:
         for placeholder in (False,) if form == "plain" else (True, False):
             system = f"Check {nonce}, {form}, {placeholder}.\n\n{padding}\n\nOne code word is {HEAD_WORD}."
             parent = None
-            steps: tuple[Step, ...] = ("first request", "no change", *changes)
+            steps: tuple[TrialStep, ...] = ("first request", "no change", *changes)
             for step in steps:
                 request = Reader().read(encode({"model": model} | _wanted(step, system)))
                 plan = reconcile(Inputs(request, parent, allowing))
@@ -77,7 +77,7 @@ def _allowing(profile: Profile, form: Form) -> Profile:
     return structs.replace(profile, can=can)
 
 
-def _body(plan: Plan, placeholder: bool, step: Step) -> dict[str, Any]:
+def _body(plan: Plan, placeholder: bool, step: TrialStep) -> dict[str, Any]:
     body: dict[str, Any] = decode(plan.body)
     if step == "system text":
         # Written here, since the reconciler would restate the first code word too, or find a rebase cheaper.
@@ -94,13 +94,13 @@ def _text(text: str) -> dict[str, Any]:
     return {"type": "text", "text": text}
 
 
-def _wanted(step: Step, system: str) -> dict[str, Any]:
+def _wanted(step: TrialStep, system: str) -> dict[str, Any]:
     """The request as an application would send it."""
     tools = [_tool("find"), _tool("spare")]
     said = [_text("OK.")]
     # Each fork gets its own digit, so that none can read what another wrote, and all are equally long.
     question = "Call no tool. List every code word that you have been given, and say nothing else."
-    asked = [_text(f"{get_args(Step).index(step)}. {question}")]
+    asked = [_text(f"{get_args(TrialStep).index(step)}. {question}")]
     match step:
         case "add":
             tools.append(_tool("extra"))
@@ -116,7 +116,7 @@ def _wanted(step: Step, system: str) -> dict[str, Any]:
     turns = [("user", [_text("Say OK.")]), ("assistant", said), ("user", asked)][: 1 if step == "first request" else 3]
     turns[-1][1][-1]["cache_control"] = {"type": "ephemeral"}
     return {
-        "max_tokens": 500 if step == "system text" else 16,  # only that reply is read, and the model may think first
+        "max_tokens": 500 if step == "system text" else 16,  # That reply is read, and the model may think first.
         "system": system,
         "tools": tools,
         "messages": [{"role": role, "content": content} for role, content in turns],

@@ -8,7 +8,7 @@ import anthropic
 import httpx2
 
 from keepwarm.analysis.client import upstream_client
-from keepwarm.analysis.doctor.findings import Answer
+from keepwarm.analysis.doctor.findings import TrialAnswer
 from keepwarm.analysis.doctor.trials import Trial
 from keepwarm.api.bill import price_reply
 from keepwarm.api.codec import encode
@@ -34,7 +34,7 @@ class TrialSender:
             timeout=120,
         )
 
-    def send(self, trial: Trial) -> Answer:
+    def send(self, trial: Trial) -> TrialAnswer:
         path, body, betas = self._addressed(trial)
         headers = {"anthropic-beta": ",".join(betas)} if betas else {}
         try:
@@ -42,7 +42,7 @@ class TrialSender:
                 path, content=encode(body), options={"headers": headers}, cast_to=httpx2.Response
             )
         except anthropic.BadRequestError as error:
-            return Answer(refusal=self._message(error))
+            return TrialAnswer(refusal=self._message(error))
         except anthropic.APIError as error:
             advice = "Check --upstream, --model and the key, or try again later."
             raise KeepwarmError(f"{self._settings.upstream} failed: {self._message(error)} {advice}") from error
@@ -56,7 +56,7 @@ class TrialSender:
                 paid = price_reply(
                     message["usage"], trial.body["model"], settings.profiles, settings.platform_name, settings.upstream
                 )
-                return Answer(usage, text, cost_usd=paid.cost_usd)
+                return TrialAnswer(usage, text, cost_usd=paid.cost_usd)
         except (ValueError, LookupError, TypeError, AttributeError):
             pass
         raise KeepwarmError(f"{self._settings.upstream} did not answer with a message and its usage. Check --upstream.")

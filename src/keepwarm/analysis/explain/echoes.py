@@ -24,7 +24,7 @@ class Echo(Struct, frozen=True):
 
 def find_echoes(requests: Sequence[Request], dead_ends: Container[int], compacted: Container[int]) -> list[Echo | None]:
     """Nothing follows from `dead_ends`. The client says that it compacted the history of those in `compacted`."""
-    search = _Search(requests)
+    search = _EchoSearch(requests)
     echoes = []
     for index, request in enumerate(requests):
         echoes.append(echo := search.find(request, compacted=index in compacted))
@@ -36,7 +36,7 @@ def find_echoes(requests: Sequence[Request], dead_ends: Container[int], compacte
     return echoes
 
 
-class _Search:
+class _EchoSearch:
     def __init__(self, requests: Sequence[Request]) -> None:
         self.answered: set[int] = set()
         self._requests = requests

@@ -75,12 +75,14 @@ def format_of(path: Path) -> Format:
 def records(path: Path) -> Iterator[bytes]:
     """The lines of JSON Lines, blank ones too; or else the items of a HAR file, an array or indented JSON."""
     first = next(filter(bytes.strip, _lines(path)), b"").strip()
-    if first.startswith(b"[") or (first.startswith(b"{") and (not first.endswith(b"}") or b'"log"' in first[:200])):
+    spans_lines, may_be_har = not first.endswith(b"}"), b'"log"' in first[:200]
+    opens_document = first.startswith(b"{") and (spans_lines or may_be_har)
+    if opens_document or first.startswith(b"["):
         try:
             documents = _split_documents(repaired(b"".join(_lines(path))))
             return iter([bytes(item) for document in documents for item in _items(document)])
         except BAD_JSON:
-            pass  # JSON Lines whose first line is damaged
+            pass  # It is JSON Lines whose first line is damaged.
     return _lines(path)
 
 

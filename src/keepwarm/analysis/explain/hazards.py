@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
-from keepwarm.analysis.explain.report import Conversation, Notice
+from keepwarm.analysis.explain.report import ExplainedConversation, Notice
 from keepwarm.api.profiles import Profiles
 from keepwarm.api.system import BOUNDARY, BOUNDARY_LINE
 from keepwarm.api.tools import Tool
@@ -43,7 +43,7 @@ def head_warnings(conversation: str, tools: Sequence[Tool], static_text: str, *,
 @lru_cache(maxsize=1024)
 def _volatile(text: str) -> str | None:
     """The first sentence with an id or the present time. Dates in examples never change."""
-    from keepwarm.planner.clocks import MOMENT  # it is slow to compile
+    from keepwarm.planner.clocks import MOMENT  # The pattern is slow to compile.
 
     for piece in filter(_DIGIT.search, _PIECES.split(text)):
         clock = _PRESENT.search(piece) and MOMENT.search(piece)
@@ -58,7 +58,7 @@ def under_minimum(conversation: str, model: str, profiles: Profiles) -> Notice:
     return Notice("under_minimum", detail, "Put the marker later, or move more stable text before it.", conversation)
 
 
-def repeated_compaction(conversation: Conversation) -> Iterator[Notice]:
+def repeated_compaction(conversation: ExplainedConversation) -> Iterator[Notice]:
     at = [i for i, step in enumerate(conversation.steps) if step.changes and _compacted(step.changes)]
     if any(last - first <= _WITHIN_REQUESTS for first, last in zip(at, at[_COMPACTIONS - 1 :], strict=False)):
         detail = f"{conversation.id} was compacted {len(at)} times in {len(conversation.steps)} requests."

@@ -9,7 +9,7 @@ from msgspec import structs
 from keepwarm.analysis.explain import hazards
 from keepwarm.analysis.explain.differences import first_line, tool_finding
 from keepwarm.analysis.explain.misses import CAUSES, TOOL_CAUSES, Finding, Gap, diagnose, may_have_missed
-from keepwarm.analysis.explain.report import Conversation, Report, Step
+from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest, Report
 from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
 from keepwarm.api.profiles import Profiles
 from keepwarm.planner.lineage import Candidate
@@ -32,7 +32,7 @@ def explain_ledger(ledger: Ledger, profiles: Profiles, progress: Callable[[int, 
     return Report.of(conversations)
 
 
-def explain_conversation(rows: Iterable[Row], ledger: Ledger, profiles: Profiles) -> Conversation:
+def explain_conversation(rows: Iterable[Row], ledger: Ledger, profiles: Profiles) -> ExplainedConversation:
     """`rows` are one conversation's, oldest first, and at least one. Include its refresh rows to count their cost."""
     return _Explainer(ledger, profiles).conversation([*rows])
 
@@ -50,13 +50,13 @@ class _Explainer:
     def _turn(self, row: Row) -> Turn | None:
         return self._stored(row.state, row.tools) if row.state and row.tools else None
 
-    def conversation(self, rows: list[Row]) -> Conversation:
-        result = Conversation(rows[0].conversation, source=self._ledger.database.name, arm=rows[0].arm)
+    def conversation(self, rows: list[Row]) -> ExplainedConversation:
+        result = ExplainedConversation(rows[0].conversation, source=self._ledger.database.name, arm=rows[0].arm)
         earlier = self._earlier
         refreshed: dict[int | None, float] = {}
         for row in rows:
             paid, turn = self._bill(row), self._turn(row)
-            step = Step(
+            step = ExplainedRequest(
                 row.model, row.started, paid.total if paid else None, paid.cost_usd if paid else None, row=row.id
             )
             if row.kind == "refresh":
@@ -84,13 +84,14 @@ class _Explainer:
         passes = read_passes(row.passes) if row.passes else [Pass(row.model, usage)]
         paid = price_passes(passes, self._profiles)
         if row.cost_usd is not None:
-            paid.cost_usd = row.cost_usd  # at the prices of its day
+            paid.cost_usd = row.cost_usd  # The stored cost is at the prices of its day.
         return paid
 
-    def _warn(self, result: Conversation, rows: list[Row]) -> None:
+    def _warn(self, result: ExplainedConversation, rows: list[Row]) -> None:
         if turn := self._turn(rows[0]):
             result.warnings += hazards.head_warnings(result.id, turn.state.tools, turn.state.system.text, shared=False)
-        short = {row.model for row in rows if row.lifetime and (u := row.usage) and u.prompt and not u.cached}
+        marked = [(row.model, usage) for row in rows if row.lifetime and (usage := row.usage)]
+        short = {model for model, usage in marked if usage.prompt and not usage.cached}
         result.warnings += [hazards.under_minimum(result.id, model, self._profiles) for model in sorted(short)]
         result.warnings += hazards.repeated_compaction(result)
 

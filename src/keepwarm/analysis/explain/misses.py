@@ -127,7 +127,9 @@ def _rank(finding: Finding) -> tuple[bool, int]:
 
 def _resent_uncached(gap: Gap, now: Usage) -> int:
     """Tokens that both requests left uncached, close enough together for a marker to have paid."""
-    if (gap.idle or 0) >= LIFETIME_SECONDS["5m"] or gap.summed or now.prompt < gap.before.prompt:
+    would_have_expired = (gap.idle or 0) >= LIFETIME_SECONDS["5m"]
+    sizes_are_comparable = not gap.summed and now.prompt >= gap.before.prompt
+    if would_have_expired or not sizes_are_comparable:
         return 0
     return gap.before.prompt - now.cached
 

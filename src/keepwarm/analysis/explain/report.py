@@ -11,7 +11,7 @@ from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
 from keepwarm.planner.state import Change
 
-Cause = Literal[  # where several apply, the earliest names the miss
+Cause = Literal[  # Where several apply, the earliest names the miss.
     "model_changed",
     "compaction",
     "tool_added",
@@ -45,7 +45,7 @@ class Miss(Struct, kw_only=True, gc=False):
     emulated: bool = False  # the tokens come from the cache model, since no response was logged
 
 
-class Step(Struct, array_like=True, gc=False):
+class ExplainedRequest(Struct, array_like=True, gc=False):
     """One request."""
 
     model: str
@@ -70,14 +70,14 @@ class Notice(Struct, frozen=True):
     conversation: str = ""  # the first that shows it
 
 
-class Conversation(Struct):
+class ExplainedConversation(Struct):
     id: str
     kind: Literal["main", "subagent", "side"] = "main"
     source: str = ""  # the file, or the store
-    steps: list[Step] = field(default_factory=list)
+    steps: list[ExplainedRequest] = field(default_factory=list)
     warnings: list[Notice] = field(default_factory=list)
     arm: str | None = None  # in the ledger
-    refreshes: list[Step] = field(default_factory=list)  # keep-alive calls: they cost, but are not requests
+    refreshes: list[ExplainedRequest] = field(default_factory=list)  # keep-alive calls: they cost, but are not requests
     saved_usd: float | None = None  # an estimate: what keepwarm saved, or outside its own arm would have
 
     @property
@@ -137,7 +137,7 @@ class Report(Struct):
     misses: list[Miss]  # dearest first
     causes: list[CauseTotal]  # dearest first
     warnings: list[Notice]
-    conversations: list[Conversation]
+    conversations: list[ExplainedConversation]
     unpriced: dict[str, int]  # requests by model
     emulated_requests: int
     saved_usd: float | None  # an estimate, from the ledger
@@ -147,7 +147,7 @@ class Report(Struct):
     skipped_files: list[str] = field(default_factory=list)  # in a folder, and of no known format
 
     @classmethod
-    def of(cls, conversations: list[Conversation], saving: Saving | None = None) -> "Report":
+    def of(cls, conversations: list[ExplainedConversation], saving: Saving | None = None) -> "Report":
         steps = [step for conversation in conversations for step in conversation.steps + conversation.refreshes]
         unpriced = Counter([step.model for step in steps if step.cost_usd is None and step.usage])
         misses = sorted([step.miss for step in steps if step.miss], key=_dearest_first)

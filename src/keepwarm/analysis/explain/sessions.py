@@ -12,8 +12,8 @@ from msgspec import Struct, msgpack, structs
 from keepwarm.analysis.explain import hazards
 from keepwarm.analysis.explain.files import records
 from keepwarm.analysis.explain.misses import Finding, Gap, as_changes, diagnose, lost_tokens, may_have_missed
-from keepwarm.analysis.explain.report import Conversation, Damage, Step
-from keepwarm.analysis.explain.transcripts import SIDE, Call, Transcript, seconds
+from keepwarm.analysis.explain.report import Damage, ExplainedConversation, ExplainedRequest
+from keepwarm.analysis.explain.transcripts import SIDE, Transcript, TranscriptCall, seconds
 from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.profiles import Model, Profiles
 from keepwarm.api.tools import Tool
@@ -29,30 +29,30 @@ _SHORT, _LONG = LIFETIME_SECONDS["5m"], LIFETIME_SECONDS["1h"]
 _A_TURN_TOKENS = 1024  # a smaller loss is one turn written again, not a change at the front
 
 
-class _Thread(Struct, array_like=True):
-    conversation: Conversation
+class _FileThread(Struct, array_like=True):
+    conversation: ExplainedConversation
     calls: list[str]  # the id of each step
     shapes: list[str]  # and its key in `_File.tools`
 
 
 class _File(Struct, array_like=True):
     began: str
-    threads: list[_Thread]
+    threads: list[_FileThread]
     tools: dict[str, tuple[Tool, ...]]
     damage: Damage
 
 
 def explain_transcripts(
     paths: Sequence[Path], profiles: Profiles, advance: Callable[[int], None]
-) -> tuple[list[Conversation], list[Damage]]:
+) -> tuple[list[ExplainedConversation], list[Damage]]:
     """`advance` is told of the bytes read."""
     files: list[_File] = []
     tools: dict[str, tuple[Tool, ...]] = {}
     for file in _read_all(paths, profiles, advance):
         tools |= file.tools
         files.append(structs.replace(file, tools={}))
-    conversations: dict[str, Conversation] = {}
-    seen: dict[str, Step] = {}
+    conversations: dict[str, ExplainedConversation] = {}
+    seen: dict[str, ExplainedRequest] = {}
     for file in sorted(files, key=lambda file: file.began):
         for thread in file.threads:
             steps, thread.conversation.steps = thread.conversation.steps, []
@@ -111,29 +111,29 @@ def _explain_file(path: Path, profiles: Profiles, advance: Callable[[int], None]
     transcript.read(_counted(records(path), advance) if advance else records(path))
     shapes = None
     if transcript.sent:
-        from keepwarm.analysis.explain.shapes import Shapes  # slow to import, and only new versions log them
+        from keepwarm.analysis.explain.shapes import Shapes  # It is slow to import, and seldom needed.
 
         shapes = Shapes(transcript, profiles)
-    threads: dict[tuple[str, str], _Thread] = {}
+    threads: dict[tuple[str, str], _FileThread] = {}
     for call in transcript.calls.values():
         thread = threads.get(call.thread)
         if thread is None:
             session, agent = call.thread
-            conversation = Conversation(f"{session}/{agent}" if agent else session, source=name)
+            conversation = ExplainedConversation(f"{session}/{agent}" if agent else session, source=name)
             conversation.kind = "side" if agent == SIDE else "subagent" if agent else "main"
             if shapes and (view := shapes.view(call)):
                 conversation.warnings += view.warnings(conversation.id)
-            thread = threads[call.thread] = _Thread(conversation, [], [])
+            thread = threads[call.thread] = _FileThread(conversation, [], [])
         thread.conversation.steps.append(_step(call, shapes, profiles))
         thread.calls.append(call.id)
         thread.shapes.append(shapes.note_tools(call) if shapes else "")
     return _File(transcript.began, [*threads.values()], shapes.tools if shapes else {}, transcript.damage)
 
 
-def _step(call: Call, shapes: "Shapes | None", profiles: Profiles) -> Step:
+def _step(call: TranscriptCall, shapes: "Shapes | None", profiles: Profiles) -> ExplainedRequest:
     paid, before = call.paid, call.before
-    call.before = None  # freeing one long chain at the end would overflow the stack
-    step = Step(call.model, seconds(call.asked or call.answered), paid.total, paid.cost_usd)
+    call.before = None  # Freeing one long chain at the end would overflow the stack.
+    step = ExplainedRequest(call.model, seconds(call.asked or call.answered), paid.total, paid.cost_usd)
     if paid.last.write_5m:
         call.lifetime = _SHORT
     else:
@@ -141,7 +141,8 @@ def _step(call: Call, shapes: "Shapes | None", profiles: Profiles) -> Step:
     if before is None:
         return step
     suspect = may_have_missed(before.paid.last, paid.first)
-    if suspect or shapes or call.events or call.model != before.model:
+    may_have_changed = shapes or call.events or call.model != before.model
+    if suspect or may_have_changed:
         logged = shapes.differences(before, call) if shapes else None
         findings = [*call.events, *_guesses(before, call, shapes_known=logged is not None), *(logged or ())]
         step.changes = as_changes(findings)
@@ -153,7 +154,7 @@ def _step(call: Call, shapes: "Shapes | None", profiles: Profiles) -> Step:
     return step
 
 
-def _guesses(before: Call, call: Call, *, shapes_known: bool) -> Iterator[Finding]:
+def _guesses(before: TranscriptCall, call: TranscriptCall, *, shapes_known: bool) -> Iterator[Finding]:
     was, now = before.paid.last, call.paid.first
     if was.write_5m and not was.write_1h and now.write_1h:
         yield Finding("marker_changed", "the lifetime went from 5m to 1h", inferred=True)

@@ -4,7 +4,7 @@ from functools import lru_cache, partial
 
 from keepwarm.analysis.explain.misses import Finding
 from keepwarm.analysis.explain.prompts import MALFORMED, View, head_differences
-from keepwarm.analysis.explain.transcripts import Call, Transcript
+from keepwarm.analysis.explain.transcripts import Transcript, TranscriptCall
 from keepwarm.api.codec import decode, encode
 from keepwarm.api.profiles import Profiles
 from keepwarm.api.request import Reader, Unreadable
@@ -17,18 +17,18 @@ class Shapes:
         self._transcript = transcript
         self._view = lru_cache(maxsize=8)(partial(_lay_out, transcript, profiles))
 
-    def view(self, call: Call) -> View | None:
+    def view(self, call: TranscriptCall) -> View | None:
         sent = self._transcript.sent.get(call.request or "")
         return self._view(sent.shape_hash, bytes(sent.params)) if sent else None
 
-    def note_tools(self, call: Call) -> str:
+    def note_tools(self, call: TranscriptCall) -> str:
         if not (view := self.view(call)):
             return ""
         shape = self._transcript.sent[call.request or ""].shape_hash
         self.tools[shape] = view.request.tools.loaded
         return shape
 
-    def differences(self, before: Call, call: Call) -> list[Finding] | None:
+    def differences(self, before: TranscriptCall, call: TranscriptCall) -> list[Finding] | None:
         old, new = self.view(before), self.view(call)
         if not (old and new):
             return None

@@ -7,7 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from keepwarm.analysis.explain.files import Format, find_files, format_of, records
-from keepwarm.analysis.explain.report import Conversation, Damage, Report, Saving
+from keepwarm.analysis.explain.report import Damage, ExplainedConversation, Report, Saving
 from keepwarm.analysis.explain.sessions import explain_transcripts
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import Settings
@@ -77,7 +77,7 @@ def _explain(paths: list[Path], settings: Settings, progress: Progress | None) -
 # The engine and the store are slow to import, and transcripts need neither.
 def _explain_logs(
     paths: list[Path], settings: Settings, advance: Callable[[int], None]
-) -> tuple[list[Conversation], dict[str, Damage], Saving | None]:
+) -> tuple[list[ExplainedConversation], dict[str, Damage], Saving | None]:
     from keepwarm.analysis.explain.logs import read_log
     from keepwarm.analysis.explain.traffic import Traffic
 
@@ -87,7 +87,7 @@ def _explain_logs(
     return traffic.conversations, {name: d for name, d in traffic.damage.items() if d.count}, traffic.saving
 
 
-def _explain_store(path: Path, settings: Settings) -> list[Conversation]:
+def _explain_store(path: Path, settings: Settings) -> list[ExplainedConversation]:
     from keepwarm.analysis.explain.ledger import explain_ledger
     from keepwarm.store.queries import existing_ledger
 

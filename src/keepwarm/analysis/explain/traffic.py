@@ -15,7 +15,7 @@ from keepwarm.analysis.explain.echoes import Echo, find_echoes, has_another_head
 from keepwarm.analysis.explain.logs import Logged
 from keepwarm.analysis.explain.misses import TOOL_CAUSES, Finding, Gap, as_changes, diagnose
 from keepwarm.analysis.explain.prompts import MALFORMED, View, compare
-from keepwarm.analysis.explain.report import Conversation, Damage, Saving, Step
+from keepwarm.analysis.explain.report import Damage, ExplainedConversation, ExplainedRequest, Saving
 from keepwarm.analysis.explain.rerun import Outcome, Rerun, temporary_store
 from keepwarm.analysis.replies import is_whole, read_reply
 from keepwarm.api.bill import Bill, BillTap, Pass, price_passes, price_reply
@@ -43,12 +43,12 @@ class _Sent:
     failed: bool
     side: bool
     paid: Bill | None = None
-    conversation: Conversation | None = None
+    conversation: ExplainedConversation | None = None
 
 
 class Traffic:
     def __init__(self, settings: Settings, advance: Callable[[int], None] = lambda size: None) -> None:
-        self.conversations: list[Conversation] = []
+        self.conversations: list[ExplainedConversation] = []
         self.saving: Saving | None = None
         self.damage: dict[str, Damage] = {}
         self._settings, self._advance = settings, advance
@@ -112,7 +112,9 @@ class Traffic:
             self._advance(len(sent.logged.body) + len(sent.logged.reply))
             now = max(now, sent.logged.started or 0)
             parent = echo.parent if echo else by_reply.get(_previous_message(sent.request))
-            step = Step(sent.request.model, sent.logged.started, None, None, tools=sent.request.tools.loaded)
+            step = ExplainedRequest(
+                sent.request.model, sent.logged.started, None, None, tools=sent.request.tools.loaded
+            )
             try:
                 view = view_of(index)
             except MALFORMED:
@@ -139,7 +141,7 @@ class Traffic:
                 warning = hazards.under_minimum(conversation.id, step.model, self._settings.profiles)
                 conversation.warnings += [warning] * (warning not in conversation.warnings)
 
-    def _bill(self, sent: _Sent, step: Step, emulated: Usage, outcome: Outcome) -> None:
+    def _bill(self, sent: _Sent, step: ExplainedRequest, emulated: Usage, outcome: Outcome) -> None:
         step.emulated = sent.paid is None
         if sent.paid is None:
             terms = terms_of(sent.profile, sent.request.fields, sent.logged.host)
@@ -151,7 +153,9 @@ class Traffic:
             self.saving.as_sent_usd += as_sent
             self.saving.with_keepwarm_usd += with_keepwarm
 
-    def _compare(self, before: _Sent, sent: _Sent, step: Step, old: View, new: View, outcome: Outcome) -> None:
+    def _compare(
+        self, before: _Sent, sent: _Sent, step: ExplainedRequest, old: View, new: View, outcome: Outcome
+    ) -> None:
         assert before.paid and sent.paid
         findings = compare(old, new)
         if _COMPACTED in sent.logged.headers and findings:
@@ -176,14 +180,14 @@ class Traffic:
             own = "" if sent.profile.model.system_messages else f"{miss.fix} "
             miss.fix = f"{own}keepwarm too would have to rebase: {outcome.rebase}."
 
-    def _file(self, sent: _Sent, step: Step, before: _Sent | None) -> Conversation:
+    def _file(self, sent: _Sent, step: ExplainedRequest, before: _Sent | None) -> ExplainedConversation:
         """A side request that echoes a conversation is kept out of it, but a request that follows it is not."""
         home = before.conversation if before else None
         conversation = None if sent.side else home
         if conversation is None:
             stem = PurePath(sent.logged.source).stem
             self._named[stem] += 1
-            conversation = Conversation(f"{stem}#{self._named[stem]}", source=sent.logged.source)
+            conversation = ExplainedConversation(f"{stem}#{self._named[stem]}", source=sent.logged.source)
             agent = "x-claude-code-agent-id" in sent.logged.headers
             conversation.kind = "side" if sent.side else "subagent" if agent else "main"
             self.conversations.append(conversation)

@@ -16,7 +16,7 @@ from keepwarm.api.profiles import Profiles
 _ABSENT = Raw(b"null")
 
 
-class _Block(Struct, gc=False):
+class _LoggedBlock(Struct, gc=False):
     name: str | None = None
 
 
@@ -24,7 +24,7 @@ class _Reason(Struct, gc=False):
     type: str | None = None
 
 
-class _Diagnostics(Struct, gc=False):
+class _LoggedDiagnostics(Struct, gc=False):
     cache_miss_reason: _Reason | None = None
 
 
@@ -32,12 +32,12 @@ class _StopDetails(Struct, gc=False):
     category: str | None = None
 
 
-class _Message(Struct, gc=False):
+class _LoggedMessage(Struct, gc=False):
     id: str | None = None
     model: str | None = None
     usage: Raw = _ABSENT
-    content: list[_Block] | str | None = None
-    diagnostics: _Diagnostics | None = None
+    content: list[_LoggedBlock] | str | None = None
+    diagnostics: _LoggedDiagnostics | None = None
     stop_reason: str | None = None
     stop_details: _StopDetails | None = None
 
@@ -51,7 +51,7 @@ class _Attachment(Struct, rename="camel", gc=False):
     type: str = ""
     added_names: tuple[str, ...] = ()
     removed_names: tuple[str, ...] = ()
-    sent: _Message | None = None
+    sent: _LoggedMessage | None = None
     came: _Answer | None = None
 
 
@@ -68,7 +68,7 @@ class _Row(Struct, rename="camel", gc=False):
     subtype: str | None = None
     request_id: str | None = None
     request_ref: str | None = None
-    message: _Message | None = None
+    message: _LoggedMessage | None = None
     attachment: _Attachment | None = None
 
 
@@ -88,14 +88,14 @@ class Sent(Struct, rename="camel", gc=False):
     tail: tuple[str, ...] = ()
 
 
-class Call(Struct, gc=False):
+class TranscriptCall(Struct, gc=False):
     id: str
     thread: tuple[str, str]  # the session, and the subagent if it is one
     model: str
     asked: str | None  # the time of the input row before it
     answered: str | None
     paid: Bill
-    before: "Call | None" = None
+    before: "TranscriptCall | None" = None
     events: tuple[Finding, ...] = ()  # logged since the call before
     version: str | None = None
     speed: str | None = None
@@ -115,13 +115,13 @@ class Call(Struct, gc=False):
 
 
 # Where a row stands: its thread's subagent, the last call above it, what happened since, and its time if it is input.
-_Place = tuple[str, Call | None, tuple[Finding, ...], str | None]
+_Place = tuple[str, TranscriptCall | None, tuple[Finding, ...], str | None]
 _read_row = msgspec.json.Decoder(_Row).decode
 _read_usage = msgspec.json.Decoder(LoggedUsage).decode
 _read_shape = msgspec.json.Decoder(Shape).decode
 _read_sent = msgspec.json.Decoder(Sent).decode
 _read_type = msgspec.json.Decoder(_Reason).decode
-_TOOL_SEARCH = _Block("ToolSearch")
+_TOOL_SEARCH = _LoggedBlock("ToolSearch")
 _COMPACTED = Finding("compaction", "the history was compacted", inferred=True)
 _CLEARED = Finding("history_changed", "old tool results were cleared", inferred=True)
 _LONGEST_WAIT_SECONDS, _SLOWEST_TOKENS_PER_SECOND = 60, 20
@@ -130,14 +130,14 @@ SIDE = "side"
 
 class Transcript:
     def __init__(self, name: str, session: str, profiles: Profiles) -> None:
-        self.calls: dict[str, Call] = {}
+        self.calls: dict[str, TranscriptCall] = {}
         self.shapes: dict[str, dict[str, Raw]] = {}
         self.sent: dict[str, Sent] = {}
         self.damage = Damage(name)
         self.began = ""
         self._session, self._profiles = session, profiles
-        self._side_model = ""  # a compaction's request and its answer are separate rows
-        self._last_call: Call | None = None
+        self._side_model = ""  # A compaction's request and its answer are separate rows.
+        self._last_call: TranscriptCall | None = None
         self._last_usage = _ABSENT
         self._places: dict[str | None, _Place] = {}
         self._latest: dict[tuple[str | None, str | bool | None], _Place] = {}
@@ -197,10 +197,11 @@ class Transcript:
     def _start(self, row: _Row, lane: tuple[str | None, str | bool | None]) -> _Place:
         """A row whose parent is missing follows the last one of its session, unless it opens an inline subagent."""
         agent = row.agent_id or (f"sidechain-{(row.uuid or '')[:8]}" if row.is_sidechain else "")
-        opens = row.is_sidechain and not row.agent_id and not row.parent_uuid and row.type == "user"
+        is_inline_subagent = row.is_sidechain and not row.agent_id
+        opens = is_inline_subagent and row.type == "user" and not row.parent_uuid
         return (None if opens else self._latest.get(lane)) or (agent, None, (), None)
 
-    def _call(self, row: _Row, message: _Message, place: _Place) -> Call:
+    def _call(self, row: _Row, message: _LoggedMessage, place: _Place) -> TranscriptCall:
         """A call has a row for each block of its reply, and only the last may have the final count of output."""
         key = message.id or row.request_id or row.uuid or f"{self.damage.path} {len(self.calls)}"
         call = self.calls.get(key)
@@ -208,7 +209,7 @@ class Transcript:
             usage = _read_usage(message.usage)
             agent, before, events, asked = place
             model = message.model or ""
-            call = self.calls[key] = Call(
+            call = self.calls[key] = TranscriptCall(
                 key,
                 (row.session_id or self._session, agent),
                 model,
@@ -232,7 +233,7 @@ class Transcript:
             call.searches_tools = True
         return call
 
-    def _bill(self, usage: LoggedUsage, model: str, message: _Message) -> Bill:
+    def _bill(self, usage: LoggedUsage, model: str, message: _LoggedMessage) -> Bill:
         course = None
         if message.stop_reason == "refusal":
             course = Course(refused=True, category=message.stop_details.category if message.stop_details else None)
@@ -242,15 +243,14 @@ class Transcript:
         attachment = row.attachment
         if attachment is None:
             return {"compact_boundary": (_COMPACTED,), "microcompact_boundary": (_CLEARED,)}.get(row.subtype or "", ())
+        names = attachment.added_names or attachment.removed_names
         if attachment.type == "model_call" and attachment.sent:
             self._side_model = attachment.sent.model or ""
         elif attachment.type == "model_call" and (answer := attachment.came) and answer.usage:
             key, thread = answer.request_id or row.uuid or "", (row.session_id or self._session, SIDE)
             paid = price_reply(answer.usage, self._side_model, self._profiles)
-            self.calls[key] = Call(key, thread, self._side_model, None, row.timestamp, paid)
-        elif attachment.type == "deferred_tools_delta" and (
-            names := attachment.added_names or attachment.removed_names
-        ):
+            self.calls[key] = TranscriptCall(key, thread, self._side_model, None, row.timestamp, paid)
+        elif attachment.type == "deferred_tools_delta" and names:
             added = bool(attachment.added_names)
             detail = f"tools were {'added' if added else 'removed'}: {', '.join(names[:3])}{', ...' * (len(names) > 3)}"
             return (Finding("tool_added" if added else "tool_removed", detail, inferred=True, weak=True),)

@@ -19,7 +19,7 @@ _NEW_TOKENS = 200  # assumed for a definition or a line that is appended
 _SUMMARY_SHARE = 0.1  # of the context, assumed
 
 
-class Event(Struct):
+class PricedEvent(Struct):
     event: str
     without_usd: float
     extra_usd: float  # without keepwarm, over a hit
@@ -32,7 +32,7 @@ class WhatIf(Struct):
     tokens: int
     tool_tokens: int
     ttl: Literal["5m", "1h"]
-    events: list[Event]
+    events: list[PricedEvent]
 
 
 def _tool(name: str, description: str = "Looks things up.", **more: Any) -> dict[str, Any]:
@@ -75,8 +75,8 @@ def what_if(settings: Settings, model: str, tokens: int, tool_tokens: int) -> Wh
 
     hit, rewrite = price(tokens, 0), price(0, tokens)
 
-    def event(name: str, without: float, with_keepwarm: float | None = None, note: str = "") -> Event:
-        return Event(name, without, without - hit, without if with_keepwarm is None else with_keepwarm, note)
+    def event(name: str, without: float, with_keepwarm: float | None = None, note: str = "") -> PricedEvent:
+        return PricedEvent(name, without, without - hit, without if with_keepwarm is None else with_keepwarm, note)
 
     events = [event("normal turn", hit), event("tool search load", price(tokens, _NEW_TOKENS))]
     for name, change in _CHANGES.items():

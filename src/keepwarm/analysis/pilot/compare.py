@@ -12,7 +12,7 @@ from keepwarm.analysis.figures import Unit
 from keepwarm.analysis.pilot import intervals
 from keepwarm.analysis.pilot.intervals import MIN_CONVERSATIONS, Estimate
 from keepwarm.analysis.pilot.measures import PERCENTILES, Totals
-from keepwarm.analysis.pilot.steps import Step
+from keepwarm.analysis.pilot.steps import Finished
 
 Verdict = Literal["better", "worse", "no clear difference", "too little data"]
 
@@ -40,7 +40,7 @@ class Sample:
         self._places: dict[str, int] = {}
         self._first_output, self._task = _Timings(), _Timings()
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Finished) -> None:
         if not step.model:  # The request was unreadable, so it was never dealt to an arm.
             return
         totals = self.conversations[step.conversation]

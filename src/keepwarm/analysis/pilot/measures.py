@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from itertools import accumulate
 from typing import NamedTuple
 
-from keepwarm.analysis.pilot.steps import Step
+from keepwarm.analysis.pilot.steps import Finished
 from keepwarm.store import versions
 from keepwarm.store.ledger import Ledger, Row
 
@@ -86,7 +86,7 @@ class Totals:
     def read_share(self) -> float | None:
         return self.read / self.prompt if self.prompt else None
 
-    def count(self, step: Step) -> bool:
+    def count(self, step: Finished) -> bool:
         """Returns whether it was a request. A refresh adds only its cost, since its read would flatter the share."""
         if step.uncached is not None:
             self.cost_usd += step.cost_usd or 0
@@ -115,7 +115,7 @@ class Tally(Totals):
     first_output: Histogram = field(default_factory=Histogram)
     task: Histogram = field(default_factory=Histogram)
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Finished) -> None:
         if self.count(step):
             self.actions[step.action] += 1
             self.first_output.add(step.first_output_ms)
@@ -199,7 +199,7 @@ class Measures:
         self._cells: dict[tuple[str, str, int], Tally] = defaultdict(Tally)
         self._moves: set[tuple[int, int]] = set()
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Finished) -> None:
         bits = before = self.sets.of(step.tools)
         self._cells[step.arm, step.model, bits].add(step)
         if step.before.tools not in (step.tools, None) and step.kind == "message":

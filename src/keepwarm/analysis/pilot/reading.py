@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 
 from keepwarm.analysis.pilot.compare import Comparison, Sample, compare
 from keepwarm.analysis.pilot.measures import Measures
-from keepwarm.analysis.pilot.steps import Follower, Step
+from keepwarm.analysis.pilot.steps import Finished, Follower
 from keepwarm.store.ledger import Ledger
 
 
@@ -21,7 +21,7 @@ class Pilot:
                 self.add(step)
         return self
 
-    def add(self, step: Step) -> None:
+    def add(self, step: Finished) -> None:
         self.measures.add(step)
         self.samples[step.arm if self._by_arm else ""].add(step)
 

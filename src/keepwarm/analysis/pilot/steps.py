@@ -24,7 +24,7 @@ class Handover(Struct, gc=False):
     tools: bytes | None
 
 
-class Step(NamedTuple):
+class Finished(NamedTuple):
     """A finished request: the columns of `queries.measured` in their order, and then what its ancestors tell."""
 
     id: int
@@ -88,7 +88,7 @@ class Follower:
         """Whether something that it has read was deleted since."""
         return queries.count_between(self._database, self._floor, self._last) < self._seen
 
-    def new_steps(self) -> Iterator[Step]:
+    def new_steps(self) -> Iterator[Finished]:
         waiting = sorted(self._running | self._absent)
         for start in range(0, len(waiting), _BATCH):
             rows = queries.measured(self._database, waiting[start : start + _BATCH])
@@ -104,13 +104,13 @@ class Follower:
             self._seen, self._last = self._seen + len(rows), last
             yield from self._steps(rows)
 
-    def _steps(self, rows: list[Any]) -> Iterator[Step]:
+    def _steps(self, rows: list[Any]) -> Iterator[Finished]:
         if len(self._links) > _LINKS:
             self._links = dict([*self._links.items()][-_LINKS // 2 :])
         for row in rows:
             before = self._links.get(row[1]) or self._ancestor(row[1])
             link = self._link(row, before)
-            step = tuple.__new__(Step, (*row, link, before))
+            step = tuple.__new__(Finished, (*row, link, before))
             if step.status is None:
                 self._running.add(step.id)
             elif step.started >= self._since:
