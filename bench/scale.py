@@ -36,7 +36,7 @@ TURNS = 20
 
 def new_talk(words):
     """20 tools, one of them redefined every tenth turn, and about `words` more words on each turn."""
-    return Conversation(20, 7000, 6 * words, change_every=10, thinks=True)
+    return Conversation(20, 7000, round(8.4 * words), change_every=10, thinks=True)
 
 
 def reply_to(call_id, request_bytes):
