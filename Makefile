@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+UV := $(BIN)/uv --native-tls
+FRAMEWORKS := strands-agents crewai langchain-mcp-adapters 'litellm[proxy]'
 
-.PHONY: demo test test-clients lint bench
+.PHONY: demo test test-clients test-oldest test-beside lint bench
 
 demo: .venv/has-test
 	$(BIN)/keepwarm demo
@@ -11,6 +13,22 @@ test: .venv/has-test
 
 test-clients: .venv/has-all
 	$(BIN)/pytest -q -n auto -m clients
+
+# The tests again, with each direct dependency at its lower bound.
+test-oldest: $(BIN)/uv
+	$(UV) venv -q --clear --python $(BIN)/python .venv/oldest
+	$(UV) pip install -q --python .venv/oldest --only-binary :all: --resolution lowest-direct \
+		-r pyproject.toml --extra mcp --extra test
+	$(UV) pip install -q --python .venv/oldest --no-deps -e .
+	.venv/oldest/bin/pytest -q -n auto
+
+# Each framework is pinned to the version that it gets alone, or the resolver would settle for an old one that fits.
+test-beside: $(BIN)/uv
+	@set -e; for framework in $(FRAMEWORKS); do \
+		current=$$(echo "$$framework" | $(UV) pip compile -q --no-deps --no-header --no-annotate --no-strip-extras -); \
+		echo "$$current" | $(UV) pip compile -q pyproject.toml - >/dev/null; \
+		echo "keepwarm resolves beside $$current"; \
+	done
 
 lint: .venv/has-all
 	$(BIN)/ruff check .
@@ -22,6 +40,9 @@ bench: .venv/has-test
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+$(BIN)/uv: | $(BIN)/python
+	$(BIN)/python -m pip install -q uv
 
 .venv/has-test: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[test]'

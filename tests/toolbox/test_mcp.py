@@ -312,3 +312,8 @@ def test_bad_configuration_is_named(source, message):
 def test_other_programs_keys_are_ignored():
     found = read_servers({"servers": {"a": {"command": "${UNSET_X:-npx}", "autoApprove": []}, "b": {"disabled": True}}})
     assert {name: config.command for name, config in found.items()} == {"a": "npx"}
+
+
+def test_a_result_that_breaks_its_output_schema_reaches_the_model(connect):
+    _, _, chat = connect(listed("pid") | {"outputSchema": {"type": "object", "required": ["absent"]}})
+    assert text(call(chat, "mcp__srv__pid")).isdigit()

@@ -19,7 +19,7 @@ from keepwarm.store.database import open_database
 from keepwarm.text import printable
 from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.changes import Changes, check_condition
-from keepwarm.toolbox.config import ServerConfig, read_servers
+from keepwarm.toolbox.config import ServerConfig, read_servers, require_mcp
 from keepwarm.toolbox.conversation import Conversation
 from keepwarm.toolbox.entries import Entry, ToolboxError, from_mcp, log, mcp_name, owner_for
 from keepwarm.toolbox.past import Past
@@ -105,6 +105,7 @@ class Toolbox(Changes):
     ) -> None:
         """Start the servers of an `mcpServers` file or table, all at once and in the background."""
         check_condition(when)
+        require_mcp()
         configs = read_servers(servers)
         if clashes := sorted(configs.keys() & self._connections.keys()):
             raise ToolboxError(f"The toolbox already has an MCP server named {clashes[0]!r}. Call remove_mcp first.")

@@ -4,12 +4,14 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
 import msgspec
 
 from keepwarm.errors import SettingsError
+from keepwarm.toolbox.entries import ToolboxError
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 
@@ -24,6 +26,19 @@ class ServerConfig(msgspec.Struct, frozen=True):
     cwd: str | None = None
     url: str = ""
     headers: dict[str, str] = {}
+
+
+def require_mcp() -> None:
+    """Say what to install, where importing the `mcp` package would fail with some missing name."""
+    install = "pip install 'keepwarm[mcp]'"
+    try:
+        version = metadata.version("mcp")
+    except metadata.PackageNotFoundError:
+        raise ToolboxError(f"MCP servers need an extra: {install}") from None
+    if not version.startswith("2."):
+        raise ToolboxError(
+            f"MCP servers need mcp 2.x, but mcp {version} is installed, perhaps for another package: {install}"
+        )
 
 
 def read_servers(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str, ServerConfig]:

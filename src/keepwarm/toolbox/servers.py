@@ -129,8 +129,10 @@ class Server:
         else:
             http = httpx2.AsyncClient(headers=config.headers, timeout=httpx2.Timeout(30, read=None))
             target = streamable_http_client(config.url, http_client=await stack.enter_async_context(http))
-        client = mcp.Client(target, message_handler=self._on_message, cache=None, validate_tool_results=False)
-        return await stack.enter_async_context(client)
+        client = await stack.enter_async_context(mcp.Client(target, message_handler=self._on_message, cache=None))
+        # The client's own switch for this came with mcp 2.4, which some frameworks do not allow.
+        client.session.validate_tool_result = _accept_result  # type: ignore[method-assign]
+        return client
 
     async def _on_message(self, message: object) -> None:
         if isinstance(message, types.ToolListChangedNotification):
@@ -216,6 +218,10 @@ async def _end_group(leader: int) -> None:
                 await asyncio.sleep(GRACE_SECONDS)
             finally:
                 os.killpg(leader, signal.SIGKILL)
+
+
+async def _accept_result(name: str, result: types.CallToolResult) -> None:
+    """The call has had its effect, so the model gets the result even if it breaks the server's own output schema."""
 
 
 async def _all_pages(client: mcp.Client) -> list[types.Tool]:
