@@ -206,6 +206,20 @@ def test_retention_reads_only_the_old_end_of_the_ledger(world, monkeypatch):
     assert len(read) == 15
 
 
+def test_the_longest_retention_applies_until_a_chosen_one_has_outlasted_it(state):
+    with closing(open_database(state)) as database:
+
+        def agreed(days, on_day):
+            return retention.agree(database, days * 86400, on_day * 86400, is_default=days == 90) / 86400
+
+        assert [agreed(365, 0), agreed(90, 1), agreed(30, 6)] == [365] * 3
+        assert [agreed(90, 100), agreed(90, 101)] == [365] * 2
+        agreed(30, 102)
+        assert agreed(30, 102) == 90
+        agreed(30, 110)
+        assert agreed(30, 110) == 30
+
+
 def test_one_process_runs_retention_in_each_period(state):
     with closing(open_database(state)) as database, ThreadPoolExecutor(4) as pool:
         for now, winners in ((10_000, 1), (10_500, 0), (14_000, 1)):

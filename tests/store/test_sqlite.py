@@ -129,6 +129,19 @@ def test_retention_runs_in_the_background(make_world, tmp_path):
     assert not [*world.ledger.rows()]
 
 
+def test_a_default_process_keeps_what_another_keeps_for_longer(make_world):
+    world = make_world()
+    for age_in_days in (400, 200):
+        world.now = time.time() - age_in_days * 86400
+        Agent(world).turn()
+    retention.agree(world.ledger.database, 365 * 86400, time.time(), is_default=False)
+    stop, deadline = background.start(world.engine), time.monotonic() + 20
+    while len([*world.ledger.rows()]) == 2 and time.monotonic() < deadline:
+        time.sleep(0.05)
+    stop.set()
+    assert [round((time.time() - row.started) / 86400) for row in world.ledger.rows()] == [200]
+
+
 @pytest.mark.parametrize("via", ["engine", "gateway"])
 def test_new_state_is_on_the_disk_before_the_reply(make_world, monkeypatch, via):
     monkeypatch.setattr(sqlite, "_FLUSH_SECONDS", 1000)

@@ -6,10 +6,12 @@ import time
 
 from keepwarm.engine.engine import Engine
 from keepwarm.errors import StoreError
+from keepwarm.settings import Settings
 from keepwarm.store import retention
 from keepwarm.store.database import CHORE_SECONDS
 
 log = logging.getLogger("keepwarm")
+_DAY_SECONDS = 86400
 _RETENTION_EVERY_SECONDS = 3600
 _LOOK_EVERY_SECONDS = 60
 _QUICK_REBUILD_BYTES = 128 * 2**20  # rebuilt well within the time that a writer will wait
@@ -25,15 +27,21 @@ def start(engine: Engine) -> threading.Event:
 
 
 def _housekeep(engine: Engine, stop: threading.Event) -> None:
-    database, kept_for = engine.ledger.database, engine.settings.retention_days * 86400
-    every = min(_RETENTION_EVERY_SECONDS, kept_for / 2)
+    database, days = engine.ledger.database, engine.settings.retention_days
+    is_default = days == Settings().retention_days
+    every = min(_RETENTION_EVERY_SECONDS, days * _DAY_SECONDS / 2)
     next_look, scrubbed = 0.0, True
     while not stop.wait(1):
         if time.monotonic() < next_look:
             continue
         next_look = time.monotonic() + min(every, _LOOK_EVERY_SECONDS)
         try:
+            kept_for = retention.agree(database, days * _DAY_SECONDS, time.time(), is_default=is_default)
             if retention.claim(database, time.time(), every):
+                if kept_for > days * _DAY_SECONDS and not is_default:
+                    log.warning(
+                        "Another process of this store has retention_days = %g, which applies.", kept_for / _DAY_SECONDS
+                    )
                 with database.patiently(CHORE_SECONDS):
                     count = retention.expire(database, time.time() - kept_for)
                 if count:

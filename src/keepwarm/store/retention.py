@@ -8,6 +8,9 @@ from keepwarm.store import blobs, versions
 from keepwarm.store.database import Database
 
 _ROWS_AT_ONCE = 500
+_KEEP = "keep "  # begins the name of a row of `chores` that says when some process last had that retention
+_NOTED_EVERY_SECONDS = 3600
+_OUTDATED_SECONDS = 7 * 86400
 _PAUSE_SECONDS = 0.02  # lets waiting writers in
 
 
@@ -26,6 +29,25 @@ def expire(database: Database, idle_since: float) -> int:
         time.sleep(_PAUSE_SECONDS)
     versions.prune(database, gone, idle_since)
     return len(gone)
+
+
+def agree(database: Database, seconds: float, now: float, *, is_default: bool) -> float:
+    """Note this process's retention, and return the longest among the processes that use the store.
+
+    One that no process has had for a week is dropped, but never in favour of the default, which nobody chose.
+    """
+    name = f"{_KEEP}{float(seconds)}"
+    noted = dict(database.rows("SELECT name, began FROM chores WHERE name LIKE ?", (_KEEP + "%",)))
+    if now - noted.get(name, -math.inf) >= _NOTED_EVERY_SECONDS:
+        with database.transaction() as connection:
+            connection.execute(
+                "INSERT INTO chores VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET began = excluded.began", (name, now)
+            )
+            if not is_default:
+                connection.execute(
+                    "DELETE FROM chores WHERE name LIKE ? AND began < ?", (_KEEP + "%", now - _OUTDATED_SECONDS)
+                )
+    return max([seconds, *(float(each.removeprefix(_KEEP)) for each in noted)])
 
 
 def claim(database: Database, now: float, every: float) -> bool:
