@@ -2,6 +2,8 @@ import json
 import os
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,7 +12,8 @@ import pytest
 
 from keepwarm import ToolIndex
 from keepwarm.search import SearchError, model
-from keepwarm.store.vectors import cached_vectors
+from keepwarm.search.vectors import cached_vectors
+from keepwarm.store import vectors
 from tests.search.catalogue import TOOLS, tool
 
 
@@ -36,6 +39,31 @@ def test_damaged_cache_costs_only_time(caplog):
     (platformdirs.user_cache_path("keepwarm") / "vectors.db").write_text("not a database" * 99)
     assert embedded_positions([b"a"]) == [0]
     assert "Cannot cache tool vectors" in caplog.text
+
+
+def test_without_a_home_folder_vectors_are_only_not_cached(monkeypatch, tmp_path, caplog):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("HOME")
+    monkeypatch.setattr("pwd.getpwuid", lambda uid: {}[uid])
+    assert embedded_positions([b"a"]) == embedded_positions([b"a"]) == [0]
+    assert "Cannot cache tool vectors" in caplog.text and not [*tmp_path.iterdir()]
+
+
+def test_a_fork_waits_until_the_cache_is_closed():
+    reading, closed = threading.Event(), []
+
+    def keys():
+        reading.set()
+        time.sleep(0.2)
+        closed.append(True)
+        yield b"a"
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(vectors.read, keys())
+        assert reading.wait(10)
+        if not (child := os.fork()):
+            os._exit(not closed)
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.parametrize("value", [None, 1, ""])

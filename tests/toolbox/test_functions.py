@@ -1,5 +1,7 @@
 import asyncio
+import os
 import threading
+import time
 
 import pytest
 from anthropic import beta_tool
@@ -210,3 +212,18 @@ def test_mistakes_are_named(box, mistake, message):
     box.add(double)
     with pytest.raises(ToolboxError, match=message):
         mistake(box)
+
+
+def test_a_fork_waits_for_a_change_that_is_under_way(box, monkeypatch):
+    begun, admit = threading.Event(), box._catalogue.admit
+    monkeypatch.setattr(box._catalogue, "admit", lambda step: (admit(step), begun.set(), time.sleep(0.2)))
+    adding = threading.Thread(target=box.add, args=[definition("late"), print])
+    adding.start()
+    assert begun.wait(10)
+    if not (child := os.fork()):
+        try:
+            os._exit("late" not in offered(box.conversation()))
+        finally:
+            os._exit(2)
+    adding.join()
+    assert os.waitpid(child, 0)[1] == 0

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from keepwarm.search.english import STOP_WORDS
 from keepwarm.search.entries import Entry
 from keepwarm.search.model import Model, unit
+from keepwarm.search.vectors import cached_vectors
 from keepwarm.search.words import words
-from keepwarm.store.vectors import cached_vectors
 
 NAME_WEIGHT = 0.5  # of the name's own vector, added to that of name and description
 KEYWORD_WEIGHT = 0.6  # of the best keyword score, against the best similarity

@@ -1,47 +1,40 @@
-"""Tools' vectors kept on disk, so that a restart or a changed catalogue embeds only what is new."""
+"""The cache of tools' vectors. It is a file of its own in the user's cache folder, and is safe to lose."""
 
-import logging
 import sqlite3
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager
 
-import numpy as np
 import platformdirs
-from numpy.typing import NDArray
 
-logger = logging.getLogger(__name__)
-_UNUSABLE = (OSError, sqlite3.Error)
+from keepwarm import forks
+from keepwarm.errors import StoreError
 
 
-def cached_vectors(
-    keys: Sequence[bytes], dimensions: int, embed: Callable[[int], NDArray[np.float32]]
-) -> NDArray[np.float32]:
-    """A row for each key: the stored one, or else `embed(position)`. An unusable cache costs only time."""
-    vectors = np.zeros((len(keys), dimensions), np.float32)
-    missing = set(range(len(keys)))
-    with suppress(*_UNUSABLE), _database() as database:
-        for position, key in enumerate(keys):
-            row = database.execute("SELECT vector FROM vectors WHERE key = ?", (key,)).fetchone()
-            if row and len(row[0]) == vectors[position].nbytes:
-                vectors[position] = np.frombuffer(row[0], np.float32)
-                missing.remove(position)
-    for position in missing:
-        vectors[position] = embed(position)
-    if missing:
-        try:
-            with _database() as database:
-                rows = ((keys[position], vectors[position].tobytes()) for position in missing)
-                database.executemany("REPLACE INTO vectors VALUES (?, ?)", rows)
-        except _UNUSABLE as error:
-            logger.warning("Cannot cache tool vectors in %s: %s", platformdirs.user_cache_path("keepwarm"), error)
-    return vectors
+def read(keys: Iterable[bytes]) -> dict[bytes, bytes]:
+    with _connect() as connection:
+        sql = "SELECT key, vector FROM vectors WHERE key = ?"
+        return dict(row for key in keys for row in connection.execute(sql, (key,)))
+
+
+def write(vectors: Mapping[bytes, bytes]) -> None:
+    with _connect() as connection:
+        connection.executemany("REPLACE INTO vectors VALUES (?, ?)", vectors.items())
 
 
 @contextmanager
-def _database() -> Iterator[sqlite3.Connection]:
-    path = platformdirs.user_cache_path("keepwarm") / "vectors.db"
-    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    path.touch(mode=0o600)
-    with closing(sqlite3.connect(path)) as database, database:
-        database.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB NOT NULL)")
-        yield database
+def _connect() -> Iterator[sqlite3.Connection]:
+    """An open SQLite connection must not cross a fork."""
+    folder = None
+    try:
+        folder = platformdirs.user_cache_path("keepwarm")
+        if not folder.is_absolute():  # some versions of platformdirs raise here, and others leave the `~`
+            raise RuntimeError("there is no home folder")
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        path = folder / "vectors.db"
+        if not path.exists():  # closing any descriptor of the file would drop another thread's SQLite locks
+            path.touch(mode=0o600)
+        with forks.held_off(), closing(sqlite3.connect(path)) as connection, connection:
+            connection.execute("CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB NOT NULL)")
+            yield connection
+    except (OSError, RuntimeError, sqlite3.Error) as error:
+        raise StoreError(f"Cannot cache tool vectors in {folder or 'the cache folder'}: {error}") from error

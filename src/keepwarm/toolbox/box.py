@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import threading
 import time
 import weakref
 from collections.abc import Iterable, Mapping
@@ -22,6 +21,7 @@ from keepwarm.toolbox.changes import Changes, check_condition
 from keepwarm.toolbox.config import ServerConfig, read_servers, require_mcp
 from keepwarm.toolbox.conversation import Conversation
 from keepwarm.toolbox.entries import Entry, ToolboxError, from_mcp, log, mcp_name, owner_for
+from keepwarm.toolbox.lock import Lock
 from keepwarm.toolbox.past import Past
 from keepwarm.toolbox.running import Background
 from keepwarm.toolbox.steps import Condition, Step
@@ -82,7 +82,7 @@ class Toolbox(Changes):
         self._server_loop = Background()
         self._call_loop = Background()  # apart, so that an async tool that blocks stalls no server
         self._index = lru_cache(8)(self._build_index)
-        self._indexing = threading.Lock()
+        self._indexing = Lock()
         self._stop = weakref.finalize(self, _close_all, self._call_loop, self._server_loop)
         self._has_forked = False
         forks.in_each_child(self._leave_inherited)
@@ -115,7 +115,7 @@ class Toolbox(Changes):
     def remove_mcp(self, name: str, *, reason: str = "") -> None:
         """Stop a server and remove its tools."""
         self._reconnect()
-        with self._catalogue.lock:
+        with self._catalogue.lock.held():
             if name not in self._connections:
                 raise ToolboxError(f"There is no MCP server named {name!r}. There are: {', '.join(self._connections)}")
             server, task, _ = self._connections.pop(name)
@@ -186,7 +186,7 @@ class Toolbox(Changes):
 
         def on_list(tools: "list[types.Tool]") -> None:
             nonlocal known
-            with catalogue.lock:
+            with catalogue.lock.held():
                 if name not in self._connections or self._connections[name].server is not server:
                     return
                 entries: dict[str, Entry] = {}
@@ -198,20 +198,19 @@ class Toolbox(Changes):
                 known = entries
 
         server = Server(name, config, on_list)
-        with catalogue.lock:
+        with catalogue.lock.held():
             task = self._server_loop.submit(server.keep_connected())
             self._connections[name] = _Connection(server, task, time.monotonic() + self._startup_timeout)
 
     def _leave_inherited(self) -> None:
-        """A forked worker has none of the threads that ran the loops or held the locks."""
+        """A forked worker has none of the threads that ran the loops."""
         self._server_loop.leave_inherited()
         self._call_loop.leave_inherited()
-        self._catalogue.lock, self._indexing = threading.RLock(), threading.Lock()
         self._has_forked = True
 
     def _reconnect(self) -> None:
         """A forked worker starts servers of its own, but only once it uses the toolbox."""
-        with self._catalogue.lock:
+        with self._catalogue.lock.held():
             for name, (server, _, _) in self._connections.items() if self._has_forked else ():
                 server.disconnect()
                 task = self._server_loop.submit(server.keep_connected())
@@ -229,7 +228,7 @@ class Toolbox(Changes):
                 log.warning("The MCP server %s is slow to start. Its tools will join later.", printable(server.name))
 
     def _find(self, entries: Iterable[Entry], query: str, limit: int) -> list[str]:
-        with self._indexing:
+        with self._indexing.held():
             index = self._index(tuple(entries))
         return index.search(query, limit)
 

@@ -4,7 +4,6 @@ A name has a list of steps. The one in force is the newest whose condition holds
 operators allow. So holding, rejecting and rolling back all fall through to what was there before.
 """
 
-import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ from keepwarm.settings import Settings
 from keepwarm.store import versions
 from keepwarm.toolbox import discovery
 from keepwarm.toolbox.entries import Entry, ToolboxError, log
+from keepwarm.toolbox.lock import Lock
 from keepwarm.toolbox.steps import Condition, Step, Steps, View, live_steps, what_changed
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class Catalogue:
     def __init__(self, governor: Governor, app: str) -> None:
         self.governor, self.app = governor, app
         self.steps: Steps = {}
-        self.lock = threading.RLock()
+        self.lock = Lock()
         self.started = False  # whether any conversation has been given tools
         self.defers_any = False
         self._decided = governor.decided(app)
@@ -47,7 +47,7 @@ class Catalogue:
 
     def change(self, step: Step, judged_as: frozenset[Kind] | None = None) -> None:
         """Append a step for every conversation."""
-        with self.lock:
+        with self.lock.held():
             self.admit(step)
             if judged_as is not None:
                 step.kinds = judged_as
@@ -76,7 +76,7 @@ class Catalogue:
     ) -> None:
         """Turn a server's new list into steps. `old` is None for its first."""
         verb, reason = ("add", "its first list") if old is None else ("upgrade", "its list changed")
-        with self.lock:
+        with self.lock.held():
             if old is None:
                 self.synchronise()
                 past.read(new)
@@ -104,7 +104,7 @@ class Catalogue:
 
     def report(self, step: Step, conversation: str) -> None:
         """Record a refused change that concerns one conversation only."""
-        with self.lock:
+        with self.lock.held():
             self._unrecorded.append((step, conversation, False))
             self.synchronise()
 
@@ -139,7 +139,7 @@ class Catalogue:
         return by_another_worker or self.ruling(step).action == "allow"
 
     def pin(self, patterns: list[str]) -> None:
-        with self.lock:
+        with self.lock.held():
             self._pins += patterns
             self._view.cache_clear()
 
@@ -154,17 +154,17 @@ class Catalogue:
         return self.governor.policy.judge(change, self._decided.decisions.get(entry.digest))
 
     def view(self, conversation: Any, own: Steps) -> View:
-        with self.lock:
+        with self.lock.held():
             self.started = True
             self.synchronise()
             conditions = [*self._conditions, *(step.when for steps in own.values() for step in steps if step.when)]
         holding = frozenset(condition for condition in conditions if condition(conversation))
-        with self.lock:
+        with self.lock.held():
             return self._view(holding, tuple(step for steps in own.values() for step in steps))
 
     def synchronise(self) -> None:
         """Take in the operators' decisions, and record the changes made since the last time."""
-        with self.lock, self.tolerating_store_faults():
+        with self.lock.held(), self.tolerating_store_faults():
             self._read_decisions()
             if time.monotonic() - self._renewed > versions.RENEW_SECONDS:
                 self._renewed = time.monotonic()

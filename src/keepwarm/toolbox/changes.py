@@ -37,7 +37,7 @@ class Changes(ABC):
         entry = self._owned(from_code(tool, handler, name, defer, timeout))
         if entry.name in RESERVED:
             raise ToolboxError(f"The name {entry.name} belongs to tool search. Choose another with name=.")
-        with self._catalogue.lock:
+        with self._catalogue.lock.held():
             # What a conversation added in an earlier web request may be added anew, with other content.
             last = [step for step in self._history(entry.name)[-1:] if not step.restored]
             if any(s.verb != "remove" and not (s.when or when) and s.entry.digest != entry.digest for s in last):
@@ -88,7 +88,7 @@ class Changes(ABC):
         return replace(entry, owner=owner_for(f"app={app}")) if (app := self._catalogue.app) else entry
 
     def _history(self, name: str) -> list[Step]:
-        with self._catalogue.lock:
+        with self._catalogue.lock.held():
             if self._own:
                 self._own.synchronise()
             return self._catalogue.history(name, self._own_steps)
@@ -102,7 +102,7 @@ class Changes(ABC):
 
     def _make(self, step: Step) -> None:
         check_condition(step.when)
-        with self._catalogue.lock:
+        with self._catalogue.lock.held():
             if self._own:
                 self._catalogue.admit(step, self._own.steps, self.id)
                 self._own.add(step)

@@ -87,7 +87,7 @@ class Conversation(Changes):
         return results
 
     def _view(self) -> View:
-        with self._catalogue.lock:
+        with self._catalogue.lock.held():
             self._own.synchronise()
         return self._catalogue.view(self, self._own.steps)
 
