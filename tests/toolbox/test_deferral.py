@@ -132,6 +132,13 @@ def test_the_apis_own_search(make_box, model):
     assert "search for it first" in text(call(agent.chat, "invoice")) and agent.misses == []
 
 
+@pytest.mark.parametrize(("platform", "search"), [("anthropic", "bm25"), ("bedrock-invoke", "regex")])
+def test_bm25_is_sent_only_to_a_platform_that_has_it(make_box, monkeypatch, platform, search):
+    monkeypatch.setenv("KEEPWARM_PLATFORM", platform)
+    names = offered(stocked(make_box(search="bm25")).conversation(model=OPUS))
+    assert [name for name in names if name.startswith("tool_search")] == [f"tool_search_tool_{search}"]
+
+
 def test_the_listing_stays_small_for_any_catalogue():
     names = [f"mcp__server{server}__tool_{n}" for server in range(700) for n in range(50)]
     assert len(discovery.listing(names)) < 4100 and discovery.listing(names).endswith("more servers")

@@ -153,11 +153,14 @@ class Offer:
         return self._box.settings.profiles.get(model, "anthropic" if platform == UNKNOWN_PLATFORM else platform)
 
     def _begin(self, model: str, view: View, history: discovery.History) -> Memory:
-        if not (history.searched or self._defers(self._profile(model), view)):
+        profile, search = self._profile(model), self._box.search
+        if not (history.searched or self._defers(profile, view)):
             return Memory(model)
-        if self._box.search == "keywords":
+        if search == "keywords":
             return Memory(model, discovery.search_tool(view.listing), told=view.marks)
-        return Memory(model, discovery.API_SEARCHES[self._box.search], view.listing, told=view.marks)
+        if not profile.platform.bm25_search:
+            search = "regex"
+        return Memory(model, discovery.API_SEARCHES[search], view.listing, told=view.marks)
 
     def _defers(self, profile: Profile, view: View) -> bool:
         box = self._box
