@@ -39,9 +39,7 @@ def _housekeep(engine: Engine, stop: threading.Event) -> None:
             kept_for = retention.agree(database, days * _DAY_SECONDS, time.time(), is_default=is_default)
             if retention.claim(database, time.time(), every):
                 if kept_for > days * _DAY_SECONDS and not is_default:
-                    log.warning(
-                        "Another process of this store has retention_days = %g, which applies.", kept_for / _DAY_SECONDS
-                    )
+                    log.warning("Another process has retention_days = %g, which applies.", kept_for / _DAY_SECONDS)
                 with database.patiently(CHORE_SECONDS):
                     count = retention.expire(database, time.time() - kept_for)
                 if count:

@@ -1,16 +1,15 @@
-"""Versions and policy for the gateway and the middleware. The toolbox judges by the same policy and decisions."""
+"""Judging the tools of each request that passes the gateway or the middleware, and logging what changed."""
 
 import shlex
-import time
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-from keepwarm.api.codec import decode
 from keepwarm.api.tools import Tool
 from keepwarm.errors import SettingsError
 from keepwarm.policy.enforcing import SERVER, is_stand_in
-from keepwarm.policy.rules import ALLOWED, Change, Decision, Kind, Policy, Rule, Ruling, differences
+from keepwarm.policy.resolver import MOST_CACHED, Resolver
+from keepwarm.policy.rules import ALLOWED, Change, Kind, Policy, Rule, Ruling, differences
 from keepwarm.policy.succession import Asker
 from keepwarm.settings import Settings, convert
 from keepwarm.store import versions
@@ -18,7 +17,6 @@ from keepwarm.store.database import Database
 from keepwarm.store.versions import Event
 from keepwarm.text import printable, shorten
 
-_CACHED = 50_000
 _CACHED_APPLICATIONS = 256
 _UNCHANGED: frozenset[Kind] = frozenset()
 
@@ -29,45 +27,22 @@ class Review(NamedTuple):
     notes: tuple[str, ...]
 
 
-class Decided:
-    """The decisions that hold for one application, and what may be cached until the store's epoch moves on."""
-
-    def __init__(self, database: Database, epoch: int, app: str) -> None:
-        self.epoch = epoch
-        self.decisions: dict[str, Decision] = versions.decisions(database, app)
-        self.withdrawn = frozenset(digest for digest, each in self.decisions.items() if each.withdraws)
-        self.retired = versions.retired(database)
-        self.stand_in = lru_cache(256)(partial(versions.stand_in, database))
-        self.passed_a_toolbox = lru_cache(_CACHED)(partial(versions.passed_a_toolbox, database, app))
-        self.recorded: set[tuple[object, ...]] = set()
-        self._standings: dict[tuple[str, str], versions.Standing] = {}
-        self._database = database
-
-    def standing(self, asker: Asker, digest: str) -> versions.Standing | None:
-        found = self._standings.get((asker.owner, digest))
-        if (found is None or _is_old(found)) and (found := versions.standing(self._database, asker, digest)):
-            if len(self._standings) >= _CACHED:
-                self._standings.clear()
-            self._standings[asker.owner, digest] = found
-        return found
-
-
 class Governor:
     def __init__(self, database: Database, settings: Settings) -> None:
         self.database = database
         self.policy = read_policy(settings.policy)
         self.enforcing = self.policy.enforcing
-        self._bans = lru_cache(_CACHED)(partial(self.policy.bans, by="client"))
-        self._decided: dict[str, Decided] = {}
+        self._bans = lru_cache(MOST_CACHED)(partial(self.policy.bans, by="client"))
+        self._resolvers: dict[str, Resolver] = {}
 
-    def decided(self, app: str = "") -> Decided:
+    def resolver(self, app: str = "") -> Resolver:
         """One small read, so that a decision made in another process applies to the next request."""
-        epoch, decided = versions.epoch(self.database), self._decided.get(app)
-        if decided is None or decided.epoch != epoch:
-            if len(self._decided) >= _CACHED_APPLICATIONS:
-                self._decided.clear()
-            decided = self._decided[app] = Decided(self.database, epoch, app)
-        return decided
+        epoch, resolver = versions.epoch(self.database), self._resolvers.get(app)
+        if resolver is None or resolver.epoch != epoch:
+            if len(self._resolvers) >= _CACHED_APPLICATIONS:
+                self._resolvers.clear()
+            resolver = self._resolvers[app] = Resolver(self.database, self.policy, epoch, app)
+        return resolver
 
     def review(
         self,
@@ -87,58 +62,52 @@ class Governor:
         first request that keepwarm sees. If the parent is not `proven`, it may be another person's, so none of its
         definitions is recorded as a predecessor.
         """
-        decided = self.decided(app)
+        resolver = self.resolver(app)
         if before and any(tool.deferred for tool in before.values()):
             before = {name: tool for name, tool in before.items() if not is_stand_in(tool)}
-        withdrawn = decided.withdrawn
-        if decided.retired:
-            withdrawn |= decided.retired.difference(tool.digest for tool in wanted)
-        if before is None or not self._unchanged(wanted, before, decided):
-            request = _Request(self.policy, decided, Asker(owner, app, conversation), before, inline)
-            replaced = request.judge(wanted)
-            events = request.events if proven else [event._replace(replaces="") for event in request.events]
-            return Review(replaced, withdrawn, self._record(events, decided) if record else ())
-        return Review({}, withdrawn, ())
+        withdrawn = resolver.withdrawn
+        if resolver.retired:
+            withdrawn |= resolver.retired.difference(tool.digest for tool in wanted)
+        if before is not None and self._unchanged(wanted, before, resolver):
+            return Review({}, withdrawn, ())
+        judging = _Judging(resolver, Asker(owner, app, conversation), before, inline)
+        replaced = judging.judge(wanted)
+        events = judging.events if proven else [event._replace(replaces="") for event in judging.events]
+        return Review(replaced, withdrawn, self._record(events, resolver) if record else ())
 
-    def _unchanged(self, wanted: Sequence[Tool], before: Mapping[str, Tool], decided: Decided) -> bool:
+    def _unchanged(self, wanted: Sequence[Tool], before: Mapping[str, Tool], resolver: Resolver) -> bool:
         digests = {tool.digest for tool in wanted}
         return (
             digests == {tool.digest for tool in before.values()}
             and len(digests) == len(wanted)
-            and digests.isdisjoint(decided.withdrawn)
+            and digests.isdisjoint(resolver.withdrawn)
             and not (self.enforcing and any(map(self._bans, before)))
         )
 
-    def _record(self, events: list[Event], decided: Decided) -> tuple[str, ...]:
+    def _record(self, events: list[Event], resolver: Resolver) -> tuple[str, ...]:
         # A refusal comes up again in every request, until the client or an operator gives way.
         def key(event: Event) -> tuple[object, ...]:
             return event.asker, event.tool.digest, event.action
 
-        news = [event for event in events if event.action == "allow" or key(event) not in decided.recorded]
+        news = [event for event in events if event.action == "allow" or key(event) not in resolver.recorded]
         if not news:
             return ()
         versions.record(self.database, news)
         refusals = [event for event in news if event.action != "allow"]
-        if len(decided.recorded) >= _CACHED:
-            decided.recorded.clear()
-        decided.recorded.update(map(key, refusals))
+        if len(resolver.recorded) >= MOST_CACHED:
+            resolver.recorded.clear()
+        resolver.recorded.update(map(key, refusals))
         return tuple(describe(self.database, event) for event in refusals)
 
 
-class _Request:
+class _Judging:
     """The judging of one request in which something changed."""
 
     def __init__(
-        self,
-        policy: Policy,
-        decided: Decided,
-        asker: Asker,
-        before: Mapping[str, Tool] | None,
-        inline: Collection[str],
+        self, resolver: Resolver, asker: Asker, before: Mapping[str, Tool] | None, inline: Collection[str]
     ) -> None:
         self.events: list[Event] = []
-        self._policy, self._decided = policy, decided
-        self._asker, self._inline = asker, inline
+        self._resolver, self._asker, self._inline = resolver, asker, inline
         self._starting = before is None
         self._in_force = dict(before or {})
 
@@ -147,12 +116,14 @@ class _Request:
         for name in sorted(self._in_force.keys() - last.keys()):
             self._log(self._in_force[name], ["remove"], ALLOWED)
         replaced: dict[str, Tool | None] = {}
-        enforcing = self._policy.enforcing
+        enforcing = self._resolver.policy.enforcing
         for tool in wanted:
             old = self._in_force.get(tool.name)
-            if old and old.digest == tool.digest and not (enforcing or tool.digest in self._decided.withdrawn):
+            is_in_force = old is not None and old.digest == tool.digest
+            if is_in_force and not enforcing and tool.digest not in self._resolver.withdrawn:
                 continue
-            if last[tool.name] != tool.digest and not self._starting and self._is_history(tool):
+            is_replaced_further_on = last[tool.name] != tool.digest
+            if is_replaced_further_on and not self._starting and self._still_passes(tool):
                 continue
             sent = self._settle(tool)
             if sent is not None:
@@ -161,12 +132,12 @@ class _Request:
                 replaced[tool.digest] = sent and sent.with_deferral(tool.deferred)
         return replaced
 
-    def _is_history(self, tool: Tool) -> bool:
-        """A definition that the client itself replaces further on, and that passed when it was the latest."""
-        standing = self._decided.standing(self._asker, tool.digest)
-        return bool(standing and standing.allowed) and self._ruling(tool, _UNCHANGED).action == "allow"
+    def _still_passes(self, tool: Tool) -> bool:
+        """Whether it passed when it was the latest, and nothing has banned or withdrawn it since."""
+        return self._resolver.has_passed(self._asker, tool.digest) and self._ruling(tool, _UNCHANGED).action == "allow"
 
     def _settle(self, tool: Tool) -> Tool | None:
+        """The definition to send for this one, if any."""
         old = self._in_force.get(tool.name)
         kinds = self._kinds(tool, old)
         ruling = self._ruling(tool, kinds)
@@ -174,12 +145,9 @@ class _Request:
             self._log(tool, kinds, ruling, old)
         if ruling.action == "allow":
             return tool
-        decision = self._decided.decisions.get(tool.digest)
-        earlier = None
-        if tool.digest in self._decided.withdrawn or (old is None and "add" not in kinds):
-            earlier = self._decided.stand_in(self._asker, tool)
-        for other in (earlier, old) if decision and decision.verdict == "rolled back" else (old, earlier):
-            if other and self._ruling(other, other_kinds := self._kinds(other, old)).action == "allow":
+        for other in self._resolver.fallbacks(self._asker, tool, kinds, old):
+            other_kinds = self._kinds(other, old)
+            if self._ruling(other, other_kinds).action == "allow":
                 if other_kinds and not self._starting:
                     self._log(other, other_kinds, Ruling("allow", "it stands in for a withdrawn version"))
                 return other
@@ -187,33 +155,25 @@ class _Request:
 
     def _kinds(self, tool: Tool, old: Tool | None) -> frozenset[Kind]:
         if old is not None:
-            return (
-                _UNCHANGED
-                if old.digest == tool.digest
-                else differences(decode(old.definition), decode(tool.definition))
-            )
+            return differences(old, tool)
         is_new = not self._starting or tool.digest in self._inline
-        if is_new and tool.kind != SERVER:
-            return frozenset(["add"])
-        # Starting afresh does not get a refused change through.
-        standing = self._decided.standing(self._asker, tool.digest)
         # The ledger does not keep a server without a toolset, so it is new only if its owner has never had it.
-        if is_new and not (standing and standing.allowed):
+        if is_new and not (tool.kind == SERVER and self._resolver.has_passed(self._asker, tool.digest)):
             return frozenset(["add"])
-        return frozenset(["declare", *(standing.kinds if standing and not standing.allowed else ())])
+        return self._resolver.refused_kinds(self._asker, tool.digest).union(["declare"])
 
     def _ruling(self, tool: Tool, kinds: frozenset[Kind]) -> Ruling:
-        ruling = self._policy.judge(Change(tool.name, kinds, "client"), self._decided.decisions.get(tool.digest))
+        ruling = self._resolver.ruling(Change(tool.name, kinds, "client"), tool.digest)
         # What a Toolbox sends was judged on entering the box, and the box must know which version the model has.
-        if ruling.action != "allow" and kinds and self._decided.passed_a_toolbox(tool.digest):
+        if ruling.action != "allow" and kinds and self._resolver.passed_a_toolbox(tool.digest):
             return self._ruling(tool, _UNCHANGED)
         return ruling
 
     def _log(self, tool: Tool, kinds: Collection[str], ruling: Ruling, old: Tool | None = None) -> None:
         routine = "declare" in kinds
         if routine and ruling.action == "allow":
-            standing = self._decided.standing(self._asker, tool.digest)
-            if standing and standing.allowed and not standing.refusal and not _is_old(standing):
+            standing = self._resolver.standing(self._asker, tool.digest)
+            if standing and standing.allowed and not standing.refusal and not standing.needs_renewal:
                 return
         reason = ruling.reason or ("it left the request" if "remove" in kinds else "the request declared it")
         replaces = old.digest if old and old.digest != tool.digest else ""
@@ -247,7 +207,3 @@ def approval_command(database: Database | None, name: str, version: int | None) 
     target = [name, str(version)]
     words = [*state, "--", *target] if name.startswith("-") else [*target, *state]
     return shlex.join(["keepwarm", "tools", "approve", *words])
-
-
-def _is_old(standing: versions.Standing) -> bool:
-    return time.time() - standing.seen > versions.RENEW_SECONDS

@@ -3,11 +3,13 @@
 Removals have no rule: narrowing what is callable always passes.
 """
 
-from collections.abc import Mapping
 from fnmatch import fnmatchcase
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 from msgspec import Struct
+
+from keepwarm.api.tool_edits import changed_fields
+from keepwarm.api.tools import Tool
 
 Action = Literal["allow", "hold", "deny"]  # from the mildest to the strictest
 Actor = Literal["code", "client", "mcp"]
@@ -96,11 +98,12 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
         return Ruling("hold", "an MCP server made this change by itself")
 
 
-def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> frozenset[Kind]:
+def differences(old: Tool, new: Tool) -> frozenset[Kind]:
     """Every field but the description shapes the call, and counts as schema."""
-    keys = (old.keys() | new.keys()) - {"cache_control", "defer_loading"}
+    if old.digest == new.digest:
+        return frozenset()
+    found: set[Kind] = {"description" if key == "description" else "schema" for key in changed_fields(old, new)}
     # Python holds 1 and True equal; JSON does not. So a difference that is not found is taken for one of schema.
-    found: set[Kind] = {"description" if k == "description" else "schema" for k in keys if old.get(k) != new.get(k)}
     return frozenset(found or {"schema"})
 
 

@@ -20,9 +20,9 @@ from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.changes import Changes, check_condition
 from keepwarm.toolbox.config import ServerConfig, read_servers, require_mcp
 from keepwarm.toolbox.conversation import Conversation
-from keepwarm.toolbox.entries import Entry, ToolboxError, from_mcp, log, mcp_name, owner_for
+from keepwarm.toolbox.entries import Entry, ToolboxError, log
+from keepwarm.toolbox.listings import Listings
 from keepwarm.toolbox.lock import Lock
-from keepwarm.toolbox.past import Past
 from keepwarm.toolbox.running import Background
 from keepwarm.toolbox.steps import Condition, Step
 
@@ -136,17 +136,17 @@ class Toolbox(Changes):
     def held(self) -> list[versions.Version]:
         """This toolbox's changes that wait for an operator."""
         self._catalogue.synchronise()
-        waiting = versions.held(self.database, self._catalogue.app)
+        waiting = versions.held(self.database, self._catalogue.journal.app)
         return [version for version in waiting if self._catalogue.knows(version)]
 
     def approve(self, name: str, version: int | None = None, *, reason: str = "") -> None:
         """As `keepwarm tools approve`, for an application that asks its operator itself."""
         self._catalogue.synchronise()
-        versions.approve(self.database, name, version, by="operator", reason=reason, app=self._catalogue.app)
+        versions.approve(self.database, name, version, by="operator", reason=reason, app=self._catalogue.journal.app)
 
     def reject(self, name: str, version: int | None = None, *, reason: str = "") -> None:
         self._catalogue.synchronise()
-        versions.reject(self.database, name, version, by="operator", reason=reason, app=self._catalogue.app)
+        versions.reject(self.database, name, version, by="operator", reason=reason, app=self._catalogue.journal.app)
 
     def close(self) -> None:
         if self._stop.alive:
@@ -176,31 +176,19 @@ class Toolbox(Changes):
 
         self._reconnect()
         catalogue = self._catalogue
-        surroundings = repr((sorted(config.env.items()), sorted(config.headers.items()), config.cwd))
-        has_surroundings = config.env or config.headers or config.cwd
-        owner = owner_for(
-            repr((name, config.command, config.args, config.url)), surroundings if has_surroundings else ""
-        )
-        past = Past(catalogue, owner, replaced=name in self._removed_servers)
-        known: dict[str, Entry] | None = None
+        listings = Listings(catalogue, name, config, timeout, when, replaced=name in self._removed_servers)
 
         def on_list(tools: "list[types.Tool]") -> None:
-            nonlocal known
             with catalogue.lock.held():
-                if name not in self._connections or self._connections[name].server is not server:
-                    return
-                entries: dict[str, Entry] = {}
-                for tool in tools:
-                    first = catalogue.history(mcp_name(name, tool.name))[:1]
-                    tool_name = mcp_name(name, tool.name, taken=any(step.entry.server is None for step in first))
-                    entries.setdefault(tool_name, from_mcp(tool, tool_name, server, owner, timeout))
-                catalogue.take_listing(known, entries, when, past)
-                known = entries
+                if name in self._connections and self._connections[name].server is server:
+                    listings.take(server, tools)
 
-        server = Server(name, config, on_list)
         with catalogue.lock.held():
-            task = self._server_loop.submit(server.keep_connected())
-            self._connections[name] = _Connection(server, task, time.monotonic() + self._startup_timeout)
+            self._start(server := Server(name, config, on_list))
+
+    def _start(self, server: "Server") -> None:
+        task = self._server_loop.submit(server.keep_connected())
+        self._connections[server.name] = _Connection(server, task, time.monotonic() + self._startup_timeout)
 
     def _leave_inherited(self) -> None:
         """A forked worker has none of the threads that ran the loops."""
@@ -211,10 +199,9 @@ class Toolbox(Changes):
     def _reconnect(self) -> None:
         """A forked worker starts servers of its own, but only once it uses the toolbox."""
         with self._catalogue.lock.held():
-            for name, (server, _, _) in self._connections.items() if self._has_forked else ():
+            for server, _, _ in self._connections.values() if self._has_forked else ():
                 server.disconnect()
-                task = self._server_loop.submit(server.keep_connected())
-                self._connections[name] = _Connection(server, task, time.monotonic() + self._startup_timeout)
+                self._start(server)
             self._has_forked = False
 
     def _wait_for_servers(self) -> None:

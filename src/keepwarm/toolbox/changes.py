@@ -39,8 +39,9 @@ class Changes(ABC):
             raise ToolboxError(f"The name {entry.name} belongs to tool search. Choose another with name=.")
         with self._catalogue.lock.held():
             # What a conversation added in an earlier web request may be added anew, with other content.
-            last = [step for step in self._history(entry.name)[-1:] if not step.restored]
-            if any(s.verb != "remove" and not (s.when or when) and s.entry.digest != entry.digest for s in last):
+            last = [step for step in self._history(entry.name)[-1:] if not step.restored and step.verb != "remove"]
+            is_taken = any(step.when is None and step.entry.digest != entry.digest for step in last)
+            if is_taken and when is None:
                 raise ToolboxError(f"The toolbox already has a tool named {entry.name}. Use upgrade to replace it.")
             self._make(Step(entry, "add", reason=reason or "added by the application", when=when))
         return tool
@@ -85,7 +86,7 @@ class Changes(ABC):
         if self._own:
             return replace(entry, owner=self._own.owner)
         # A named application stays itself when a deployment moves its files.
-        return replace(entry, owner=owner_for(f"app={app}")) if (app := self._catalogue.app) else entry
+        return replace(entry, owner=owner_for(f"app={app}")) if (app := self._catalogue.journal.app) else entry
 
     def _history(self, name: str) -> list[Step]:
         with self._catalogue.lock.held():

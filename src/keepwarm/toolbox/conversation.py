@@ -15,7 +15,7 @@ from keepwarm.toolbox.entries import Entry, ToolboxError, from_code, log
 from keepwarm.toolbox.offer import Offer
 from keepwarm.toolbox.own import OwnSteps
 from keepwarm.toolbox.running import as_content, as_error_content, call_function
-from keepwarm.toolbox.steps import View
+from keepwarm.toolbox.views import View
 
 if TYPE_CHECKING:
     from keepwarm.toolbox.box import Toolbox
@@ -39,7 +39,7 @@ class Conversation(Changes):
     def __init__(self, box: "Toolbox", id: str | None, model: str | None, state: dict[str, Any]) -> None:
         self.id, self.state = "" if id is None else printable(str(id)), state
         self._box, self._catalogue, self._model = box, box._catalogue, model or ""
-        self._own = OwnSteps(self._catalogue, self.id)
+        self._own = OwnSteps(self._catalogue.journal, self.id)
         self._offer: Offer | None = None
 
     def tools(self, messages: Iterable[Any]) -> list[Any]:

@@ -14,7 +14,8 @@ from keepwarm.api.tools import PLACEHOLDER, tombstone
 from keepwarm.store import chats, versions
 from keepwarm.toolbox import discovery
 from keepwarm.toolbox.entries import Entry
-from keepwarm.toolbox.steps import Step, View, what_changed
+from keepwarm.toolbox.steps import Step, what_changed
+from keepwarm.toolbox.views import View
 
 if TYPE_CHECKING:
     from keepwarm.toolbox.box import Toolbox
@@ -47,9 +48,9 @@ class Offer:
         self.memory = recalled or self._begin(model, view, history)
         # A first call that no toolbox ran may be an example that every user's prompt begins with.
         self._is_stored = bool(key or recalled or not history.first_call)
-        known = {prefix for prefix, mark in view.marks.items() if self.memory.told.get(prefix) == mark}
+        known = {prefix for prefix, hashed in view.name_hashes.items() if self.memory.told.get(prefix) == hashed}
         self._told: Collection[str] = view.deferrable
-        if len(known) < len(view.marks):
+        if len(known) < len(view.name_hashes):
             self._told = {
                 name for p, names in discovery.grouped(view.deferrable).items() if p in known for name in names
             }
@@ -96,7 +97,7 @@ class Offer:
         if not self.memory.search or self._told is view.deferrable:
             return []
         names = [name for name in view.deferrable if name not in self._told and name not in self.memory.found]
-        self._told, self.memory.told = view.deferrable, view.marks
+        self._told, self.memory.told = view.deferrable, view.name_hashes
         return names
 
     def refusal(self, name: str) -> str | None:
@@ -109,7 +110,7 @@ class Offer:
         state = msgspec.json.encode(self.memory)
         is_due = state != self._saved or time.monotonic() - self._saved_at > versions.RENEW_SECONDS
         if self.key and self._is_stored and is_due:
-            with self._catalogue.tolerating_store_faults():
+            with self._catalogue.journal.tolerating_store_faults():
                 chats.save_memory(self._box.database, self.key, state.decode())
                 self._saved, self._saved_at = state, time.monotonic()
 
@@ -124,7 +125,7 @@ class Offer:
             step = Step(
                 entry, "upgrade", "mcp", "it changed while the conversation was away", kinds=what_changed(old, entry)
             )
-            if self._catalogue.ruling(step).action != "allow":
+            if not self._catalogue.journal.allows(step):
                 if name not in self._holds:
                     self._holds.add(name)
                     self._catalogue.report(step, self.key)
@@ -157,10 +158,10 @@ class Offer:
         if not (history.searched or self._defers(profile, view)):
             return Memory(model)
         if search == "keywords":
-            return Memory(model, discovery.search_tool(view.listing), told=view.marks)
+            return Memory(model, discovery.search_tool(view.listing), told=view.name_hashes)
         if not profile.platform.bm25_search:
             search = "regex"
-        return Memory(model, discovery.API_SEARCHES[search], view.listing, told=view.marks)
+        return Memory(model, discovery.API_SEARCHES[search], view.listing, told=view.name_hashes)
 
     def _defers(self, profile: Profile, view: View) -> bool:
         box = self._box
@@ -174,7 +175,7 @@ class Offer:
         return bool(box.deferral == "on" or view.deferrable or box._connections or self._catalogue.defers_any)
 
     def _recall(self) -> Memory | None:
-        with self._catalogue.tolerating_store_faults():
+        with self._catalogue.journal.tolerating_store_faults():
             if state := self.key and chats.load_memory(self._box.database, self.key):
                 memory = msgspec.json.decode(state, type=Memory)
                 self._saved, self._saved_at = state.encode(), -versions.RENEW_SECONDS

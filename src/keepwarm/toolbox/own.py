@@ -12,8 +12,8 @@ import msgspec
 from keepwarm.api.tools import Tool, read_tool
 from keepwarm.policy.rules import Kind
 from keepwarm.store import chats
-from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.entries import WITH_KEYWORDS, Entry, conversation_owner, from_code, log
+from keepwarm.toolbox.journal import Journal
 from keepwarm.toolbox.naming import look_up, name_of
 from keepwarm.toolbox.steps import Step, Steps
 
@@ -40,11 +40,11 @@ class _Stored(msgspec.Struct):
 class OwnSteps:
     """Call its methods with the catalogue's lock held."""
 
-    def __init__(self, catalogue: Catalogue, id: str) -> None:
+    def __init__(self, journal: Journal, id: str) -> None:
         self.steps: Steps = {}
         self.id = self._key = id
         self.owner = conversation_owner(id or uuid.uuid4().hex)
-        self._catalogue, self._database = catalogue, catalogue.governor.database
+        self._journal, self._database = journal, journal.database
         self._changes: dict[str, Step] = {}  # oldest first
         self._unsaved: dict[str, Step] = {}
         self._position = 0
@@ -81,13 +81,13 @@ class OwnSteps:
         if not self._key:
             return
         # A conversation with an id does not start without its changes, since a tool that it removed would run.
-        with self._catalogue.tolerating_store_faults(unless=bool(self.id) and not self._has_read):
+        with self._journal.tolerating_store_faults(unless=bool(self.id) and not self._has_read):
             for change, step in list(self._unsaved.items()):
-                chats.add_step(self._database, self._key, self._catalogue.app, change, _encode(step))
+                chats.add_step(self._database, self._key, self._journal.app, change, _encode(step))
                 self._remember(change, step)
                 del self._unsaved[change]
             for position, change, text in chats.steps_after(
-                self._database, self._key, self._catalogue.app, self._position
+                self._database, self._key, self._journal.app, self._position
             ):
                 self._position = position
                 mine = self._changes.get(change)
@@ -103,7 +103,7 @@ class OwnSteps:
 
     def _place(self, change: str) -> tuple[str, ...]:
         """A closure can hold one user's data, so it is found again only by the conversation that it was given to."""
-        return self._database.name, self._catalogue.app, self._key, change
+        return self._database.name, self._journal.app, self._key, change
 
     def _remember(self, change: str, step: Step) -> None:
         if not self.id:

@@ -1,13 +1,10 @@
-"""A change to one tool, and the view of the tools that a list of such steps gives."""
+"""A change to one tool, and which of a list of such steps still count."""
 
-import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from typing import Any
 
 from keepwarm.policy.rules import Actor, Kind, differences
-from keepwarm.toolbox import discovery
 from keepwarm.toolbox.entries import Entry
 
 Condition = Callable[[Any], object]
@@ -34,30 +31,8 @@ class Step:
 Steps = dict[str, list[Step]]
 
 
-@dataclass(eq=False)
-class View:
-    """The tools in force. Conversations for which the same conditions hold share one."""
-
-    entries: dict[str, Entry] = field(default_factory=dict)
-    loaded: dict[str, Entry] = field(default_factory=dict)
-    deferrable: dict[str, Entry] = field(default_factory=dict)
-    refusals: dict[str, str] = field(default_factory=dict)  # why a call to this name is not run
-    dropped: set[str] = field(default_factory=set)  # gone from their server's list
-    taken_back: set[str] = field(default_factory=set)  # digests
-
-    @cached_property
-    def listing(self) -> str:
-        return discovery.listing(self.deferrable)
-
-    @cached_property
-    def marks(self) -> dict[str, str]:
-        """A short hash of each server's searchable names."""
-        groups = discovery.grouped(self.deferrable).items()
-        return {prefix: hashlib.sha256(" ".join(names).encode()).hexdigest()[:8] for prefix, names in groups}
-
-
 def what_changed(old: Entry, new: Entry) -> frozenset[Kind]:
-    kinds = differences(old.definition(), new.definition()) if old.digest != new.digest else frozenset[Kind]()
+    kinds = differences(old.tool, new.tool)
     return kinds.union(["write"]) if old.read_only and new.server and not new.read_only else kinds
 
 
@@ -67,13 +42,12 @@ def live_steps(steps: list[Step], taken_back: set[str]) -> list[Step]:
     undone = set()
     for step in steps:
         removal = live[-1] if live and live[-1].verb == "remove" else None
+        removed_by_code = removal and removal.by == "code"
+        upgrades_nothing = step.verb == "upgrade" and step.by == "code" and (removal or not live)
         if step.undoes:
             undone.add(step.undoes.digest)
             live = [each for each in live if each.verb == "remove" or each.entry.digest != step.undoes.digest]
-        elif step.verb == "add" or not (
-            (removal and removal.by == "code")
-            or (step.verb == "upgrade" and step.by == "code" and (removal or not live))
-        ):
+        elif step.verb == "add" or not (removed_by_code or upgrades_nothing):
             undone.discard(step.entry.digest)
             live.append(step)
     taken_back |= undone

@@ -1,5 +1,6 @@
 """Looking up versions, their log and the decisions. An empty `app` means every application."""
 
+import time
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -71,6 +72,10 @@ class Standing(NamedTuple):
     read_only: bool
     seen: float
     code: str
+
+    @property
+    def needs_renewal(self) -> bool:
+        return time.time() - self.seen > RENEW_SECONDS
 
 
 def label(text: str) -> str:

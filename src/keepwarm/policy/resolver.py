@@ -1,0 +1,58 @@
+"""Whether a definition passes, and what takes its place if not. The gateway and the toolbox both ask here."""
+
+from collections.abc import Collection
+from functools import lru_cache, partial
+
+from keepwarm.api.tools import Tool
+from keepwarm.policy.rules import Change, Kind, Policy, Ruling
+from keepwarm.policy.succession import Asker
+from keepwarm.store import versions
+from keepwarm.store.database import Database
+
+MOST_CACHED = 50_000
+
+
+class Resolver:
+    """The policy with the operators' decisions for one application. It holds until the store's epoch moves on."""
+
+    def __init__(self, database: Database, policy: Policy, epoch: int, app: str) -> None:
+        self.policy, self.epoch = policy, epoch
+        self.decisions = versions.decisions(database, app)
+        self.withdrawn = frozenset(digest for digest, each in self.decisions.items() if each.withdraws)
+        self.retired = versions.retired(database)
+        self.passed_a_toolbox = lru_cache(MOST_CACHED)(partial(versions.passed_a_toolbox, database, app))
+        self.recorded: set[tuple[object, ...]] = set()  # the refusals that are in the log already
+        self._stand_in = lru_cache(256)(partial(versions.stand_in, database))
+        self._standings: dict[tuple[str, str], versions.Standing] = {}
+        self._database = database
+
+    def ruling(self, change: Change, digest: str) -> Ruling:
+        return self.policy.judge(change, self.decisions.get(digest))
+
+    def fallbacks(self, asker: Asker, refused: Tool, kinds: Collection[Kind], in_force: Tool | None) -> list[Tool]:
+        """What may take the place of a refused definition, best first. Each must still pass the policy itself.
+
+        The version in force comes before the one from the store, unless an operator chose that one by a rollback.
+        """
+        predates_the_asker = in_force is None and "add" not in kinds
+        earlier = self._stand_in(asker, refused) if refused.digest in self.withdrawn or predates_the_asker else None
+        decision = self.decisions.get(refused.digest)
+        is_rolled_back = decision is not None and decision.verdict == "rolled back"
+        return [tool for tool in ((earlier, in_force) if is_rolled_back else (in_force, earlier)) if tool]
+
+    def refused_kinds(self, asker: Asker, digest: str) -> frozenset[Kind]:
+        """Why a definition was refused before. It is judged so again, or else starting afresh would get it through."""
+        standing = self.standing(asker, digest)
+        return standing.kinds if standing and not standing.allowed else frozenset()
+
+    def has_passed(self, asker: Asker, digest: str) -> bool:
+        standing = self.standing(asker, digest)
+        return bool(standing and standing.allowed)
+
+    def standing(self, asker: Asker, digest: str) -> versions.Standing | None:
+        found = self._standings.get((asker.owner, digest))
+        if (found is None or found.needs_renewal) and (found := versions.standing(self._database, asker, digest)):
+            if len(self._standings) >= MOST_CACHED:
+                self._standings.clear()
+            self._standings[asker.owner, digest] = found
+        return found
