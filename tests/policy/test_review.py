@@ -5,7 +5,7 @@ import pytest
 from keepwarm.api.tools import read_tool
 from keepwarm.errors import KeepwarmError, SettingsError
 from keepwarm.policy.governor import Governor, read_policy
-from keepwarm.policy.rules import Change
+from keepwarm.policy.rules import ProposedChange
 from keepwarm.settings import Settings
 from keepwarm.store import versions
 from keepwarm.store.database import open_database
@@ -146,7 +146,7 @@ def test_one_owners_definition_never_stands_in_for_anothers(govern, operator):
     ],
 )
 def test_rulings_on_a_servers_change(table, kinds, action):
-    assert read_policy(table).judge(Change("t", frozenset(kinds), "mcp", "git")).action == action
+    assert read_policy(table).judge(ProposedChange("t", frozenset(kinds), "mcp", "git")).action == action
 
 
 @pytest.mark.parametrize(

@@ -110,8 +110,8 @@ class TestWithTheModel:
         assert index.search("weather \ud800 " * 1000)[0] == "get_weather"
 
     def test_a_changed_catalogue_embeds_only_the_change(self, index, folder, monkeypatch):
-        texts, embed = [], model.Model.embed
-        monkeypatch.setattr(model.Model, "embed", lambda self, text: texts.append(text) or embed(self, text))
+        texts, embed = [], model.EmbeddingModel.embed
+        monkeypatch.setattr(model.EmbeddingModel, "embed", lambda self, text: texts.append(text) or embed(self, text))
         ToolIndex([*TOOLS[:-1], tool("menu", "Lists dishes.")], semantic=folder)
         assert texts == ["menu: Lists dishes.", "menu"]
 

@@ -9,12 +9,12 @@ from keepwarm.api.tools import Tool
 from keepwarm.errors import SettingsError
 from keepwarm.policy.enforcing import SERVER, is_stand_in
 from keepwarm.policy.resolver import MOST_CACHED, Resolver
-from keepwarm.policy.rules import ALLOWED, Change, Kind, Policy, Rule, Ruling, differences
+from keepwarm.policy.rules import ALLOWED, Kind, Policy, ProposedChange, Rule, Ruling, differences
 from keepwarm.policy.succession import Asker
 from keepwarm.settings import Settings, convert
 from keepwarm.store import versions
 from keepwarm.store.database import Database
-from keepwarm.store.versions import Event
+from keepwarm.store.versions import VersionEvent
 from keepwarm.text import printable, shorten
 
 _CACHED_APPLICATIONS = 256
@@ -84,9 +84,9 @@ class Governor:
             and not (self.enforcing and any(map(self._bans, before)))
         )
 
-    def _record(self, events: list[Event], resolver: Resolver) -> tuple[str, ...]:
+    def _record(self, events: list[VersionEvent], resolver: Resolver) -> tuple[str, ...]:
         # A refusal comes up again in every request, until the client or an operator gives way.
-        def key(event: Event) -> tuple[object, ...]:
+        def key(event: VersionEvent) -> tuple[object, ...]:
             return event.asker, event.tool.digest, event.action
 
         news = [event for event in events if event.action == "allow" or key(event) not in resolver.recorded]
@@ -106,7 +106,7 @@ class _Judging:
     def __init__(
         self, resolver: Resolver, asker: Asker, before: Mapping[str, Tool] | None, inline: Collection[str]
     ) -> None:
-        self.events: list[Event] = []
+        self.events: list[VersionEvent] = []
         self._resolver, self._asker, self._inline = resolver, asker, inline
         self._starting = before is None
         self._in_force = dict(before or {})
@@ -163,7 +163,7 @@ class _Judging:
         return self._resolver.refused_kinds(self._asker, tool.digest).union(["declare"])
 
     def _ruling(self, tool: Tool, kinds: frozenset[Kind]) -> Ruling:
-        ruling = self._resolver.ruling(Change(tool.name, kinds, "client"), tool.digest)
+        ruling = self._resolver.ruling(ProposedChange(tool.name, kinds, "client"), tool.digest)
         # What a Toolbox sends was judged on entering the box, and the box must know which version the model has.
         if ruling.action != "allow" and kinds and self._resolver.passed_a_toolbox(tool.digest):
             return self._ruling(tool, _UNCHANGED)
@@ -177,7 +177,7 @@ class _Judging:
                 return
         reason = ruling.reason or ("it left the request" if "remove" in kinds else "the request declared it")
         replaces = old.digest if old and old.digest != tool.digest else ""
-        self.events.append(Event(tool, self._asker, kinds, ruling.action, "client", reason, routine, replaces))
+        self.events.append(VersionEvent(tool, self._asker, kinds, ruling.action, "client", reason, routine, replaces))
 
 
 def read_policy(table: dict[str, Any]) -> Policy:
@@ -190,7 +190,7 @@ def read_policy(table: dict[str, Any]) -> Policy:
     return convert(table, Policy, "[policy]")
 
 
-def describe(database: Database, event: Event, *, with_store: bool = False) -> str:
+def describe(database: Database, event: VersionEvent, *, with_store: bool = False) -> str:
     """One line on a refused change, with the command that releases it. A client is not told where the store is."""
     name = shorten(printable(event.tool.name), 300)
     version = versions.number(database, event.tool.name, event.tool.digest)

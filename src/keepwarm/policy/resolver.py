@@ -4,7 +4,7 @@ from collections.abc import Collection
 from functools import lru_cache, partial
 
 from keepwarm.api.tools import Tool
-from keepwarm.policy.rules import Change, Kind, Policy, Ruling
+from keepwarm.policy.rules import Kind, Policy, ProposedChange, Ruling
 from keepwarm.policy.succession import Asker
 from keepwarm.store import versions
 from keepwarm.store.database import Database
@@ -26,7 +26,7 @@ class Resolver:
         self._standings: dict[tuple[str, str], versions.Standing] = {}
         self._database = database
 
-    def ruling(self, change: Change, digest: str) -> Ruling:
+    def ruling(self, change: ProposedChange, digest: str) -> Ruling:
         return self.policy.judge(change, self.decisions.get(digest))
 
     def fallbacks(self, asker: Asker, refused: Tool, kinds: Collection[Kind], in_force: Tool | None) -> list[Tool]:

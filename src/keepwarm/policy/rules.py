@@ -20,7 +20,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 _STRICTNESS = get_args(Action).index
 
 
-class Change(NamedTuple):
+class ProposedChange(NamedTuple):
     name: str
     kinds: frozenset[Kind]
     by: Actor
@@ -53,7 +53,7 @@ class Rule(Struct, frozen=True, forbid_unknown_fields=True):
     by: Actor | tuple[Actor, ...] = ()
     reason: str = ""
 
-    def matches(self, change: Change, kind: Kind) -> bool:
+    def matches(self, change: ProposedChange, kind: Kind) -> bool:
         return (
             (not self.change or kind in _each(self.change))
             and (not self.by or change.by in _each(self.by))
@@ -69,7 +69,7 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
     def enforcing(self) -> bool:
         return any(rule.action != "allow" for rule in self.rules)
 
-    def judge(self, change: Change, decision: Decision | None = None) -> Ruling:
+    def judge(self, change: ProposedChange, decision: Decision | None = None) -> Ruling:
         """The strictest ruling over the change's kinds. An approval releases a hold, never a denial."""
         if decision and decision.withdraws:
             return Ruling("deny", f"this version was {decision.verdict}, and only an approval brings it back")
@@ -83,10 +83,10 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
 
     def bans(self, name: str, by: Actor) -> bool:
         """Whether there is no way in for this name, so that even a conversation that has the tool must lose it."""
-        change = Change(name, frozenset(), by)
+        change = ProposedChange(name, frozenset(), by)
         return all(self._ruling(change, kind).action == "deny" for kind in ("declare", "add"))
 
-    def _ruling(self, change: Change, kind: Kind) -> Ruling:
+    def _ruling(self, change: ProposedChange, kind: Kind) -> Ruling:
         rule = next((rule for rule in self.rules if rule.matches(change, kind)), None)
         if rule and rule.action != "allow":
             return Ruling(rule.action, rule.reason or f"the policy says {rule.action}")

@@ -11,7 +11,7 @@ from keepwarm.search.errors import SearchError
 _SENTENCE_END = re.compile(r"[.!?]\s|[\n\u3002]")
 
 
-class Entry(NamedTuple):
+class SearchEntry(NamedTuple):
     name: str
     short_name: str  # without `mcp__server__`
     server: str
@@ -32,10 +32,10 @@ class _Definition(msgspec.Struct):
     mcp_schema: dict[str, Any] | None = msgspec.field(default=None, name="inputSchema")
 
 
-def read_entries(tools: Iterable[Mapping[str, Any]]) -> list[Entry]:
+def read_entries(tools: Iterable[Mapping[str, Any]]) -> list[SearchEntry]:
     if isinstance(tools, str | bytes | Mapping) or not isinstance(tools, Iterable):
         raise SearchError(f"tools must be a list of tool definitions, not {type(tools).__name__}.")
-    entries: dict[str, Entry] = {}
+    entries: dict[str, SearchEntry] = {}
     for position, tool in enumerate(tools):
         try:
             definition = msgspec.convert(tool, _Definition)
@@ -49,14 +49,14 @@ def read_entries(tools: Iterable[Mapping[str, Any]]) -> list[Entry]:
     return list(entries.values())
 
 
-def _entry(tool: _Definition) -> Entry:
+def _entry(tool: _Definition) -> SearchEntry:
     match tool.name.split("__", 2):
         case ["mcp", server, short_name]:
             pass
         case _:
             server, short_name = "", tool.name
     parameters = " ".join(_schema_text(tool.input_schema or tool.mcp_schema))
-    return Entry(tool.name, short_name, tool.server or server, tool.description or "", parameters)
+    return SearchEntry(tool.name, short_name, tool.server or server, tool.description or "", parameters)
 
 
 def _schema_text(schema: object) -> list[str]:

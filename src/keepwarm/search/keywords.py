@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepwarm.search.english import FILLER, STOP_WORDS, SYNONYMS, stems
-from keepwarm.search.entries import Entry
+from keepwarm.search.entries import SearchEntry
 from keepwarm.search.words import joined_pairs, unspaced_characters, words
 
 FIELD_WEIGHTS = {"short_name": 4.0, "server": 1.5, "summary": 1.0, "description": 1.0, "parameters": 0.4}
@@ -26,7 +26,7 @@ SERVER_BONUS = 0.5  # times the typical score on the tool's server; more would b
 
 
 class KeywordIndex:
-    def __init__(self, entries: Sequence[Entry]) -> None:
+    def __init__(self, entries: Sequence[SearchEntry]) -> None:
         self._size = size = len(entries)
         self._ids: dict[str, int] = {}
 

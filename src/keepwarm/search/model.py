@@ -18,7 +18,7 @@ WEIGHTS_FILES = ("onnx/model_quantized.onnx", "model_quantized.onnx", "onnx/mode
 MAX_TOKENS = 128
 
 
-class Model:
+class EmbeddingModel:
     def __init__(self, tokenizer_file: Path, weights_file: Path) -> None:
         import onnxruntime
         from tokenizers import Tokenizer, Truncation
@@ -49,7 +49,7 @@ def unit(vector: NDArray[np.float32]) -> NDArray[np.float32]:
     return vector / np.float32(np.linalg.norm(vector))
 
 
-def load_model(source: object) -> Model:
+def load_model(source: object) -> EmbeddingModel:
     """`source` is True for the hub, or a folder. A model is loaded once in a process."""
     if source is not True and not (isinstance(source, str | os.PathLike) and source):
         raise SearchError(f"semantic must be True, False or the model's folder, not {source!r}.")
@@ -72,11 +72,11 @@ def _download() -> Path:
 
 
 @cache
-def _from_folder(folder: Path) -> Model:
+def _from_folder(folder: Path) -> EmbeddingModel:
     weights = [folder / name for name in WEIGHTS_FILES if (folder / name).is_file()]
     if not (weights and (folder / TOKENIZER_FILE).is_file()):
         raise SearchError(f"{folder} must be a folder with {TOKENIZER_FILE} and {WEIGHTS_FILES[0]} from {HUB_MODEL}.")
     try:
-        return Model(folder / TOKENIZER_FILE, weights[0])
+        return EmbeddingModel(folder / TOKENIZER_FILE, weights[0])
     except Exception as error:  # onnxruntime's errors have no narrower base class
         raise SearchError(f"Cannot load the model in {folder}: {error}") from error

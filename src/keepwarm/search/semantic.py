@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from keepwarm.search.english import STOP_WORDS
-from keepwarm.search.entries import Entry
-from keepwarm.search.model import Model, unit
+from keepwarm.search.entries import SearchEntry
+from keepwarm.search.model import EmbeddingModel, unit
 from keepwarm.search.vectors import cached_vectors
 from keepwarm.search.words import words
 
@@ -21,7 +21,7 @@ FLOOR, UNKNOWN_RISE = 0.3, 0.3
 
 
 class SemanticIndex:
-    def __init__(self, entries: Sequence[Entry], model: Model) -> None:
+    def __init__(self, entries: Sequence[SearchEntry], model: EmbeddingModel) -> None:
         self._model = model
         texts = [(" ".join(words(f"{entry.server} {entry.short_name}")), entry.description) for entry in entries]
         keys = [hashlib.sha256(model.digest + ascii((NAME_WEIGHT, text)).encode()).digest() for text in texts]

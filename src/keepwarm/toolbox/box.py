@@ -20,11 +20,11 @@ from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.changes import Changes, check_condition
 from keepwarm.toolbox.config import ServerConfig, read_servers, require_mcp
 from keepwarm.toolbox.conversation import Conversation
-from keepwarm.toolbox.entries import Entry, ToolboxError, log
+from keepwarm.toolbox.entries import ToolboxError, ToolEntry, log
 from keepwarm.toolbox.listings import Listings
 from keepwarm.toolbox.lock import Lock
 from keepwarm.toolbox.running import Background
-from keepwarm.toolbox.steps import Condition, Step
+from keepwarm.toolbox.steps import Condition, ToolStep
 
 if TYPE_CHECKING:
     from mcp import types
@@ -33,7 +33,7 @@ if TYPE_CHECKING:
     from keepwarm.toolbox.servers import Server
 
 
-class _Connection(NamedTuple):
+class _RunningServer(NamedTuple):
     server: "Server"
     task: Future[None]
     deadline: float  # until when a request waits for the first list
@@ -77,7 +77,7 @@ class Toolbox(Changes):
         )
         self.database = open_database(self.settings.state)
         self._catalogue = Catalogue(Governor(self.database, self.settings), self.settings.default_labels.get("app", ""))
-        self._connections: dict[str, _Connection] = {}
+        self._connections: dict[str, _RunningServer] = {}
         self._removed_servers: set[str] = set()
         self._server_loop = Background()
         self._call_loop = Background()  # apart, so that an async tool that blocks stalls no server
@@ -123,7 +123,7 @@ class Toolbox(Changes):
             self._removed_servers.add(name)
             for steps in list(self._catalogue.steps.values()):
                 if steps[-1].entry.server is server:
-                    self._make(Step(steps[-1].entry, "remove", reason=reason or "its server was removed"))
+                    self._make(ToolStep(steps[-1].entry, "remove", reason=reason or "its server was removed"))
 
     def pin(self, *patterns: str) -> None:
         """Always load the tools whose names match, such as "mcp__files__read_*"."""
@@ -188,7 +188,7 @@ class Toolbox(Changes):
 
     def _start(self, server: "Server") -> None:
         task = self._server_loop.submit(server.keep_connected())
-        self._connections[server.name] = _Connection(server, task, time.monotonic() + self._startup_timeout)
+        self._connections[server.name] = _RunningServer(server, task, time.monotonic() + self._startup_timeout)
 
     def _leave_inherited(self) -> None:
         """A forked worker has none of the threads that ran the loops."""
@@ -214,12 +214,12 @@ class Toolbox(Changes):
                 server.settled.set()
                 log.warning("The MCP server %s is slow to start. Its tools will join later.", printable(server.name))
 
-    def _find(self, entries: Iterable[Entry], query: str, limit: int) -> list[str]:
+    def _find(self, entries: Iterable[ToolEntry], query: str, limit: int) -> list[str]:
         with self._indexing.held():
             index = self._index(tuple(entries))
         return index.search(query, limit)
 
-    def _build_index(self, entries: tuple[Entry, ...]) -> "ToolIndex":
+    def _build_index(self, entries: tuple[ToolEntry, ...]) -> "ToolIndex":
         from keepwarm.search import ToolIndex
 
         return ToolIndex([entry.definition() for entry in entries], semantic=self._semantic)

@@ -6,11 +6,11 @@ from typing import Any
 from keepwarm.policy.governor import Governor
 from keepwarm.policy.rules import Kind
 from keepwarm.store import versions
-from keepwarm.toolbox.entries import Entry, ToolboxError
+from keepwarm.toolbox.entries import ToolboxError, ToolEntry
 from keepwarm.toolbox.journal import Journal
 from keepwarm.toolbox.lock import Lock
-from keepwarm.toolbox.steps import Condition, Step, Steps, live_steps, what_changed
-from keepwarm.toolbox.views import View, build_view
+from keepwarm.toolbox.steps import Condition, Steps, ToolStep, live_steps, what_changed
+from keepwarm.toolbox.views import ToolView, build_view
 
 _STEPS_KEPT = 50  # per tool of a server that keeps changing it
 
@@ -26,7 +26,7 @@ class Catalogue:
         self._view = lru_cache(32)(self._build)
         self.journal = Journal(governor, app, self._view.cache_clear)
 
-    def change(self, step: Step, judged_as: frozenset[Kind] | None = None) -> None:
+    def change(self, step: ToolStep, judged_as: frozenset[Kind] | None = None) -> None:
         """Append a step for every conversation."""
         with self.lock.held():
             self.admit(step)
@@ -41,7 +41,7 @@ class Catalogue:
             if step.when:
                 self._conditions[step.when] = None
 
-    def admit(self, step: Step, own: Steps | None = None, conversation: str = "") -> None:
+    def admit(self, step: ToolStep, own: Steps | None = None, conversation: str = "") -> None:
         """Work out what a step changes, and have it recorded."""
         if step.verb in ("add", "upgrade"):
             allowed = [each for each in self.history(step.entry.name, own) if self.journal.allows(each)]
@@ -52,43 +52,43 @@ class Catalogue:
                 step.replaces = old.digest
         self.journal.note(step, conversation, for_all=own is None)
 
-    def history(self, name: str, own: Steps | None = None) -> list[Step]:
+    def history(self, name: str, own: Steps | None = None) -> list[ToolStep]:
         return [*self.steps.get(name, ()), *(own or {}).get(name, ())]
 
     def knows(self, version: versions.Version) -> bool:
         return any(step.entry.digest == version.digest for step in self.steps.get(version.name, ()))
 
-    def report(self, step: Step, conversation: str) -> None:
+    def report(self, step: ToolStep, conversation: str) -> None:
         """Record a refused change that concerns one conversation only."""
         with self.lock.held():
             self.journal.note(step, conversation, for_all=False)
             self.synchronise()
 
-    def newest(self, name: str, own: Steps | None = None) -> Entry:
+    def newest(self, name: str, own: Steps | None = None) -> ToolEntry:
         steps = self.history(name, own)
         entries = [step.entry for step in steps if not step.is_bare]
         if not entries or (steps[-1].verb == "remove" and steps[-1].when is None):
             raise ToolboxError(f"There is no tool named {name!r} in the toolbox. Add it first.")
         return entries[-1]
 
-    def rollback_step(self, name: str, own: Steps | None, when: Condition | None, reason: str) -> Step | None:
+    def rollback_step(self, name: str, own: Steps | None, when: Condition | None, reason: str) -> ToolStep | None:
         """None if the conversation made this very rollback in an earlier web request."""
         last = self.history(name, own)[-1]
-        stack: list[Entry] = []
+        stack: list[ToolEntry] = []
         for step in self.history(name, own):
             if step.undoes and (step.when is None or step.when is when):
                 stack = [entry for entry in stack if entry.digest != step.undoes.digest]
             elif step.verb in ("add", "upgrade") and self._counts_for_rollback(step, for_all=own is None):
                 stack = [*(entry for entry in stack if entry.digest != step.entry.digest), step.entry]
         if len(stack) > 1:
-            return Step(stack[-2], "rollback", reason=reason, when=when, undoes=stack[-1])
+            return ToolStep(stack[-2], "rollback", reason=reason, when=when, undoes=stack[-1])
         if last.restored and last.undoes:
             return None
-        if stack and (older := self.journal.earlier_version(Step(stack[0], "rollback"))):
-            return Step(older, "rollback", reason=reason, when=when, undoes=stack[0])
+        if stack and (older := self.journal.earlier_version(ToolStep(stack[0], "rollback"))):
+            return ToolStep(older, "rollback", reason=reason, when=when, undoes=stack[0])
         raise ToolboxError(f"{name} has no earlier version in this toolbox to go back to. To take it away, remove it.")
 
-    def _counts_for_rollback(self, step: Step, *, for_all: bool) -> bool:
+    def _counts_for_rollback(self, step: ToolStep, *, for_all: bool) -> bool:
         """When every worker is told to roll back, they go back one version in all, and not one each."""
         digest, resolver = step.entry.digest, self.journal.resolver
         by_another_worker = for_all and digest in resolver.retired and digest in resolver.withdrawn
@@ -99,7 +99,7 @@ class Catalogue:
             self._pins += patterns
             self._view.cache_clear()
 
-    def view(self, conversation: Any, own: Steps) -> View:
+    def view(self, conversation: Any, own: Steps) -> ToolView:
         with self.lock.held():
             self.started = True
             self.synchronise()
@@ -113,7 +113,7 @@ class Catalogue:
         with self.lock.held():
             self.journal.synchronise(self.steps)
 
-    def _kinds(self, step: Step, allowed: list[Step]) -> frozenset[Kind]:
+    def _kinds(self, step: ToolStep, allowed: list[ToolStep]) -> frozenset[Kind]:
         entry = step.entry
         old = next((each.entry for each in reversed(allowed) if each.verb != "remove"), None)
         # A server's first list is the application's doing, however late it comes.
@@ -131,7 +131,7 @@ class Catalogue:
                 kinds |= standing.kinds & {"write"}
         return frozenset(kinds)
 
-    def _trim(self, steps: list[Step]) -> None:
+    def _trim(self, steps: list[ToolStep]) -> None:
         """Forget a server's refused change once it has made another, and its oldest changes."""
         newest = steps[-1]
         for step in [each for each in steps[:-1] if each.by == "mcp" and not self.journal.allows(each)]:
@@ -143,7 +143,7 @@ class Catalogue:
         for step in [each for each in steps if each.by == "mcp"][:-_STEPS_KEPT]:
             steps.remove(step)
 
-    def _build(self, holding: frozenset[Condition], own: tuple[Step, ...]) -> View:
+    def _build(self, holding: frozenset[Condition], own: tuple[ToolStep, ...]) -> ToolView:
         merged = dict(self.steps)
         for step in own:
             merged[step.entry.name] = [*merged.get(step.entry.name, ()), step]

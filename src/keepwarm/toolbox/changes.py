@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.discovery import RESERVED
-from keepwarm.toolbox.entries import Entry, ToolboxError, from_code, owner_for
+from keepwarm.toolbox.entries import ToolboxError, ToolEntry, from_code, owner_for
 from keepwarm.toolbox.own import OwnSteps
-from keepwarm.toolbox.steps import Condition, Step, Steps
+from keepwarm.toolbox.steps import Condition, Steps, ToolStep
 
 _Tool = TypeVar("_Tool")
 
@@ -43,7 +43,7 @@ class Changes(ABC):
             is_taken = any(step.when is None and step.entry.digest != entry.digest for step in last)
             if is_taken and when is None:
                 raise ToolboxError(f"The toolbox already has a tool named {entry.name}. Use upgrade to replace it.")
-            self._make(Step(entry, "add", reason=reason or "added by the application", when=when))
+            self._make(ToolStep(entry, "add", reason=reason or "added by the application", when=when))
         return tool
 
     def upgrade(
@@ -59,14 +59,14 @@ class Changes(ABC):
         entry = from_code(tool, handler, name, None, None)
         old = self._newest(entry.name)
         entry = self._owned(replace(entry, defer=old.defer, timeout=old.timeout, owner=old.owner))
-        self._make(Step(entry, "upgrade", reason=reason or "upgraded by the application", when=when))
+        self._make(ToolStep(entry, "upgrade", reason=reason or "upgraded by the application", when=when))
         return tool
 
     def remove(self, name: str, *, when: Condition | None = None, reason: str = "") -> None:
         last = self._history(name)[-1:] if isinstance(name, str) else []
         if any(step.restored and step.verb == "remove" and step.when is None for step in last):
             return  # an earlier web request has removed it
-        self._make(Step(self._newest(name), "remove", reason=reason or "removed by the application", when=when))
+        self._make(ToolStep(self._newest(name), "remove", reason=reason or "removed by the application", when=when))
 
     def rollback(self, name: str, *, when: Condition | None = None, reason: str = "") -> None:
         """Go back to the version before. The newer one's text leaves the conversation, which can cost one miss.
@@ -82,26 +82,26 @@ class Changes(ABC):
     def _own_steps(self) -> Steps | None:
         return self._own.steps if self._own else None
 
-    def _owned(self, entry: Entry) -> Entry:
+    def _owned(self, entry: ToolEntry) -> ToolEntry:
         if self._own:
             return replace(entry, owner=self._own.owner)
         # A named application stays itself when a deployment moves its files.
         return replace(entry, owner=owner_for(f"app={app}")) if (app := self._catalogue.journal.app) else entry
 
-    def _history(self, name: str) -> list[Step]:
+    def _history(self, name: str) -> list[ToolStep]:
         with self._catalogue.lock.held():
             if self._own:
                 self._own.synchronise()
             return self._catalogue.history(name, self._own_steps)
 
-    def _newest(self, name: str) -> Entry:
+    def _newest(self, name: str) -> ToolEntry:
         if not isinstance(name, str):
             raise ToolboxError(f"Give the tool's name, not {name!r}.")
         if all(step.is_bare for step in self._history(name)):
             self._wait_for_servers()
         return self._catalogue.newest(name, self._own_steps)
 
-    def _make(self, step: Step) -> None:
+    def _make(self, step: ToolStep) -> None:
         check_condition(step.when)
         with self._catalogue.lock.held():
             if self._own:

@@ -11,11 +11,11 @@ from keepwarm.text import printable, shorten
 from keepwarm.toolbox import discovery
 from keepwarm.toolbox.changes import Changes
 from keepwarm.toolbox.discovery import blocks, get
-from keepwarm.toolbox.entries import Entry, ToolboxError, from_code, log
-from keepwarm.toolbox.offer import Offer
+from keepwarm.toolbox.entries import ToolboxError, ToolEntry, from_code, log
+from keepwarm.toolbox.offer import ToolOffer
 from keepwarm.toolbox.own import OwnSteps
 from keepwarm.toolbox.running import as_content, as_error_content, call_function
-from keepwarm.toolbox.views import View
+from keepwarm.toolbox.views import ToolView
 
 if TYPE_CHECKING:
     from keepwarm.toolbox.box import Toolbox
@@ -40,7 +40,7 @@ class Conversation(Changes):
         self.id, self.state = "" if id is None else printable(str(id)), state
         self._box, self._catalogue, self._model = box, box._catalogue, model or ""
         self._own = OwnSteps(self._catalogue.journal, self.id)
-        self._offer: Offer | None = None
+        self._offer: ToolOffer | None = None
 
     def tools(self, messages: Iterable[Any]) -> list[Any]:
         """The `tools` of the next request, whose `messages` these are."""
@@ -86,7 +86,7 @@ class Conversation(Changes):
         offer.save()
         return results
 
-    def _view(self) -> View:
+    def _view(self) -> ToolView:
         with self._catalogue.lock.held():
             self._own.synchronise()
         return self._catalogue.view(self, self._own.steps)
@@ -94,11 +94,11 @@ class Conversation(Changes):
     def _wait_for_servers(self) -> None:
         self._box._wait_for_servers()
 
-    def _offer_for(self, view: View, history: discovery.History) -> Offer:
-        self._offer = self._offer or Offer(self._box, self.id, self._model, view, history)
+    def _offer_for(self, view: ToolView, history: discovery.SearchHistory) -> ToolOffer:
+        self._offer = self._offer or ToolOffer(self._box, self.id, self._model, view, history)
         return self._offer
 
-    async def _result(self, call: Any, offer: Offer, view: View, *, cut_off: bool) -> dict[str, Any]:
+    async def _result(self, call: Any, offer: ToolOffer, view: ToolView, *, cut_off: bool) -> dict[str, Any]:
         name, arguments = str(get(call, "name")), get(call, "input")
         result = {"type": "tool_result", "tool_use_id": get(call, "id")}
         seconds = (name in offer.entries and offer.entries[name].timeout) or self._box.timeout
@@ -121,7 +121,7 @@ class Conversation(Changes):
                 message = repr(error)
         return result | {"content": message, "is_error": True}
 
-    async def _call(self, name: str, arguments: Any, offer: Offer, view: View) -> Any:
+    async def _call(self, name: str, arguments: Any, offer: ToolOffer, view: ToolView) -> Any:
         offered = _callable(name, offer, view)
         _check(offered, arguments)
         if offered.call:
@@ -134,7 +134,7 @@ class Conversation(Changes):
         _callable(name, offer, self._view())
         return await asyncio.wrap_future(self._box._server_loop.submit(live.server.call(live.remote_name, arguments)))
 
-    async def _search(self, arguments: Any, offer: Offer, view: View) -> Any:
+    async def _search(self, arguments: Any, offer: ToolOffer, view: ToolView) -> Any:
         _check(_SEARCH, arguments)
         query, limit = arguments["query"], int(arguments.get("limit", discovery.DEFAULT_RESULTS))
         names = await call_function(self._box._find, view.deferrable.values(), query, limit)
@@ -148,7 +148,7 @@ class Conversation(Changes):
         starting = [name for name, each in self._box._connections.items() if not each.server.has_listed]
         return "No tool matches. Try other words." + (f" Not connected yet: {', '.join(starting)}." if starting else "")
 
-    def _tell_of_arrivals(self, offer: Offer, calls: list[Any], results: list[dict[str, Any]]) -> None:
+    def _tell_of_arrivals(self, offer: ToolOffer, calls: list[Any], results: list[dict[str, Any]]) -> None:
         """In a tool result, which moves no prefix on any model. References and results for code can hold no more."""
         for call, result in zip(calls, results, strict=True):
             content = result["content"]
@@ -161,7 +161,7 @@ class Conversation(Changes):
             return
 
 
-def _callable(name: str, offer: Offer, view: View) -> Entry:
+def _callable(name: str, offer: ToolOffer, view: ToolView) -> ToolEntry:
     """The version that the model was offered, if the tool may run now."""
     offered = offer.entries.get(name)
     if offered and name in view.entries:
@@ -178,7 +178,7 @@ def _callable(name: str, offer: Offer, view: View) -> Entry:
     return offered
 
 
-def _check(entry: Entry, arguments: Any) -> None:
+def _check(entry: ToolEntry, arguments: Any) -> None:
     if faults := entry.argument_faults(arguments):
         raise _not_run(entry.name, "its arguments do not fit its schema. " + "; ".join(faults))
 

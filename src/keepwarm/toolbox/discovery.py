@@ -20,7 +20,7 @@ NEWS_CHARACTERS = 1000
 NOW_WRITES = "it was read-only and now writes, so it is held until an operator approves"
 
 
-class History(NamedTuple):
+class SearchHistory(NamedTuple):
     found: dict[str, bool]  # each name that a search loaded, and whether that result is still in the model's context
     searched: bool
     first_call: str  # the id of the first tool call, if any
@@ -85,7 +85,7 @@ def _line(prefix: str, names: list[str], shown: int) -> str:
     return (f"{prefix}*: " if prefix else "") + ", ".join(parts)
 
 
-def read_history(messages: Iterable[Any]) -> History:
+def read_history(messages: Iterable[Any]) -> SearchHistory:
     """Only a search's own results count, so neither user text nor another tool's output can load anything."""
     found: dict[str, bool] = {}
     searches, first_call = set(), ""
@@ -107,7 +107,7 @@ def read_history(messages: Iterable[Any]) -> History:
             for reference in references:
                 if get(reference, "type") == "tool_reference":
                     found[get(reference, "tool_name")] = True
-    return History(found, bool(searches or found), first_call)
+    return SearchHistory(found, bool(searches or found), first_call)
 
 
 def blocks(holder: Any) -> Iterator[Any]:

@@ -42,7 +42,7 @@ class ToolboxError(KeepwarmError):
 
 
 @dataclass(frozen=True, eq=False)
-class Entry:
+class ToolEntry:
     tool: Tool
     owner: str  # the same across restarts, and different for tools that only share a name
     call: Callable[[dict[str, Any]], Any] | None = None
@@ -104,7 +104,7 @@ _META: dict[type, Any] = {
 
 def from_code(
     tool: Any, handler: Callable[..., Any] | None, name: str | None, defer: bool | None, timeout: float | None
-) -> Entry:
+) -> ToolEntry:
     call: Callable[[dict[str, Any]], Any] | None
     source = name_of(handler or tool)
     if isinstance(tool, Mapping):
@@ -125,17 +125,19 @@ def from_code(
         definition.pop(key, None)
     home = getattr(getattr(inspect.unwrap(handler) if handler else None, "__code__", None), "co_filename", "")
     defer = deferred if defer is None else defer
-    entry = Entry(_checked(definition), owner_for(home), call, defer, timeout, source=source, code=fingerprint(handler))
+    entry = ToolEntry(
+        _checked(definition), owner_for(home), call, defer, timeout, source=source, code=fingerprint(handler)
+    )
     if not entry.defer and entry.schema_fault:  # a large catalogue is checked tool by tool, as each is loaded
         raise ToolboxError(f"The input_schema of {entry.name} {entry.schema_fault}")
     return entry
 
 
-def from_mcp(listed: "types.Tool", name: str, server: "Server", owner: str, timeout: float | None) -> Entry:
+def from_mcp(listed: "types.Tool", name: str, server: "Server", owner: str, timeout: float | None) -> ToolEntry:
     description = listed.description or listed.title or ""
     definition = {"name": name, "description": description, "input_schema": _plain_object(listed.input_schema)}
     read_only = bool(listed.annotations and listed.annotations.read_only_hint)
-    return Entry(_tool(definition), owner, None, True, timeout, server, listed.name, read_only)
+    return ToolEntry(_tool(definition), owner, None, True, timeout, server, listed.name, read_only)
 
 
 def mcp_name(server: str, tool: str, *, taken: bool = False) -> str:

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from keepwarm.errors import StoreError
 from keepwarm.policy.governor import Governor, describe
-from keepwarm.policy.rules import ALLOWED, Change, Ruling, differences
+from keepwarm.policy.rules import ALLOWED, ProposedChange, Ruling, differences
 from keepwarm.policy.succession import Asker
 from keepwarm.settings import Settings
 from keepwarm.store import versions
-from keepwarm.toolbox.entries import Entry, log
-from keepwarm.toolbox.steps import Step, Steps
+from keepwarm.toolbox.entries import ToolEntry, log
+from keepwarm.toolbox.steps import Steps, ToolStep
 
 
 class Journal:
@@ -21,22 +21,22 @@ class Journal:
     def __init__(self, governor: Governor, app: str, on_new_decisions: Callable[[], None]) -> None:
         self.database, self.app, self.resolver = governor.database, app, governor.resolver(app)
         self._governor, self._on_new_decisions = governor, on_new_decisions
-        self._unrecorded: list[tuple[Step, str, bool]] = []
+        self._unrecorded: list[tuple[ToolStep, str, bool]] = []
         self._undone: set[str] = set()  # the digests that this toolbox has rolled back for every worker
         self._renewed = time.monotonic()
 
-    def asker(self, entry: Entry, conversation: str = "") -> Asker:
+    def asker(self, entry: ToolEntry, conversation: str = "") -> Asker:
         return Asker(entry.owner, self.app, conversation)
 
-    def ruling(self, step: Step) -> Ruling:
+    def ruling(self, step: ToolStep) -> Ruling:
         entry = step.entry
-        change = Change(entry.name, step.kinds, step.by, entry.server.name if entry.server else "")
+        change = ProposedChange(entry.name, step.kinds, step.by, entry.server.name if entry.server else "")
         return ALLOWED if step.verb == "remove" else self.resolver.ruling(change, entry.digest)
 
-    def allows(self, step: Step) -> bool:
+    def allows(self, step: ToolStep) -> bool:
         return self.ruling(step).action == "allow"
 
-    def earlier_version(self, refused: Step) -> Entry | None:
+    def earlier_version(self, refused: ToolStep) -> ToolEntry | None:
         """The version to go back to, where that was in force before this process began."""
         entry, asker = refused.entry, self.asker(refused.entry)
         with self.tolerating_store_faults():
@@ -44,13 +44,13 @@ class Journal:
                 older = replace(entry, tool=tool, read_only=entry.read_only or "write" in refused.kinds)
                 # Only the newer function is at hand, and it can serve no other schema than its own.
                 fits = entry.server or "schema" not in differences(tool, entry.tool)
-                if fits and self.allows(Step(older, "add", refused.by)):
+                if fits and self.allows(ToolStep(older, "add", refused.by)):
                     # If the function changed too, it is what was refused, and the old text must not let it run.
                     standing = self.resolver.standing(asker, tool.digest)
                     return replace(older, call=None) if standing and standing.code not in ("", entry.code) else older
         return None
 
-    def note(self, step: Step, conversation: str, *, for_all: bool) -> None:
+    def note(self, step: ToolStep, conversation: str, *, for_all: bool) -> None:
         self._unrecorded.append((step, conversation, for_all))
 
     def synchronise(self, in_use: Steps) -> None:
@@ -108,12 +108,12 @@ class Journal:
             if event.action != "allow":
                 log.warning("%s", describe(database, event, with_store=database.name != Settings().state))
 
-    def _event(self, step: Step, conversation: str) -> versions.Event:
+    def _event(self, step: ToolStep, conversation: str) -> versions.VersionEvent:
         entry, ruling = step.entry, self.ruling(step)
         kinds = [step.verb] if step.verb in ("remove", "rollback") else step.kinds or ["add"]
         by = f"mcp:{entry.server.name}" if entry.server and step.by == "mcp" else "code"
         reason = "; ".join(filter(None, [ruling.reason, step.reason]))
         asker = self.asker(entry, conversation)
-        return versions.Event(
+        return versions.VersionEvent(
             entry.tool, asker, kinds, ruling.action, by, reason, False, step.replaces, entry.read_only, entry.code
         )

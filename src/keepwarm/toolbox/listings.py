@@ -13,8 +13,8 @@ from keepwarm.store import versions
 from keepwarm.store.versions import Standing
 from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.config import ServerConfig
-from keepwarm.toolbox.entries import Entry, from_mcp, mcp_name, owner_for
-from keepwarm.toolbox.steps import Condition, Step, what_changed
+from keepwarm.toolbox.entries import ToolEntry, from_mcp, mcp_name, owner_for
+from keepwarm.toolbox.steps import Condition, ToolStep, what_changed
 
 if TYPE_CHECKING:
     from mcp import types
@@ -42,14 +42,14 @@ class Listings:
         credentials = repr((sorted(config.env.items()), sorted(config.headers.items()), config.cwd))
         owner = owner_for(repr((name, config.command, config.args, config.url)), credentials if has_credentials else "")
         self._asker = Asker(owner, catalogue.journal.app)
-        self._last: dict[str, Entry] | None = None
+        self._last: dict[str, ToolEntry] | None = None
         self._standings: dict[str, list[Standing]] = {}
         self._is_known = False
 
     def take(self, server: "Server", tools: "list[types.Tool]") -> None:
         """Call it with the catalogue's lock held."""
         catalogue, when, is_first, old = self._catalogue, self._when, self._last is None, self._last or {}
-        new: dict[str, Entry] = {}
+        new: dict[str, ToolEntry] = {}
         for tool in tools:
             first = catalogue.history(mcp_name(server.name, tool.name))[:1]
             name = mcp_name(server.name, tool.name, taken=any(step.entry.server is None for step in first))
@@ -63,18 +63,20 @@ class Listings:
                 continue
             before, kinds = self._against_past(entry) if is_first or not catalogue.started else (None, None)
             if before and name not in catalogue.steps:
-                catalogue.steps[name] = [Step(before, "add", "mcp", when=when, kinds=_DECLARED)]
-                catalogue.change(Step(entry, "upgrade", "mcp", "it changed while the program was down", when), kinds)
+                catalogue.steps[name] = [ToolStep(before, "add", "mcp", when=when, kinds=_DECLARED)]
+                catalogue.change(
+                    ToolStep(entry, "upgrade", "mcp", "it changed while the program was down", when), kinds
+                )
             else:
-                catalogue.change(Step(entry, verb, "mcp", reason, when), kinds)
+                catalogue.change(ToolStep(entry, verb, "mcp", reason, when), kinds)
         for name, entry in old.items():
             if name not in new:
-                catalogue.change(Step(entry, "remove", "mcp", "it left the list", when))
+                catalogue.change(ToolStep(entry, "remove", "mcp", "it left the list", when))
         if catalogue.started:
             catalogue.synchronise()
         self._last = new
 
-    def _read_past(self, listed: Mapping[str, Entry]) -> None:
+    def _read_past(self, listed: Mapping[str, ToolEntry]) -> None:
         """Holds on what the server no longer asks for lapse.
 
         If the store fails, so does the connection, and the server's tools wait until they can be judged.
@@ -86,7 +88,7 @@ class Listings:
                 if each.refusal == "hold" and name in listed and listed[name].digest != each.digest:
                     versions.lapse(self._database, self._asker, each.digest)
 
-    def _against_past(self, entry: Entry) -> tuple[Entry | None, frozenset[Kind] | None]:
+    def _against_past(self, entry: ToolEntry) -> tuple[ToolEntry | None, frozenset[Kind] | None]:
         """The version that was in force, if `entry` changes it, and the kinds of change, if the store tells them."""
         standings, withdrawn = self._standings.get(entry.name, []), self._catalogue.journal.resolver.withdrawn
         own = self._own(standings)

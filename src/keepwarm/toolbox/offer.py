@@ -13,9 +13,9 @@ from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.tools import PLACEHOLDER, tombstone
 from keepwarm.store import chats, versions
 from keepwarm.toolbox import discovery
-from keepwarm.toolbox.entries import Entry
-from keepwarm.toolbox.steps import Step, what_changed
-from keepwarm.toolbox.views import View
+from keepwarm.toolbox.entries import ToolEntry
+from keepwarm.toolbox.steps import ToolStep, what_changed
+from keepwarm.toolbox.views import ToolView
 
 if TYPE_CHECKING:
     from keepwarm.toolbox.box import Toolbox
@@ -35,14 +35,14 @@ class Memory(msgspec.Struct):
     served: dict[str, tuple[str, str, bool]] = {}  # the server, digest and read-only hint of each MCP tool on offer
 
 
-class Offer:
-    def __init__(self, box: "Toolbox", key: str, model: str, view: View, history: discovery.History) -> None:
+class ToolOffer:
+    def __init__(self, box: "Toolbox", key: str, model: str, view: ToolView, history: discovery.SearchHistory) -> None:
         self.key = key or history.first_call  # with no id, a conversation is known by its first tool call
-        self.entries: dict[str, Entry] = {}  # the versions in the last request
+        self.entries: dict[str, ToolEntry] = {}  # the versions in the last request
         self.unfound: Collection[str] = ()  # those of them that only the API's search can see
         self._box, self._catalogue = box, box._catalogue
         self._saved, self._saved_at = b"", 0.0
-        self._from_before: dict[str, Entry] = {}  # MCP tools as this conversation had them in another process
+        self._from_before: dict[str, ToolEntry] = {}  # MCP tools as this conversation had them in another process
         self._holds: set[str] = set()
         recalled = self._recall()
         self.memory = recalled or self._begin(model, view, history)
@@ -55,7 +55,7 @@ class Offer:
                 name for p, names in discovery.grouped(view.deferrable).items() if p in known for name in names
             }
 
-    def tools(self, view: View, history: discovery.History) -> list[dict[str, Any]]:
+    def tools(self, view: ToolView, history: discovery.SearchHistory) -> list[dict[str, Any]]:
         memory = self.memory
         self.load(history.found, view)
         # A deferred tool would vanish along with a search result that a summary has swallowed.
@@ -83,16 +83,16 @@ class Offer:
         gone = [name for name in history.found if name not in self.entries and name not in removable]
         return tools + [decode(tombstone(name).definition) for name in gone]
 
-    def load(self, names: Iterable[str], view: View) -> None:
+    def load(self, names: Iterable[str], view: ToolView) -> None:
         for name in names:
             if name not in self.memory.found and name in view.entries:
                 self.memory.found[name] = view.entries[name].digest
 
-    def can_refer_to(self, entry: Entry) -> bool:
+    def can_refer_to(self, entry: ToolEntry) -> bool:
         """A reference expands to the definition first declared, which must not come back once it is replaced."""
         return entry.name not in self.memory.plain and self.memory.found.get(entry.name, entry.digest) == entry.digest
 
-    def arrivals(self, view: View) -> list[str]:
+    def arrivals(self, view: ToolView) -> list[str]:
         """Searchable tools that the model has not heard of. They count as told from here on."""
         if not self.memory.search or self._told is view.deferrable:
             return []
@@ -114,7 +114,7 @@ class Offer:
                 chats.save_memory(self._box.database, self.key, state.decode())
                 self._saved, self._saved_at = state, time.monotonic()
 
-    def version(self, name: str, view: View) -> Entry | None:
+    def version(self, name: str, view: ToolView) -> ToolEntry | None:
         entry, last = view.entries.get(name), self.entries.get(name)
         if entry is None:
             return last if last and self._stays_declared(last, view) else None
@@ -122,7 +122,7 @@ class Offer:
             return None
         old = self._from_before.get(name)
         if old and entry.server and old.digest not in view.taken_back:
-            step = Step(
+            step = ToolStep(
                 entry, "upgrade", "mcp", "it changed while the conversation was away", kinds=what_changed(old, entry)
             )
             if not self._catalogue.journal.allows(step):
@@ -133,10 +133,10 @@ class Offer:
         self._from_before.pop(name, None)
         return entry
 
-    def _versions(self, names: Iterable[str], view: View, but: Collection[str] = ()) -> dict[str, Entry]:
+    def _versions(self, names: Iterable[str], view: ToolView, but: Collection[str] = ()) -> dict[str, ToolEntry]:
         return {name: entry for name in names if name not in but and (entry := self.version(name, view))}
 
-    def _stays_declared(self, last: Entry, view: View) -> bool:
+    def _stays_declared(self, last: ToolEntry, view: ToolView) -> bool:
         """A server that is not up yet, or that drops a tool where no removal can be carried, must cost no miss."""
         name = last.name
         if name not in self.memory.served or last.digest in view.taken_back:
@@ -153,7 +153,7 @@ class Offer:
         platform = self._box.settings.platform_name
         return self._box.settings.profiles.get(model, "anthropic" if platform == UNKNOWN_PLATFORM else platform)
 
-    def _begin(self, model: str, view: View, history: discovery.History) -> Memory:
+    def _begin(self, model: str, view: ToolView, history: discovery.SearchHistory) -> Memory:
         profile, search = self._profile(model), self._box.search
         if not (history.searched or self._defers(profile, view)):
             return Memory(model)
@@ -163,7 +163,7 @@ class Offer:
             search = "regex"
         return Memory(model, discovery.API_SEARCHES[search], view.listing, told=view.name_hashes)
 
-    def _defers(self, profile: Profile, view: View) -> bool:
+    def _defers(self, profile: Profile, view: ToolView) -> bool:
         box = self._box
         if box.deferral == "off" or (profile.known and not profile.can.tool_search):
             return False
@@ -181,6 +181,6 @@ class Offer:
                 self._saved, self._saved_at = state.encode(), -versions.RENEW_SECONDS
                 for name, (_, digest, read_only) in memory.served.items():
                     if tool := versions.definition(self._box.database, digest):
-                        self.entries[name] = self._from_before[name] = Entry(tool, "", read_only=read_only)
+                        self.entries[name] = self._from_before[name] = ToolEntry(tool, "", read_only=read_only)
                 return memory
         return None

@@ -12,14 +12,14 @@ import msgspec
 from keepwarm.api.tools import Tool, read_tool
 from keepwarm.policy.rules import Kind
 from keepwarm.store import chats
-from keepwarm.toolbox.entries import WITH_KEYWORDS, Entry, conversation_owner, from_code, log
+from keepwarm.toolbox.entries import WITH_KEYWORDS, ToolEntry, conversation_owner, from_code, log
 from keepwarm.toolbox.journal import Journal
 from keepwarm.toolbox.naming import look_up, name_of
-from keepwarm.toolbox.steps import Step, Steps
+from keepwarm.toolbox.steps import Steps, ToolStep
 
 _REMEMBERED = 10_000
 _NARROWING = ("remove", "rollback")
-_remembered: OrderedDict[tuple[str, ...], Step] = OrderedDict()
+_remembered: OrderedDict[tuple[str, ...], ToolStep] = OrderedDict()
 
 
 class _Stored(msgspec.Struct):
@@ -45,8 +45,8 @@ class OwnSteps:
         self.id = self._key = id
         self.owner = conversation_owner(id or uuid.uuid4().hex)
         self._journal, self._database = journal, journal.database
-        self._changes: dict[str, Step] = {}  # oldest first
-        self._unsaved: dict[str, Step] = {}
+        self._changes: dict[str, ToolStep] = {}  # oldest first
+        self._unsaved: dict[str, ToolStep] = {}
         self._position = 0
         self._conditions = Counter[str]()
         self._has_read = False
@@ -59,7 +59,7 @@ class OwnSteps:
         is_news, self._key = not self._key, self._key or first_call
         return is_news
 
-    def add(self, step: Step) -> None:
+    def add(self, step: ToolStep) -> None:
         digest = "" if step.verb == "remove" else (step.undoes or step.entry).digest
         change = f"{step.verb} {step.entry.name} {digest}"
         if step.when:
@@ -94,7 +94,7 @@ class OwnSteps:
                 self._put(change, mine if mine and _encode(mine) == text else self._restore(change, text))
             self._has_read = True
 
-    def _put(self, change: str, step: Step) -> None:
+    def _put(self, change: str, step: ToolStep) -> None:
         steps = self.steps.setdefault(step.entry.name, [])
         if earlier := self._changes.get(change):
             steps.remove(earlier)
@@ -105,7 +105,7 @@ class OwnSteps:
         """A closure can hold one user's data, so it is found again only by the conversation that it was given to."""
         return self._database.name, self._journal.app, self._key, change
 
-    def _remember(self, change: str, step: Step) -> None:
+    def _remember(self, change: str, step: ToolStep) -> None:
         if not self.id:
             return
         _remembered.pop(self._place(change), None)
@@ -113,7 +113,7 @@ class OwnSteps:
         if len(_remembered) > _REMEMBERED:
             _remembered.popitem(last=False)
 
-    def _restore(self, change: str, text: str) -> Step:
+    def _restore(self, change: str, text: str) -> ToolStep:
         stored = msgspec.json.decode(text, type=_Stored)
         known = _remembered.get(self._place(change))
         if known and _encode(known) == text and known.entry.server is None:
@@ -123,13 +123,13 @@ class OwnSteps:
             # Without its condition, a step errs towards keeping the tool away.
             when = look_up(stored.condition) or (_always if stored.verb in _NARROWING else _never)
         if stored.verb in _NARROWING:
-            named = Entry(Tool(stored.name, stored.undoes, b"{}", "custom", False), "")
-            return Step(named, stored.verb, when=when, undoes=named if stored.undoes else None, restored=True)
-        return Step(self._entry(stored), stored.verb, when=when, kinds=stored.kinds, restored=True)
+            named = ToolEntry(Tool(stored.name, stored.undoes, b"{}", "custom", False), "")
+            return ToolStep(named, stored.verb, when=when, undoes=named if stored.undoes else None, restored=True)
+        return ToolStep(self._entry(stored), stored.verb, when=when, kinds=stored.kinds, restored=True)
 
-    def _entry(self, stored: _Stored) -> Entry:
+    def _entry(self, stored: _Stored) -> ToolEntry:
         tool = read_tool(stored.definition.encode())
-        entry = Entry(tool, self.owner, None, stored.defer, stored.timeout, source=stored.function)
+        entry = ToolEntry(tool, self.owner, None, stored.defer, stored.timeout, source=stored.function)
         if function := look_up(stored.function.removesuffix(WITH_KEYWORDS)):
             if stored.function.endswith(WITH_KEYWORDS):
                 found = from_code(entry.definition(), function, None, None, None)
@@ -142,7 +142,7 @@ class OwnSteps:
         return entry
 
 
-def _encode(step: Step) -> str:
+def _encode(step: ToolStep) -> str:
     entry = step.entry
     stored = _Stored(step.verb, entry.name, name_of(step.when) if step.when else None)
     if step.undoes:

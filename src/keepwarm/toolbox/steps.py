@@ -5,20 +5,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from keepwarm.policy.rules import Actor, Kind, differences
-from keepwarm.toolbox.entries import Entry
+from keepwarm.toolbox.entries import ToolEntry
 
 Condition = Callable[[Any], object]
 
 
 @dataclass(eq=False)
-class Step:
-    entry: Entry
+class ToolStep:
+    entry: ToolEntry
     verb: str  # add, upgrade, remove or rollback
     by: Actor = "code"
     reason: str = ""
     when: Condition | None = None
     kinds: frozenset[Kind] = frozenset()
-    undoes: Entry | None = None  # the version that a rollback leaves
+    undoes: ToolEntry | None = None  # the version that a rollback leaves
     replaces: str = ""  # the digest that was in force before it
     restored: bool = False  # it was read from the store, and not made through this object
 
@@ -28,17 +28,17 @@ class Step:
         return self.restored and self.verb in ("remove", "rollback")
 
 
-Steps = dict[str, list[Step]]
+Steps = dict[str, list[ToolStep]]
 
 
-def what_changed(old: Entry, new: Entry) -> frozenset[Kind]:
+def what_changed(old: ToolEntry, new: ToolEntry) -> frozenset[Kind]:
     kinds = differences(old.tool, new.tool)
     return kinds.union(["write"]) if old.read_only and new.server and not new.read_only else kinds
 
 
-def live_steps(steps: list[Step], taken_back: set[str]) -> list[Step]:
+def live_steps(steps: list[ToolStep], taken_back: set[str]) -> list[ToolStep]:
     """The steps that count. An upgrade never grants a tool, and a server cannot undo a removal by the application."""
-    live: list[Step] = []
+    live: list[ToolStep] = []
     undone = set()
     for step in steps:
         removal = live[-1] if live and live[-1].verb == "remove" else None

@@ -11,18 +11,18 @@ from functools import cached_property
 
 from keepwarm.policy.rules import Ruling
 from keepwarm.toolbox import discovery
-from keepwarm.toolbox.entries import Entry
+from keepwarm.toolbox.entries import ToolEntry
 from keepwarm.toolbox.journal import Journal
-from keepwarm.toolbox.steps import Condition, Step, Steps, live_steps
+from keepwarm.toolbox.steps import Condition, Steps, ToolStep, live_steps
 
 
 @dataclass(eq=False)
-class View:
+class ToolView:
     """The tools in force. Conversations for which the same conditions hold share one."""
 
-    entries: dict[str, Entry] = field(default_factory=dict)
-    loaded: dict[str, Entry] = field(default_factory=dict)
-    deferrable: dict[str, Entry] = field(default_factory=dict)
+    entries: dict[str, ToolEntry] = field(default_factory=dict)
+    loaded: dict[str, ToolEntry] = field(default_factory=dict)
+    deferrable: dict[str, ToolEntry] = field(default_factory=dict)
     refusals: dict[str, str] = field(default_factory=dict)  # why a call to this name is not run
     dropped: set[str] = field(default_factory=set)  # gone from their server's list
     taken_back: set[str] = field(default_factory=set)  # digests
@@ -38,8 +38,8 @@ class View:
         return {prefix: hashlib.sha256(" ".join(names).encode()).hexdigest()[:8] for prefix, names in groups}
 
 
-def build_view(steps: Steps, holding: frozenset[Condition], pins: list[str], journal: Journal) -> View:
-    view = View(taken_back=set(journal.resolver.withdrawn))
+def build_view(steps: Steps, holding: frozenset[Condition], pins: list[str], journal: Journal) -> ToolView:
+    view = ToolView(taken_back=set(journal.resolver.withdrawn))
     # The names are sorted, so that the order in which servers happen to start changes nothing.
     for name in sorted(steps):
         applying = [step for step in steps[name] if step.when is None or step.when in holding]
@@ -49,14 +49,14 @@ def build_view(steps: Steps, holding: frozenset[Condition], pins: list[str], jou
     return view
 
 
-def _in_force(name: str, applying: list[Step], view: View, journal: Journal) -> Entry | None:
+def _in_force(name: str, applying: list[ToolStep], view: ToolView, journal: Journal) -> ToolEntry | None:
     """The version to offer. If a call to it would not be run, the reason goes into the view."""
     live = live_steps(applying, view.taken_back)
     if live and live[-1].verb == "remove" and live[-1].by == "code":
         view.refusals[name] = "the application has removed it"
         return None
     listed = next((step for step in reversed(applying) if step.by == "mcp"), None)
-    refused: tuple[Step, Ruling] | None = None
+    refused: tuple[ToolStep, Ruling] | None = None
     entry = None
     for step in reversed(live):
         if step.verb == "remove":
@@ -69,7 +69,7 @@ def _in_force(name: str, applying: list[Step], view: View, journal: Journal) -> 
         entry = journal.earlier_version(refused[0]) if refused else None
     if not live and (had := [step for step in applying if step.verb == "add"]):
         # The version to go back to was in force before this process began.
-        entry = journal.earlier_version(Step(had[-1].entry, "rollback"))
+        entry = journal.earlier_version(ToolStep(had[-1].entry, "rollback"))
     if refused and entry is None:
         state = "held for an operator's approval" if refused[1].action == "hold" else "denied"
         view.refusals[name] = f"it is {state}: {refused[1].reason}"

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable
 from keepwarm.errors import KeepwarmError
 from keepwarm.store.database import Connection, Database
 from keepwarm.store.versions.reading import Version, applications, current, find, known_versions, label
-from keepwarm.store.versions.recording import Entry, log, outdate_caches
-from keepwarm.store.versions.succession import Link, links, predecessor, reachable
+from keepwarm.store.versions.recording import NewLogEntry, log, outdate_caches
+from keepwarm.store.versions.succession import Succession, links, predecessor, reachable
 
 
 def approve(
@@ -46,15 +46,15 @@ def rollback(
     with database.transaction(exclusive=True) as connection:
         for each in going:
             if each.status != "rejected":
-                _decide(connection, Entry(each.name, each.digest, "", "rolled back", by, reason, app=app))
-        _decide(connection, Entry(target.name, target.digest, "", "restored", by, reason, app=app))
+                _decide(connection, NewLogEntry(each.name, each.digest, "", "rolled back", by, reason, app=app))
+        _decide(connection, NewLogEntry(target.name, target.digest, "", "restored", by, reason, app=app))
     return find(database, name, version)
 
 
 def withdraw(database: Database, name: str, digest: str, *, reason: str, app: str) -> None:
     """A toolbox's own rollback, which names the version itself."""
     with database.transaction(exclusive=True) as connection:
-        _decide(connection, Entry(label(name), digest, "", "rolled back", "code", reason, app=app))
+        _decide(connection, NewLogEntry(label(name), digest, "", "rolled back", "code", reason, app=app))
 
 
 def restore(database: Database, digest: str, app: str) -> None:
@@ -65,7 +65,7 @@ def restore(database: Database, digest: str, app: str) -> None:
         outdate_caches(connection)
 
 
-def _version_before(database: Database, known: list[Version], related: list[Link], app: str) -> int:
+def _version_before(database: Database, known: list[Version], related: list[Succession], app: str) -> int:
     name, digest = known[0].name, current(database, app).get(known[0].name)
     now = next((each for each in known if each.digest == digest), None)
     pairs = [(link.digest, link.replaces) for link in related]
@@ -107,11 +107,11 @@ def _refuse_several_applications(database: Database, versions: Iterable[Version]
 
 def _decide_on(database: Database, target: Version, outcome: str, by: str, reason: str, app: str) -> Version:
     with database.transaction(exclusive=True) as connection:
-        _decide(connection, Entry(target.name, target.digest, "", outcome, by, reason, app=app))
+        _decide(connection, NewLogEntry(target.name, target.digest, "", outcome, by, reason, app=app))
     return find(database, target.name, target.version, app)
 
 
-def _decide(connection: Connection, entry: Entry) -> None:
+def _decide(connection: Connection, entry: NewLogEntry) -> None:
     theirs, key = "digest = ? AND ? IN ('', app)", (entry.digest, entry.app)
     waiting = connection.execute(f"SELECT kinds FROM tool_owners WHERE {theirs}", key).fetchall()
     may_write = entry.outcome == "approved" and any("write" in kinds for (kinds,) in waiting)

@@ -15,7 +15,7 @@ from keepwarm.text import printable, shorten
 _OUTCOMES = {"allow": "allowed", "hold": "held", "deny": "denied"}
 
 
-class Event(NamedTuple):
+class VersionEvent(NamedTuple):
     """A change to record. `kinds` may also be `remove` or `rollback`."""
 
     tool: Tool
@@ -30,7 +30,7 @@ class Event(NamedTuple):
     code: str = ""
 
 
-class Entry(NamedTuple):
+class NewLogEntry(NamedTuple):
     """A row of the log, less its id and time."""
 
     name: str
@@ -44,7 +44,7 @@ class Entry(NamedTuple):
     replaces: str = ""
 
 
-def record(database: Database, events: Sequence[Event]) -> None:
+def record(database: Database, events: Sequence[VersionEvent]) -> None:
     """Number new definitions and log each event, unless it repeats the last."""
     with database.transaction(exclusive=True) as connection:
         for event in events:
@@ -70,7 +70,7 @@ def lapse(database: Database, asker: Asker, digest: str) -> None:
         )
 
 
-def log(connection: Connection, entry: Entry) -> None:
+def log(connection: Connection, entry: NewLogEntry) -> None:
     reason = shorten(printable(entry.reason), 2000)
     entry = entry._replace(by=label(entry.by), reason=reason, conversation=label(entry.conversation))
     connection.execute(
@@ -83,7 +83,7 @@ def outdate_caches(connection: Connection) -> None:
     connection.execute("UPDATE tool_epoch SET epoch = epoch + 1")
 
 
-def _record(connection: Connection, event: Event) -> None:
+def _record(connection: Connection, event: VersionEvent) -> None:
     name, digest, asker = label(event.tool.name), event.tool.digest, event.asker
     kinds = ",".join(sorted(event.kinds))
     is_news = _number(connection, event.tool)
@@ -100,7 +100,7 @@ def _record(connection: Connection, event: Event) -> None:
         (label(asker.conversation), name, asker.app),
     ).fetchone()
     if not (last and tuple(last) == row):
-        log(connection, Entry(name, *row, event.reason, asker.conversation, asker.app, event.replaces))
+        log(connection, NewLogEntry(name, *row, event.reason, asker.conversation, asker.app, event.replaces))
 
 
 def _number(connection: Connection, tool: Tool) -> bool:
@@ -117,7 +117,7 @@ def _number(connection: Connection, tool: Tool) -> bool:
     return True
 
 
-def _relate(connection: Connection, event: Event) -> bool:
+def _relate(connection: Connection, event: VersionEvent) -> bool:
     """Record what the definition replaced, and say whether it is new to a named application."""
     digest, asker = event.tool.digest, event.asker
     theirs = "SELECT 1 FROM tool_owners WHERE digest = ? AND app = ? LIMIT 1"
@@ -132,7 +132,7 @@ def _relate(connection: Connection, event: Event) -> bool:
     return new_to_app
 
 
-def _update_standing(connection: Connection, event: Event, kinds: str) -> bool:
+def _update_standing(connection: Connection, event: VersionEvent, kinds: str) -> bool:
     """Says whether a refusal began or ended."""
     key, allowed = (event.tool.digest, event.asker.owner, event.asker.app), event.action == "allow"
     was_allowed, old_refusal, was_read_only = connection.execute(

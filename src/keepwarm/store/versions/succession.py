@@ -19,14 +19,14 @@ from keepwarm.store.versions.reading import Version, decisions, definition, labe
 _FARTHEST = 200  # versions to look back through, which bounds the work of one request
 
 
-class Link(NamedTuple):
+class Succession(NamedTuple):
     digest: str
     replaces: str
     app: str
     witnessed: int
 
 
-def links(database: Database, name: str, app: str = "") -> list[Link]:
+def links(database: Database, name: str, app: str = "") -> list[Succession]:
     """Those of `app` include the ones from before it was named, between versions that it has."""
     rows = database.rows(
         """SELECT s.digest, s.replaces, s.app, s.witnessed FROM tool_successions s
@@ -35,7 +35,7 @@ def links(database: Database, name: str, app: str = "") -> list[Link]:
         (label(name), app),
     )
     theirs = {each.digest for each in versions(database, name, app)}
-    return [link for link in map(Link._make, rows) if {link.digest, link.replaces} <= theirs]
+    return [link for link in map(Succession._make, rows) if {link.digest, link.replaces} <= theirs]
 
 
 def reachable(start: str, pairs: Iterable[tuple[str, str]]) -> set[str]:
