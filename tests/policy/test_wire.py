@@ -41,6 +41,16 @@ def test_a_denied_tool_is_in_no_request(emulator, messages):
     assert all(b"lookup" in request.raw and b"Runs anything" not in request.raw for request in emulator.requests)
 
 
+def test_a_refusal_in_a_batch_is_logged_and_one_in_a_count_is_not(messages):
+    def logged():
+        return [(entry.name, entry.outcome) for entry in versions.history(open_database(Settings().state))]
+
+    messages.count_tokens(model=OPUS, messages=[HELLO], tools=[SAFE, SHELL])
+    assert logged() == []
+    messages.batches.create(requests=[{"custom_id": name, "params": REQUEST} for name in "ab"])
+    assert logged() == [("shell", "denied")]
+
+
 def test_threads_are_refused(emulator, messages):
     with pytest.raises(anthropic.BadRequestError, match="thread_unsupported_request"):
         messages.create(**REQUEST, thread={"type": "create"}, betas=["message-threads-2026-08-12"])

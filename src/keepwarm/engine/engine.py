@@ -174,6 +174,7 @@ class Engine:
             owner=placed.owner.name,
             conversation=placed.conversation,
             record=call.endpoint == "messages",
+            record_refusals=call.endpoint == "batch",
             inline=inline,
             proven=bool(placed.match and placed.match.same_conversation),
             app=call.labels(self.settings.default_labels).get("app", ""),

@@ -55,12 +55,14 @@ class Governor:
         inline: Collection[str] = (),
         app: str = "",
         proven: bool = True,
+        record_refusals: bool = False,
     ) -> Review:
         """Judge what a request declares, in its order, against what was in force at its parent.
 
         `inline` has the digests that come from the client's own tool_addition blocks. Those are changes even in the
         first request that keepwarm sees. If the parent is not `proven`, it may be another person's, so none of its
-        definitions is recorded as a predecessor.
+        definitions is recorded as a predecessor. A batch item belongs to no stored conversation, so it sets only
+        `record_refusals`.
         """
         resolver = self.resolver(app)
         if before and any(tool.deferred for tool in before.values()):
@@ -73,7 +75,9 @@ class Governor:
         judging = _Judging(resolver, Asker(owner, app, conversation), before, inline)
         replaced = judging.judge(wanted)
         events = judging.events if proven else [event._replace(replaces="") for event in judging.events]
-        return Review(replaced, withdrawn, self._record(events, resolver) if record else ())
+        if not record:
+            events = [event for event in events if record_refusals and event.action != "allow"]
+        return Review(replaced, withdrawn, self._record(events, resolver))
 
     def _unchanged(self, wanted: Sequence[Tool], before: Mapping[str, Tool], resolver: Resolver) -> bool:
         digests = {tool.digest for tool in wanted}
