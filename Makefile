@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-UV := $(BIN)/uv --native-tls
+UV := $(BIN)/uv
 FRAMEWORKS := strands-agents crewai langchain-mcp-adapters 'litellm[proxy]'
 
 .PHONY: demo test test-clients test-oldest test-beside lint bench
