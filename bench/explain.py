@@ -89,6 +89,7 @@ def write_traffic(folder, conversations):
     from keepwarm.engine import Call, Engine
     from keepwarm.settings import Settings
     from keepwarm.store.database import open_database
+    from tests.support.paused import Paused
 
     rng, emulator, lines, entries = random.Random(2), Emulator(log_limit=0), [], []
     headers, url = {"x-api-key": "dummy"}, "https://api.anthropic.com/v1/messages"
@@ -104,10 +105,9 @@ def write_traffic(folder, conversations):
                 sent = json.dumps(body | {"system": system, "messages": messages})
                 emulator.script(Reply.text(" ".join(rng.choices(WORDS, k=80))))
                 emulator.advance(5)
-                exchange = engine.open(Call(sent.encode(), headers, url, "anthropic"))
+                exchange = Paused(engine, Call(sent.encode(), headers, url, "anthropic"))
                 reply = emulator.handle("POST", "/v1/messages", headers, sent.encode()).body.decode()
-                exchange.see_body(reply.encode())
-                exchange.finish(200)
+                exchange.answer(200, reply.encode())
                 lines.append(
                     f'{{"ts": {emulator.now}, "request": {{"body": {sent}}}, "response": {{"body": {reply}}}}}\n'
                 )

@@ -90,6 +90,7 @@ def _call(world, body, endpoint="messages", platform="anthropic"):
 
 def request_target(world):
     from keepwarm.engine import Refusal
+    from tests.support.paused import Paused
 
     requests = _conversation(world)
 
@@ -98,8 +99,7 @@ def request_target(world):
         check.input = body
         call = _call(world, body, pick(["count", "count", "messages"]), pick(["anthropic", "vertex"]))
         with suppress(Refusal):
-            exchange = world.engine.open(call)
-            exchange.response_headers()["keepwarm-reason"].encode("ascii")
+            exchange = Paused(world.engine, call)
             if exchange.action == "passed":
                 assert exchange.body == body
             else:
@@ -107,7 +107,8 @@ def request_target(world):
                 assert [m["role"] for m in wire if m["role"] != "system"] == [
                     m["role"] for m in sent if m["role"] != "system"
                 ]
-            exchange.finish(200)
+            exchange.answer(200)
+            exchange.driver.headers["keepwarm-reason"].encode("ascii")
 
     return check
 
@@ -115,6 +116,7 @@ def request_target(world):
 def tap_target(world):
     from keepwarm.api.reply import ReplyTap
     from keepwarm.emulator import Reply
+    from tests.support.paused import Paused
 
     request = json.dumps(_conversation(world)[-1] | {"stream": True}).encode()
     blocks = [
@@ -149,12 +151,8 @@ def tap_target(world):
         pieces = [data[start:end] for start, end in zip([0, *cuts], [*cuts, len(data)], strict=True)]
         assert facts(pieces) == facts([data])
         if choices.ConsumeIntInRange(0, 3) == 0:
-            exchange = world.engine.open(_call(world, request))
-            exchange.status = 200
-            for piece in pieces:
-                if exchange.see_chunk(piece):
-                    exchange.save()
-            exchange.finish()
+            exchange = Paused(world.engine, _call(world, request))
+            exchange.answer(200, data, closes_with=200)
 
     return check
 

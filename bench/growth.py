@@ -6,7 +6,7 @@ from pathlib import Path
 
 from bench.load.servers import events
 from bench.load.traffic import Conversation
-from keepwarm.engine import Call, Engine
+from keepwarm.engine import Call, Engine, Whole, run_blocking
 from keepwarm.settings import Settings
 from keepwarm.store.database import open_database
 
@@ -27,10 +27,8 @@ CASES = {  # at a scale of 1 or 10: the conversation, and how many requests come
 def step(engine, conversation):
     body = conversation.body()
     reply, began = b"".join(events(conversation.call_id(), 25, len(body))), time.process_time()
-    exchange = engine.open(Call(body, {"x-api-key": "dummy"}, "mock", "anthropic"))
-    exchange.status = 200
-    if exchange.see_chunk(reply):
-        exchange.save()
+    call = Call(body, {"x-api-key": "dummy"}, "mock", "anthropic")
+    exchange = run_blocking(engine, call, lambda _: Whole.recorded(200, reply))[0].exchange
     conversation.advance()
     if exchange.action not in ("new", "unchanged", "carried"):
         raise RuntimeError(exchange.reason)

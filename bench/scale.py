@@ -30,6 +30,7 @@ from keepwarm.store.database import open_database
 from keepwarm.store.ledger import COLUMNS
 from tests.gateway.support import HEADERS, Served
 from tests.store.cluster import Cluster
+from tests.support.paused import Paused
 
 TURNS = 20
 
@@ -162,10 +163,8 @@ def _run_requests(engine, conversations):
     """Returns each conversation's next request."""
     talks = [new_talk(20) for _ in range(conversations)]
     for talk in talks * TURNS:
-        exchange = engine.open(Call(talk.body(), HEADERS, "upstream", "anthropic"))
-        exchange.status = 200
-        exchange.see_chunk(b"".join(reply_to(talk.call_id(), len(talk.body()))))
-        exchange.finish()
+        exchange = Paused(engine, Call(talk.body(), HEADERS, "upstream", "anthropic"))
+        exchange.answer(200, b"".join(reply_to(talk.call_id(), len(talk.body()))))
         talk.advance()
     return [Call(talk.body(), HEADERS, "upstream", "anthropic") for talk in talks]
 

@@ -1,6 +1,8 @@
 """The core does no I/O, and the emulator knows nothing of the reconciler that it judges."""
 
 import ast
+import graphlib
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -50,3 +52,31 @@ def test_the_gateway_can_import_analysis_without_a_cycle():
 
 def test_importing_keepwarm_and_its_command_line_loads_nothing_heavy():
     assert not loaded_by("import keepwarm, keepwarm.cli") & {"anthropic", "aiohttp", "mcp", "numpy", "rich", "msgspec"}
+
+
+def test_no_packages_import_each_other_in_a_cycle():
+    def home(name):
+        return name.split(".")[1]
+
+    parts = [path for path in PACKAGE.iterdir() if path.suffix == ".py" or (path / "__init__.py").exists()]
+    graph = {}
+    for part in (part for part in parts if not part.name.startswith("__")):
+        sources = part.rglob("*.py") if part.is_dir() else [part]
+        found = [node for path in sources for node in ast.walk(ast.parse(path.read_bytes()))]
+        froms = [node for node in found if isinstance(node, ast.ImportFrom) and node.module.startswith("keepwarm")]
+        graph[part.stem] = {home(f"{node.module}.{alias.name}") for node in froms for alias in node.names} - {part.stem}
+    assert "api" in graph["planner"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_only_the_api_package_spells_the_fields_of_a_request():
+    fields = {"cache_control", "tool_choice", "output_config", "defer_loading", "tool_addition", "tool_removal"}
+    fields |= {"max_tokens", "input_schema", "mcp_servers", "metadata", "tool_use", "tool_result", "clear_at"}
+    found = [node for folder in ("planner", "engine", "gateway", "middleware") for node in nodes(folder)]
+    assert {node.value for node in found if isinstance(node, ast.Constant)} & fields == set()
+
+
+def test_sql_is_only_in_the_store():
+    statement = re.compile(r"\b(SELECT .* FROM|INSERT INTO|DELETE FROM|UPDATE \w+ SET)\b")
+    sources = [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] != "store"]
+    assert [path.name for path in sources if statement.search(path.read_text(encoding="utf-8"))] == []

@@ -103,7 +103,7 @@ def test_labels_are_bounded_and_escaped(site, monkeypatch):
     for number in range(6):
         agent = Agent(site, model=f"made-up-{number}").call()
         agent.messages[1]["content"][-1]["name"] = f"{hostile}{number}"
-        agent.open().finish(200)
+        agent.open().answer(200)
     page = worker(site).render()
     calls = samples(page, "tool_calls_total")
     assert {sample.labels["model"] for sample in calls} == {"(other)"}

@@ -130,7 +130,7 @@ def test_the_prompts_size_is_told_from_the_sum(site, stream, listed):
     assert row.usage == entry.usage != entry.passes[-1]
     assert row.prompt_usage == (entry.passes[-1] if listed else None)
     assert row.cost_usd == pytest.approx(entry.usage.usd(PROFILES.get(row.model).model.prices) + 0.01)
-    assert agent.open().inputs.parent.usage == row.prompt_usage
+    assert agent.open().intent.inputs.parent.usage == row.prompt_usage
 
 
 def test_passes_stored_by_the_first_release_are_read():
@@ -176,7 +176,6 @@ def test_a_refresh_is_priced_as_one_pass_on_the_requests_terms(site):
     site.emulator = Emulator(lists_iterations=True)
     exchange = Agent(site, model=OPUS, speed="fast").open()
     site.complete(exchange, Reply([*SEARCH, {"type": "text", "text": "Found."}]))
-    site.engine.keep_alive.hold(exchange, send=None)
     (idle,) = site.engine.keep_alive._idle.values()
     first = site.emulator.requests[-1].passes[0]
     assert idle.price == pytest.approx(2 * (first.cached * 0.2 + first.input * 4) / 1e6)

@@ -4,7 +4,7 @@ import json
 
 from bench.calibration import DROPPED_BETAS
 from keepwarm.emulator import Emulator, Reply
-from keepwarm.engine import Call, Engine, endpoint_of
+from keepwarm.engine import Call, Engine, Whole, endpoint_of, run_blocking
 from keepwarm.settings import Settings
 from keepwarm.store.database import open_database
 from tests.clients.support import assert_faithful
@@ -12,18 +12,13 @@ from tests.clients.support import assert_faithful
 
 def through(engine, emulator, path, headers, raw):
     endpoint, model = endpoint_of("POST", path.partition("?")[0])
-    exchange = engine.open(Call(raw, headers, "https://upstream.test", "anthropic", endpoint, model))
-    while True:
-        response = emulator.handle("POST", path, headers | {"anthropic-beta": ",".join(exchange.betas)}, exchange.body)
-        if response.status != 400 or not exchange.retry(400, response.body):
-            break
-    exchange.status = response.status
-    if response.body.startswith(b"event:"):
-        exchange.see_chunk(response.body)
-    else:
-        exchange.see_body(response.body)
-    exchange.finish()
-    return exchange
+
+    def send(wire):
+        response = emulator.handle("POST", path, headers | {"anthropic-beta": ",".join(wire.betas)}, wire.body)
+        return Whole.recorded(response.status, response.body)
+
+    call = Call(raw, headers, "https://upstream.test", "anthropic", endpoint, model)
+    return run_blocking(engine, call, send)[0].exchange
 
 
 def test_every_recorded_request_is_sent_faithfully_and_refused_no_more_often(shared_data, tmp_path, caplog):

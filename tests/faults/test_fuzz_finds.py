@@ -7,6 +7,7 @@ import pytest
 
 from keepwarm.engine import Call
 from tests.gateway.support import HEADERS, HELLO
+from tests.support.paused import Paused
 
 
 def tool_turn(call_id, result_id):
@@ -20,14 +21,14 @@ def tool_turn(call_id, result_id):
 )
 def test_a_malformed_request_is_the_upstreams_to_judge(make_world, caplog, fields):
     body = json.dumps(HELLO | fields).encode()
-    assert make_world().engine.open(Call(body, HEADERS, "upstream", "anthropic")).body == body
+    assert Paused(make_world().engine, Call(body, HEADERS, "upstream", "anthropic")).body == body
     assert [record.message for record in caplog.records if record.levelno >= logging.ERROR] == []
 
 
 @pytest.mark.parametrize("field", [b'"thinking":{"type":"\xff"}', b'"tool_choice":{"type":"\xff"}', rb'"x":"\ud9dH"'])
 def test_a_body_that_is_not_json_is_passed(make_world, field):
     body = b"{%b,%b" % (field, json.dumps(HELLO).encode()[1:])
-    exchange = make_world().engine.open(Call(body, HEADERS, "upstream", "anthropic"))
+    exchange = Paused(make_world().engine, Call(body, HEADERS, "upstream", "anthropic"))
     assert (exchange.body, exchange.reason.partition(":")[0]) == (body, "unreadable body")
 
 
@@ -36,13 +37,11 @@ def test_a_marker_with_no_block_to_sit_on_is_no_cache_entry(make_world):
     messages = [{"role": "user", "content": []}, {"role": "assistant", "content": "Yes?"}, *HELLO["messages"]]
     for count, action in ((1, "new"), (3, "unchanged")):
         body = json.dumps(fields | {"messages": messages[:count]}).encode()
-        assert engine.open(Call(body, HEADERS, "upstream", "anthropic")).action == action
+        assert Paused(engine, Call(body, HEADERS, "upstream", "anthropic")).action == action
 
 
 def test_odd_words_from_the_upstream_are_stored_as_text(make_world, state):
     world = make_world(state=state)
-    exchange = world.engine.open(Call(json.dumps(HELLO).encode(), HEADERS, "upstream", "anthropic"))
-    exchange.status = 200
-    exchange.see_body(json.dumps({"stop_reason": "a\x00\x1b", "usage": {"input_tokens": 10**30}}).encode())
-    exchange.finish()
+    exchange = Paused(world.engine, Call(json.dumps(HELLO).encode(), HEADERS, "upstream", "anthropic"))
+    exchange.answer(200, json.dumps({"stop_reason": "a\x00\x1b", "usage": {"input_tokens": 10**30}}).encode())
     assert [(row.status, row.stop_reason) for row in world.ledger.rows()] == [(200, "a\\x00\\x1b")]

@@ -12,6 +12,7 @@ from keepwarm.engine import Call
 from keepwarm.store import sqlite
 from tests.faults.drills import FULL_REPLY, SYSTEM, echo
 from tests.gateway.support import HEADERS, echo_of, error_of, until
+from tests.support.paused import Paused
 from tests.support.world import Agent, tool
 
 
@@ -118,7 +119,7 @@ def test_a_stream_cut_at_every_byte(make_world, monkeypatch):
     def start():
         agent, first = changed(world)
         body = json.dumps(agent.request() | {"stream": True}).encode()
-        exchange = world.engine.open(Call(body, HEADERS, world.settings.upstream, "anthropic"))
+        exchange = Paused(world.engine, Call(body, HEADERS, world.settings.upstream, "anthropic"))
         world.emulator.script(Reply(FULL_REPLY))
         headers = HEADERS | {"anthropic-beta": ",".join(exchange.betas)}
         return agent, first, exchange, world.emulator.handle("POST", "/v1/messages", headers, exchange.body).body
@@ -136,10 +137,7 @@ def test_a_stream_cut_at_every_byte(make_world, monkeypatch):
     for cut in cuts.values():
         for killed in (False, True):
             agent, first, exchange, stream = start()
-            if exchange.see_chunk(stream[:cut]):
-                exchange.save()
-            if not killed:
-                exchange.finish(502)
+            exchange.answer(200, stream[:cut], closes_with=None if killed else 502)
             if blocks := echo_of(stream[:cut]):
                 echo(agent, blocks)
             goes_on(agent, first)

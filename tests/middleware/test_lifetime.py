@@ -218,7 +218,7 @@ def refresh(middleware, emulator):
     """Moves both clocks to just before the entry expires."""
     engine = middleware._shared.engine
     emulator.advance(280)
-    engine.recorder.clock = lambda: time.time() + emulator.now
+    engine.clock = lambda: time.time() + emulator.now
     return engine.keep_alive
 
 

@@ -265,7 +265,7 @@ def test_a_held_out_conversation_stays_out_for_life(worlds):
 def test_a_fault_in_keepwarm_forwards_the_request_as_it_came(tmp_path, monkeypatch, caplog):
     from tests.support.world import World
 
-    monkeypatch.setattr("keepwarm.engine.exchange.reconcile", lambda inputs: 1 / 0)
+    monkeypatch.setattr("keepwarm.engine.plan.reconcile", lambda inputs: 1 / 0)
     with World(tmp_path) as world:
         result = Agent(world).turn()
     assert (result.action, result.wire) == ("passed", result.sent) and "ZeroDivisionError" in caplog.text

@@ -11,6 +11,7 @@ from keepwarm.engine import Call, Engine
 from keepwarm.settings import Settings
 from keepwarm.store import versions
 from keepwarm.store.database import MIGRATIONS, open_database
+from tests.support.paused import Paused
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -32,6 +33,6 @@ def test_a_stored_conversation_goes_on_as_it_would_have(tmp_path, dump):
         assert [version.version for version in versions.versions(database, "search")] == [1, 2]
 
         body = json.dumps(expected["next"]).encode()
-        exchange = engine.open(Call(body, {"x-api-key": "dummy"}, "upstream", "anthropic"))
+        exchange = Paused(engine, Call(body, {"x-api-key": "dummy"}, "upstream", "anthropic"))
         assert (exchange.action, exchange.row.conversation) == ("unchanged", rows[0].conversation)
         assert (json.loads(exchange.body), [*exchange.betas]) == (expected["wire"], expected["betas"])

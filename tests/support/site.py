@@ -11,6 +11,7 @@ from keepwarm.emulator import Emulator, Reply
 from keepwarm.engine import Call, Engine
 from keepwarm.settings import Settings
 from keepwarm.store.database import open_database
+from tests.support.paused import Paused
 
 MODEL = "claude-opus-5-6"
 MIDNIGHT = 1_798_675_200
@@ -48,18 +49,17 @@ class Site:
 
     def open(self, request):
         body = json.dumps(request, separators=(",", ":")).encode()
-        return self.engine.open(Call(body, {"x-api-key": KEY, "anthropic-beta": self.betas}, "emulator", "anthropic"))
+        return Paused(
+            self.engine, Call(body, {"x-api-key": KEY, "anthropic-beta": self.betas}, "emulator", "anthropic")
+        )
 
     def complete(self, exchange, reply):
         self.emulator.responder = lambda _: reply
         while True:
             headers = {"x-api-key": KEY, "anthropic-beta": ",".join(exchange.betas)}
             response = self.emulator.handle("POST", "/v1/messages", headers, exchange.body)
-            if not (response.status == 400 and exchange.retry(400, response.body)):
+            if not exchange.answer(response.status, response.body, closes_with=response.status):
                 break
-        exchange.status = response.status
-        (exchange.see_chunk if "event-stream" in response.headers["content-type"] else exchange.see_body)(response.body)
-        exchange.finish()
         return self.emulator.requests[-1].reply
 
 

@@ -13,7 +13,8 @@ import httpx2
 import keepwarm
 from keepwarm.api.usage import cost_usd
 from keepwarm.emulator import Emulator, Reply
-from keepwarm.engine import Call, Engine, Refusal, endpoint_of
+from keepwarm.engine import Call, Engine, Refusal, Whole, endpoint_of, run_blocking
+from keepwarm.engine.stages import BEFORE_SENDING
 from keepwarm.gateway.server import in_thread
 from keepwarm.settings import Settings
 from keepwarm.store.database import open_database
@@ -81,8 +82,9 @@ class Result:
 class World(ExitStack):
     """`via` is "engine" (no sockets), "gateway", "middleware" or "direct"."""
 
-    def __init__(self, folder, via="engine", platform="anthropic", emulator=None, **settings):
+    def __init__(self, folder, via="engine", platform="anthropic", emulator=None, stages=BEFORE_SENDING, **settings):
         super().__init__()
+        self._stages = stages
         self.via, self.now = via, 1_800_000_000.0
         self.emulator = emulator or Emulator(platform or "anthropic")
         upstream = self.enter_context(self.emulator.serve()) if via == "gateway" else "http://127.0.0.1:9"
@@ -97,7 +99,7 @@ class World(ExitStack):
             return
         database = open_database(self.settings.state)
         self._running.callback(database.close)
-        self.engine = Engine(self.settings, database, lambda: self.now)
+        self.engine = Engine(self.settings, database, lambda: self.now, self._stages)
         self.ledger = self.engine.ledger
         if self.via == "gateway":
             url = self._running.enter_context(in_thread(self.engine))
@@ -120,10 +122,13 @@ class World(ExitStack):
         headers |= {"anthropic-beta": ",".join(betas)} if betas else {}
         raw = body if isinstance(body, bytes) else json.dumps(body).encode()
         before = len(self.emulator.requests)
-        status, reply_headers, reply = getattr(self, f"_{self.via}")(path, headers, raw)
+        status, reply_headers, reply = self.send(path, headers, raw)
         attempts = list(self.emulator.requests)[before:]
         sent = None if isinstance(body, bytes) else json.loads(raw)
         return Result(status, dict(reply_headers), json.loads(reply), sent, attempts)
+
+    def send(self, path, headers, raw):
+        return getattr(self, f"_{self.via}")(path, headers, raw)
 
     def _direct(self, path, headers, raw):
         response = self.emulator.handle("POST", path, headers, raw)
@@ -136,29 +141,26 @@ class World(ExitStack):
     def _middleware(self, path, headers, raw):
         try:
             raw_reply = anthropic.APIResponse[object]
-            response = self._sdk.post(path, cast_to=raw_reply, body=json.loads(raw), options={"headers": headers})
+            body = json.loads(raw)
+            streaming = {"stream": True, "stream_cls": anthropic.Stream[object]} if body.get("stream") else {}
+            response = self._sdk.post(path, cast_to=raw_reply, body=body, options={"headers": headers}, **streaming)
         except anthropic.APIStatusError as error:
             response = error.response
         return response.status_code, response.headers, response.read()
 
     def _engine(self, path, headers, raw):
         endpoint, model = endpoint_of("POST", path)
+
+        def upstream(wire):
+            status, _, body = self._direct(path, headers | {"anthropic-beta": ",".join(wire.betas)}, wire.body)
+            return Whole.recorded(status, body)
+
+        call = Call(raw, headers, self.settings.upstream, self.settings.platform_name, endpoint, model, path)
         try:
-            call = Call(raw, headers, self.settings.upstream, self.settings.platform_name, endpoint, model, path)
-            exchange = self.exchange = self.engine.open(call)
+            driver, body = run_blocking(self.engine, call, upstream)
         except Refusal as refusal:
             return refusal.status, refusal.headers, refusal.body
-        while True:
-            status, _, body = self._direct(path, headers | {"anthropic-beta": ",".join(exchange.betas)}, exchange.body)
-            if status not in (400, 413) or not exchange.retry(status, body):
-                break
-        exchange.status = status
-        exchange.see_body(body)
-        exchange.finish()
-        if self.engine.keep_alive:
-            wire_headers = headers | {"anthropic-beta": ",".join(exchange.betas)}
-            self.engine.keep_alive.hold(exchange, lambda body: self._direct(path, wire_headers, body)[::2])
-        return status, exchange.response_headers(), body
+        return driver.response.status, driver.headers, body
 
     def cost(self):
         billed = [entry for entry in self.emulator.requests if entry.usage]

@@ -40,6 +40,9 @@ class ReplyTap:
     def read_whole(self, body: bytes) -> None:
         self._read(b'{"type":"whole","message":%b}' % body)
 
+    def read_error(self, body: bytes) -> None:
+        self._read(body)
+
     def feed(self, chunk: bytes) -> None:
         end = chunk.rfind(b"\n") + 1
         if not end:

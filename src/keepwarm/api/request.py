@@ -66,6 +66,8 @@ class Request:
     notable: list[int]  # the indexes of the notable messages
     events: list[tuple[int, ToolEvent]]
     end: int  # the number of messages, less a trailing assistant turn
+    effort: str | None
+    thread: str | None  # "create" or "continue", if the server holds the conversation
 
     def forget_text(self) -> None:
         """Let go of everything that points into the body."""
@@ -73,13 +75,59 @@ class Request:
 
     def option(self, name: str, key: str) -> Any:
         """One key of a top-level object, or None."""
-        section = self.fields.get(name)
-        return decode(section[key]) if isinstance(section, dict) and key in section else None
+        return _option(self.fields, name, key)
 
-    def parameter(self, name: str) -> str:
-        """A top-level field in a form to compare."""
-        value = self.fields.get(name)
-        return "" if value is None else canonical(decode(encode(value))).decode()
+    def cache_parameters(self) -> dict[str, str]:
+        """The settings that the cache depends on besides the prompt, each in a form to compare."""
+
+        def whole(name: str) -> str:
+            value = self.fields.get(name)
+            return "" if value is None else canonical(decode(encode(value))).decode()
+
+        thinking = (self.option("thinking", key) for key in ("type", "budget_tokens"))
+        output_format = self.option("output_config", "format")
+        return {
+            "thinking": " ".join(map(str, filter(None, thinking))),
+            "tool_choice": whole("tool_choice"),
+            "effort": str(self.effort or ""),
+            "speed": whole("speed"),
+            "output format": f"{fingerprint(repr(output_format).encode()):x}" if output_format else "",
+        }
+
+    @property
+    def user(self) -> Any:
+        return self.option("metadata", "user_id")
+
+    @property
+    def forced_tool(self) -> str | None:
+        return str(self.option("tool_choice", "name")) if self.option("tool_choice", "type") == "tool" else None
+
+    @property
+    def thinks(self) -> bool:
+        return self.option("thinking", "type") not in ("disabled", "between_tools")
+
+    @property
+    def wants_thinking_errors(self) -> bool:
+        """The client has asked for a 400 when its thinking no longer fits the prompt."""
+        binding = self.option("thinking", "block_binding")
+        return isinstance(binding, dict) and binding.get("prefix_mismatch_behavior") == "error"
+
+    @property
+    def can_be_refreshed(self) -> bool:
+        """The API refuses `max_tokens: 0` with these, and taking them out would name another cache entry."""
+        has_thinking_budget = self.option("thinking", "type") == "enabled"
+        is_constrained = self.option("output_config", "format") or self.option("tool_choice", "type") in ("any", "tool")
+        is_special = self.thread or self.fields.get("compaction") or self.repeat_token
+        return not (has_thinking_budget or is_constrained or is_special)
+
+    @property
+    def mcp_servers(self) -> set[Any]:
+        return {decode(server).get("name") for server in self.fields.get("mcp_servers") or ()}
+
+    @property
+    def follows(self) -> str | None:
+        """The token or message id by which it names the reply that it goes on from, if it does."""
+        return self.repeat_token or self.option("thread", "previous_message_id") or None
 
     def prefix(self, count: int) -> int:
         """Identifies the first `count` messages."""
@@ -170,6 +218,8 @@ class Reader:
             notable,
             [(index, event) for index in notable for event in messages[index].events],
             end,
+            _option(fields, "output_config", "effort"),
+            str(_option(fields, "thread", "type")) if fields.get("thread") else None,
         )
 
     def _message(self, raw: Raw, seed: int) -> Message:
@@ -192,6 +242,11 @@ class Reader:
             known = read()
             self._heads.put(key, known, 2 * len(source) + 500)
         return known
+
+
+def _option(fields: dict[str, Any], name: str, key: str) -> Any:
+    section = fields.get(name)
+    return decode(section[key]) if isinstance(section, dict) and key in section else None
 
 
 def _read_system(source: str | list[Raw]) -> tuple[System, tuple[tuple[int, bytes], ...]]:

@@ -23,6 +23,20 @@ class Tool(Struct, frozen=True, gc=False):
     def server(self) -> str | None:
         return self.name.removeprefix(TOOLSET_PREFIX) if self.kind == "mcp_toolset" else None
 
+    @property
+    def is_custom(self) -> bool:
+        return self.kind == "custom"
+
+    @property
+    def can_change_later(self) -> bool:
+        """A tool change cannot name a search tool, or an entry that has no name."""
+        return not (self.name.startswith("type:") or self.kind.startswith("tool_search"))
+
+    @property
+    def pins_its_listing(self) -> bool:
+        """An MCP toolset that lists its tools, so that the API need not ask the server."""
+        return decode(self.definition).get("tools") is not None
+
     def canonical(self) -> bytes:
         """The bytes that `digest` is the hash of."""
         return canonical(_without_deferral(decode(self.definition))[0])
@@ -131,7 +145,20 @@ def read_tool_change(block: Json, *, compacted: bool = False) -> ToolEvent:
     return ToolEvent(kind, str(name), None, compacted)
 
 
-def reference_to(name: str) -> dict[str, str]:
+def removal(name: str) -> dict[str, Any]:
+    return {"type": "tool_removal", "tool": _reference_to(name)}
+
+
+def addition_by_reference(name: str) -> dict[str, Any]:
+    return {"type": "tool_addition", "tool": _reference_to(name)}
+
+
+def addition_by_definition(tool: Tool) -> dict[str, Any]:
+    definition = Raw(tool.with_deferral(False).definition)
+    return {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": definition}}
+
+
+def _reference_to(name: str) -> dict[str, str]:
     if name.startswith(TOOLSET_PREFIX):
         return {"type": "mcp_toolset_reference", "server_name": name.removeprefix(TOOLSET_PREFIX)}
     return {"type": "tool_reference", "name": name}

@@ -44,6 +44,16 @@ class Usage(Struct, frozen=True, gc=False):
         )
         return per_million / 1e6
 
+    def as_reported(self) -> dict[str, Any]:
+        """In the API's own shape."""
+        return {
+            "input_tokens": self.input,
+            "cache_creation_input_tokens": self.written,
+            "cache_read_input_tokens": self.read,
+            "cache_creation": {"ephemeral_5m_input_tokens": self.write_5m, "ephemeral_1h_input_tokens": self.write_1h},
+            "output_tokens": self.output,
+        }
+
     def __add__(self, other: "Usage") -> "Usage":
         return Usage(
             self.input + other.input,

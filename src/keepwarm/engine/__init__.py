@@ -1,10 +1,21 @@
-"""The path of a request, shared by the gateway and the middleware: read, find the parent, govern, reconcile, record.
-
-Nothing here touches the network. The caller sends what an Exchange gives it, and shows it what comes back.
-"""
+"""The path of a request, with no network in it. `stages.py` lists the steps, and `driver.py` owns their order."""
 
 from keepwarm.engine.call import Call, Refusal, endpoint_of
+from keepwarm.engine.driver import Driver, run_blocking
 from keepwarm.engine.engine import Engine
-from keepwarm.engine.exchange import Exchange
+from keepwarm.engine.transport import Transport, Whole
+from keepwarm.engine.values import Exchange, Intent, Wire
 
-__all__ = ["Call", "Engine", "Exchange", "Refusal", "endpoint_of"]
+__all__ = [
+    "Call",
+    "Driver",
+    "Engine",
+    "Exchange",
+    "Intent",
+    "Refusal",
+    "Transport",
+    "Whole",
+    "Wire",
+    "endpoint_of",
+    "run_blocking",
+]

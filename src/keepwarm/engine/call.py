@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import unquote
 
-from keepwarm.api.codec import encode
+from keepwarm.api.errors import error_body
 from keepwarm.api.profiles import TOOL_CHANGES_BETA
 from keepwarm.labels import BadLabels, read_labels
+from keepwarm.store.ledger import Row
 
 Endpoint = Literal["messages", "count", "batch"]
 SIDE_REQUEST_HEADER = "keepwarm-side-request"
@@ -23,15 +24,6 @@ _VERTEX_PATH = re.compile(r"/publishers/anthropic/models/([^/:]+):(?:streamRawPr
 _VERTEX_PROJECT = re.compile(r"/projects/([^/]+)/locations/")
 # The set of betas is part of the cache key, and these clients add one when their tools first change.
 _LATE_BETAS = {"pydantic-ai/": (TOOL_CHANGES_BETA,)}
-_ERROR_TYPES = {
-    400: "invalid_request_error",
-    401: "authentication_error",
-    403: "permission_error",
-    408: "timeout_error",
-    413: "request_too_large",
-    503: "overloaded_error",
-    504: "timeout_error",
-}
 
 
 def endpoint_of(method: str, path: str) -> tuple[Endpoint, str | None] | None:
@@ -57,6 +49,7 @@ class Call:
     untouchable: str | None = None  # why the body must go as it came
     fallbacks: tuple[str, ...] = ()  # models that a later middleware may send this body to
     identity: str = ""  # stands for the credential where a client adds that later
+    refreshes: Row | None = None  # the request whose cache entry keep-alive renews with this one
     new_conversation: str = field(default_factory=lambda: secrets.token_hex(8))  # its id, if it starts one
 
     @property
@@ -109,8 +102,7 @@ class Refusal(Exception):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
-        error = {"type": _ERROR_TYPES.get(status, "api_error"), "message": f"keepwarm: {message}"}
-        self.body = encode({"type": "error", "error": error | ({"details": {"error_code": code}} if code else {})})
+        self.body = error_body(status, f"keepwarm: {message}", code)
         self.headers = {"content-type": "application/json"}
         if status == 503:
             self.headers |= {"x-should-retry": "true", "retry-after": "1"}

@@ -2,17 +2,22 @@
 
 import logging
 import threading
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from keepwarm import forks
-from keepwarm.engine.accounting import first_pass, on_its_terms
+from keepwarm.api.writing import as_refresh
+from keepwarm.engine.account import first_pass, on_its_terms
 from keepwarm.engine.call import Call
-from keepwarm.engine.exchange import Exchange, Reconciled, Recorder
-from keepwarm.planner.refresh import LEAD_SECONDS, break_even_usd, can_refresh, refresh_body, refresh_usd
+from keepwarm.engine.driver import run_blocking
+from keepwarm.engine.transport import Send
+from keepwarm.engine.values import Exchange
+from keepwarm.planner.refreshes import LEAD_SECONDS, break_even_usd, refresh_usd
 from keepwarm.store.ledger import Row
 
-Send = Callable[[bytes], tuple[int, bytes]]  # a body to a status and a body, with the original request's headers
+if TYPE_CHECKING:
+    from keepwarm.engine.engine import Engine
+
 MAX_HELD_BYTES = 256 * 2**20
 _AT_ONCE = 16
 log = logging.getLogger("keepwarm")
@@ -21,7 +26,7 @@ log = logging.getLogger("keepwarm")
 @dataclass(slots=True)
 class _Idle:
     row: Row
-    call: Call  # with the wire's body and no headers
+    call: Call  # with the wire's body and betas
     send: Send
     due: float
     price: float  # of one refresh
@@ -29,8 +34,8 @@ class _Idle:
 
 
 class KeepAlive:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, engine: "Engine") -> None:
+        self._engine = engine
         self._start_empty()
         forks.in_each_child(self._start_empty)
 
@@ -43,20 +48,21 @@ class KeepAlive:
 
     def hold(self, exchange: Exchange, send: Send) -> None:
         """Takes the place of the conversation's earlier request."""
-        row = exchange.row
-        if not (isinstance(exchange, Reconciled) and row and (usage := first_pass(row)) and row.arm == "keepwarm"):
+        row, intent = exchange.row, exchange.intent
+        if not (intent and row and (usage := first_pass(row)) and row.arm == "keepwarm"):
             return
         if exchange.call.is_side_request:
             return
-        model = exchange.inputs.profile.model
+        model = intent.inputs.profile.model
         price = on_its_terms(refresh_usd(usage, model), row, model)
         with self._lock:
             self._drop(row.conversation)
-            if not (price and usage.cached and row.lifetime and can_refresh(exchange.inputs.request)):
+            if not (price and usage.cached and row.lifetime and intent.inputs.request.can_be_refreshed):
                 return
             break_even = on_its_terms(break_even_usd(usage, model, row.lifetime), row, model) or 0
-            allowance = min(break_even, self._recorder.settings.keep_alive_cap_usd)
-            call = replace(exchange.call, body=exchange.body, headers={})
+            allowance = min(break_even, self._engine.settings.keep_alive_cap_usd)
+            headers = {"anthropic-beta": ",".join(exchange.wire.betas)}
+            call = replace(exchange.call, body=exchange.wire.body, headers=headers, refreshes=row)
             due = row.started + row.lifetime - LEAD_SECONDS
             self._idle[row.conversation] = _Idle(row, call, send, due, price, allowance)
             self._bytes += len(call.body)
@@ -72,7 +78,7 @@ class KeepAlive:
             self.refresh_due()
 
     def refresh_due(self) -> list[threading.Thread]:
-        now = self._recorder.clock()
+        now = self._engine.clock()
         with self._lock:
             due = [idle for idle in self._idle.values() if idle.due <= now]
         threads = []
@@ -99,21 +105,14 @@ class KeepAlive:
 
     def _worth_it(self, idle: _Idle, deadline: float) -> bool:
         """Not once the entry has expired, nor if the conversation went on, here or on another replica."""
-        if self._recorder.clock() >= deadline or idle.price > idle.allowance:
+        if self._engine.clock() >= deadline or idle.price > idle.allowance:
             return False
-        query = "SELECT MAX(id) FROM requests WHERE conversation = ? AND kind <> 'refresh'"
-        return bool(self._recorder.ledger.database.rows(query, (idle.row.conversation,))[0][0] == idle.row.id)
+        return self._engine.ledger.is_latest(idle.row)
 
     def _send(self, idle: _Idle) -> bool:
-        parent, now = idle.row, self._recorder.clock()
-        row = Row(conversation=parent.conversation, parent=parent.id, started=now, kind="refresh", model=parent.model)
-        row.action, row.reason, row.lifetime = "unchanged", "keep-alive refresh", parent.lifetime
-        self._recorder.ledger.begin(row, None, ())
-        exchange = Exchange(replace(idle.call, body=b""), self._recorder, row)
-        exchange.action, exchange.reason = "unchanged", row.reason
-        exchange.status, body = idle.send(refresh_body(idle.call.body))
-        exchange.see_body(body)
-        exchange.finish()
+        row = run_blocking(self._engine, replace(idle.call, body=as_refresh(idle.call.body)), idle.send)[0].exchange.row
+        if row is None:
+            return False
         idle.allowance -= row.cost_usd or idle.price
-        idle.due = now + parent.lifetime - LEAD_SECONDS
+        idle.due = row.started + row.lifetime - LEAD_SECONDS
         return bool(row.usage and row.usage.read and not row.usage.written)

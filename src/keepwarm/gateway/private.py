@@ -10,6 +10,8 @@ from dataclasses import dataclass, field
 
 from keepwarm.api.usage import Usage
 from keepwarm.engine import Engine, Exchange
+from keepwarm.engine.services import Services
+from keepwarm.engine.stages import AFTER_THE_REPLY
 from keepwarm.errors import KeepwarmError
 from keepwarm.gateway import server
 from keepwarm.gateway.guard import TOKEN_HEADER
@@ -27,13 +29,14 @@ class _Totals:
     saved: float = 0
     unpriced: int = 0
 
-    def add(self, exchange: Exchange) -> None:
+    def add(self, services: Services, exchange: Exchange) -> Exchange:
         if row := exchange.row:
             self.actions["refreshes" if row.kind == "refresh" else exchange.action] += 1
             self.usage += row.usage or Usage()
             self.cost += row.cost_usd or 0
             self.saved += row.saved_usd or 0
             self.unpriced += row.usage is not None and row.cost_usd is None
+        return exchange
 
     def summary(self, *, observed: bool) -> str:
         if not self.actions:
@@ -53,8 +56,8 @@ def run_behind_gateway(settings: Settings, program: Sequence[str]) -> tuple[int,
     """The command's exit status, and a summary."""
     configure_logging(settings, logging.WARNING)  # the terminal is the command's
     warn_of_unknown_upstream(settings)
-    engine, totals = Engine(settings, open_database(settings.state)), _Totals()
-    engine.recorder.listeners.append(totals.add)
+    totals = _Totals()
+    engine = Engine(settings, open_database(settings.state), after=(*AFTER_THE_REPLY, totals.add))
     with server.in_thread(engine) as url:
         try:
             child = subprocess.Popen(program, env=_environment(settings, url))

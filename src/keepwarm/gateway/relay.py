@@ -20,8 +20,8 @@ async def relay(
     source: aiohttp.ClientResponse,
     headers: CIMultiDict[str],
     patience: float,
-    needs_saving: Callable[[bytes], bool] | None = None,
-    save: Callable[[], Awaitable[None]] | None = None,
+    read: Callable[[], Awaitable[bytes]],
+    at_end: Callable[[], bool],
 ) -> tuple[web.StreamResponse, int]:
     """Returns the response and how it ended. If either side breaks off, the other sees a broken connection."""
     response = web.StreamResponse(status=source.status, reason=source.reason, headers=headers)
@@ -32,11 +32,9 @@ async def relay(
         await response.prepare(request)
         while True:
             status = _UPSTREAM_BROKE
-            chunk = await source.content.readany()
+            chunk = await read()
             status = CLIENT_HUNG_UP
-            if needs_saving and save and chunk and needs_saving(chunk):
-                await save()
-            write = response.write_eof if source.content.at_eof() else response.write
+            write = response.write_eof if at_end() else response.write
             if len(chunk) + transport.get_write_buffer_size() < _NEVER_BLOCKS_BELOW:
                 await write(chunk)
             else:

@@ -5,8 +5,9 @@ import gc
 import inspect
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from math import isfinite
-from typing import Any, TypeVar, cast
+from typing import Any
 
 import httpx2
 from anthropic import APIRequest, APIResponse, AsyncAPIResponse, BetaRefusalFallbackMiddleware, omit
@@ -28,11 +29,13 @@ _CLOUD_PLATFORMS = {
 _CLOUD_IDENTITY = ("api_key", "aws_access_key", "aws_profile", "project_id", "workspace_id")
 _EDIT_THE_BODY = ("bedrock-invoke", "bedrock", "vertex")  # their clients move fields between body, path and headers
 _PLAIN = {dict, list, tuple, str, int, float, bool, type(None)}
-_Response = TypeVar("_Response", APIResponse[Any], AsyncAPIResponse[Any])
 
 
 def client_of(call_next: Callable[..., Any]) -> Any:
-    """The SDK does not hand middleware its client, but the end of the chain closes over it."""
+    """The end of the chain closes over the client.
+
+    The SDK has no public route to it: a middleware's request has a path but no base URL, and nothing names the cloud.
+    """
     while inspect.isfunction(call_next):
         cells = dict(zip(call_next.__code__.co_freevars, call_next.__closure__ or (), strict=True))
         if "self" in cells and hasattr(client := cells["self"].cell_contents, "base_url"):
@@ -121,15 +124,25 @@ def http_of(response: object) -> httpx2.Response | None:
     return http if isinstance(http, httpx2.Response) else None
 
 
-def with_http(response: _Response, http: httpx2.Response) -> _Response:
-    if isinstance(response, httpx2.Response):
-        return cast(_Response, http)
-    response.http_response = http
-    return response
+def with_body(answer: Any, source: httpx2.Response, body: bytes | httpx2.SyncByteStream) -> Any:
+    """The chain's answer, with this decoded body in the place of its own."""
+    headers = [(k, v) for k, v in source.headers.raw if k.lower() not in (b"content-encoding", b"content-length")]
+    response = partial(httpx2.Response, headers=headers, request=source.request, extensions=source.extensions)
+    if not isinstance(body, bytes):
+        http = response(source.status_code, stream=body)
+    else:
+        http = response(source.status_code, content=body)
+        with suppress(RuntimeError):  # A mocked response has no duration.
+            http.elapsed = source.elapsed
+    if answer is source:
+        return http
+    answer.http_response = http
+    return answer
 
 
-def refusal_response(refusal: Refusal, request: APIRequest, client: Any, kind: type[_Response]) -> _Response:
+def refusal_response(refusal: Refusal, request: APIRequest, client: Any, *, is_async: bool) -> Any:
     """As if the API had answered, so that the SDK retries, or falls back from threads, as it would then."""
     sent = httpx2.Request(request.method, httpx2.URL(str(client.base_url) if client else "").join(request.url))
     raw = httpx2.Response(refusal.status, headers=refusal.headers, content=refusal.body, request=sent)
+    kind = AsyncAPIResponse if is_async else APIResponse
     return kind(raw=raw, cast_to=request.cast_to, client=client, stream=False, stream_cls=None, options=request.options)

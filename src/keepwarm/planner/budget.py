@@ -1,6 +1,7 @@
 """When carrying costs more than it saves, or nears a limit of the API."""
 
 from keepwarm.api.limits import MAX_ADDED_TOOL_BYTES, MAX_ADDED_TOOLS
+from keepwarm.api.markers import message_markers
 from keepwarm.api.profiles import Profile
 from keepwarm.api.request import Request
 from keepwarm.api.tools import PLACEHOLDER
@@ -77,5 +78,5 @@ def add_carrying_cost(
 
 
 def _marks_only_head(request: Request) -> bool:
-    in_messages = request.fields.get("cache_control") or any(request.messages[i].markers for i in request.notable)
+    in_messages = message_markers(request)
     return bool(request.tools.markers or request.system_markers) and not in_messages

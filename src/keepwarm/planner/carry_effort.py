@@ -14,7 +14,7 @@ def carry_effort(
 ) -> tuple[str | None, str | None]:
     """The top-level effort for the wire, and the effort to say at the tail."""
     request = inputs.request
-    stated = request.option("output_config", "effort")
+    stated = request.effort
     compacted_at = request.compacted_at
     directives = [i.message.effort for i in insertions if i.message.effort and i.at > compacted_at]
     if not directives and stated == state.effort:
@@ -22,11 +22,12 @@ def carry_effort(
     default = inputs.profile.model.default_effort
     wanted, in_force = stated or default, directives[-1] if directives else state.effort or default
     ours = not (directs_effort_itself(request) or request.fallbacks)
-    thinking = request.option("thinking", "type") not in ("disabled", "between_tools")
-    if ours and thinking and wanted == in_force:
+    # A change of effort with thinking off is a 400.
+    can_direct = ours and request.thinks
+    if can_direct and wanted == in_force:
         return state.effort if directives else stated, None
     # A directive takes effect only after new user input: behind tool results it would come a turn late.
-    if ours and thinking and wanted and can_speak and inputs.may_use("effort", state.avoided):
+    if can_direct and wanted and can_speak and inputs.may_use("effort", state.avoided):
         return state.effort, wanted
     if directives:
         raise Rebase("the effort or thinking changed where a directive cannot say so, and an earlier one is in force")

@@ -3,12 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec import Raw
-
-from keepwarm.api.codec import decode
 from keepwarm.api.profiles import MCP_LISTING_BETA
 from keepwarm.api.request import Request
-from keepwarm.api.tools import PLACEHOLDER, TOOLSET_PREFIX, Tool, ToolEvent, reference_to, tombstone
+from keepwarm.api.tools import (
+    PLACEHOLDER,
+    TOOLSET_PREFIX,
+    Tool,
+    ToolEvent,
+    addition_by_definition,
+    addition_by_reference,
+    removal,
+    tombstone,
+)
 from keepwarm.planner.inputs import Inputs, Rebase
 from keepwarm.planner.offering import Offering, replay
 from keepwarm.planner.state import Insertion, State
@@ -85,7 +91,7 @@ def carry_tools(inputs: Inputs, state: State, wire: Declaration, wanted: Offerin
         if not (usable and can_speak) and have.known[name] == tombstone(name):
             continue
         _require(inputs, state, usable, can_speak, f"{name} was removed", have.known[name])
-        changes.blocks.append({"type": "tool_removal", "tool": reference_to(name)})
+        changes.blocks.append(removal(name))
         changes.names.append(name)
     for name, tool in wanted.offered.items():
         current = have.offered.get(name)
@@ -93,9 +99,9 @@ def carry_tools(inputs: Inputs, state: State, wire: Declaration, wanted: Offerin
             continue
         what = f"{name} was {'redefined' if current else 'added'}"
         _require(inputs, state, usable, can_speak or not current, what, tool)
-        target, appended = _addition(inputs, wire, tool, what)
+        block, appended = _addition(inputs, wire, tool, what)
         if can_speak:
-            changes.blocks.append({"type": "tool_addition", "tool": target})
+            changes.blocks.append(block)
             changes.names.append(name)
             changes.appended += appended
         else:
@@ -108,7 +114,7 @@ def _require(inputs: Inputs, state: State, usable: bool, placeable: bool, what: 
         raise Rebase(f"{what}, and {inputs.why_not('tools', state.avoided)}")
     if not placeable:
         raise Rebase(f"{what} during a paused turn, where no tool change is legal")
-    if tool.name.startswith("type:") or tool.kind.startswith("tool_search"):
+    if not tool.can_change_later:
         raise Rebase(f"{what}, and its type cannot change mid-conversation")
     if tool.server and any(event.name.startswith(f"{tool.name}/") for _, event in inputs.request.events):
         raise Rebase(f"{what}, and the client changed single tools of that server itself")
@@ -117,17 +123,17 @@ def _require(inputs: Inputs, state: State, usable: bool, placeable: bool, what: 
 def _addition(inputs: Inputs, wire: Declaration, tool: Tool, what: str) -> tuple[dict[str, Any], list[Tool]]:
     last = wire.have.known.get(tool.name)
     if last and last.digest == tool.digest and not (tool.name in wire.have.unsure and _inline(inputs, tool)):
-        return reference_to(tool.name), [t for t in wire.passing if t.name == tool.name]
+        return addition_by_reference(tool.name), [t for t in wire.passing if t.name == tool.name]
     if last and last.kind != tool.kind:
         raise Rebase(f"{what} under a name that another kind of tool had")
     if _inline(inputs, tool):
-        return {"type": "tool_definition", "definition": Raw(tool.with_deferral(False).definition)}, []
+        return addition_by_definition(tool), []
     if last:
         raise Rebase(f"{what} with a new definition, which cannot go inline on this platform or for this type")
     deferred = tool.with_deferral(True)
     if not (deferred.deferred and any(not t.deferred for t in wire.fixed)):
         raise Rebase(f"{what}, and it cannot be declared deferred")
-    return reference_to(tool.name), [deferred]
+    return addition_by_reference(tool.name), [deferred]
 
 
 def _inline(inputs: Inputs, tool: Tool) -> bool:
@@ -137,7 +143,7 @@ def _inline(inputs: Inputs, tool: Tool) -> bool:
         # Adding the newer beta ourselves would put blocks in the reply that the client did not ask for.
         newer = any(beta.startswith("mcp-client-") and beta >= MCP_LISTING_BETA for beta in inputs.request.betas)
         return newer and inputs.profile.platform.mcp_listing_pinning
-    return tool.kind == "custom"
+    return tool.is_custom
 
 
 def _check_declaration(inputs: Inputs, wire: Declaration, wanted: Offering) -> None:
@@ -149,9 +155,10 @@ def _check_declaration(inputs: Inputs, wire: Declaration, wanted: Offering) -> N
         passing = {tool.name: tool for tool in wire.passing}
         for tool in request.tools.deferred:
             inline = tool.name in passing and wire.have.known[tool.name] is not passing[tool.name]
-            if tool.name not in wanted.offered and (tool.name in loaded or (inline and tool.name in wire.have.offered)):
+            was_loaded = tool.name in loaded or (inline and tool.name in wire.have.offered)
+            if was_loaded and tool.name not in wanted.offered:
                 raise Rebase(f"{tool.name} became deferred, and a search could not find it once removed")
-    forced = request.tools.by_name.get(str(request.option("tool_choice", "name")))
+    forced = request.tools.by_name.get(request.forced_tool or "")
     if forced and not forced.deferred:
         offered = wire.have.offered.get(forced.name)
         in_head = any(tool.digest == forced.digest and not tool.deferred for tool in wire.fixed)
@@ -164,10 +171,10 @@ def absent_servers(request: Request, tools: list[Tool]) -> list[str]:
     toolsets = [tool for tool in tools if tool.name not in request.tools.by_name and tool.server]
     if not toolsets:
         return []
-    present = {decode(server).get("name") for server in request.fields.get("mcp_servers") or ()}
+    present = request.mcp_servers
     listed = {server for index in request.notable for server in request.messages[index].listings}
     absent = {tool.server: tool for tool in toolsets if tool.server and tool.server not in present}
     for server, tool in absent.items():
-        if server not in listed and decode(tool.definition).get("tools") is None:
+        if server not in listed and not tool.pins_its_listing:
             raise Rebase(f"the MCP server {server} was removed, and no mcp_tool_listing pins its tools")
     return list(absent)

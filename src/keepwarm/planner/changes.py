@@ -4,15 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from keepwarm.api.codec import decode, fingerprint
+from msgspec import structs
+
+from keepwarm.api.markers import Marker
 from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
 from keepwarm.planner import wire
 from keepwarm.planner.carry_text import text_in_force
 from keepwarm.planner.forms import Form
 from keepwarm.planner.inputs import Inputs
-from keepwarm.planner.markers import is_long, rebuilt_blocks
-from keepwarm.planner.state import Change, Marker, Parent, State
+from keepwarm.planner.markers import rebuilt_blocks
+from keepwarm.planner.state import Change, Parent, State
 from keepwarm.planner.text_diff import diff
 from keepwarm.text import shorten
 
@@ -24,19 +26,12 @@ _KINDS = {"model": "model_changed", "betas": "betas_changed", "markers": "marker
 def parameters(request: Request, markers: list[Marker]) -> dict[str, str]:
     """Besides the prompt, the cache depends on these."""
     last = max(markers, default=None)
-    scopes = {str(decode(m.control).get("scope")) for m in markers if b'"scope"' in m.control}
-    output_format = request.option("output_config", "format")
+    scopes = {marker.scope for marker in markers if marker.scope}
     stated = {
         "model": request.model,
         "betas": ",".join(sorted(request.betas)),
-        "markers": " ".join(["1h" if is_long(last) else "5m", *sorted(scopes)]) if last else "",
-        "thinking": " ".join(
-            filter(None, (str(request.option("thinking", k) or "") for k in ("type", "budget_tokens")))
-        ),
-        "tool_choice": request.parameter("tool_choice"),
-        "effort": str(request.option("output_config", "effort") or ""),
-        "speed": request.parameter("speed"),
-        "output format": f"{fingerprint(repr(output_format).encode()):x}" if output_format else "",
+        "markers": " ".join(["1h" if last.is_long else "5m", *sorted(scopes)]) if last else "",
+        **request.cache_parameters(),
     }
     return {name: value for name, value in stated.items() if value}
 
@@ -69,7 +64,7 @@ def since(
     if before.state.parameters != state.parameters:
         # The client may add or drop a beta that keepwarm sends anyway.
         earlier = {*before.state.parameters.get("betas", "").split(","), *before.state.betas} - {""}
-        ours = set(wire.betas(replace(inputs, request=replace(request, betas=tuple(earlier))), before.state))
+        ours = set(wire.betas(structs.replace(inputs, request=replace(request, betas=tuple(earlier))), before.state))
         kept = {"betas": ours == set(betas), "effort": "effort" in form.carried}
         changes += _parameter_changes(before.state.parameters, state.parameters, kept)
     return changes

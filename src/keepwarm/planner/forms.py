@@ -5,12 +5,13 @@ from typing import Any, Literal
 
 from msgspec import structs
 
-from keepwarm.api.codec import encode
 from keepwarm.api.messages import read_message
 from keepwarm.api.profiles import EFFORT_BETA, INLINE_TOOLS_BETA, TOOL_CHANGES_BETA
 from keepwarm.api.request import Request
+from keepwarm.api.strict import within_strict_limits
 from keepwarm.api.system import split_at_boundary
 from keepwarm.api.tools import PLACEHOLDER, Tool
+from keepwarm.api.writing import effort_directive, system_message
 from keepwarm.planner import budget
 from keepwarm.planner.carry_effort import carry_effort, directs_effort_itself
 from keepwarm.planner.carry_text import TextChange, carry_text, text_in_force
@@ -20,7 +21,6 @@ from keepwarm.planner.inputs import Action, Inputs, Rebase
 from keepwarm.planner.offering import Offering, own_last_changes
 from keepwarm.planner.placement import Tail, find_tail, surviving
 from keepwarm.planner.state import Insertion, Parent, Route, State
-from keepwarm.planner.strict import within_strict_limits
 from keepwarm.planner.text_diff import patch_between
 from keepwarm.planner.wire import beta_family
 
@@ -54,7 +54,7 @@ def withdrawn_from(inputs: Inputs, state: State) -> list[str]:
 def adopt(inputs: Inputs, action: Action, reason: str) -> Form:
     """The request exactly as sent, since its cache entries and its thinking were made without keepwarm."""
     request = inputs.request
-    effort = request.option("output_config", "effort")
+    effort = request.effort
     state = State(
         request.tools.loaded, system=request.system, effort=effort, avoided=inputs.missing, **_lasting(inputs)
     )
@@ -66,10 +66,9 @@ def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: 
     """The client's own tools and system as a new head, made ready for changes."""
     request = inputs.request
     avoided = inputs.parent.turn.state.avoided if inputs.parent else inputs.missing
-    effort = request.option("output_config", "effort")
+    effort = request.effort
     betas: list[str] = []
-    forced = request.option("tool_choice", "type") == "tool"
-    prepared = bool(request.tools.loaded) and not forced and inputs.may_use("tools", avoided)
+    prepared = bool(request.tools.loaded) and not request.forced_tool and inputs.may_use("tools", avoided)
     if prepared:
         betas += inputs.late_betas
     if effort and inputs.may_use("effort", avoided) and not directs_effort_itself(request):
@@ -180,11 +179,8 @@ def _prepared_by_client(inputs: Inputs, state: State) -> bool:
 def _declared(inputs: Inputs, state: State, wire: Declaration, *, keep_deferred: bool) -> State:
     """The state with this request's `tools`. With `keep_deferred`, the placeholder stands in when none is deferred."""
     request, tools = inputs.request, wire.fixed
-    if (
-        keep_deferred
-        and tools
-        and not (wire.passing or tools[-1].deferred or PLACEHOLDER.name in request.tools.by_name)
-    ):
+    has_deferred = wire.passing or (tools and tools[-1].deferred) or PLACEHOLDER.name in request.tools.by_name
+    if keep_deferred and tools and not has_deferred:
         tools += (PLACEHOLDER,)
     families = {beta_family(tool.kind) for tool in request.tools.built_in}
     kept = tuple(dict.fromkeys([*state.tool_betas, *(b for b in request.betas if beta_family(b) in families)]))
@@ -221,7 +217,7 @@ def _say(inputs: Inputs, form: Form, tail: Tail, text: TextChange | None, effort
     request, state, tools = inputs.request, form.state, form.tools
     said: list[Insertion] = []
     if effort and tail.effort is not None:
-        said.append(_insertion(request, tail.effort, {"content": [], "output_config": {"effort": effort}}))
+        said.append(_insertion(request, tail.effort, effort_directive(effort)))
         state = structs.replace(state, betas=tuple(dict.fromkeys([*state.betas, EFFORT_BETA])))
         form.carried.add("effort")
     if tools.blocks:
@@ -236,8 +232,7 @@ def _say(inputs: Inputs, form: Form, tail: Tail, text: TextChange | None, effort
         form.carried.add("tools")
     at = tail.text if text else tail.tools
     if (tools.blocks or text) and at is not None:
-        statements = [{"type": "text", "text": statement} for statement in text.statements] if text else []
-        said.append(_insertion(request, at, {"content": [*tools.blocks, *statements]}))
+        said.append(_insertion(request, at, system_message(tools.blocks, text.statements if text else ())))
         if text:
             patch = patch_between(in_force, request.system.text)
             said[-1] = structs.replace(said[-1], patch=patch, replaces=text.overrides, withdraws=text.withdraws)
@@ -246,6 +241,5 @@ def _say(inputs: Inputs, form: Form, tail: Tail, text: TextChange | None, effort
         form.state = structs.replace(state, insertions=state.insertions + tuple(said))
 
 
-def _insertion(request: Request, at: int, fields: dict[str, Any]) -> Insertion:
-    source = encode({"role": "system", **fields})
+def _insertion(request: Request, at: int, source: bytes) -> Insertion:
     return Insertion(at, request.prefix(at), request.messages[at - 1].digest, source, read_message(source))

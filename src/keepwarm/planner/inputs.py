@@ -1,7 +1,8 @@
 """What goes into the reconciler, and what comes out."""
 
-from dataclasses import dataclass, field
 from typing import Literal
+
+from msgspec import Struct
 
 from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.request import Request
@@ -12,19 +13,19 @@ from keepwarm.planner.state import Change, Parent, Route, Turn
 Action = Literal["new", "unchanged", "carried", "rebased", "passed"]
 
 
-@dataclass(frozen=True, slots=True)
-class Options:
+class Options(Struct, frozen=True):
     instructions: Literal["safe", "supersede", "off"] = "safe"
     volatile: tuple[Pattern, ...] = ()
     ttl: Literal["5m", "1h"] = "5m"
 
 
-@dataclass(slots=True)
-class Inputs:
+class Inputs(Struct, frozen=True):
+    """All that the planner knows of one request."""
+
     request: Request
     parent: Parent | None
     profile: Profile
-    options: Options = field(default_factory=Options)
+    options: Options = Options()
     recent_head: tuple[Tool, ...] = ()  # the same tools, as another conversation of this owner first sent them
     rejected: frozenset[Route] = frozenset()  # the upstream refused these lately
     missing: frozenset[Route] = frozenset()  # these keep missing the cache; new conversations avoid them
@@ -60,8 +61,7 @@ class Inputs:
         return "this model or platform, or a fallback model, cannot take it mid-conversation"
 
 
-@dataclass(slots=True)
-class Plan:
+class Plan(Struct, frozen=True):
     body: bytes
     betas: tuple[str, ...]
     turn: Turn

@@ -20,7 +20,7 @@ from keepwarm.api.request import Request
 from keepwarm.api.usage import Usage
 from keepwarm.planner.carry_text import text_in_force, withdraws_nothing
 from keepwarm.planner.clocks import Times
-from keepwarm.planner.state import Trace, Turn
+from keepwarm.planner.state import Kinship, Trace, Turn
 
 MAX_CANDIDATES = 16
 _MAX_TURNS_SEARCHED = 32
@@ -38,7 +38,7 @@ class Owner:
 
     @classmethod
     def of(cls, secret: bytes, credential: int, request: Request, user: str | None) -> "Owner":
-        user = user or request.option("metadata", "user_id")
+        user = user or request.user
         return cls(secret, credential, keyed(secret, b"user" + _without_session(str(user))) if user else 0)
 
     @property
@@ -99,10 +99,9 @@ class Match(Struct, frozen=True):
     candidate: Candidate
     echo: int
     trusted: bool
-    same_conversation: bool  # enough to share a conversation id, though perhaps not to share its state
+    kinship: Kinship  # Sharing a conversation id does not always mean sharing its state.
     bypassed: bool
     proof: int
-    same_owner: bool
 
 
 def request_clues(request: Request, owner: Owner, *, proven: bool) -> list[Clue]:
@@ -119,7 +118,7 @@ def text_reply_clues(trace: Trace, owner: Owner, reply: int) -> list[Clue]:
 def find_parent(request: Request, owner: Owner, index: Index, now: float, *, any_user: bool = False) -> Match | None:
     """`any_user` is for count_tokens, whose requests cannot name their user."""
     search = _Search(request, owner, index, now, any_user)
-    token = request.repeat_token or request.option("thread", "previous_message_id")
+    token = request.follows
     if token and (match := search.by_strong_clue(fingerprint(str(token).encode()), request.end)):
         return match
     for position in islice(_assistant_turns(request), _MAX_TURNS_SEARCHED):
@@ -178,7 +177,8 @@ class _Search:
         candidate = max(found, key=self._rank(message)) if len(found) > 1 else found[0]
         proof = candidate.trace.proof if self._shows(candidate.trace.proof) else 0
         ours = self._same_owner(candidate) or (self._same_user(candidate) and bool(proof))
-        if not ours or not (proof or candidate.reply in (message.reply, None)):
+        may_be_its_reply = candidate.reply in (message.reply, None)
+        if not (ours and (proof or may_be_its_reply)):
             return self._match(candidate, position, trusted=False, same=False)
         rivals = [c for c in found if c.conversation != candidate.conversation and c.state != candidate.state]
         if self.owner.user:
@@ -253,7 +253,8 @@ class _Search:
 
     def _match(self, candidate: Candidate, position: int, *, trusted: bool, same: bool, proof: int = 0) -> Match:
         bypassed = self.request.replays_thinking(start=position + 1)
-        return Match(candidate, position, trusted, same, bypassed, proof * trusted, self._same_owner(candidate))
+        kinship: Kinship = "conversation" if same else "owner" if self._same_owner(candidate) else "stranger"
+        return Match(candidate, position, trusted, kinship, bypassed, proof if trusted else 0)
 
     def _prefix_before(self, position: int) -> int:
         while position and self.request.messages[position - 1].role == "assistant":

@@ -6,19 +6,25 @@ from itertools import islice
 
 from msgspec import structs
 
-from keepwarm.api.codec import encode
 from keepwarm.api.limits import LIFETIME_SECONDS, LOOKBACK, MAX_MARKERS
+from keepwarm.api.markers import (
+    CONTROLS,
+    MESSAGES,
+    SYSTEM,
+    TOOLS,
+    Marker,
+    Place,
+    first_markable,
+    message_markers,
+    places_backwards,
+)
 from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
 from keepwarm.planner.budget import price_ratios
 from keepwarm.planner.inputs import Inputs
-from keepwarm.planner.state import Marker, Parent, Spot, State
+from keepwarm.planner.state import Parent, Spot, State
 
-TOOLS, SYSTEM, MESSAGES = 0, 1, 2
 _TAIL_BLOCKS = 6
-_CONTROLS = {"5m": b'{"type":"ephemeral"}', "1h": b'{"type":"ephemeral","ttl":"1h"}'}
-
-Place = tuple[int, int]  # a message of the client's, and a block in it
 
 
 @dataclass(slots=True)
@@ -26,20 +32,6 @@ class Marking:
     markers: list[Marker]
     self_marked: bool = False
     credit: float = 0
-
-
-def is_long(marker: Marker) -> bool:
-    return b'"1h"' in marker.control
-
-
-def lifetime(markers: list[Marker]) -> int:
-    return LIFETIME_SECONDS["1h" if is_long(max(markers)) else "5m"] if markers else 0
-
-
-def places_backwards(request: Request, count: int) -> Iterator[Place]:
-    for index in range(count - 1, -1, -1):
-        for block in range(len(request.messages[index].blocks) - 1, -1, -1):
-            yield index, block
 
 
 def spots(request: Request, places: Iterator[Place]) -> tuple[Spot, ...]:
@@ -70,23 +62,6 @@ def rebuilt_blocks(request: Request, parent: Parent) -> int | None:
 
 def _holds(request: Request, spot: Spot) -> bool:
     return request.prefix_through(spot.message, spot.block) == spot.prefix >= 0  # -1 is a block that does not exist
-
-
-def _markable(request: Request, places: Iterator[Place]) -> Place | None:
-    return next(((index, block) for index, block in places if request.messages[index].blocks[block].markable), None)
-
-
-def message_markers(request: Request) -> list[Marker]:
-    """The client's markers in `messages`, with the top-level one where the API would put it."""
-    markers = [
-        Marker(2, index, block, "deep" if deep else "explicit", control)
-        for index in request.notable
-        for block, control, deep in request.messages[index].markers
-    ]
-    if control := request.fields.get("cache_control"):
-        last = _markable(request, places_backwards(request, len(request.messages))) or (0, 0)
-        markers.append(Marker(2, *last, "top", encode(control)))
-    return markers
 
 
 def client_markers(request: Request, state: State, tools: tuple[Tool, ...]) -> list[Marker]:
@@ -124,7 +99,7 @@ def place(inputs: Inputs, state: State, markers: list[Marker], *, extends: bool)
         if parent and extends:
             slots.reach(next((s for s in reversed(parent.turn.trace.entries) if _holds(request, s)), None))
         if rebuilt and not marking.self_marked:
-            slots.add(_markable(request, islice(places_backwards(request, request.end), rebuilt, None)))
+            slots.add(first_markable(request, islice(places_backwards(request, request.end), rebuilt, None)))
     shared_lately = parent is None or parent.warm or bool(parent.usage and parent.usage.read)
     if state.split and state.split.static and (not unmarked or marking.self_marked or shared_lately):
         slots.add((state.split.static - 1, 0), SYSTEM)
@@ -166,13 +141,13 @@ class _Slots:
         if any(self._key(marker) == key for marker in self.markers):
             return False
         # One-hour markers must all come before five-minute ones.
-        if any(is_long(marker) for marker in self.markers if self._key(marker) > key):
+        if any(marker.is_long for marker in self.markers if self._key(marker) > key):
             ttl = "1h"
-        elif any(not is_long(marker) for marker in self.markers if self._key(marker) < key):
+        elif any(not marker.is_long for marker in self.markers if self._key(marker) < key):
             ttl = "5m"
         else:
-            ttl = self.inputs.options.ttl if like is None else "1h" if is_long(like) else "5m"
-        self.markers.append(Marker(2 if section == MESSAGES else 1, *place, "own", _CONTROLS[ttl]))
+            ttl = self.inputs.options.ttl if like is None else "1h" if like.is_long else "5m"
+        self.markers.append(Marker(2 if section == MESSAGES else 1, *place, "own", CONTROLS[ttl]))
         return True
 
     def _key(self, marker: Marker) -> tuple[int, ...]:
@@ -185,9 +160,9 @@ class _Slots:
 
     def mark_the_end(self, rebuilt: int) -> None:
         request = self.inputs.request
-        last = _markable(request, islice(places_backwards(request, len(request.messages)), rebuilt, None))
+        last = first_markable(request, islice(places_backwards(request, len(request.messages)), rebuilt, None))
         if last and not rebuilt and self.inputs.profile.platform.automatic_caching:
-            self.markers.append(Marker(2, *last, "top", _CONTROLS[self.inputs.options.ttl]))
+            self.markers.append(Marker(2, *last, "top", CONTROLS[self.inputs.options.ttl]))
         else:
             self.add(last)
 
@@ -198,7 +173,7 @@ class _Slots:
         if not moved or any(marker.origin == "deep" for marker in moved):
             return
         self.markers[:] = [marker for marker in self.markers if marker not in moved]
-        place = _markable(request, places_backwards(request, last))
+        place = first_markable(request, places_backwards(request, last))
         if place and not any(self._key(marker) == (MESSAGES, *place) for marker in self.markers):
             self.markers.append(Marker(2, *place, "explicit", moved[-1].control))
 
@@ -211,7 +186,11 @@ class _Slots:
         if not (on_insertion or request.messages[last.entry].role == "system"):
             return
         spoken = (p for p in places_backwards(request, last.entry + 1) if request.messages[p[0]].role != "system")
-        if not self.add(_markable(request, spoken), like=last) and on_insertion and len(self.markers) >= MAX_MARKERS:
+        if (
+            not self.add(first_markable(request, spoken), like=last)
+            and on_insertion
+            and len(self.markers) >= MAX_MARKERS
+        ):
             self.markers.remove(last)
             if not any(self._key(marker) == (MESSAGES, last.entry, last.block) for marker in self.markers):
                 self.markers.append(structs.replace(last, origin="explicit"))

@@ -2,19 +2,30 @@
 
 from msgspec import structs
 
+from keepwarm.api.markers import Marker, lifetime
 from keepwarm.api.profiles import EFFORT_BETA
 from keepwarm.api.tools import PLACEHOLDER, Tool
 from keepwarm.planner import changes, markers, wire
-from keepwarm.planner.forms import Form, adopt, begin, extend, repeat, withdrawn_from
+from keepwarm.planner.forms import UNPROVEN, Form, adopt, begin, extend, repeat, withdrawn_from
 from keepwarm.planner.inputs import Inputs, Plan, Rebase
 from keepwarm.planner.offering import Offering, last_definitions, replay, wanted_by
-from keepwarm.planner.state import Marker, Parent, Route, State, Trace, Turn
+from keepwarm.planner.state import Parent, Route, State, Trace, Turn
 
 
 def reconcile(inputs: Inputs) -> Plan:
+    parent = inputs.parent
+    plan = _continue_thread(inputs, parent) if parent and inputs.request.thread == "continue" else _plan(inputs)
+    if parent is None or parent.kinship == "conversation":
+        return plan
+    # The parent may be another person's, so nothing of it may reach a header, a log or this conversation's rows.
+    changed = changes.without_particulars(plan.changes) if parent.kinship == "owner" else []
+    reason = UNPROVEN if plan.action == "rebased" else changes.summary(changed) or "no change"
+    is_retry = inputs.force_rebase or inputs.state_was_lost
+    return structs.replace(plan, changes=changed, quote="", reason=plan.reason if is_retry else reason)
+
+
+def _plan(inputs: Inputs) -> Plan:
     request, parent = inputs.request, inputs.parent
-    if parent and request.option("thread", "type") == "continue":
-        return _continue_thread(inputs, parent)
     wanted = wanted_by(request, parent.turn.state.touched if parent else {}, inputs.withdrawn)
     form = _decide(inputs, wanted)
     tools = wire.declared_tools(inputs, form.state)
@@ -50,14 +61,13 @@ def reconcile(inputs: Inputs) -> Plan:
         overhead_tokens=form.overhead,
         expects_hit=bool(parent and parent.warm and extends and not obstacles and not inputs.strip_thinking),
     )
-    if plan.body is not request.body or betas is not request.betas:
-        _describe_additions(inputs, plan, moved)
-    return plan
+    goes_as_sent = plan.body is request.body and betas is request.betas
+    return plan if goes_as_sent else _with_additions(inputs, plan, moved)
 
 
 def _decide(inputs: Inputs, wanted: Offering) -> Form:
     request, parent = inputs.request, inputs.parent
-    if request.fields.get("thread"):
+    if request.thread:
         return adopt(inputs, "passed", "a thread, which the server holds")
     if inputs.purpose == "count" and not inputs.profile.platform.counts_deferred_tools and request.tools.loaded:
         return adopt(inputs, "passed", "as sent: this platform cannot count a request with deferred tools")
@@ -88,7 +98,7 @@ def _continue_thread(inputs: Inputs, parent: Parent) -> Plan:
     """Only the new messages are here. Absent tools are no removal."""
     request, before = inputs.request, parent.turn
     now = replay({tool.name: tool for tool in before.declared}, (event for _, event in request.events), before.offered)
-    trace = structs.replace(before.trace, end=0, tail=(), entries=())
+    trace = structs.replace(before.trace, end=0, tail=(), entries=(), proof=parent.proof)
     turn = Turn(before.state, tuple(now.offered.values()), tuple(now.known.values()), trace)
     changed = [*changes.tool_changes(before.offered, turn.offered, {}, "forwarded")]
     return Plan(request.body, request.betas, turn, "passed", "a thread, which the server holds", changed)
@@ -116,7 +126,7 @@ def _trace(
         tail=markers.tail_spots(request),
         entries=markers.entry_spots(request, marking.markers),
         markers=tuple(marking.markers) if moved else (),
-        lifetime=markers.lifetime(marking.markers),
+        lifetime=lifetime(marking.markers),
         tools_form=request.tools.form,
         system_form=request.system.form,
         altered=altered,
@@ -126,7 +136,8 @@ def _trace(
         credit=marking.credit,
         compacted_at=request.compacted_at,
         started=inputs.now,
-        head_unknown=request.option("thread", "type") == "continue",
+        proof=inputs.parent.proof if inputs.parent else 0,
+        head_unknown=request.thread == "continue",
     )
 
 
@@ -150,7 +161,7 @@ def _rewritten_from(inputs: Inputs, state: State, rewritten: bool, altered: bool
     return request.end if rewritten else None
 
 
-def _describe_additions(inputs: Inputs, plan: Plan, markers_moved: bool) -> None:
+def _with_additions(inputs: Inputs, plan: Plan, markers_moved: bool) -> Plan:
     request, state = inputs.request, plan.turn.state
     used: dict[Route, object] = {
         "tools": state.prepared,
@@ -158,8 +169,13 @@ def _describe_additions(inputs: Inputs, plan: Plan, markers_moved: bool) -> None
         "text": any(insertion.patch for insertion in state.insertions),
         "markers": markers_moved or state.split,
     }
-    plan.added = frozenset(route for route, in_use in used.items() if in_use)
-    plan.inserted_at = tuple(insertion.at + count for count, insertion in enumerate(state.insertions))
+    unaffected = 0
     if plan.changes and not any("tool" in change.kind or change.kind == "betas_changed" for change in plan.changes):
         kept = sum(len(tool.definition) for tool in request.tools.loaded)
-        plan.unaffected_tokens = inputs.profile.tokens(kept + (0 if "text" in plan.carried else request.system.size))
+        unaffected = inputs.profile.tokens(kept + (0 if "text" in plan.carried else request.system.size))
+    return structs.replace(
+        plan,
+        added=frozenset(route for route, in_use in used.items() if in_use),
+        inserted_at=tuple(insertion.at + count for count, insertion in enumerate(state.insertions)),
+        unaffected_tokens=unaffected,
+    )

@@ -4,12 +4,15 @@ from typing import Literal
 
 from msgspec import Struct
 
+from keepwarm.api.markers import Marker
 from keepwarm.api.messages import Message
 from keepwarm.api.system import Split, System
 from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
 
 Route = Literal["tools", "text", "effort", "markers"]
+# How much an earlier request has in common with this one: its conversation, only its owner, or not even that.
+Kinship = Literal["conversation", "owner", "stranger"]
 Patch = tuple[tuple[int, int, tuple[str, ...]], ...]  # replace lines [start:end] of the system prompt
 
 
@@ -52,16 +55,6 @@ class Spot(Struct, frozen=True, array_like=True, gc=False):
     prefix: int
 
 
-class Marker(Struct, frozen=True, array_like=True, order=True, gc=False):
-    """Sorts in prompt order. In `messages`, `entry` counts the client's messages only."""
-
-    section: Literal[0, 1, 2]  # tools, system, messages
-    entry: int
-    block: int
-    origin: Literal["deep", "explicit", "own", "top"]  # `top` is the top-level field; `deep` is inside a block
-    control: bytes
-
-
 class Trace(Struct, array_like=True):
     """The small part that differs on every request. It is stored by position: only ever append fields."""
 
@@ -99,6 +92,8 @@ class Parent(Struct, frozen=True):
     bypassed: bool = False  # the conversation went on without keepwarm since
     age: float = 0  # seconds since it, or a refresh of it, began
     usage: Usage | None = None
+    kinship: Kinship = "conversation"
+    proof: int = 0  # see `Trace.proof`
 
     def times(self, now: float) -> tuple[float, float]:
         """When it was made, and now."""

@@ -110,7 +110,7 @@ _MARKED = """
         NOT EXISTS (SELECT 1 FROM requests later WHERE later.conversation = r.conversation AND later.id > r.id),
         passes, input_tokens, read_tokens, write_5m_tokens, write_1h_tokens, output_tokens
     FROM marks JOIN requests r ON r.id = request
-    WHERE mark = ? AND (status IS NULL OR status NOT IN (400, 401, 403)) {} LIMIT {}"""
+    WHERE mark = ? AND (status IS NULL OR status NOT BETWEEN 400 AND 498) {} LIMIT {}"""
 _ANY_VARIANT = _MARKED.format("", MAX_CANDIDATES)
 _ONE_VARIANT = _MARKED.format("AND variant = ? ORDER BY request DESC", MAX_CANDIDATES)
 _CONTINUATIONS = f"""
@@ -157,6 +157,10 @@ class Ledger:
     def continuations(self, candidate: Candidate) -> list[Trace]:
         rows = self.database.rows(_CONTINUATIONS, (candidate.conversation, candidate.id, candidate.id))
         return [_read_trace(trace) for (trace,) in rows]
+
+    def is_latest(self, row: Row) -> bool:
+        query = "SELECT MAX(id) FROM requests WHERE conversation = ? AND kind <> 'refresh'"
+        return bool(self.database.rows(query, (row.conversation,))[0][0] == row.id)
 
     def turn(self, candidate: Candidate) -> Turn:
         return Turn(self._turns.state(candidate.state), *self._turns.tools(candidate.offered), candidate.trace)

@@ -6,6 +6,7 @@ import json
 from datetime import UTC, datetime
 
 from keepwarm.emulator import Emulator, Reply
+from tests.support.paused import Paused
 
 MODEL = "claude-opus-4-8"
 EPOCH = 1_790_000_000
@@ -43,13 +44,11 @@ class Agent:
         if self.engine:
             from keepwarm.engine import Call
 
-            exchange = self.engine.open(Call(body, headers, "upstream", "anthropic"))
+            exchange = Paused(self.engine, Call(body, headers, "upstream", "anthropic"))
             body, wire = exchange.body, headers | {"anthropic-beta": ",".join(exchange.betas)}
         response = self.emulator.handle("POST", "/v1/messages", wire, body)
         if self.engine:
-            exchange.status = response.status
-            exchange.see_body(response.body)
-            exchange.finish()
+            exchange.answer(response.status, response.body)
         request = {"path": "/v1/messages", "headers": headers, "body": copy.deepcopy(self.body)}
         answer = {"status": response.status, "body": json.loads(response.body)}
         self.log.append({"ts": EPOCH + self.emulator.now, "request": request, "response": answer})

@@ -86,7 +86,7 @@ class _EchoSearch:
     def _rank(self, request: Request, index: int) -> tuple[int, ...]:
         earlier = self._requests[index]
         return (
-            earlier.parameter("metadata") == request.parameter("metadata"),
+            earlier.user == request.user,
             earlier.system.form == request.system.form,
             earlier.tools.form == request.tools.form,
             len(earlier.tools.by_name.keys() & request.tools.by_name.keys()),
@@ -102,7 +102,7 @@ def has_another_head(before: Request, request: Request) -> bool:
 
 
 def _head(request: Request) -> object:
-    return request.tools.content, request.system.form, request.parameter("metadata")
+    return request.tools.content, request.system.form, str(request.user)
 
 
 def _last_turns(request: Request, end: int) -> list[bytes]:

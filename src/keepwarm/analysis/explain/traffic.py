@@ -16,7 +16,8 @@ from keepwarm.analysis.explain.logs import Logged
 from keepwarm.analysis.explain.misses import TOOL_CAUSES, Finding, Gap, as_changes, diagnose
 from keepwarm.analysis.explain.prompts import MALFORMED, View, compare
 from keepwarm.analysis.explain.report import Damage, ExplainedConversation, ExplainedRequest, Saving
-from keepwarm.analysis.explain.rerun import Outcome, Rerun, temporary_store
+from keepwarm.analysis.explain.rerun import Comparison, Outcome
+from keepwarm.analysis.rehearsal import temporary_store
 from keepwarm.analysis.replies import is_whole, read_reply
 from keepwarm.api.bill import Bill, BillTap, Pass, price_passes, price_reply
 from keepwarm.api.cache import PromptCache
@@ -58,7 +59,7 @@ class Traffic:
     def explain(self, logs: Iterable[list[Logged]]) -> None:
         with temporary_store() as store:
             for number, run in enumerate(_runs([[*self._read(log)] for log in logs])):
-                self._explain_run(run, Rerun(f"run {number}", self._settings, store))
+                self._explain_run(run, Comparison(f"run {number}", self._settings, store))
         for conversation in self.conversations:
             conversation.number_misses()
             conversation.warnings += hazards.repeated_compaction(conversation)
@@ -92,7 +93,7 @@ class Traffic:
                 threads[tap.message_id] = threads[""] = sent
             yield sent
 
-    def _explain_run(self, run: list[_Sent], rerun: Rerun) -> None:
+    def _explain_run(self, run: list[_Sent], rerun: Comparison) -> None:
         dead_ends = {index for index, sent in enumerate(run) if sent.failed or sent.side}
         compacted = {index for index, sent in enumerate(run) if _COMPACTED in sent.logged.headers}
         echoes = find_echoes([sent.request for sent in run], dead_ends, compacted)

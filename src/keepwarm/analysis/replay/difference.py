@@ -4,8 +4,8 @@ from difflib import unified_diff
 
 import msgspec
 
-from keepwarm.analysis.replay.recorded import Wire
 from keepwarm.api.codec import fields_of, fingerprint, hide_surrogates, items_of
+from keepwarm.engine import Wire
 from keepwarm.text import printable, shorten
 
 _MAX_LINES = 30

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from keepwarm.engine import Wire
 from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.planner.state import Route
 from keepwarm.store import blobs, queries
@@ -14,7 +15,7 @@ from keepwarm.text import printable, shorten
 
 
 class Setbacks(Struct, frozen=True):
-    """What the upstream's refusals had taught keepwarm by the last attempt. The names are those of a `Job`."""
+    """What the upstream's refusals had taught keepwarm by the last attempt. The names are those of `Inputs`."""
 
     rejected: frozenset[Route] = frozenset()
     missing: frozenset[Route] = frozenset()
@@ -34,11 +35,6 @@ class Envelope(Struct):
     names_user: bool = False  # in a header, whose value is not kept
     setbacks: Setbacks = Setbacks()
     settings: dict[str, Any] = {}  # those that shape a wire request
-
-
-class Wire(NamedTuple):
-    body: bytes
-    betas: tuple[str, ...]
 
 
 class Recorded(NamedTuple):

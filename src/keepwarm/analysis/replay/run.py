@@ -1,25 +1,24 @@
 """One replay, from the recorded rows to a result for each request."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec import Struct
 
+from keepwarm.analysis.rehearsal import temporary_store
 from keepwarm.analysis.replay.difference import Differences
-from keepwarm.analysis.replay.recorded import Recorded, Wire, read, settings_of
+from keepwarm.analysis.replay.recorded import Recorded, read, settings_of
 from keepwarm.analysis.replay.rerun import Rerun
 from keepwarm.analysis.replay.targets import Answer, Target
+from keepwarm.api.errors import REFUSALS
 from keepwarm.api.tools import Tool
-from keepwarm.engine import Refusal
+from keepwarm.engine import Refusal, Whole, Wire
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import Settings
 from keepwarm.store import versions
-from keepwarm.store.database import open_database
 from keepwarm.store.ledger import Arm, Ledger, Row
 from keepwarm.store.turns import Turns
 from keepwarm.text import printable
@@ -69,7 +68,7 @@ def chosen_tools(ledger: Ledger, rows: list[Row], choices: Sequence[str]) -> dic
 
 
 def replay(ledger: Ledger, rows: list[Row], plan: Plan) -> Iterator[Result]:
-    with tempfile.TemporaryDirectory() as folder, closing(open_database(f"{folder}/replay.db")) as scratch:
+    with temporary_store() as scratch:
         recorded_under = settings_of(ledger, rows)
         rerun = Rerun(plan.settings(recorded_under), scratch, ledger.database, plan.arm, plan.tools)
         differences, index = Differences(), 0
@@ -98,19 +97,24 @@ def _run(recorded: Recorded, result: Result, plan: Plan, rerun: Rerun, differenc
     _save(plan.out, f"{result.request:04}.json", recorded.wire.body)
     if plan.as_recorded and is_sent(recorded.row):
         result.as_recorded = plan.as_recorded.send(recorded, recorded.wire)
+
+    def upstream(wire: Wire) -> Whole:
+        """The engine is shown the recorded reply, since that is what the client's next request echoes."""
+        result.identical = wire == recorded.wire
+        if not result.identical:
+            result.diff = differences.between(recorded.wire, wire)
+            _save(plan.out, f"{result.request:04}.changed.json", wire.body)
+        if plan.as_changed and is_sent(recorded.row):
+            result.as_changed = plan.as_changed.send(recorded, wire)
+        # The recorded request already has every remedy that was tried, so its refusal must not ask for another.
+        status = recorded.row.status or 200
+        return Whole.recorded(422 if status in REFUSALS else status, recorded.reply)
+
     try:
-        exchange = rerun.begin(recorded)
+        exchange = rerun.send(recorded, upstream)
+        result.new_action, result.new_reason = exchange.action, exchange.reason
     except Refusal as refusal:
         result.new_action, result.as_changed = "refused", Answer(refusal.status, note=str(refusal))
-        return
-    wire = Wire(exchange.body, exchange.betas)
-    result.identical, result.new_action, result.new_reason = wire == recorded.wire, exchange.action, exchange.reason
-    if not result.identical:
-        result.diff = differences.between(recorded.wire, wire)
-        _save(plan.out, f"{result.request:04}.changed.json", wire.body)
-    if plan.as_changed and is_sent(recorded.row):
-        result.as_changed = plan.as_changed.send(recorded, wire)
-    rerun.end(exchange, recorded)
 
 
 def _save(folder: Path | None, name: str, body: bytes) -> None:

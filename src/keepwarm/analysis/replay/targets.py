@@ -9,16 +9,17 @@ import httpx2
 from msgspec import Struct, structs
 
 from keepwarm.analysis.client import upstream_client
-from keepwarm.analysis.replay.recorded import Recorded, Wire
+from keepwarm.analysis.replay.recorded import Recorded
 from keepwarm.analysis.replies import read_reply
 from keepwarm.api.bill import price_reply
 from keepwarm.api.codec import hide_surrogates
 from keepwarm.api.profiles import Profiles
 from keepwarm.api.prompt import THINKING_KINDS
 from keepwarm.api.usage import Usage, read_usage
+from keepwarm.api.writing import as_refresh
 from keepwarm.emulator import Emulator, Reply
+from keepwarm.engine import Wire
 from keepwarm.errors import KeepwarmError
-from keepwarm.planner.refresh import refresh_body
 from keepwarm.settings import Settings
 from keepwarm.store.ledger import Row
 from keepwarm.text import printable, shorten
@@ -91,7 +92,7 @@ class Emulated(Target):
     def refresh(self, row: Row) -> None:
         if self._last:
             recorded, wire = self._last
-            answer = super().send(recorded._replace(row=row), wire._replace(body=refresh_body(wire.body)))
+            answer = super().send(recorded._replace(row=row), wire._replace(body=as_refresh(wire.body)))
             self.refreshes_usd += answer.cost_usd or 0
 
     def _adjust(self, usage: dict[str, Any], row: Row) -> None:

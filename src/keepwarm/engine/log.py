@@ -2,19 +2,20 @@
 
 import logging
 
-from keepwarm.engine.exchange import Exchange
+from keepwarm.engine.services import Services
+from keepwarm.engine.values import Exchange
 from keepwarm.text import printable
 
 log = logging.getLogger("keepwarm.requests")
 _FIELDS = ("conversation", "model", "input_tokens", "read_tokens", "output_tokens", "cost_usd", "saved_usd", "total_ms")
 
 
-def log_exchange(exchange: Exchange) -> None:
+def log_exchange(services: Services, exchange: Exchange) -> Exchange:
     if not log.isEnabledFor(logging.INFO):
-        return
+        return exchange
     row = exchange.row
-    fields = {"status": exchange.status, "action": exchange.action, "reason": exchange.reason}
-    words = [str(exchange.status), f"{row.conversation} {row.model}" if row else exchange.call.endpoint]
+    fields = {"status": exchange.reply.status, "action": exchange.action, "reason": exchange.reason}
+    words = [str(exchange.reply.status), f"{row.conversation} {row.model}" if row else exchange.call.endpoint]
     if row:
         fields |= {name: getattr(row, name) for name in _FIELDS}
         if usage := row.usage:
@@ -26,3 +27,4 @@ def log_exchange(exchange: Exchange) -> None:
     log.info(
         "%s", printable(f"{' '.join(words)} {exchange.action}: {exchange.reason}{missed}"), extra={"fields": fields}
     )
+    return exchange

@@ -1,0 +1,83 @@
+"""The API's errors: their envelope, and what their words are about."""
+
+import re
+from typing import NamedTuple
+
+from msgspec import DecodeError
+
+from keepwarm.api.codec import decode, encode
+from keepwarm.api.tools import PLACEHOLDER
+
+REFUSALS = (400, 413)  # the statuses that a rewrite can cause
+THREADS_ARE_OFF = "thread_unsupported_request"  # On this code the SDK resends the whole history.
+
+_TYPES = {
+    400: "invalid_request_error",
+    401: "authentication_error",
+    403: "permission_error",
+    408: "timeout_error",
+    413: "request_too_large",
+    503: "overloaded_error",
+    504: "timeout_error",
+}
+_STALE_THINKING = "The block is bound to a different conversation"
+_SYSTEM_ROLE = r"role .{0,3}system|system.{0,3} (?:role|message|content)|messages\.\d+\.role|Unexpected role"
+_FEATURES = {
+    "tools": re.compile(
+        rf"tool_addition|tool_removal|tool_definition|tool_reference|defer|{PLACEHOLDER.name}|inline.tool"
+        rf"|tool.changes|{_SYSTEM_ROLE}",
+        re.IGNORECASE,
+    ),
+    "text": re.compile(_SYSTEM_ROLE, re.IGNORECASE),
+    "effort": re.compile(rf"messages\.\d+\.output_config|output-config|per-(?:turn|message)|{_SYSTEM_ROLE}"),
+    "markers": re.compile("cache_control"),
+}
+# These are the words in which an upstream says that it lacks a feature, whatever the conversation.
+_UNSUPPORTED = re.compile(
+    r"not (?:supported|permitted|allowed|available|enabled)|unsupported|does not (?:support|match any)|unrecognized"
+    r"|unexpected (?:value|role)|input should be|invalid beta|unknown (?:beta|field|role)|requires",
+    re.IGNORECASE,
+)
+_ABOUT_THE_WHOLE = re.compile(
+    r"too (?:long|large|many|complex)|context (?:window|limit)|limit_exceeded|conflict|unresolved|unknown tool"
+    r"|not found|mcp|strict|schema|compaction|must (?:follow|precede)|paus",
+    re.IGNORECASE,
+)
+_PROMPT_FIELDS = ("messages", "tools", "system", "mcp_servers", "cache_control", "tool_choice", "anthropic_beta")
+_PATH = re.compile(r"([a-z_]+)(?:\.(\d+))?[\w.]*:")
+
+
+class Complaint(NamedTuple):
+    """What a 400 or a 413 says is wrong."""
+
+    words: str
+    stale_thinking: bool
+    about_a_parameter: bool  # It names a field that is no part of the prompt.
+    about_the_whole: bool  # It depends on all that the request holds, such as its size.
+    features: set[str]
+    says_unsupported: bool
+    message: int | None  # the index of the message that it names
+
+
+def read_complaint(status: int, body: bytes) -> Complaint:
+    try:
+        document = decode(body)
+        error = document.get("error", document)  # Bedrock has no envelope.
+        words = f"{error.get('message', '')} {(error.get('details') or {}).get('error_code', '')}"
+    except (DecodeError, AttributeError, RecursionError):
+        words = body[:2000].decode(errors="replace")
+    path = _PATH.match(words)
+    return Complaint(
+        words,
+        stale_thinking=_STALE_THINKING in words,
+        about_a_parameter=bool(path and path[1] not in _PROMPT_FIELDS),
+        about_the_whole=status == 413 or bool(_ABOUT_THE_WHOLE.search(words)),
+        features={name for name, pattern in _FEATURES.items() if pattern.search(words)},
+        says_unsupported=bool(_UNSUPPORTED.search(words)),
+        message=int(path[2]) if path and path[1] == "messages" and path[2] else None,
+    )
+
+
+def error_body(status: int, message: str, code: str | None = None) -> bytes:
+    error = {"type": _TYPES.get(status, "api_error"), "message": message}
+    return encode({"type": "error", "error": error | ({"details": {"error_code": code}} if code else {})})

@@ -1,0 +1,61 @@
+"""Cache markers, the API's `cache_control`: where a request has them, and how long they last."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from msgspec import Struct
+
+from keepwarm.api.codec import decode, encode
+from keepwarm.api.limits import LIFETIME_SECONDS
+from keepwarm.api.request import Request
+
+TOOLS, SYSTEM, MESSAGES = 0, 1, 2
+CONTROLS = {"5m": b'{"type":"ephemeral"}', "1h": b'{"type":"ephemeral","ttl":"1h"}'}
+
+Place = tuple[int, int]  # a message of the client's, and a block in it
+
+
+class Marker(Struct, frozen=True, array_like=True, order=True, gc=False):
+    """Sorts in prompt order. In `messages`, `entry` counts the client's messages only."""
+
+    section: int  # TOOLS, SYSTEM or MESSAGES
+    entry: int
+    block: int
+    origin: Literal["deep", "explicit", "own", "top"]  # `top` is the top-level field; `deep` is inside a block
+    control: bytes
+
+    @property
+    def is_long(self) -> bool:
+        return b'"1h"' in self.control
+
+    @property
+    def scope(self) -> str | None:
+        return str(decode(self.control).get("scope")) if b'"scope"' in self.control else None
+
+
+def lifetime(markers: list[Marker]) -> int:
+    """Of the last marker, in seconds."""
+    return LIFETIME_SECONDS["1h" if max(markers).is_long else "5m"] if markers else 0
+
+
+def places_backwards(request: Request, count: int) -> Iterator[Place]:
+    for index in range(count - 1, -1, -1):
+        for block in range(len(request.messages[index].blocks) - 1, -1, -1):
+            yield index, block
+
+
+def first_markable(request: Request, places: Iterator[Place]) -> Place | None:
+    return next(((index, block) for index, block in places if request.messages[index].blocks[block].markable), None)
+
+
+def message_markers(request: Request) -> list[Marker]:
+    """The client's markers in `messages`. The API puts a top-level one on the last block that can take it."""
+    markers = [
+        Marker(MESSAGES, index, block, "deep" if deep else "explicit", control)
+        for index in request.notable
+        for block, control, deep in request.messages[index].markers
+    ]
+    if control := request.fields.get("cache_control"):
+        last = first_markable(request, places_backwards(request, len(request.messages))) or (0, 0)
+        markers.append(Marker(MESSAGES, *last, "top", encode(control)))
+    return markers

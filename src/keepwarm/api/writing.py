@@ -1,0 +1,108 @@
+"""Writing a request for the wire. What keepwarm did not change is spliced in as the client wrote it."""
+
+from typing import Any
+
+from msgspec import Raw, Struct
+
+from keepwarm.api.codec import decode, encode, fields_of, hide_surrogates, restore_surrogates, with_marker
+from keepwarm.api.markers import MESSAGES, SYSTEM, TOOLS, Marker, message_markers
+from keepwarm.api.messages import with_block_marker, without_thinking
+from keepwarm.api.request import Request
+from keepwarm.api.system import Split, System
+from keepwarm.api.tools import Tool
+
+# A removed server's toolset stays declared, and its listing is pinned, so the API never calls this address.
+_ABSENT_SERVER_URL = "https://removed.invalid/"
+
+
+class Rewrite(Struct, frozen=True):
+    """What the wire has in place of the client's own."""
+
+    tools: tuple[Tool, ...]
+    system: System
+    split: Split | None
+    markers: list[Marker]
+    insertions: list[tuple[int, bytes]]  # each message, after the index of the client's message that it precedes
+    stripped: frozenset[int]  # the clues of thinking to leave out
+    effort: str | None
+    absent_servers: list[str]
+
+
+def write(request: Request, rewrite: Rewrite) -> bytes:
+    """The client's own bytes if nothing differs."""
+    markers = rewrite.markers
+    edits: dict[str, Any] = {
+        **_tools(request, rewrite.tools, {m.entry: m.control for m in markers if m.section == TOOLS}),
+        **_system(request, rewrite, {m.entry: m.control for m in markers if m.section == SYSTEM}),
+        **_messages(request, rewrite, [m for m in markers if m.section == MESSAGES]),
+    }
+    if rewrite.effort != request.effort:
+        config = (request.fields.get("output_config") or {}) | {"effort": rewrite.effort}
+        edits["output_config"] = {key: value for key, value in config.items() if value is not None} or None
+    if rewrite.absent_servers:
+        stand_ins = [{"type": "url", "name": name, "url": _ABSENT_SERVER_URL} for name in rewrite.absent_servers]
+        edits["mcp_servers"] = [*(request.fields.get("mcp_servers") or ()), *stand_ins]
+    if not edits:
+        return request.body
+    fields = {key: value for key, value in (request.fields | edits).items() if value is not None or key not in edits}
+    return restore_surrogates(encode(fields))
+
+
+def as_refresh(wire: bytes) -> bytes:
+    """With `max_tokens: 0` the API reads the prompt, which renews its cache entries, and says nothing."""
+    fields = {key: value for key, value in fields_of(hide_surrogates(wire)).items() if key != "stream"}
+    return restore_surrogates(encode(fields | {"max_tokens": 0}))
+
+
+def system_message(tool_changes: list[dict[str, Any]], statements: tuple[str, ...]) -> bytes:
+    return encode({"role": "system", "content": [*tool_changes, *({"type": "text", "text": s} for s in statements)]})
+
+
+def effort_directive(effort: str) -> bytes:
+    return encode({"role": "system", "content": [], "output_config": {"effort": effort}})
+
+
+def _tools(request: Request, tools: tuple[Tool, ...], markers: dict[int, bytes]) -> dict[str, Any]:
+    entries = request.tools.entries
+    raws: list[Raw] = []
+    if tools[: len(entries)] == entries and markers == dict(request.tools.markers):
+        if len(tools) == len(entries):
+            return {}
+        raws += request.fields.get("tools") or ()
+    for index, tool in enumerate(tools[len(raws) :], start=len(raws)):
+        raws.append(Raw(with_marker(tool.definition, markers[index]) if index in markers else tool.definition))
+    return {"tools": raws or None}
+
+
+def _system(request: Request, rewrite: Rewrite, markers: dict[int, bytes]) -> dict[str, Any]:
+    head = rewrite.system
+    same_form = head.form == request.system.form and (markers or head.is_string == request.system.is_string)
+    as_sent = rewrite.split is None and (same_form or not (head.blocks or request.system.blocks))
+    if as_sent and markers == dict(request.system_markers):
+        return {}
+    blocks = rewrite.split.blocks if rewrite.split else head.blocks
+    if head.is_string and blocks and not (rewrite.split or markers or request.billing):
+        return {"system": decode(blocks[0])["text"]}
+    raws = [Raw(with_marker(block, markers[i]) if i in markers else block) for i, block in enumerate(blocks)]
+    return {"system": [*filter(None, [request.billing]), *raws] or None}
+
+
+def _messages(request: Request, rewrite: Rewrite, markers: list[Marker]) -> dict[str, Any]:
+    sent = message_markers(request)
+    moved = [(m, None) for m in sent if m not in markers] + [(m, m.control) for m in markers if m not in sent]
+    if not (moved or rewrite.stripped or rewrite.insertions):
+        return {}
+    edits: dict[str, Any] = {}
+    raws: dict[int, Raw] = {}
+    for marker, control in moved:
+        if marker.origin == "top":
+            edits["cache_control"] = control and Raw(control)
+        else:
+            source = raws.get(marker.entry) or request.history[marker.entry]
+            raws[marker.entry] = with_block_marker(source, marker.block, control)
+    if rewrite.stripped:
+        for index, message in enumerate(request.messages):
+            if not rewrite.stripped.isdisjoint(message.thinking):
+                raws[index] = without_thinking(raws.get(index) or request.history[index], rewrite.stripped)
+    inserted = [(at, Raw(source)) for at, source in rewrite.insertions]
+    return edits | {"messages": request.history.spliced(raws, inserted)}

@@ -1,0 +1,107 @@
+"""The stages that price a reply and store it."""
+
+import logging
+import re
+
+from msgspec import structs
+
+from keepwarm.api.bill import Pass, price_reply, read_passes
+from keepwarm.api.codec import encode
+from keepwarm.api.profiles import Model
+from keepwarm.api.usage import Usage, price_factor, read_usage
+from keepwarm.engine.services import Services
+from keepwarm.engine.values import Exchange
+from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.planner import savings
+from keepwarm.settings import Settings
+from keepwarm.store.ledger import Recording, Row
+
+log = logging.getLogger("keepwarm")
+_MCP_TOKEN = re.compile(rb'("authorization_token"\s*:\s*)"(?:[^"\\]|\\.)*"')  # a credential, so never recorded
+# A replay needs the settings that shape a wire request. They are listed, since others hold secrets.
+_SHAPING_SETTINGS = ("instructions", "volatile", "ttl", "policy", "models", "platforms")
+# It also needs what the upstream's refusals had taught keepwarm, which no request shows.
+_SETBACKS = ("rejected", "missing", "force_rebase", "state_was_lost")
+
+
+def account(services: Services, exchange: Exchange) -> Exchange:
+    row, intent = exchange.row, exchange.intent
+    if row is None or not exchange.reply.usage:
+        return exchange
+    try:
+        row = _billed(row, exchange, services.settings)
+    except (TypeError, ValueError, AttributeError, OverflowError):
+        return exchange  # A look-alike API's `usage` has another shape.
+    if intent and intent.plan and (usage := row.usage):
+        inputs, plan, live = intent.inputs, intent.plan, intent.arm == "keepwarm"
+        saved = (savings.saved_usd if live else savings.would_have_saved_usd)(inputs, plan, usage)
+        verified = savings.verdict(inputs, plan, first_pass(row)) if live else None
+        row = structs.replace(row, saved_usd=on_its_terms(saved, row, inputs.profile.model), verified=verified)
+    return structs.replace(exchange, row=row)
+
+
+def save(services: Services, exchange: Exchange) -> Exchange:
+    try:
+        if exchange.row:
+            services.ledger.finish(exchange.row, exchange.reply.clues, _recording(exchange, services.settings))
+    except StoreBusy:
+        raise
+    except StoreError as error:
+        # The row stays unfinished, and the next request can still find it by its weak clue.
+        log.error("%s", error)
+    return exchange
+
+
+def _billed(row: Row, exchange: Exchange, settings: Settings) -> Row:
+    reply, call = exchange.reply, exchange.call
+    model, url = row.model or reply.model, call.upstream + call.path
+    uncached, read, write_5m, write_1h, output = (int(n) % 2**53 for n in structs.astuple(read_usage(reply.usage)))
+    paid = price_reply(reply.usage, model, settings.profiles, call.platform, url, reply.course)
+    is_plain = paid.passes == [Pass(model, paid.total)]
+    passes = None if is_plain else encode(paid.passes).decode()
+    if passes:
+        read_passes(passes)  # The next request reads this, so it must be readable.
+    return structs.replace(
+        row,
+        input_tokens=uncached,
+        read_tokens=read,
+        write_5m_tokens=write_5m,
+        write_1h_tokens=write_1h,
+        output_tokens=output,
+        cost_usd=paid.cost_usd,
+        passes=passes,
+    )
+
+
+def first_pass(row: Row) -> Usage | None:
+    """What the request itself held, without what server tools added to it."""
+    return read_passes(row.passes)[0].average if row.passes else row.usage
+
+
+def on_its_terms(list_usd: float | None, row: Row, model: Model) -> float | None:
+    """A sum at list prices, as that request would be charged it."""
+    if list_usd is None or not row.passes:
+        return list_usd
+    return list_usd * price_factor(model, read_passes(row.passes)[0].terms)
+
+
+def _recording(exchange: Exchange, settings: Settings) -> Recording | None:
+    call, reply = exchange.call, exchange.reply.recorded
+    if reply is None:
+        return None
+    headers: dict[str, object] = {
+        "path": call.path,
+        "platform": call.platform,
+        "version": call.headers.get("anthropic-version"),
+        "side_request": call.is_side_request,
+        "betas": call.betas,
+        "wire_betas": exchange.wire.betas,
+        "late_betas": call.late_betas,
+        "fallbacks": call.fallbacks,
+        "names_user": call.user is not None,
+        "settings": {name: getattr(settings, name) for name in _SHAPING_SETTINGS},
+    }
+    if exchange.intent:
+        headers["setbacks"] = {name: getattr(exchange.intent.inputs, name) for name in _SETBACKS}
+    request, wire = (_MCP_TOKEN.sub(rb'\1""', body) for body in (call.body, exchange.wire.body))
+    return Recording(encode(headers), request, wire, reply)

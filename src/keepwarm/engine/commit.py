@@ -1,0 +1,90 @@
+"""The last step before sending: a request is stored before the upstream can sign anything over it."""
+
+import logging
+
+from keepwarm.api.codec import encode
+from keepwarm.api.request import Request
+from keepwarm.engine.call import Call
+from keepwarm.engine.services import Services
+from keepwarm.engine.values import Exchange, Intent, Wire
+from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.planner.inputs import Plan
+from keepwarm.planner.lineage import request_clues
+from keepwarm.store.ledger import Row
+from keepwarm.text import printable, shorten
+
+log = logging.getLogger("keepwarm")
+
+
+def commit(services: Services, intent: Intent, replaces: Row | None = None) -> Exchange:
+    """A retry `replaces` the row of the attempt before it. A token count is not stored."""
+    plan, request, match = intent.plan, intent.inputs.request, intent.match
+    assert plan, "the stages must include `plan`"
+    reason = "; ".join(dict.fromkeys([plan.reason, *(note.detail for note in intent.notes)]))
+    row = None
+    if intent.call.endpoint == "messages":
+        row = _row(intent, plan, reason, replaces.id if replaces else 0)
+        clues = request_clues(request, intent.owner, proven=bool(match and match.proof))
+        if match is None and request.tools.loaded:
+            clues.append((intent.owner.head(request), 0))
+        services.ledger.begin(row, plan.turn, clues, match.candidate if match else None)
+    if intent.arm == "keepwarm":
+        return Exchange(intent.call, Wire(plan.body, plan.betas), plan.action, reason, row, intent)
+    reason = f"{intent.arm}: would be {plan.action}: {reason}"
+    return Exchange(intent.call, Wire(request.body, request.betas), "passed", reason, row, intent)
+
+
+def as_it_came(services: Services, call: Call, reason: str, *, stored: bool) -> Exchange:
+    row = Row(conversation=call.new_conversation, started=services.clock(), reason=reason) if stored else None
+    try:
+        if row:
+            services.ledger.begin(row, None, ())
+    except StoreBusy:
+        raise
+    except StoreError as error:
+        log.error("%s", error)
+        row = None
+    return Exchange(call, Wire(call.body, call.betas), "passed", reason, row)
+
+
+def as_refresh(services: Services, call: Call, of: Row) -> Exchange:
+    row = Row(conversation=of.conversation, parent=of.id, started=services.clock(), kind="refresh", model=of.model)
+    row.action, row.reason, row.lifetime = "unchanged", "keep-alive refresh", of.lifetime
+    services.ledger.begin(row, None, ())
+    return Exchange(call, Wire(call.body, call.betas), "unchanged", row.reason, row)
+
+
+def _row(intent: Intent, plan: Plan, reason: str, row_id: int) -> Row:
+    request, match = intent.inputs.request, intent.match
+    new_input, results = _last_turn(request)
+    return Row(
+        id=row_id,
+        conversation=intent.conversation,
+        parent=match.candidate.id if match and match.kinship != "stranger" else None,
+        started=intent.inputs.now,
+        kind="thread" if request.thread else "message",
+        arm=intent.arm,
+        model=shorten(printable(request.model), 200),
+        action=plan.action,
+        reason=printable(reason),
+        changes=encode([*plan.changes, *intent.notes]).decode(),
+        new_input=new_input,
+        results=results,
+        lifetime=plan.turn.trace.lifetime,
+        overhead_tokens=plan.overhead_tokens,
+        credential=intent.owner.credential,
+        user_id=intent.owner.user,
+        warm_at=intent.inputs.now,
+    )
+
+
+def _last_turn(request: Request) -> tuple[int, str]:
+    """Whether the user said something new, and how the tool calls of the last reply went."""
+    new_input, results = False, list[tuple[str, bool]]()
+    for message in reversed(request.messages):
+        if message.role == "assistant":
+            names = dict(message.calls)
+            return int(new_input), encode([(names.get(call, ""), failed) for call, failed in results]).decode()
+        new_input |= message.new_input and not message.results
+        results += message.results
+    return int(new_input), "[]"

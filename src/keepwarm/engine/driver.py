@@ -1,0 +1,143 @@
+"""The order of sending, retrying, tapping and finishing one request. Every caller gives it a transport."""
+
+import threading
+from functools import partial
+from typing import TYPE_CHECKING
+
+from msgspec import structs
+
+from keepwarm.api.errors import REFUSALS
+from keepwarm.engine.call import Call
+from keepwarm.engine.tap import Tap
+from keepwarm.engine.transport import Blocking, Response, Send, Transport, run_now
+from keepwarm.engine.values import Exchange, Rewriter
+from keepwarm.text import header_safe
+
+if TYPE_CHECKING:
+    from keepwarm.engine.engine import Engine
+
+
+class Driver:
+    """Call `start`. If that gives no body the reply is a stream: call `next_chunk` until `at_end`, and then `close`."""
+
+    exchange: Exchange
+    response: Response
+
+    def __init__(self, engine: "Engine", call: Call, transport: Transport) -> None:
+        self._engine, self._call, self._transport = engine, call, transport
+        self._tap: Tap | None = None  # None until there is an exchange to finish
+        self._rewriters: list[Rewriter] = []
+        self._finishing = threading.Lock()
+        self.is_finished = self.at_end = False
+
+    async def start(self) -> bytes | None:
+        """Raises Refusal if keepwarm answers by itself."""
+        try:
+            await self._transport.work(self._open, is_planning=True)
+            body = await self._send()
+            self._let_go_of_the_request()
+            status, intent = self.response.status, self.exchange.intent
+            self._rewriters = [make() for make in intent.rewriters] if intent and status < 300 else []
+            if body is None and self.response.is_stream:
+                return None
+            body = await self.response.read() if body is None else body
+            await self._transport.work(partial(self._finish, status, body), is_planning=False)
+        except GeneratorExit:
+            raise  # The garbage collector may be running while this thread holds the store's lock.
+        except BaseException as error:
+            await self.close(self._transport.status_of(error))
+            raise
+        for rewriter in self._rewriters:
+            body = rewriter.whole(body)
+        return body
+
+    async def next_chunk(self) -> bytes:
+        """It may be empty. What the next request needs of it is stored before the client gets it."""
+        chunk, tap = await self.response.read_chunk(), self._tap
+        self.at_end = self.response.at_end
+        if tap and chunk and not self.is_finished:
+            tap.see_chunk(chunk)
+            if tap.is_complete:
+                await self.close(self.response.status)
+            elif tap.has_new_clues:
+                await self._transport.work(
+                    partial(tap.save_clues, self.exchange, self._engine.ledger), is_planning=False
+                )
+        for rewriter in self._rewriters:
+            chunk = rewriter.chunk(chunk, is_last=self.at_end)
+        return chunk
+
+    async def close(self, status: int) -> None:
+        """Record how the request ended. Only the first call counts."""
+        if self._tap and not self.is_finished:
+            await self._transport.work(partial(self._finish, status), is_planning=False)
+
+    def abandon(self, status: int) -> None:
+        """`close`, from a thread of its own, for a stream that its caller dropped."""
+        self._finish(status)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        """What keepwarm adds to the response."""
+        exchange, intent = self.exchange, self.exchange.intent
+        if intent and self.response.status in (401, 403):  # The caller may have named an account that is not its own.
+            return {"keepwarm-action": "passed", "keepwarm-reason": "the upstream refused the credential"}
+        quote = f": {intent.plan.quote}" if intent and intent.plan and intent.plan.quote else ""
+        headers = {"keepwarm-action": exchange.action, "keepwarm-reason": header_safe(exchange.reason + quote)}
+        if exchange.row:
+            headers["keepwarm-conversation"] = exchange.row.conversation
+        if intent and intent.arm == "keepwarm" and intent.inputs.strip_thinking:
+            headers["keepwarm-recovery"] = "thinking-stripped"
+        return headers
+
+    async def _send(self) -> bytes | None:
+        """Send until the upstream accepts, or no remedy is left. Gives the body of a refusal, which had to be read."""
+        while True:
+            self.response = await self._transport.send(self.exchange.wire)
+            if self.response.status not in REFUSALS:
+                return None
+            error = await self.response.read()
+            if not await self._transport.work(partial(self._retry, error), is_planning=True):
+                return error
+
+    # The transport's `work` runs the next three. They keep their own results, since a cancelled task gets none.
+
+    def _open(self) -> None:
+        self.exchange = self._engine.open(self._call)
+        self._tap = Tap(records=self._engine.settings.record and self.exchange.row is not None)
+
+    def _retry(self, error: bytes) -> bool:
+        again = self._engine.retry(self.exchange, self.response.status, error)
+        self.exchange = again or self.exchange
+        return again is not None
+
+    def _finish(self, status: int, body: bytes | None = None) -> None:
+        with self._finishing:
+            if self.is_finished or self._tap is None:
+                return
+            if body is not None and not self._tap.has_the_body:
+                self._tap.see_body(status, body)
+            self.exchange = self._engine.finish(self._tap.answered(self.exchange, status))
+            self.is_finished = True
+        if self._engine.keep_alive and self.exchange.intent and (send := self._transport.for_refreshes()):
+            self._engine.keep_alive.hold(self.exchange, send)
+
+    def _let_go_of_the_request(self) -> None:
+        """Once the upstream has taken it, so that a long stream holds little memory."""
+        exchange, settings = self.exchange, self._engine.settings
+        if settings.record or settings.keep_alive:
+            return
+        self._call.body, intent = b"", exchange.intent
+        if intent and intent.plan:
+            intent.inputs.request.forget_text()
+            intent = structs.replace(intent, plan=structs.replace(intent.plan, body=b""))
+        self.exchange = structs.replace(exchange, wire=exchange.wire._replace(body=b""), intent=intent)
+
+
+def run_blocking(engine: "Engine", call: Call, send: Send) -> tuple[Driver, bytes]:
+    """One request from start to finish, for a caller that has whole responses. Also gives the client's reply."""
+    driver = Driver(engine, call, Blocking(send))
+    if (body := run_now(driver.start())) is None:
+        body = run_now(driver.next_chunk())
+        run_now(driver.close(driver.response.status))
+    return driver, body

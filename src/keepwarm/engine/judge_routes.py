@@ -1,0 +1,37 @@
+"""The stage that learns which routes an upstream refuses, and which miss the cache there."""
+
+import logging
+
+from keepwarm.engine.services import Services
+from keepwarm.engine.values import Exchange
+from keepwarm.planner.routes import PAUSE_SECONDS
+
+log = logging.getLogger("keepwarm")
+
+
+def judge_routes(services: Services, exchange: Exchange) -> Exchange:
+    intent, row = exchange.intent, exchange.row
+    # A token count has no row. It has refusals of its own, which say nothing about a route.
+    if not (intent and intent.plan and row and exchange.reply.status < 300):
+        return exchange
+    plan, remedy, health, now = intent.plan, intent.remedy, services.health, services.clock()
+    model, minutes = intent.inputs.profile.model_id, PAUSE_SECONDS // 60
+    target = exchange.call.upstream, intent.owner.credential, model
+    # An upstream may take a conversation's first request and still refuse its changes.
+    occasion = target, intent.inputs.parent is None
+    if remedy is None:
+        health.accept(occasion, plan.carried if intent.inputs.parent else plan.added)
+    elif remedy.blame != "none":
+        refused = [*remedy.without]
+        if remedy.blame == "suspect":
+            refused = health.suspect(occasion, refused, intent.owner.user or row.conversation)
+        health.reject(target, refused, now)
+        for route in sorted(refused):
+            log.warning("The upstream rejects the %s route on %s. It is off for %d minutes.", route, model, minutes)
+    for route in health.check(target, plan.carried, row.verified == "hit", now) if row.verified else ():
+        log.warning(
+            "The %s route keeps missing the cache on %s. New conversations avoid it for %d minutes. "
+            "Run `keepwarm doctor` for the settings that fit this upstream.",
+            *(route, model, minutes),
+        )
+    return exchange

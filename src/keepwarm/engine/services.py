@@ -1,0 +1,29 @@
+"""What the stages of one process share."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from hashlib import blake2b
+
+from keepwarm.api.request import Reader
+from keepwarm.planner.declared_parts import compile_patterns
+from keepwarm.planner.inputs import Options
+from keepwarm.planner.routes import RouteHealth
+from keepwarm.policy.governor import Governor
+from keepwarm.settings import Settings
+from keepwarm.store.database import Database
+from keepwarm.store.ledger import Ledger
+
+
+class Services:
+    """Safe to share between threads."""
+
+    def __init__(self, settings: Settings, database: Database, clock: Callable[[], float]) -> None:
+        self.settings, self.clock = settings, clock
+        self.ledger = Ledger(database)
+        self.reader = Reader()
+        self.health = RouteHealth()
+        self.governor = Governor(database, settings)
+        self.enforcing = self.governor.enforcing and not settings.observe  # No request may go upstream unchecked.
+        self.options = Options(settings.instructions, compile_patterns(settings.volatile), settings.ttl)
+        self.secret = secret = self.ledger.secret()
+        self.secret_for = lru_cache(256)(lambda upstream: blake2b(upstream.encode(), key=secret).digest())

@@ -1,0 +1,34 @@
+"""The path of a request. Each stage takes a frozen value and returns one, so a feature is a module and a line here.
+
+    read -> BEFORE_SENDING -> commit -> the driver sends, and retries from `plan` -> AFTER_THE_REPLY
+
+`read` turns a Call into an Intent, and `commit` stores an Intent and turns it into an Exchange. A stage may run twice
+for one request, if the store was busy the first time. To change the reply, it adds to the Intent's `rewriters`.
+"""
+
+from collections.abc import Callable
+
+from keepwarm.engine.account import account, save
+from keepwarm.engine.apply_policy import apply_policy
+from keepwarm.engine.identify import identify
+from keepwarm.engine.judge_routes import judge_routes
+from keepwarm.engine.log import log_exchange
+from keepwarm.engine.plan import plan
+from keepwarm.engine.services import Services
+from keepwarm.engine.values import Exchange, Intent
+
+Before = Callable[[Services, Intent], Intent]
+After = Callable[[Services, Exchange], Exchange]
+
+BEFORE_SENDING: tuple[Before, ...] = (
+    identify,  # Whose conversation is it, and which request does it continue?
+    apply_policy,  # Which of its tools are allowed?
+    plan,  # What is the cheapest request that means the same?
+)
+
+AFTER_THE_REPLY: tuple[After, ...] = (
+    account,  # What did it cost, and what did keepwarm save?
+    save,
+    judge_routes,  # Does the upstream take what keepwarm adds?
+    log_exchange,
+)

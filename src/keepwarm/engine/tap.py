@@ -1,0 +1,99 @@
+"""Watching one reply as it passes: its clues, its timing and, under `record`, its bytes."""
+
+import logging
+import time
+
+from msgspec import structs
+
+from keepwarm.api.bill import BillTap
+from keepwarm.api.codec import fingerprint
+from keepwarm.engine.values import Exchange, Reply
+from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.planner.lineage import Clue, text_reply_clues
+from keepwarm.store.ledger import Ledger
+
+log = logging.getLogger("keepwarm")
+
+
+class Tap:
+    def __init__(self, *, records: bool) -> None:
+        self._reader = BillTap()
+        self._began = time.monotonic()
+        self._first_token_ms: float | None = None
+        self._first_output_ms: float | None = None
+        self.has_the_body = False
+        self._unsaved: list[int] = []
+        self._recorded: list[bytes] | None = [] if records else None
+
+    @property
+    def is_complete(self) -> bool:
+        return self._reader.complete
+
+    @property
+    def has_new_clues(self) -> bool:
+        return bool(self._reader.clues)
+
+    def see_chunk(self, chunk: bytes) -> None:
+        self._reader.feed(chunk)
+        self._seen(chunk)
+
+    def see_body(self, status: int, body: bytes) -> None:
+        (self._reader.read_whole if status < 300 else self._reader.read_error)(body)
+        self.has_the_body = True
+        self._seen(body)
+
+    def _seen(self, data: bytes) -> None:
+        if self._first_output_ms is None:
+            if self._first_token_ms is None and self._reader.has_content:
+                self._first_token_ms = self._elapsed_ms()
+            if self._reader.has_output:
+                self._first_output_ms = self._elapsed_ms()
+        if self._recorded is not None:
+            self._recorded.append(data)
+
+    def _elapsed_ms(self) -> float:
+        return (time.monotonic() - self._began) * 1000
+
+    def save_clues(self, exchange: Exchange, ledger: Ledger) -> None:
+        """A client may hang up and send half a reply back, so a clue is stored before the client sees it."""
+        try:
+            if exchange.row and (clues := self._clues(exchange)):
+                ledger.add_clues(exchange.row, clues)
+        except StoreBusy:
+            raise
+        except StoreError as error:
+            log.error("%s", error)
+            self._unsaved += self._reader.clues
+        self._reader.clues.clear()
+
+    def answered(self, exchange: Exchange, status: int) -> Exchange:
+        """The exchange with all that was seen of its reply."""
+        seen = self._reader
+        seen.close()
+        row = exchange.row and structs.replace(
+            exchange.row,
+            status=status,
+            error=seen.error,
+            stop_reason=seen.stop_reason,
+            miss_reason=seen.miss_reason,
+            reply=seen.reply,
+            first_token_ms=self._first_token_ms,
+            first_output_ms=self._first_output_ms,
+            total_ms=self._elapsed_ms(),
+        )
+        recorded = None if self._recorded is None else b"".join(self._recorded)
+        reply = Reply(status, seen.model, seen.usage, seen.course, self._clues(exchange), recorded)
+        return structs.replace(exchange, row=row, reply=reply)
+
+    def _clues(self, exchange: Exchange) -> list[Clue]:
+        intent, seen = exchange.intent, self._reader
+        if not (intent and intent.plan):
+            return []
+        request, strong = intent.inputs.request, [*self._unsaved, *seen.clues]
+        if seen.complete and request.thread:
+            strong.append(fingerprint(seen.message_id.encode()))
+        prefix = request.prefix(request.end)
+        clues = [(intent.owner.strong(clue), prefix) for clue in strong]
+        if seen.reply is not None and not seen.has_lasting_clue:
+            clues += text_reply_clues(intent.plan.turn.trace, intent.owner, seen.reply)
+        return clues

@@ -1,0 +1,68 @@
+"""The frozen values that pass from stage to stage."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from msgspec import Struct
+
+from keepwarm.api.bill import Course
+from keepwarm.engine.call import Call
+from keepwarm.planner.inputs import Action, Inputs, Plan
+from keepwarm.planner.lineage import Clue, Match, Owner
+from keepwarm.planner.recovery import Remedy
+from keepwarm.planner.state import Change
+from keepwarm.store.ledger import Arm, Row
+
+
+class Wire(NamedTuple):
+    """What goes upstream."""
+
+    body: bytes
+    betas: tuple[str, ...]
+
+
+class Rewriter(Protocol):
+    """Changes one reply on its way to the client. The ledger and the next request's clues see the original."""
+
+    def whole(self, body: bytes, /) -> bytes: ...
+
+    def chunk(self, data: bytes, /, *, is_last: bool) -> bytes:
+        """Part of an event stream, cut anywhere."""
+
+
+class Intent(Struct, frozen=True):
+    """A request that keepwarm has read, with what the stages so far have found and decided."""
+
+    call: Call
+    inputs: Inputs  # all that the planner will be given
+    owner: Owner
+    conversation: str
+    match: Match | None = None
+    arm: Arm = "keepwarm"
+    notes: tuple[Change, ...] = ()  # for the ledger and the response header
+    plan: Plan | None = None
+    remedy: Remedy | None = None  # why it is being sent again
+    rewriters: tuple[Callable[[], Rewriter], ...] = ()
+
+
+class Reply(Struct, frozen=True):
+    """What keepwarm saw of the upstream's answer."""
+
+    status: int = 0
+    model: str = ""
+    usage: Mapping[str, Any] = {}  # as the API gave it
+    course: Course | None = None
+    clues: list[Clue] = []  # those that are not stored yet
+    recorded: bytes | None = None  # all of it, under `record`
+
+
+class Exchange(Struct, frozen=True):
+    """A request that is ready to send, and in the end its reply."""
+
+    call: Call
+    wire: Wire
+    action: Action = "passed"
+    reason: str = ""
+    row: Row | None = None  # None if nothing of it is stored
+    intent: Intent | None = None  # None if it goes as it came
+    reply: Reply = Reply()

@@ -1,0 +1,114 @@
+"""The driver's transport for the gateway: one client's request, forwarded on the event loop."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+import aiohttp
+from multidict import CIMultiDict
+
+from keepwarm.engine import Call, Refusal, Transport, Whole, Wire
+from keepwarm.engine.transport import Send
+from keepwarm.gateway.intake import InFlight
+from keepwarm.gateway.store_work import StoreWork, flushed
+from keepwarm.gateway.upstream import NETWORK_ERRORS, Upstream, unreachable
+from keepwarm.settings import Settings
+from keepwarm.store.ledger import CLIENT_HUNG_UP
+
+_T = TypeVar("_T")
+_INLINE_BYTES = 256 * 2**10  # More new text than this is read in a thread, so that it does not stall the others.
+_INLINE_HISTORY_BYTES = 2 * 2**20
+
+
+class Shared:
+    """What all requests of one gateway use. Create it on the event loop that will run them."""
+
+    def __init__(self, settings: Settings, store: StoreWork) -> None:
+        self.settings, self.store, self.loop = settings, store, asyncio.get_running_loop()
+        self.upstream, self.in_flight = Upstream(settings), InFlight(settings)
+
+
+class Arriving:
+    def __init__(self, http: aiohttp.ClientResponse) -> None:
+        self.http, self.status = http, http.status
+        self.is_stream = http.headers.get("content-type", "").startswith("text/event-stream")
+
+    @property
+    def at_end(self) -> bool:
+        return self.http.content.at_eof()
+
+    async def read(self) -> bytes:
+        try:
+            return await self.http.read()
+        except NETWORK_ERRORS as error:
+            raise unreachable(error) from error
+
+    async def read_chunk(self) -> bytes:
+        return await self.http.content.readany()
+
+
+class Forwarding(Transport):
+    """`compressed` is the body as it came, which is sent on if keepwarm changes nothing."""
+
+    reply: Arriving | None = None
+
+    def __init__(
+        self, shared: Shared, call: Call, target: str, headers: CIMultiDict[str], compressed: bytes | None
+    ) -> None:
+        self._shared, self._call, self._target = shared, call, target
+        self._headers, self._compressed = headers, compressed
+        self._is_inflated = compressed is not None
+        headers.popall("content-length", None)
+        if not call.untouchable:
+            headers["accept-encoding"] = "identity"  # A compressor would hold events back.
+
+    async def send(self, wire: Wire) -> Arriving:
+        headers, call, compressed = self._headers, self._call, self._compressed
+        self._compressed = None
+        if self._is_inflated and not (compressed and wire.body is call.body):
+            headers.popall("content-encoding", None)
+            compressed = None
+        if not call.untouchable and ",".join(wire.betas) != headers.get("anthropic-beta", "").replace(" ", ""):
+            headers["anthropic-beta"] = ",".join(wire.betas)
+            if not wire.betas:
+                del headers["anthropic-beta"]
+        flush = self._shared.store.start_flush()
+        http = await self._shared.upstream.send("POST", self._target, headers, compressed or wire.body, decompress=True)
+        self.reply = Arriving(http)
+        await flushed(flush)
+        return self.reply
+
+    async def work(self, work: Callable[[], _T], *, is_planning: bool) -> _T:
+        """keepwarm's own work grows with the body. A user's pattern can be slow on any."""
+        shared, body = self._shared, self._call.body
+        if not is_planning:
+            return await shared.store.run(work, heavy=shared.settings.record and len(body) > _INLINE_BYTES)
+        if _is_quick(body) and not shared.settings.volatile:
+            return await shared.store.run(work)
+        async with shared.in_flight.turn(body):
+            return await shared.store.run(work, heavy=True)
+
+    def status_of(self, error: BaseException) -> int:
+        if isinstance(error, Refusal):
+            return error.status
+        return 503 if isinstance(error, MemoryError) else 500 if isinstance(error, Exception) else CLIENT_HUNG_UP
+
+    def for_refreshes(self) -> Send:
+        shared, target, headers = self._shared, self._target.replace(":streamRaw", ":raw"), self._headers
+
+        async def send(wire: Wire) -> Whole:
+            headers.popall("content-encoding", None)
+            reply = Arriving(await shared.upstream.send("POST", target, headers, wire.body, decompress=True))
+            return Whole(reply.status, await reply.read())
+
+        return lambda wire: asyncio.run_coroutine_threadsafe(send(wire), shared.loop).result()
+
+
+def _is_quick(body: bytes) -> bool:
+    """Small, or mostly earlier messages, which the reader remembers. A wrong guess costs only time."""
+    if len(body) <= _INLINE_BYTES:
+        return True
+    if len(body) > _INLINE_HISTORY_BYTES:
+        return False
+    first, last = body.find(b'"role"', 0, _INLINE_BYTES), body.rfind(b'"role"', -_INLINE_BYTES)
+    return min(first, last) >= 0 and len(body) - (last - first) <= _INLINE_BYTES
