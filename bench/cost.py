@@ -6,7 +6,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
-from tests.support.scenarios import MARKERS, PROFILES, STEPS, Scenario, playing
+from tests.support.fleets import generate, played
 from tests.support.world import Agent, World, prose, tool
 
 MODELS = ["claude-opus-5-6", "claude-sonnet-5-5", "claude-sonnet-4-6"]
@@ -73,39 +73,30 @@ def long_runs():
 
 
 def generated(count):
-    ratios = []
+    ratios = {}
     for seed in range(count):
-        choose = random.Random(seed)
-        steps = [(choose.choice(STEPS), choose.randrange(20)) for _ in range(choose.randint(4, 14))]
-        scenario = Scenario(
-            choose.choice(PROFILES), choose.choice(MARKERS), choose.random() < 0.5, seed % 4 == 0, steps
-        )
-        costs = []
-        for via in ("pipeline", "direct"):
-            with tempfile.TemporaryDirectory() as folder, World(Path(folder), via, scenario.profile[0]) as world:
-                costs.append([world.cost() for _ in playing(world, scenario, [])])
-        # A run ends at a request that the API refuses, so the two are compared as far as both went.
-        *_, (kept, direct) = zip(*costs, strict=False)
-        ratios.append((kept / direct, seed, scenario))
-    ratios.sort(reverse=True, key=lambda entry: entry[0])
-    above = [entry for entry in ratios if entry[0] > 1.02]
-    median = statistics.median(ratio for ratio, *_ in ratios)
-    print(f"{count} generated conversations against direct: median {median:.3f}x, worst {ratios[0][0]:.3f}x")
-    print(f"  above 1.02x: {len(above)}")
-    for ratio, seed, scenario in above:
-        steps = ", ".join(step for step, _ in scenario.steps)
-        print(
-            f"  {ratio:.3f}x seed {seed} {scenario.profile} markers {scenario.markers!r} {scenario.boundary=}: {steps}"
-        )
+        fleet = generate(seed)
+        with played(fleet) as kept, played(fleet, "direct") as direct:
+            # A request that the API refuses ends its conversation, and the two bills are then for different work.
+            if kept.answered == direct.answered:
+                ratios[seed] = kept.world.cost() / direct.world.cost()
+    worst = sorted(ratios, key=ratios.get, reverse=True)
+    median, above = statistics.median(ratios.values()), sum(ratio > 1.02 for ratio in ratios.values())
+    print(f"{len(ratios)} of {count} generated fleets were answered alike both ways")
+    print(f"  against direct: median {median:.3f}x, worst {ratios[worst[0]]:.3f}x; above 1.02x: {above}")
+    for seed in worst[: min(above, 10)]:
+        fleet = generate(seed)
+        steps = ", ".join(step for _, step, *_ in fleet.events)
+        print(f"  {ratios[seed]:.3f}x seed {seed} {fleet.platform} {fleet.model} markers {fleet.markers!r}: {steps}")
 
 
-def main(conversations=1000):
+def main(fleets=1000):
     print("All figures are emulated.")
     long_runs()
-    generated(conversations)
+    generated(fleets)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--conversations", type=int, default=1000)
-    main(parser.parse_args().conversations)
+    parser.add_argument("--fleets", type=int, default=1000)
+    main(parser.parse_args().fleets)

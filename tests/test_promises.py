@@ -1,116 +1,143 @@
-"""The five promises over generated conversations, and proof that the checks can fail."""
+"""The five promises over generated fleets, over fleets that chance seldom makes, and proof that the checks can fail."""
 
-import tempfile
-from pathlib import Path
+import json
+from dataclasses import replace
 from unittest import mock
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from msgspec import structs
 
-from keepwarm.core import history, lineage
-from keepwarm.core.reconciler import changes, draft, markers
-from keepwarm.core.reconciler.carry_tools import ToolChanges
+from keepwarm.core import history
+from keepwarm.core.reconciler import changes, draft, markers, reconcile, wire
+from keepwarm.core.reconciler.job import Rebase
 from tests.support import promises
-from tests.support.scenarios import FLOW_STEPS, MARKERS, PROFILES, STEPS, Scenario
-from tests.support.world import World
+from tests.support.fleets import Fleet, generate, played
+from tests.support.prompts import BARE_CLOCKS, LABELLED_CLOCKS, LAYOUTS, LOOK_ALIKES
+from tests.support.scenarios import User
 
-FRONT_ENDS = pytest.mark.parametrize("via", ["gateway", "middleware"])
-
-
-def scenarios(steps=STEPS):
-    step = st.tuples(st.sampled_from(steps), st.integers(0, 20))
-    choices = st.sampled_from(PROFILES), st.sampled_from(MARKERS), st.booleans(), st.booleans()
-    return st.builds(Scenario, *choices, st.lists(step, min_size=4, max_size=12))
+SEEDS = {"anything": 30, "tools": 16, "text": 24, "sharing": 30, "lost stores": 10, "no change": 6}
+STRANGERS = (User(0), User(1))
 
 
-def check(promise, scenario, via="pipeline"):
-    platform = (scenario[0] if isinstance(scenario, list) else scenario).profile[0]
-    with tempfile.TemporaryDirectory() as folder, World(Path(folder), via, platform) as world:
-        promise(world, scenario)
+def check(fleet, via="pipeline", chosen=promises.PROMISES):
+    with played(fleet, via) as run:
+        for promise in chosen:
+            promise(run)
+        return run.records
 
 
-@FRONT_ENDS
-@pytest.mark.parametrize("promise", [promises.faithful, promises.append_only, promises.never_worse, promises.accounted])
-@settings(max_examples=30)
-@given(scenario=scenarios())
-def test_promise(promise, via, scenario):
-    check(promise, scenario, via)
+def written(*steps, **fields):
+    """A step is a name, or (user, name), or (user, name, number). Each comes a minute after the last."""
+    full = [(0, step) if isinstance(step, str) else step for step in ("nothing", *steps)]
+    return Fleet(tuple((user, step, n[0] if n else 1, 61) for user, step, *n in full), **fields)
 
 
-@FRONT_ENDS
-@settings(max_examples=20)
-@given(scenario=scenarios(FLOW_STEPS))
-def test_no_change_costs_at_most_the_placeholder_or_one_write(via, scenario):
-    check(promises.costs_no_more, scenario, via)
+@pytest.mark.parametrize("ending", [["commit"], ["sign in or out", "restart", "nothing"]], ids=["in force", "replaced"])
+@pytest.mark.parametrize("personal", ["declared", "tool enum", "tool name", "birth date"])
+def test_a_stranger_who_branches_from_a_conversation_inherits_nothing_of_it(personal, ending):
+    """Once its owner has signed out, only what keepwarm carried still holds the canary. It is read from the store."""
+    check(written(*ending, (1, "borrow"), users=STRANGERS, personal=(personal,), boundary=True))
 
 
-@FRONT_ENDS
-@settings(max_examples=15)
-@given(first=scenarios(), others=st.lists(scenarios([*STEPS, *["short chat"] * 10]), min_size=2, max_size=2))
-def test_private(via, first, others):
-    same_setting = [Scenario(first.profile, first.markers, first.thinking, first.boundary, s.steps) for s in others]
-    check(promises.private, [first, *same_setting], via)
+@pytest.mark.parametrize("naming", ["", "metadata", "header", "both"])
+@pytest.mark.parametrize("personal", ["declared", "tool enum", "birth date"])
+def test_a_shared_greeting_or_a_cached_answer_proves_nothing(personal, naming):
+    users = (User(0, naming, "person-0"), User(1, naming, "person-1"), User(2, naming, "person-0", "sk-secret-b"))
+    steps = (1, "cached answer"), (2, "cached answer"), (1, "start over"), (0, "chat"), (1, "chat"), (2, "borrow", 0)
+    check(written(*steps, users=users, personal=(personal,), chatty=True, boundary=True, clock=LABELLED_CLOCKS[2]))
 
 
-@pytest.mark.parametrize("promise", [promises.faithful, promises.append_only])
-@settings(max_examples=30)
-@given(scenario=scenarios())
-def test_promise_holds_where_the_opening_is_not_split_again(promise, scenario):
+@pytest.mark.parametrize("tools_beyond_twelve", range(5, 9))
+def test_the_parents_entry_is_read_at_any_distance_near_the_lookback(tools_beyond_twelve):
+    check(written((0, "add many", tools_beyond_twelve), markers="tools system last"))
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_an_edit_is_never_carried_as_an_excerpt(layout):
+    check(written("append", "insert", "new section", "move", layout=layout, thinking=True))
+
+
+@pytest.mark.parametrize("number", range(len(LOOK_ALIKES)))
+def test_a_date_or_number_that_is_no_clock_does_not_stay(number):
+    check(written((0, "look-alike", number), clock=LABELLED_CLOCKS[2]))
+
+
+@pytest.mark.parametrize("clock", [*LABELLED_CLOCKS, *BARE_CLOCKS])
+def test_a_clock_is_carried_only_forwards_and_alone(clock):
+    check(written("nothing", "next day", "look-alike", "clock back", clock=clock, clock_place="beside", zone_hours=5.5))
+
+
+@pytest.mark.parametrize(("theme", "seed"), [(theme, seed) for theme, count in SEEDS.items() for seed in range(count)])
+def test_a_generated_fleet_keeps_the_promises(theme, seed):
+    via = {1: "gateway", 2: "middleware"}.get(seed % 6, "pipeline")
+    unchanged = [promises.costs_only_the_placeholder] if theme == "no change" else []
+    check(generate(seed, theme), via, [*promises.PROMISES, *unchanged])
+
+
+@pytest.mark.parametrize("seed", range(100, 110))
+def test_the_promises_hold_where_the_opening_is_not_split_again(seed):
     with mock.patch.multiple(history, KEY_BYTES=32, _UNSETTLED=1, _GROWS_BY=1):
-        check(promise, scenario)
+        check(generate(seed, "anything"), chosen=[promises.faithful, promises.append_only])
 
 
-def _scenario(*steps, thinking=True):
-    return Scenario(PROFILES[0], "top", thinking, False, [(step, 1) for step in steps])
+def _never_removes(*arguments, carry=draft.carry_tools, **options):
+    said = carry(*arguments, **options)
+    return replace(said, blocks=[block for block in said.blocks if block["type"] != "tool_removal"])
 
 
-def _never_removes(job, state, declaration, wanted, can_speak, carry=draft.carry_tools):
-    said = carry(job, state, declaration, wanted, can_speak=can_speak)
-    return ToolChanges([block for block in said.blocks if block["type"] != "tool_removal"], said.names, said.appended)
+def _always_rebases(*_):
+    raise Rebase("it seemed safer")
 
 
-def _trusts_the_first_message(search, position):
-    first = search.index.marked(search.owner.weak(search.request.prefix(1)))
-    return lineage.Match(min(first, key=lambda candidate: candidate.id), position, True, True, False, 0)
+def _drops_from_carried_text(words, write=wire.body):
+    def broken(*arguments):
+        body = json.loads(write(*arguments))
+        for message in body["messages"]:
+            for block in message["content"] if message["role"] == "system" else ():
+                block["text"] = block["text"].replace(words, "")
+        return json.dumps(body).encode()
+
+    return broken
+
+
+def _trusts_any_parent(job, parent, wanted, extend=reconcile.extend):
+    return extend(job, structs.replace(parent, trusted=True), wanted)
 
 
 def _five_markers(job, state, theirs, extends):
     return markers.Marking(theirs + [markers.Marker(0, n, 0, "own", b'{"type":"ephemeral"}') for n in range(4)])
 
 
+ADDITION, COMMIT = written("append", thinking=True), written("commit", boundary=True)
+TICK = written("nothing", clock=LABELLED_CLOCKS[2])
+BRANCH = written("nothing", (1, "borrow"), users=STRANGERS, personal=("tool enum",))
+# Each is the promise, what its check must say, a fleet, and the function that is replaced.
 BREAKS = {
-    "removals are not said": (promises.faithful, _scenario("remove"), draft, "carry_tools", _never_removes),
+    "removals are not said": ("faithful", "on offer", written("remove"), draft, "carry_tools", _never_removes),
+    "a heading is lost": ("faithful", "excerpt", ADDITION, wire, "body", _drops_from_carried_text("**Forbidden**")),
+    "a part is cut": ("faithful", "excerpt", COMMIT, wire, "body", _drops_from_carried_text("Never push these:")),
+    "a clock is cut": ("faithful", "clock", TICK, wire, "body", _drops_from_carried_text("Current time:")),
     "insertions are forgotten": (
-        promises.append_only,
-        _scenario("add", "nothing", thinking=False),
-        draft,
-        "surviving",
-        lambda request, parent: (),
+        *("append_only", "not recorded", written("add", "nothing")),
+        *(draft, "surviving", lambda *_: ()),
     ),
-    "a fifth marker is added": (promises.never_worse, _scenario("nothing"), markers, "place", _five_markers),
+    "it always rebases": ("append_only", "no cause", written("add"), reconcile, "extend", _always_rebases),
+    "it always rebases on a clock": ("append_only", "no cause", TICK, reconcile, "extend", _always_rebases),
+    "it always rebases on new text": ("append_only", "no cause", ADDITION, reconcile, "extend", _always_rebases),
+    "a fifth marker is added": ("never_worse", "refused", written("nothing"), markers, "place", _five_markers),
     "markers are dropped": (
-        promises.costs_no_more,
-        _scenario("nothing", "nothing"),
-        markers,
-        "place",
-        lambda *_, **__: markers.Marking([]),
+        *("never_worse", "cost more", written(*["nothing"] * 4)),
+        *(markers, "place", lambda *_, **__: markers.Marking([])),
     ),
-    "a first message is proof": (
-        promises.private,
-        [_scenario("nothing", thinking=False)] * 3,
-        lineage._Search,
-        "by_strong_mark",
-        lambda search, mark, position: _trusts_the_first_message(search, position),
-    ),
-    "changes are not recorded": (promises.accounted, _scenario("add"), changes, "since", lambda *_: []),
+    "any parent is trusted": ("private", "canary", BRANCH, reconcile, "extend", _trusts_any_parent),
+    "changes are not recorded": ("accounted", "not in the ledger", written("add"), changes, "since", lambda *_: []),
 }
 
 
 @pytest.mark.parametrize("name", BREAKS)
 def test_a_broken_reconciler_breaks_its_promise(name, monkeypatch):
-    promise, scenario, owner, attribute, broken = BREAKS[name]
-    check(promise, scenario)
+    promise, complaint, fleet, owner, attribute, broken = BREAKS[name]
+    check(fleet)
     monkeypatch.setattr(owner, attribute, broken)
-    with pytest.raises(AssertionError):
-        check(promise, scenario)
+    with pytest.raises(AssertionError, match=complaint):
+        check(fleet, chosen=[getattr(promises, promise)])

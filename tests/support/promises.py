@@ -1,15 +1,36 @@
-"""The five promises, each as a check on what the emulator saw. None of them asks keepwarm what it did."""
+"""The five promises, each as a check on what the emulator saw. None of them asks keepwarm whether it did right."""
 
 import json
 import re
-from itertools import zip_longest
+from contextlib import contextmanager
+from itertools import groupby, pairwise
 from pathlib import Path
 
 import pytest
 
 from keepwarm.core.usage import read_usage
-from tests.support.scenarios import STALE, TOOL_STEPS, play, playing
-from tests.support.world import World, unmarked
+from tests.support.fleets import played, use_store
+from tests.support.reading import Reader, text_of
+from tests.support.scenarios import has_strong_mark
+from tests.support.world import INLINE, PLACEHOLDER, World, blocks, unmarked
+
+# What the API's documentation says of the models in a fleet. These are not read from keepwarm's profiles.
+NO_SYSTEM_MESSAGES = {"claude-sonnet-4-6"}
+DISTRUSTS_LATER_TEXT = {"claude-sonnet-5-5"}
+REFUSES_STALE_THINKING = {"claude-opus-5-6"}
+# Less dead weight than this cannot have cost as much as a rebase within a fleet's few requests.
+LIGHT_BYTES = 1500
+
+
+@contextmanager
+def _about(record):
+    try:
+        yield
+    except AssertionError as error:
+        result = record.result
+        error.add_note(f"at event {record.event}, {record.step!r} by user {record.user.number}")
+        error.add_note(f"{result.status} {result.action}: {result.reason} {result.reply.get('error', '')}")
+        raise
 
 
 def _plain(tools):
@@ -19,132 +40,323 @@ def _plain(tools):
 
 
 def _without_thinking(message):
-    return message | {"content": [block for block in message["content"] if block["type"] != "thinking"]}
+    return message | {"content": [block for block in blocks(message) if block["type"] != "thinking"]}
 
 
-def _system_text(wire):
-    said = [wire.get("system", ""), *(m["content"] for m in wire["messages"] if m["role"] == "system")]
-    return "\n".join(part if isinstance(part, str) else "\n".join(b.get("text", "") for b in part) for part in said)
+def _replays_thinking(body):
+    return any(block["type"] == "thinking" for message in body["messages"] for block in blocks(message))
 
 
-def faithful(world, scenario):
-    stripped = False
-    for record in play(world, scenario):
-        result = record.result
-        stripped |= "keepwarm-recovery" in result.headers
-        if result.status != 200:
+def _has_results(message):
+    return any(block["type"] == "tool_result" for block in blocks(message))
+
+
+def _readings(run):
+    reader, readings = Reader(), {}
+    for record in run.records:
+        with _about(record):
+            readings[record] = reader.read(record.stated, record.result)
+    return readings
+
+
+def _declares_the_same(record, other):
+    return (record.result.sent["tools"], record.stated.text) == (other.result.sent["tools"], other.stated.text)
+
+
+def faithful(run):
+    for record, reading in _readings(run).items():
+        if record.ok:
+            with _about(record):
+                _offers_the_clients_tools(record)
+                _keeps_the_clients_messages(record)
+                _means_the_clients_prompt(record, reading)
+                _shows_nothing_withdrawn(record, reading, run.fleet.supersede)
+
+
+def _offers_the_clients_tools(record):
+    seen = record.result.seen
+    offered = _plain({n: t for n, t in seen.offered.items() if "no longer available" not in t["description"]})
+    wanted = _plain(record.wanted)
+    if record.paused:  # An addition may wait, but nothing else may.
+        wanted = {name: definition for name, definition in wanted.items() if name in offered}
+    assert offered == wanted, f"the tools on offer are not the client's: {sorted(offered)} for {sorted(wanted)}"
+    assert record.effort in (None, seen.effort), "the effort is not the client's"
+
+
+def _keeps_the_clients_messages(record):
+    result, inserted = record.result, record.result.inserted
+    theirs = [unmarked(message) for message in result.wire["messages"] if message not in inserted]
+    sent = [unmarked(message) for message in result.sent["messages"]]
+    if any(earlier.recovered for earlier in record.line()):
+        theirs, sent = ([*map(_without_thinking, messages)] for messages in (theirs, sent))
+    assert theirs == sent, "the client's messages did not arrive whole"
+
+
+def _means_the_clients_prompt(record, reading):
+    stated, messages = record.stated, record.result.wire["messages"]
+    assert reading.prompts[-1].lasting == stated.lasting, "a change of the prompt was not restated whole"
+    for in_force, part in zip(reading.parts, stated.parts, strict=True):
+        assert stated.without_clock(part) in in_force, f"a declared part was not restated whole: {part!r}"
+
+    distrustful = record.model in DISTRUSTS_LATER_TEXT
+    clock_may_wait = record.paused or (distrustful and _has_results(record.result.sent["messages"][-1]))
+    assert clock_may_wait or stated.clock in reading.clocks, "the clock in force is not the client's"
+    for before, message in pairwise(messages):
+        if distrustful and message["role"] == "system" and text_of(message["content"]):
+            assert not _has_results(before), "text stands behind tool results, where this model does not heed it"
+
+
+def _shows_nothing_withdrawn(record, reading, supersede):
+    stated = record.stated
+    if supersede and record.model not in DISTRUSTS_LATER_TEXT:
+        return
+    for shown in reading.prompts:
+        assert shown.facts <= stated.facts, f"withdrawn text is still visible: {set(shown.facts - stated.facts)}"
+    if stated.clock and not any(stated.clock in part for part in stated.parts):
+        later = [time for time in reading.times if time.date() > stated.time.date()]
+        assert not later, "a date that moved backwards was taken for a clock"
+
+
+def append_only(run):
+    readings = _readings(run)
+    for record in run.records:
+        parent = record.parent
+        if not (record.ok and parent and record.history_kept and _parent_can_be_found(run, record)):
             continue
-        offered = {n: t for n, t in result.seen.offered.items() if "no longer available" not in t["description"]}
-        offered, wanted = _plain(offered), _plain(record.wanted)
-        if record.paused:  # an addition may wait, but nothing else may
-            wanted = {name: definition for name, definition in wanted.items() if name in offered}
-        assert offered == wanted, (record.step, result.reason)
-        assert record.effort in (None, result.seen.effort)
-
-        theirs = [unmarked(m) for m in result.wire["messages"] if m not in result.inserted]
-        sent = [unmarked(message) for message in result.sent["messages"]]
-        if stripped:
-            theirs, sent = ([*map(_without_thinking, messages)] for messages in (theirs, sent))
-        assert theirs == sent
-
-        shown = _system_text(result.wire)
-        assert not any(rule in shown for rule in record.taken_back)
-        lines = [line for line in _system_text(result.sent).split("\n") if "BOUNDARY" not in line]
-        assert all(line in shown or (record.paused and line.startswith("Today")) for line in lines)
+        with _about(record):
+            if _extends(record.result.wire, parent.result.wire):
+                _reads_what_the_parent_wrote(run, record)
+            else:
+                assert record.result.action == "rebased" or record.recovered, "a rebase was not recorded"
+                assert record.result.reason, "a rebase was recorded with no reason"
+                assert _cause_to_rebase(run, record, readings[parent]), "there was no cause to rebase"
 
 
-def append_only(world, scenario):
-    for record in play(world, scenario):
-        result, parent = record.result, record.parent and record.parent.result
-        if not (parent and record.history_kept and result.status == 200):
-            continue
-        if result.action == "rebased" or "keepwarm-recovery" in result.headers:
-            assert result.reason
-            continue
-
-        def head(wire):
-            tools = [t for t in wire.get("tools", []) if not t.get("defer_loading")]
-            return json.dumps([unmarked({"content": part}) for part in (tools, wire["system"])])
-
-        assert head(result.wire) == head(parent.wire), (record.step, result.reason)
-        before, after = ([*map(unmarked, r.wire["messages"])] for r in (parent, result))
-        assert after[: len(before)] == before, (record.step, result.reason)
-        terms = [(r.wire["model"], r.wire.get("output_config"), r.seen.betas) for r in (parent, result)]
-        marks_the_end = "last" in scenario.markers or "top" in scenario.markers
-        if record.step in TOOL_STEPS[:7] and terms[0] == terms[1] and marks_the_end and not record.paused:
-            assert result.usage.read >= parent.usage.cached, (record.step, result.reason)
+def _parent_can_be_found(run, record):
+    parent = record.parent
+    if (parent.store, parent.user) != (record.store, record.user):
+        return False
+    if has_strong_mark(parent.result.reply["content"]):
+        return True
+    # A reply of text alone may have been given to several requests with the same messages.
+    earlier = run.records[: run.records.index(record)]
+    return not any(
+        other is not parent
+        and other.user.identity == parent.user.identity
+        and other.result.sent["messages"] == parent.result.sent["messages"]
+        and other.result.wire != parent.result.wire
+        for other in earlier
+    )
 
 
-def _direct_twin(world, scenario):
-    with World(Path(world.settings.state).parent, "direct", scenario.profile[0]) as direct:
-        return play(direct, scenario), direct.cost()
+def _extends(wire, earlier):
+    def head(body):
+        tools = [tool for tool in body.get("tools", []) if not tool.get("defer_loading")]
+        return json.dumps([unmarked({"content": part}) for part in (tools, body["system"])])
+
+    before, after = ([*map(unmarked, body["messages"])] for body in (earlier, wire))
+    return head(wire) == head(earlier) and after[: len(before)] == before
 
 
-def never_worse(world, scenario):
-    """A request is judged by the emulator alone: the same body, with its thinking left out, must pass there too."""
-    records = play(world, scenario)
-    direct, _ = _direct_twin(world, scenario)
-    for record in records:
+def _defers(body):
+    return any(tool.get("defer_loading") for tool in body["tools"])
+
+
+def _is_warm(record):
+    return record.time - record.parent.time < 290
+
+
+def _reads_what_the_parent_wrote(run, record):
+    def terms(result):
+        return result.wire["model"], result.wire.get("output_config"), result.seen.betas, _defers(result.wire)
+
+    result, parent = record.result, record.parent.result
+    marks_the_end = "last" in run.fleet.markers or "top" in run.fleet.markers
+    # A client that uses all four markers, or an unknown upstream, leaves no way to reach past a long reply.
+    may_be_out_of_reach = record.parent.step == "parallel" and ("two" in run.fleet.markers or not run.fleet.platform)
+    if marks_the_end and _is_warm(record) and terms(result) == terms(parent) and not may_be_out_of_reach:
+        assert result.usage.read >= parent.usage.cached, "the wire extends its parent's, but missed the cache"
+
+
+def _is_proven(run, record):
+    if record.user.naming:
+        return True
+    earlier = run.records[: run.records.index(record)]
+    is_a_branch = any(other.parent is record.parent for other in earlier)
+    return has_strong_mark(record.parent.result.reply["content"]) and not is_a_branch
+
+
+def _definitions_on_the_wire(result):
+    added = [block["tool"].get("definition") for m in result.inserted for block in blocks(m) if "tool" in block]
+    return [tool for tool in (*result.wire["tools"], *added) if tool and tool["name"] != PLACEHOLDER]
+
+
+def _cause_to_rebase(run, record, shown):
+    """Why the design lets this request leave its parent's wire form, or None. `shown` is the parent's reading."""
+    fleet, parent, stated = run.fleet, record.parent, record.stated
+    was, now = _plain(parent.wanted), _plain(record.wanted)
+    redefined = any(was[name] != now[name] for name in was.keys() & now.keys())
+    declared = [*_plain({t["name"]: t for t in record.result.sent["tools"]}).values(), *now.values()]
+    dead_tools = [t for t in _definitions_on_the_wire(parent.result) if _plain({0: t})[0] not in declared]
+    edited = stated.lasting != shown.prompts[-1].lasting
+    parts_changed = any({stated.without_clock(p)} != old for p, old in zip(stated.parts, shown.parts, strict=True))
+    text_changed = edited or parts_changed or {stated.clock} != shown.clocks
+    changed = was != now or text_changed
+    dead_weight = len(json.dumps([dead_tools, parent.result.inserted])) if dead_tools or parent.result.inserted else 0
+    thinking_at_stake = record.model in REFUSES_STALE_THINKING and _replays_thinking(record.result.sent)
+    thinking_at_stake &= not any(earlier.recovered for earlier in parent.line())
+    first_text = shown.prompts[0]
+    holds_more = dead_tools or edited or parts_changed or parent.stated.text != first_text.text != stated.text
+    was_armed = any(beta == INLINE or "tool-changes" in beta for beta in parent.result.seen.betas)
+    was_adopted = any(
+        not earlier.history_kept or (earlier.parent and not _parent_can_be_found(run, earlier))
+        for earlier in parent.line()
+    )
+
+    causes = {
+        "the model changed": record.model != parent.model,
+        "the effort changed": record.effort != parent.effort,
+        "a first deferred tool came": _defers(record.result.sent) and not _defers(parent.result.wire) and not was_armed,
+        "nothing can be carried here": changed and (not fleet.platform or record.model in NO_SYSTEM_MESSAGES),
+        "the turn is paused": record.paused and (changed or parent.paused),
+        "the platform takes no definitions": fleet.platform != "anthropic" and (redefined or bool(dead_tools)),
+        "the model would not heed the text": text_changed and record.model in DISTRUSTS_LATER_TEXT,
+        "text was withdrawn": not shown.prompts[-1].facts <= stated.facts,
+        "a line was rewritten": edited and not _only_gained_lines(shown.prompts[-1].lasting, stated.lasting),
+        "a declared part came or went": [*map(bool, stated.parts)] != [*map(bool, parent.stated.parts)],
+        "the clock went back": stated.time < parent.stated.time,
+        "the clock had waited": parent.stated.clock not in shown.clocks,
+        "the parent is unproven": holds_more and not _is_proven(run, record),
+        "the conversation was adopted": was != now and was_adopted and not was_armed,
+        "the whole prompt costs more": (edited or (fleet.supersede and parts_changed)) and not thinking_at_stake,
+        "the cache is cold": not _is_warm(record) and (changed or dead_weight) and not thinking_at_stake,
+        "what is carried has grown": (dead_weight > LIGHT_BYTES or record.step == "add many") and not thinking_at_stake,
+    }
+    return next((cause for cause, holds in causes.items() if holds), None)
+
+
+def _only_gained_lines(before, after):
+    remaining = iter(after.split("\n"))
+    return all(line in remaining for line in before.split("\n"))
+
+
+def never_worse(run):
+    with played(run.fleet, "direct") as direct:
+        refused_directly = {record.event for record in direct.records if record.stale}
+        for record in run.records:
+            with _about(record):
+                line = record.line()
+                if record.stale:
+                    assert refused_directly & {earlier.event for earlier in line}, "only keepwarm got the thinking 400"
+                elif not record.ok:
+                    assert not _accepted_directly(run, record), "only keepwarm was refused"
+                if record.recovered:
+                    unchanged = all(_declares_the_same(record, earlier) and earlier.history_kept for earlier in line)
+                    assert not unchanged, "an agent that changed nothing lost its thinking"
+        if run.answered == direct.answered:
+            _costs_no_more(run, direct)
+
+
+def _accepted_directly(run, record):
+    """Thinking is left out, since it was signed over what keepwarm sent."""
+    result = record.result
+    body = result.sent | {"messages": [_without_thinking(message) for message in result.sent["messages"]]}
+    with World(Path(run.world.settings.state).parent, "direct", run.fleet.platform) as plain:
+        return plain.post(body, betas=result.seen.betas).status == 200
+
+
+def _costs_no_more(run, direct):
+    """The price of learning is taken as one write of the longest prompt under each distinct head."""
+    heads = {}
+    for record in direct.records:
+        if record.ok:
+            head = record.user.key, record.model, json.dumps(record.result.sent["tools"]), record.stated.text
+            heads[head] = max(heads.get(head, 0), record.result.usage.prompt)
+    profiles = run.world.settings.profiles
+    learning = sum(profiles.get(head[1]).model.prices.cache_write_5m * tokens for head, tokens in heads.items()) / 1e6
+    assert run.world.cost() <= 1.02 * direct.world.cost() + learning, "the fleet cost more than going direct"
+
+
+def costs_only_the_placeholder(run):
+    """For a fleet without changes. One that sets no markers may also pay for a write that goes unread."""
+    with played(run.fleet, "direct") as direct:
+        pairs = zip(run.records, direct.records, strict=True)
+        placeholder = max(0, *(ours.result.usage.prompt - plain.result.usage.prompt for ours, plain in pairs))
+        assert placeholder < 150
+        prices = run.world.settings.profiles.get(run.fleet.model).model.prices
+        allowed = placeholder * len(run.records) * prices.cache_write_1h
+        if not run.fleet.markers:
+            unread = len(run.fleet.users) * max(record.result.usage.written for record in run.records)
+            allowed += unread * (prices.cache_write_5m - prices.input)
+        assert run.world.cost() <= direct.world.cost() + allowed / 1e6 + 1e-9, "no change cost more than going direct"
+
+
+def private(run):
+    holders = {}
+    for record in run.records:
         result = record.result
-        if result.status != 200 and STALE not in str(result.reply):
-            body = result.sent | {"messages": [_without_thinking(unmarked(m)) for m in result.sent["messages"]]}
-            with World(Path(world.settings.state).parent, "direct", scenario.profile[0]) as plain:
-                assert plain.post(body, betas=result.seen.betas).status != 200, result.reply
-    refused = [[r.result.status != 200 for r in run] for run in (records, direct)]
-    if not any(refused[1]):
-        assert not any(refused[0])
-    if not any(STALE in str(r.result.reply) for r in direct):
-        assert not any(STALE in str(r.result.reply) for r in records)
+        # A borrowed history may hold the lender's words. Those are the client's own doing.
+        sent = json.dumps(result.sent)
+        others = [user for user in run.fleet.users if user != record.user]
+        secrets = [secret for user in others for secret in (user.canary, user.born) if secret not in sent]
+        places = {
+            "request": " ".join(f"{attempt.raw.decode()} {attempt.headers}" for attempt in result.attempts),
+            "response": json.dumps(result.reply),
+            "response headers": json.dumps(result.headers),
+        }
+        with _about(record):
+            for place, seen in places.items():
+                leaked = [secret for secret in secrets if secret in seen]
+                assert not leaked, f"another user's canary is in the {place}: {leaked}"
+            holder = holders.setdefault(result.conversation, record.user.identity)
+            assert holder == record.user.identity, "two named users, or two tenants, share a conversation"
+            if run.world.via != "pipeline":
+                assert "keepwarm-user" not in result.seen.headers, "the user's name went upstream"
+    stored = b"".join(path.read_bytes() for path in Path(run.world.settings.state).parent.glob("state*.db*"))
+    found = re.search(rb"sk-secret|person-\d|thought \d|hi again|Summary so far|How can I help", stored)
+    assert not found, f"a credential, a name or message text is in the store: {found[0]}"
 
 
-def costs_no_more(world, scenario):
-    """For a scenario without changes."""
-    records = play(world, scenario)
-    direct, direct_cost = _direct_twin(world, scenario)
-    prices = world.settings.profiles.get(scenario.profile[1]).model.prices
-    placeholder = max(a.result.usage.prompt - b.result.usage.prompt for a, b in zip(records, direct, strict=True))
-    assert placeholder < 150
-    allowed = max(placeholder, 0) * len(records) * prices.cache_write_1h
-    if not scenario.markers:
-        allowed += max(r.result.usage.written for r in records) * (prices.cache_write_5m - prices.input)
-    assert world.cost() <= direct_cost + allowed / 1e6 + 1e-9
+def accounted(run):
+    world, spent = run.world, 0
+    for store, group in groupby(run.records, key=lambda record: record.store):
+        if store != world.settings.state:
+            use_store(world, store)
+        rows, records = list(world.ledger.rows()), list(group)
+        assert len(rows) == len(records), "a request has no row"
+        row_ids = {record: row.id for record, row in zip(records, rows, strict=True)}
+        for row, record in zip(rows, records, strict=True):
+            with _about(record):
+                _row_tells_the_request(world.ledger, row, record)
+                if record.parent and record.history_kept and _parent_can_be_found(run, record):
+                    _row_tells_the_changes(run, row, record, row_ids[record.parent])
+        spent += sum(row.cost_usd or 0 for row in rows)
+    assert spent == pytest.approx(world.cost()), "the ledger's total is not the bill"
 
 
-def private(world, scenarios):
-    """The conversations open with the same message. The first two share a key, and the third has its own."""
-    canaries = [f"_canary{n}" for n in range(len(scenarios))]
-    keys = ["sk-secret-a", "sk-secret-a", "sk-secret-b"]
-    records = [[] for _ in scenarios]
-    runs = [
-        playing(world, *arguments, key=key) for *arguments, key in zip(scenarios, records, canaries, keys, strict=False)
-    ]
-    for _ in zip_longest(*runs):
-        pass
-    for canary, conversation in zip(canaries, records, strict=True):
-        for record in conversation:
-            seen = [attempt.raw.decode() for attempt in record.result.attempts]
-            assert set(re.findall(r"_canary\d", " ".join([*seen, record.result.reason]))) <= {canary}
-    stored = b"".join(path.read_bytes() for path in Path(world.settings.state).parent.glob("state.db*"))
-    assert not re.search(b"sk-secret|thought \\d|hi again|Summary", stored)
+def _row_tells_the_request(ledger, row, record):
+    result = record.result
+    assert (row.status, row.action) == (result.status, result.action), "the row and the response disagree"
+    assert row.usage == (read_usage(result.reply["usage"]) if record.ok else None), "the row's usage is wrong"
+    assert row.reason, "the row has no reason"
+    assert {tool.name for tool in ledger.tools_in_force(row)} == set(record.wanted), "the row's tools are wrong"
+    assert (row.saved_usd or 0) <= 0 or row.read_tokens, "a saving is claimed where nothing was read"
+    stripped = any(change.kind == "thinking_stripped" for change in row.change_list)
+    assert record.recovered == stripped, "a recovery is not in the ledger"
 
 
-def accounted(world, scenario):
-    records = play(world, scenario)
-    rows = list(world.ledger.rows())
-    assert len(rows) == len(records)
-    for row, record in zip(rows, records, strict=True):
-        result = record.result
-        assert (row.status, row.action) == (result.status, result.action)
-        assert row.usage == (read_usage(result.reply["usage"]) if result.status == 200 else None)
-        assert row.reason
-        assert {tool.name for tool in world.ledger.tools_in_force(row)} == set(record.wanted)
-        assert (row.saved_usd or 0) <= 0 or row.read_tokens
-        logged = {(change.kind, change.name) for change in row.change_list}
-        assert ("keepwarm-recovery" in result.headers) == (("thinking_stripped", "") in logged)
-        if record.parent and row.parent and record.history_kept:
-            before, after = _plain(record.parent.wanted), _plain(record.wanted)
-            expected = {("tool_added", name) for name in after.keys() - before.keys()}
-            expected |= {("tool_removed", name) for name in before.keys() - after.keys()}
-            expected |= {("tool_changed", name) for name in after.keys() & before.keys() if after[name] != before[name]}
-            assert expected <= logged, (record.step, row.reason)
-    assert sum(row.cost_usd or 0 for row in rows) == pytest.approx(world.cost())
+def _row_tells_the_changes(run, row, record, parent_id):
+    if not _is_proven(run, record) and row.parent != parent_id:
+        return
+    assert row.parent, "a proven parent was not found"
+    logged = {(change.kind, change.name) for change in row.change_list}
+    before, after = _plain(record.parent.wanted), _plain(record.wanted)
+    expected = {("tool_added", name) for name in after.keys() - before.keys()}
+    expected |= {("tool_removed", name) for name in before.keys() - after.keys()}
+    expected |= {("tool_changed", name) for name in after.keys() & before.keys() if after[name] != before[name]}
+    assert expected <= logged, f"a change of tools is not in the ledger: {expected - logged}"
+    if record.stated.text != record.parent.stated.text:
+        assert any("system" in kind for kind, _ in logged), "a change of the prompt is not in the ledger"
+
+
+PROMISES = [faithful, append_only, never_worse, private, accounted]

@@ -1,62 +1,88 @@
-"""Generated conversations. A scenario is plain data, so the same one can run directly and through keepwarm."""
+"""One conversation of a fleet: the steps that it can take, and its own record of what it wanted at each request."""
 
+import copy
 from dataclasses import dataclass, field
 
-from tests.support.world import INLINE, Agent, Result, prose, text, tool
+from tests.support.prompts import BOUNDARY, Prompt, Statement
+from tests.support.world import INLINE, Agent, Result, blocks, prose, text, tool
 
-PROFILES = [
-    ("anthropic", "claude-opus-5-6"),
-    ("anthropic", "claude-opus-5"),
-    ("anthropic", "claude-sonnet-5-5"),
-    ("anthropic", "claude-sonnet-4-6"),
-    ("bedrock", "claude-opus-5-6"),
-    ("vertex", "claude-opus-4-8"),
-    (None, "claude-opus-5-6"),
-]
-MARKERS = ["top", "top 1h", "tools system last", "tools system top", "tools system last two", "system", ""]
+__all__ = ["BOUNDARY"]
+
 TOOL_STEPS = ["add", "add many", "remove", "return", "redefine", "reorder", "reorder keys", "defer", "load", "own add"]
-TEXT_STEPS = ["midnight", "remember", "reword", "git"]
-OTHER_CHANGES = ["effort", "switch model", "edit history", "compact", "pause", "fork and change"]
+ADDITIONS = ["append", "insert", "new section"]
+WITHDRAWALS = ["reword", "delete", "move", "look-alike", "clock back"]
+DECLARED_EDITS = ["commit", "tickets", "remember", "forget"]
+TEXT_STEPS = [*ADDITIONS, *WITHDRAWALS, *DECLARED_EDITS, "next day"]
+OTHER_CHANGES = ["effort", "switch model", "edit history", "compact", "pause", "fork and change", "sign in or out"]
 FLOW_STEPS = ["nothing", "chat", "short chat", "parallel", "retry", "fork", "rewind", "restart", "idle"]
-STEPS = TOOL_STEPS + TEXT_STEPS + OTHER_CHANGES + FLOW_STEPS
-BOUNDARY = "__SYSTEM_PROMPT_DYNAMIC_BOUNDARY__"
+SHARING_STEPS = ["start over", "cached answer", "borrow"]
+STEPS = [*TOOL_STEPS, *TEXT_STEPS, *OTHER_CHANGES, *FLOW_STEPS, *SHARING_STEPS, "lose store"]
+
+MODELS = ["claude-opus-5-6", "claude-opus-5", "claude-sonnet-5-5", "claude-sonnet-4-6", "claude-opus-4-8"]
 STALE = "bound to a different conversation"
+GREETING = "Hello! How can I help?"
+CACHED_ANSWER = prose("answer", 120)
 
 
-@dataclass
-class Scenario:
-    profile: tuple
-    markers: str
-    thinking: bool
-    boundary: bool
-    steps: list  # (step, a number to choose by)
+@dataclass(frozen=True)
+class User:
+    number: int
+    naming: str = ""  # "metadata", "header", "both" (a header over metadata that all share), or "" for none
+    name: str = ""
+    key: str = "sk-secret-a"
+    signed_in: bool = True  # at the start; until then nothing of a user's requests is their own
+
+    canary = property(lambda self: f"canary{self.number}x")
+    born = property(lambda self: f"{1950 + self.number}-04-07")
+    # Users with the same identity are one person as far as anything in their requests says.
+    identity = property(lambda self: (self.key, self.name if self.naming else ""))
 
 
-@dataclass
+@dataclass(eq=False)
 class Record:
+    """One request: what the client meant by it, and what came of it."""
+
+    event: int
     step: str
-    result: Result
-    parent: "Record | None"
-    wanted: dict  # the tools that the agent means to offer, by name
-    effort: str | None
-    taken_back: list  # rules that were removed or reworded
-    paused: bool
+    user: User
+    time: float
+    store: str
+    result: Result = field(repr=False)
+    parent: "Record | None" = field(repr=False)  # the request whose reply it answers, which may be another user's
+    wanted: dict = field(repr=False)  # the tools that the agent means to offer, by name
+    stated: Statement = field(repr=False)
     history_kept: bool
+
+    ok = property(lambda self: self.result.status == 200)
+    stale = property(lambda self: STALE in str(self.result.reply.get("error")))
+    recovered = property(lambda self: "keepwarm-recovery" in self.result.headers)
+    paused = property(lambda self: self.result.sent["messages"][-1]["role"] == "assistant")
+    model = property(lambda self: self.result.sent["model"])
+    effort = property(lambda self: self.result.sent.get("output_config", {}).get("effort"))
+
+    def line(self):
+        """This request and its ancestors."""
+        return [self, *(self.parent.line() if self.parent else [])]
+
+
+def has_strong_mark(content):
+    """Ids and signatures are made anew for each reply. Text is not."""
+    return any(block["type"] != "text" for block in content)
 
 
 @dataclass
 class Actor:
-    """Plays a scenario, keeping its own account of what it wants."""
+    """Takes steps in one conversation, keeping its own account of what it wants."""
 
     agent: Agent
-    scenario: Scenario
-    canary: str = ""
-    day: int = 1
-    git: int = 0
-    rules: list = field(default_factory=lambda: [f"Rule {n}: {prose(n, 200)}." for n in range(8)])
-    memory: list = field(default_factory=lambda: ["- likes tea"])
+    user: User
+    prompt: Prompt
+    platform: str | None
+    personal: tuple  # where the user's canary goes
+    chatty: bool  # the usual reply is text, and not a tool call
+    signed_in: bool
+    tools: list = field(default_factory=lambda: [tool(f"t{n}") for n in range(3)])
     removed: list = field(default_factory=list)
-    taken_back: list = field(default_factory=list)
     loaded: set = field(default_factory=set)
     own: dict = field(default_factory=dict)
     made: int = 0
@@ -64,63 +90,59 @@ class Actor:
     history_kept: bool = True
 
     def copy(self):
-        fields = {k: v.copy() if isinstance(v, list | set | dict) else v for k, v in vars(self).items()}
-        return Actor(**fields | {"agent": self.agent.fork()})
+        return copy.deepcopy(self, {id(shared): shared for shared in (self.agent.world, self.last) if shared})
 
     def new_tool(self, **extra):
         self.made += 1
-        return tool(f"new{self.made}{self.canary}", **extra)
+        return tool(f"new{self.made}", **extra)
 
     def change(self, step, n):
-        agent, tools = self.agent, self.agent.tools
-        platform = self.scenario.profile[0]
+        agent, tools = self.agent, self.tools
         at = n % len(tools)
-        if step == "add":
-            tools.insert(at, self.new_tool())
-        elif step == "add many":
-            tools += [self.new_tool(words=5) for _ in range(25)]
-        elif step == "remove" and tools[at]["name"] != "t0":
-            if tools[at]["name"] not in self.loaded or self.takes_system_messages():
-                self.removed.append(tools.pop(at))
-        elif step == "return" and self.removed:
-            tools.append(self.removed.pop(n % len(self.removed)))
-        elif step == "redefine":
-            tools[at] = tools[at] | {"description": tools[at]["description"] + f" more{self.canary}"}
-        elif step == "reorder":
-            agent.tools = tools[at:] + tools[:at][::-1]
-        elif step == "reorder keys":
-            schema = tools[at]["input_schema"]
-            tools[at] = tools[at] | {"input_schema": dict(reversed(schema.items()))}
-        elif step == "defer":
-            tools.insert(at, self.new_tool(defer_loading=True))
-        elif step == "own add" and platform == "anthropic" and self.takes_system_messages() and self.after_user():
-            added = self.new_tool()
-            self.own[added["name"]], agent.betas = added, [*dict.fromkeys([*agent.betas, INLINE])]
-            block = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": added}}
-            agent.messages.append({"role": "system", "content": [block]})
-        elif step == "midnight":
-            self.day += 1
-        elif step == "remember":
-            self.memory.append(f"- fact {len(self.memory)}{self.canary}")
-        elif step == "reword":
-            self.taken_back.append(self.rules[n % 8])
-            self.rules[n % 8] = f"Rule {n % 8}, take {len(self.taken_back)}: {prose(n + 99, 200)}."
-        elif step == "git":
-            self.git += self.scenario.boundary
-        elif step == "effort" and self.takes_system_messages():
-            agent.fields["output_config"] = {"effort": ["low", "medium", "high"][n % 3]}
-        elif step == "switch model" and not self.own and not self.loaded and not self.compacted():
-            agent.fields["model"] = PROFILES[n % len(PROFILES)][1]
-        elif step == "edit history" and not self.compacted():
-            agent.messages[0] = {"role": "user", "content": f"hi again {n}"}
-            self.history_kept = False
-        elif step == "restart":
-            agent.world.restart()
-        elif step == "idle":
-            agent.world.advance([200, 400, 4000][n % 3])
+        match step:
+            case "add":
+                tools.insert(at, self.new_tool())
+            case "add many":
+                tools += [self.new_tool(words=2) for _ in range(12 + n % 12)]
+            case "remove" if tools[at]["name"] != "t0":
+                if tools[at]["name"] not in self.loaded or self.takes_system_messages():
+                    self.removed.append(tools.pop(at))
+            case "return" if self.removed:
+                tools.append(self.removed.pop(n % len(self.removed)))
+            case "redefine":
+                tools[at] = tools[at] | {"description": tools[at]["description"] + " more"}
+            case "reorder":
+                self.tools = tools[at:] + tools[:at][::-1]
+            case "reorder keys":
+                tools[at] = tools[at] | {"input_schema": dict(reversed(tools[at]["input_schema"].items()))}
+            case "defer":
+                tools.insert(at, self.new_tool(defer_loading=True))
+            case "own add" if self.platform == "anthropic" and self.takes_system_messages() and self.after_user():
+                added = self.new_tool()
+                self.own[added["name"]], agent.betas = added, [*dict.fromkeys([*agent.betas, INLINE])]
+                block = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": added}}
+                agent.messages.append({"role": "system", "content": [block]})
+            case "effort" if self.takes_system_messages():
+                agent.fields["output_config"] = {"effort": ["low", "medium", "high"][n % 3]}
+            case "switch model" if not (self.own or self.loaded or self.compacted()):
+                agent.fields["model"] = MODELS[n % len(MODELS)]
+            case "edit history" if not self.compacted():
+                agent.messages[0] = {"role": "user", "content": f"hi again {n}"}
+                self.history_kept = False
+            case "sign in or out":
+                self.signed_in = not self.signed_in
+            case "start over":
+                agent.messages, agent.turns = [{"role": "user", "content": "hi"}], 0
+                self.loaded, self.own, self.last = set(), {}, None
+            case "cached answer" if self.after_user():
+                answer = {"role": "assistant", "content": [text(CACHED_ANSWER)]}
+                agent.messages += [answer, {"role": "user", "content": "continue"}]
+                self.history_kept = False
+            case _:
+                self.prompt.edit(step, n)
 
     def takes_system_messages(self):
-        return self.scenario.profile[0] is not None and "4-6" not in self.agent.fields["model"]
+        return self.platform is not None and "4-6" not in self.agent.fields["model"]
 
     def after_user(self):
         return self.agent.messages[-1]["role"] == "user"
@@ -128,97 +150,91 @@ class Actor:
     def compacted(self):
         return "compact-2026-09-04" in self.agent.betas
 
-    def send(self, step, records, *reply, **options):
-        agent = self.agent
-        dynamic = f"\n{BOUNDARY}\n# Git\ncommit {self.git}{self.canary}" if self.scenario.boundary else ""
-        rules, memory = "\n\n".join(self.rules), "\n".join(self.memory)
-        agent.system = f"{rules}\n\nToday is 2026-03-{self.day:02}.\n\n# Memory\n{memory}{dynamic}"
+    def shows_a_strong_mark(self):
+        return any(has_strong_mark(blocks(m)) for m in self.agent.messages if m["role"] == "assistant")
+
+    def _declare(self):
+        """Give the agent this user's name, tools and prompt."""
+        agent, user = self.agent, self.user
+        agent.key = user.key
+        agent.headers = {"keepwarm-user": user.name} if user.naming in ("header", "both") else {}
+        user_id = {"metadata": user.name, "both": "the-application"}.get(user.naming)
+        agent.fields["metadata"] = user_id and {"user_id": user_id}
+
+        places = self.personal if self.signed_in else ()
+        agent.tools = list(self.tools)
+        if "tool name" in places:
+            agent.tools.append(tool(f"files_of_{user.canary}"))
+        if "tool enum" in places:
+            schema = {"type": "object", "properties": {"from": {"enum": [user.canary]}}}
+            agent.tools.append(tool("pay", input_schema=schema))
+        about = [f"Customer: {user.canary}"] * ("system" in places) + [f"Born: {user.born}"] * ("birth date" in places)
+        declared = f"Signed in as {user.canary}" if "declared" in places else ""
+        stated = self.prompt.state(agent.world.now, "\n".join(about), declared)
+        agent.system = stated.text
+        return stated
+
+    def send(self, event, step, records, *reply, **options):
+        """Like real clients, it drops its thinking and tries again when the API refuses that."""
+        agent, world, stated = self.agent, self.agent.world, self._declare()
+        wanted = {t["name"]: t for t in agent.tools if not t.get("defer_loading") or t["name"] in self.loaded}
         for _ in range(2):
             result = agent.send(*reply, **options)
-            wanted = {t["name"]: t for t in agent.tools if not t.get("defer_loading") or t["name"] in self.loaded}
-            effort = agent.fields.get("output_config", {}).get("effort")
-            paused = agent.messages[-1]["role"] == "assistant"
-            facts = wanted | self.own, effort, [*self.taken_back], paused, self.history_kept
-            records.append(Record(step, result, self.last, *facts))
-            if STALE not in str(result.reply.get("error")):
+            facts = self.last, wanted | self.own, stated, self.history_kept
+            records.append(Record(event, step, self.user, world.now, world.settings.state, result, *facts))
+            if not records[-1].stale:
                 break
             agent.drop_thinking()
             self.history_kept = False
         return records[-1]
 
-    def turn(self, step, n, records):
-        agent, answer, options = self.agent, {}, {}
-        deferred = [t["name"] for t in agent.tools if t.get("defer_loading") and t["name"] not in self.loaded]
-        reply = {
-            "chat": [text(f"{prose(agent.turns, 60)} {self.canary}")],
-            "short chat": [text("Done.")],
-            "parallel": [{"type": "tool_use", "name": "t0", "input": {}} for _ in range(22)],
-        }.get(step, [])
+    def _reply(self, step, n):
+        """What the model is to say. No blocks at all means a call of the first tool."""
         if step == "pause":
-            options = {"stop_reason": "pause_turn"}
-            reply = [{"type": "server_tool_use", "name": "web_search", "input": {"query": "x"}}]
+            return [{"type": "server_tool_use", "name": "web_search", "input": {"query": "x"}}]
+        if step == "parallel":
+            return [{"type": "tool_use", "name": "t0", "input": {}} for _ in range(4 + n)]
+        if step == "short chat":
+            return [text("Done.")]
+        if len(self.agent.messages) == 1 and (self.chatty or step == "start over"):
+            return [text(CACHED_ANSWER if n % 2 else GREETING)]
+        if step == "chat" or (self.chatty and step != "load"):
+            return [text(prose(self.agent.turns, 60))]
+        return []
+
+    def turn(self, event, step, n, records):
+        """False if the API refused, which ends the conversation."""
+        agent, reply, answer = self.agent, self._reply(step, n), {}
         if agent.messages[-1]["role"] == "assistant":
             call = agent.messages[-1]["content"][-1]["id"]
-            reply = [
-                {"type": "web_search_tool_result", "tool_use_id": call, "content": []},
-                *(reply or [text("Found.")]),
-            ]
-        elif step == "compact" and self.scenario.profile[0] == "anthropic" and self.takes_system_messages():
-            return self.compact(records)
+            found = {"type": "web_search_tool_result", "tool_use_id": call, "content": []}
+            reply = [found, *(reply or [text("Found.")])]
+        elif step == "compact" and self._can_compact():
+            return self._compact(event, records)
         if step == "retry":
-            self.send(step, records, *reply)
-        record = self.send(step, records, *reply, **options)
-        if record.result.status != 200:
-            return None
+            self.send(event, step, records, *reply)
+        record = self.send(event, step, records, *reply, stop_reason="pause_turn" if step == "pause" else None)
+        if not record.ok:
+            return False
+        deferred = [t["name"] for t in self.tools if t.get("defer_loading") and t["name"] not in self.loaded]
         if step == "load" and deferred and record.result.reply["stop_reason"] == "tool_use":
             self.loaded.add(name := deferred[n % len(deferred)])
             answer = {"content": [{"type": "tool_reference", "tool_name": name}]}
         agent.take(record.result, **answer)
         self.last, self.history_kept = record, True
-        return record
+        return True
 
-    def compact(self, records):
+    def _can_compact(self):
+        return self.platform == "anthropic" and self.takes_system_messages() and not (self.loaded or self.own)
+
+    def _compact(self, event, records):
         agent = self.agent
-        if self.loaded or self.own:
-            return self.turn("nothing", 0, records)
         agent.betas = [*dict.fromkeys([*agent.betas, "compact-2026-09-04"])]
         agent.fields["compaction"] = {"type": "summarize"}
-        record = self.send("compact", records, text(f"Summary {self.canary}"))
+        record = self.send(event, "compact", records, text("Summary so far"))
         del agent.fields["compaction"]
-        if record.result.status != 200:
-            return None
-        agent.messages = [
-            {"role": "assistant", "content": record.result.reply["content"]},
-            {"role": "user", "content": "on"},
-        ]
-        self.last, self.history_kept = record, False
-        return record
-
-
-def playing(world, scenario, records, canary="", **agent_options):
-    """Plays one step at a time, so that several conversations can be interleaved."""
-    agent = Agent(
-        world, model=scenario.profile[1], markers=scenario.markers, thinking=scenario.thinking, **agent_options
-    )
-    agent.tools.append(tool(f"own{canary}"))
-    actor, checkpoints = Actor(agent, scenario, canary), []
-    for step, n in [("nothing", 0), *scenario.steps]:
-        checkpoints.append(actor.copy())
-        if step == "rewind":
-            actor = checkpoints[n % len(checkpoints)].copy()
-        elif step.startswith("fork"):
-            branch = actor.copy()
-            branch.change(TOOL_STEPS[n % 6] if step == "fork and change" else "nothing", n)
-            branch.turn(step, n, records)
-        actor.change(step, n)
-        if actor.turn(step, n, records) is None:
-            return
-        world.advance(5)
-        yield
-
-
-def play(world, scenario):
-    records = []
-    for _ in playing(world, scenario, records):
-        pass
-    return records
+        if record.ok:
+            summary = {"role": "assistant", "content": record.result.reply["content"]}
+            agent.messages = [summary, {"role": "user", "content": "on"}]
+            self.last, self.history_kept = record, False
+        return record.ok
