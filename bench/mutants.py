@@ -25,17 +25,163 @@ class Mutant(NamedTuple):
     tests: str  # paths under tests, with the likeliest first
 
 
-MUTANTS = []
+FLEETS = "test_promises.py"
+TOOLS = f"core/test_tool_changes.py {FLEETS}"
+TEXT = f"core/test_system_changes.py {FLEETS}"
+MARKERS = f"core/test_markers.py {FLEETS}"
+PARENTS = f"core/test_parents.py {FLEETS}"
+STORE = "store/test_contract.py"
+STORED_STATE = f"{STORE} {FLEETS}"
+POLICY = "governance"
+
+MUTANTS = [
+    Mutant(
+        "markers: the lookback reaches one block too far",
+        "core/reconciler/markers.py",
+        "marker) < LOOKBACK",
+        "marker) <= LOOKBACK",
+        MARKERS,
+    ),
+    Mutant(
+        "markers: one of ours may come before a longer one",
+        "core/reconciler/markers.py",
+        "if any(is_long(marker) for marker in self.markers if self._key(marker) > key):",
+        "if False:",
+        MARKERS,
+    ),
+    Mutant(
+        "markers: a slow chat pays for writes",
+        "core/reconciler/markers.py",
+        "if parent.age >= LIFETIME_SECONDS[job.options.ttl]:",
+        "if False:",
+        MARKERS,
+    ),
+    Mutant(
+        "tools: a redefinition waits out a pause",
+        "core/reconciler/carry_tools.py",
+        "can_speak or not current, what",
+        "True, what",
+        TOOLS,
+    ),
+    Mutant(
+        "tools: a name may change its kind",
+        "core/reconciler/carry_tools.py",
+        "if last and last.kind != tool.kind:",
+        "if False:",
+        TOOLS,
+    ),
+    Mutant(
+        "tools: a forced tool need not be in the head",
+        "core/reconciler/carry_tools.py",
+        "not (in_head and offered and",
+        "not (offered and",
+        TOOLS,
+    ),
+    Mutant(
+        "placement: an insertion outlives an edit before it",
+        "core/reconciler/placement.py",
+        "if request.prefix(insertions[-1].at) != insertions[-1].prefix:",
+        "if False:",
+        TOOLS,
+    ),
+    Mutant(
+        "placement: effort is directed behind tool results",
+        "core/reconciler/placement.py",
+        "end if new_input else None)",
+        "end)",
+        TOOLS,
+    ),
+    Mutant(
+        "budget: thinking is given up to save money", "core/reconciler/budget.py", "if bound or max(", "if max(", TOOLS
+    ),
+    Mutant(
+        "budget: rent is never added up",
+        "core/reconciler/budget.py",
+        "rent = trace.rent + overhead",
+        "rent = overhead",
+        TOOLS,
+    ),
+    Mutant(
+        "store: stripped thinking is forgotten",
+        "store/turns.py",
+        "lambda marks: leaf(_pack(marks))",
+        "lambda marks: leaf(_pack([]))",
+        STORED_STATE,
+    ),
+    Mutant(
+        "store: the boundary's place is forgotten",
+        "store/turns.py",
+        "tuple(header[0]), header[1])",
+        "tuple(header[0]), 0)",
+        STORED_STATE,
+    ),
+    Mutant(
+        "store: what was declared is taken for what was offered",
+        "store/turns.py",
+        "first if declared == offered else _write_definitions(declared)",
+        "first",
+        STORED_STATE,
+    ),
+    Mutant(
+        "store: an altered branch is not noticed",
+        "store/blobs.py",
+        "if _branch_digest(data) != key:",
+        "if False:",
+        "store/test_contract.py store/test_sqlite.py",
+    ),
+    Mutant(
+        "store: a conversation expires by its first request",
+        "store/retention.py",
+        "HAVING MAX(started)",
+        "HAVING MIN(started)",
+        STORE,
+    ),
+    Mutant(
+        "store: forgetting leaves the marks",
+        "store/retention.py",
+        "WHERE request IN (SELECT id {theirs})",
+        "WHERE 1 = 0 AND request IN (SELECT id {theirs})",
+        STORE,
+    ),
+    Mutant(
+        "policy: an approval releases a denial",
+        "core/policy.py",
+        'if approved and ruling.action == "hold" else',
+        "if approved else",
+        POLICY,
+    ),
+    Mutant("policy: the mildest ruling wins", "core/policy.py", "ruling = max(rulings", "ruling = min(rulings", POLICY),
+    Mutant(
+        "policy: approving the text approves writing",
+        "core/policy.py",
+        '(decision.may_write or "write" not in change.kinds)',
+        "True",
+        POLICY,
+    ),
+    Mutant(
+        "policy: denying additions bans the name",
+        "core/policy.py",
+        "return all(self._ruling(",
+        "return any(self._ruling(",
+        POLICY,
+    ),
+    Mutant(
+        "policy: a rule for one actor applies to all",
+        "core/policy.py",
+        "(not self.by or change.by in _each(self.by))",
+        "True",
+        POLICY,
+    ),
+]
 
 
 def run_tests(copy, tests):
     """The exit code, and the first test that failed."""
-    # Without bytecode, an edit that keeps a file's size and second cannot be missed.
-    environment = os.environ | {"PYTHONPATH": str(copy / "src"), "PYTHONDONTWRITEBYTECODE": "1"}
+    environment = os.environ | {"PYTHONPATH": str(copy / "src")}
     command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", *(f"tests/{path}" for path in tests)]
     done = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
     failed = [line.split()[1] for line in done.stdout.splitlines() if line.startswith(("FAILED", "ERROR"))]
-    return done.returncode, failed[0] if failed else (done.stdout + done.stderr).strip()[-200:]
+    return done.returncode, failed[0] if failed else (done.stdout or done.stderr).strip().rpartition("\n")[2]
 
 
 def is_current(mutant, root=ROOT):
