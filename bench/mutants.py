@@ -127,7 +127,7 @@ MUTANTS = [
         "store/blobs.py",
         "if _branch_digest(data) != key:",
         "if False:",
-        "store/test_contract.py store/test_sqlite.py",
+        "store/test_blobs.py",
     ),
     Mutant(
         "store: a conversation expires by its first request",
