@@ -172,7 +172,10 @@ class _Stage:
             # An unnamed conversation that nobody else has continued cannot be told from one that changed its tools,
             # so the borrower gets the history as it was before the lender's last turn.
             lender = self.checkpoints[lender.user.number][-1]
-            if not any(record.parent is lender.last and record.user == lender.user for record in self.records):
+            if not (lender.last and any(r.parent is lender.last and r.user == lender.user for r in self.records)):
+                return actor
+            # Nor can a branch that withdraws nothing be told from the lender's own fork or retry.
+            if not lender.signed_in and any(record.signed_in for record in lender.last.line()):
                 return actor
         borrowed = lender.copy()
         borrowed.user = actor.user

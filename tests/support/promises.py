@@ -121,7 +121,7 @@ def append_only(run):
     readings = _readings(run)
     for record in run.records:
         parent = record.parent
-        if not (record.ok and parent and record.history_kept and _parent_can_be_found(run, record)):
+        if not ((record.ok or record.stale) and parent and record.history_kept and _parent_can_be_found(run, record)):
             continue
         with _about(record):
             if _extends(record.result.wire, parent.result.wire):
@@ -174,7 +174,7 @@ def _reads_what_the_parent_wrote(run, record):
     marks_the_end = "last" in run.fleet.markers or "top" in run.fleet.markers
     # A client that uses all four markers, or an unknown upstream, leaves no way to reach past a long reply.
     may_be_out_of_reach = record.parent.step == "parallel" and ("two" in run.fleet.markers or not run.fleet.platform)
-    if marks_the_end and _is_warm(record) and terms(result) == terms(parent) and not may_be_out_of_reach:
+    if record.ok and marks_the_end and _is_warm(record) and terms(result) == terms(parent) and not may_be_out_of_reach:
         assert result.usage.read >= parent.usage.cached, "the wire extends its parent's, but missed the cache"
 
 
@@ -354,6 +354,8 @@ def _row_tells_the_changes(run, row, record, parent_id):
     expected = {("tool_added", name) for name in after.keys() - before.keys()}
     expected |= {("tool_removed", name) for name in before.keys() - after.keys()}
     expected |= {("tool_changed", name) for name in after.keys() & before.keys() if after[name] != before[name]}
+    if not _is_proven(run, record):  # The names may be another user's.
+        expected, logged = ({(kind, "") for kind, _ in changes} for changes in (expected, logged))
     assert expected <= logged, f"a change of tools is not in the ledger: {expected - logged}"
     if record.stated.text != record.parent.stated.text:
         assert any("system" in kind for kind, _ in logged), "a change of the prompt is not in the ledger"

@@ -91,6 +91,7 @@ class Prompt:
     look_alikes: list = field(default_factory=lambda: [0] * len(LOOK_ALIKES))
     sections: dict = field(default_factory=dict)
     memory: list = field(default_factory=list)
+    postscripts: list = field(default_factory=list)
 
     def __post_init__(self):
         self.sections = {name: [self._item(50) for _ in range(3)] for name in ("Allowed", "Forbidden", "Steps")}
@@ -111,6 +112,8 @@ class Prompt:
                 items.insert(at, self._item())
             case "new section":
                 self.sections[f"Section{self.tags}"] = [self._item()]
+            case "postscript":
+                self.postscripts.append(self._item())
             case "reword":
                 items[at] = self._item(50)
             case "delete" if len(items) > 1:
@@ -168,11 +171,13 @@ class Prompt:
             "Be brief.",
             tickets,
             clock if place in ("bottom", "beside") else "",
+            *self.postscripts,
             dynamic and f"{BOUNDARY}\n{dynamic}",
         )
         facts = {(name, item) for name, items in sections.items() for item in items}
-        facts |= {("", line) for line in (*about_user, beside) if line}
-        return Statement(text, lasting + beside, frozenset(facts), (memory, tickets, dynamic), clock, time)
+        facts |= {("", line) for line in (*about_user, beside, *self.postscripts) if line}
+        lasting = _lines(lasting, beside, *self.postscripts)
+        return Statement(text, lasting, frozenset(facts), (memory, tickets, dynamic), clock, time)
 
 
 def _lines(*lines):

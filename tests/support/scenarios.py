@@ -9,7 +9,7 @@ from tests.support.world import INLINE, Agent, Result, blocks, prose, text, tool
 __all__ = ["BOUNDARY"]
 
 TOOL_STEPS = ["add", "add many", "remove", "return", "redefine", "reorder", "reorder keys", "defer", "load", "own add"]
-ADDITIONS = ["append", "insert", "new section"]
+ADDITIONS = ["append", "insert", "new section", "postscript"]
 WITHDRAWALS = ["reword", "delete", "move", "look-alike", "clock back"]
 DECLARED_EDITS = ["commit", "tickets", "remember", "forget"]
 TEXT_STEPS = [*ADDITIONS, *WITHDRAWALS, *DECLARED_EDITS, "next day"]
@@ -52,6 +52,7 @@ class Record:
     wanted: dict = field(repr=False)  # the tools that the agent means to offer, by name
     stated: Statement = field(repr=False)
     history_kept: bool
+    signed_in: bool
 
     ok = property(lambda self: self.result.status == 200)
     stale = property(lambda self: STALE in str(self.result.reply.get("error")))
@@ -180,7 +181,7 @@ class Actor:
         wanted = {t["name"]: t for t in agent.tools if not t.get("defer_loading") or t["name"] in self.loaded}
         for _ in range(2):
             result = agent.send(*reply, **options)
-            facts = self.last, wanted | self.own, stated, self.history_kept
+            facts = self.last, wanted | self.own, stated, self.history_kept, self.signed_in
             records.append(Record(event, step, self.user, world.now, world.settings.state, result, *facts))
             if not records[-1].stale:
                 break
