@@ -26,10 +26,10 @@ class Mutant(NamedTuple):
 
 
 FLEETS = "test_promises.py"
-TOOLS = f"core/test_tool_changes.py {FLEETS}"
+TOOLS = f"test_rare_turns.py core/test_tool_changes.py {FLEETS}"
 TEXT = f"core/test_system_changes.py {FLEETS}"
 MARKERS = f"core/test_markers.py {FLEETS}"
-PARENTS = f"core/test_parents.py {FLEETS}"
+PARENTS = f"test_rare_turns.py core/test_parents.py {FLEETS}"
 STORE = "store/test_contract.py"
 STORED_STATE = f"{STORE} {FLEETS}"
 POLICY = "governance"
@@ -158,7 +158,7 @@ MUTANTS = [
     Mutant(
         "placement: effort is directed behind tool results",
         "core/reconciler/placement.py",
-        "end if new_input else None)",
+        "end if last.new_input else None)",
         "end)",
         TOOLS,
     ),

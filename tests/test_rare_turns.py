@@ -1,0 +1,40 @@
+"""Turns that the generated fleets do not take."""
+
+import pytest
+
+from tests.support.world import Agent, World, text, tool
+
+
+@pytest.fixture
+def world(tmp_path):
+    with World(tmp_path) as running:
+        yield running
+
+
+@pytest.mark.parametrize(("own", "other"), [("work_files", "home_files"), ("home_files", "work_files")])
+def test_one_users_two_chats_with_the_same_opening_stay_apart(world, own, other):
+    chats = {}
+    for name in ("work_files", "home_files"):
+        chats[name] = Agent(world, [tool("t0"), tool(name)], thinking=False, metadata={"user_id": "ada"})
+        chats[name].turn(text("Hello!"))
+    chats[own].tools.pop()
+    assert other not in chats[own].turn(text("Done.")).seen.raw.decode()
+
+
+def test_a_server_tools_name_is_not_given_to_a_custom_tool_in_place(world):
+    agent = Agent(world, [tool("t0"), {"type": "web_search_20250305", "name": "web_search"}], thinking=False)
+    agent.turn()
+    agent.tools[1] = tool("web_search")
+    result = agent.turn()
+    assert (result.action, len(result.attempts)) == ("rebased", 1)
+
+
+def test_forcing_a_tool_that_was_carried_puts_it_in_the_head(world):
+    agent = Agent(world, model="claude-opus-5", thinking=False)
+    agent.turn()
+    agent.tools.append(tool("late"))
+    assert agent.turn().action == "carried"
+    agent.fields["tool_choice"] = {"type": "tool", "name": "late"}
+    result = agent.turn({"type": "tool_use", "name": "late", "input": {}})
+    assert tool("late") in result.wire["tools"]
+    assert len(result.attempts) == 1
