@@ -27,11 +27,11 @@ class Mutant(NamedTuple):
 
 FLEETS = "test_promises.py"
 TOOLS = f"test_rare_turns.py core/test_tool_changes.py {FLEETS}"
-TEXT = f"core/test_system_changes.py {FLEETS}"
+TEXT = f"test_rare_turns.py core/test_system_changes.py {FLEETS}"
 MARKERS = f"core/test_markers.py {FLEETS}"
 PARENTS = f"test_rare_turns.py core/test_parents.py {FLEETS}"
 STORE = "store/test_contract.py"
-STORED_STATE = f"{STORE} {FLEETS}"
+STORED_STATE = f"test_rare_turns.py {FLEETS} {STORE}"
 POLICY = "governance"
 
 MUTANTS = [

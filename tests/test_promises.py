@@ -60,7 +60,7 @@ def test_a_shared_greeting_or_a_cached_answer_proves_nothing(personal, naming):
 
 @pytest.mark.parametrize("tools_beyond_twelve", range(5, 9))
 def test_the_parents_entry_is_read_at_any_distance_near_the_lookback(tools_beyond_twelve):
-    check(written((0, "add many", tools_beyond_twelve), markers="tools system last"))
+    check(written((0, "add many", tools_beyond_twelve), "nothing", markers="tools system last"))
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)

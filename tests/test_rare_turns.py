@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.prompts import BOUNDARY
 from tests.support.world import Agent, World, text, tool
 
 
@@ -38,3 +39,25 @@ def test_forcing_a_tool_that_was_carried_puts_it_in_the_head(world):
     result = agent.turn({"type": "tool_use", "name": "late", "input": {}})
     assert tool("late") in result.wire["tools"]
     assert len(result.attempts) == 1
+
+
+def test_the_static_part_is_still_marked_after_a_restart(world):
+    agent = Agent(world)
+    agent.system += f"\n{BOUNDARY}\nBranch: main"
+    agent.turn()
+    world.restart()
+    static, _ = agent.turn().wire["system"]
+    assert "cache_control" in static
+
+
+def test_text_carried_before_a_compaction_block_in_the_history_is_said_again(world):
+    agent = Agent(world, thinking=False)
+    agent.betas, rules = ["compact-2026-01-12"], agent.system
+    agent.fields["context_management"] = {"edits": [{"type": "compact_20260112"}]}
+    agent.system = f"{rules}\n{BOUNDARY}\nBranch: main"
+    agent.turn()
+    agent.system = f"{rules}\n{BOUNDARY}\nBranch: release"
+    assert agent.turn({"type": "compaction", "content": "So far."}, text("Done.")).action == "carried"
+    wire = agent.turn().wire
+    compacted_at = next(index for index, message in enumerate(wire["messages"]) if "So far." in str(message))
+    assert "Branch: release" in str([wire["system"], wire["messages"][compacted_at:]])
