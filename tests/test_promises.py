@@ -16,6 +16,7 @@ from tests.support.prompts import BARE_CLOCKS, LABELLED_CLOCKS, LAYOUTS, LOOK_AL
 from tests.support.scenarios import MODELS, User
 
 SEEDS = {"anything": 30, "tools": 16, "text": 24, "sharing": 30, "lost stores": 10, "no change": 6}
+KNOWN_FAULT = pytest.mark.xfail(strict=True, raises=AssertionError, reason="a fault that is not yet fixed")
 STRANGERS = (User(0), User(1))
 NAMED = (User(0, "header", "person-0"), User(1, "header", "person-1"))
 
@@ -45,7 +46,12 @@ def test_nor_what_its_owner_had_taken_back(personal):
     check(written("sign in or out", "restart", (1, "borrow"), users=NAMED, personal=(personal,), boundary=True))
 
 
-@pytest.mark.xfail(reason="TEMP")
+@KNOWN_FAULT
+def test_a_reply_counts_as_continued_though_its_owner_had_to_drop_the_thinking():
+    check(written("sign in or out", (1, "borrow"), users=STRANGERS, platform=None, thinking=True, chatty=True))
+
+
+@KNOWN_FAULT
 def test_text_behind_tool_results_does_not_reach_a_model_that_distrusts_it():
     check(written("postscript", (0, "switch model", MODELS.index("claude-sonnet-5-5"))))
 
@@ -78,10 +84,15 @@ def test_a_clock_is_carried_only_forwards_and_alone(clock):
     check(written("nothing", "next day", "look-alike", "clock back", clock=clock, clock_place="beside", zone_hours=5.5))
 
 
-@pytest.mark.parametrize(("theme", "seed"), [(theme, seed) for theme, count in SEEDS.items() for seed in range(count)])
+@pytest.mark.parametrize(
+    ("theme", "seed"),
+    [
+        pytest.param(theme, seed, marks=[KNOWN_FAULT] * ((theme, seed) == ("sharing", 2)))
+        for theme, count in SEEDS.items()
+        for seed in range(count)
+    ],
+)
 def test_a_generated_fleet_keeps_the_promises(theme, seed):
-    if (theme, seed) == ("sharing", 2):
-        pytest.xfail("TEMP")
     via = {1: "gateway", 2: "middleware"}.get(seed % 6, "pipeline")
     unchanged = [promises.costs_only_the_placeholder] if theme == "no change" else []
     check(generate(seed, theme), via, [*promises.PROMISES, *unchanged])

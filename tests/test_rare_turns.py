@@ -61,3 +61,12 @@ def test_text_carried_before_a_compaction_block_in_the_history_is_said_again(wor
     wire = agent.turn().wire
     compacted_at = next(index for index, message in enumerate(wire["messages"]) if "So far." in str(message))
     assert "Branch: release" in str([wire["system"], wire["messages"][compacted_at:]])
+
+
+def test_a_held_change_to_a_deferred_tool_keeps_its_earlier_definition_after_a_restart(tmp_path):
+    with World(tmp_path, policy={"rules": [{"action": "hold", "change": "description"}]}) as world:
+        agent = Agent(world, [tool("t0"), tool("refund", defer_loading=True)], thinking=False)
+        agent.turn()
+        world.restart()
+        agent.tools[1] = tool("refund", version=2, defer_loading=True)
+        assert tool("refund", defer_loading=True) in agent.turn().wire["tools"]
