@@ -78,6 +78,13 @@ MUTANTS = [
         PARENTS,
     ),
     Mutant(
+        "lineage: a reply's text is proof",
+        "core/lineage.py",
+        "if proof and not rivals and not is_branch:",
+        "if not rivals and not is_branch:",
+        PARENTS,
+    ),
+    Mutant(
         "lineage: a retry counts as a branch",
         "core/lineage.py",
         "t.system_form) != ours for",
