@@ -175,7 +175,11 @@ def _reads_what_the_parent_wrote(run, record):
     # A client that uses all four markers, or an unknown upstream, leaves no way to reach past a long reply.
     may_be_out_of_reach = record.parent.step == "parallel" and ("two" in run.fleet.markers or not run.fleet.platform)
     if record.ok and marks_the_end and _is_warm(record) and terms(result) == terms(parent) and not may_be_out_of_reach:
-        assert result.usage.read >= parent.usage.cached, "the wire extends its parent's, but missed the cache"
+        # A top-level marker lands on an inserted message. Past a long reply, only the entry before it is reached.
+        last = parent.wire["messages"][-1]
+        passed_over = record.parent.step == "parallel" and "top" in run.fleet.markers and last in parent.inserted
+        unread = len(json.dumps(last, ensure_ascii=False).encode()) // 2 if passed_over else 0
+        assert result.usage.read + unread >= parent.usage.cached, "the wire extends its parent's, but missed the cache"
 
 
 def _is_proven(run, record):

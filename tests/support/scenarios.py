@@ -68,7 +68,7 @@ class Record:
 
 def has_strong_mark(content):
     """Ids and signatures are made anew for each reply. Text is not."""
-    return any(block["type"] != "text" for block in content)
+    return any(block["type"] in ("tool_use", "server_tool_use", "thinking", "compaction") for block in content)
 
 
 @dataclass
