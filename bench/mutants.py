@@ -1,0 +1,310 @@
+"""Small deliberate faults, made one at a time in a temporary copy of the source. The tests should catch each."""
+
+import argparse
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parent.parent
+COPIED = ["src", "tests", "conftest.py", "pyproject.toml"]
+TESTS_FAILED = 1  # pytest's exit code; any other but 0 means that the tests could not run
+PATIENCE_SECONDS = 300
+
+
+class Mutant(NamedTuple):
+    name: str
+    file: str  # under src/keepwarm
+    old: str  # which must occur exactly once
+    new: str
+    tests: str  # paths under tests, with the likeliest first
+
+
+FLEETS = "test_promises.py"
+TOOLS = f"test_rare_turns.py core/test_tool_changes.py {FLEETS}"
+TEXT = f"test_rare_turns.py core/test_system_changes.py {FLEETS}"
+MARKERS = f"core/test_markers.py {FLEETS}"
+PARENTS = f"test_rare_turns.py core/test_parents.py {FLEETS}"
+STORE = "store/test_contract.py"
+STORED_STATE = f"test_rare_turns.py {FLEETS} {STORE}"
+POLICY = "governance"
+
+MUTANTS = [
+    Mutant(
+        "privacy: an unproven parent's text may be replaced",
+        "core/reconciler/draft.py",
+        "if text and text.withdraws and not parent.trusted:",
+        "if False:",
+        FLEETS,
+    ),
+    Mutant(
+        "privacy: the store forgets that an insertion withdraws",
+        "store/turns.py",
+        "i.replaces, i.withdraws)",
+        "i.replaces, False)",
+        FLEETS,
+    ),
+    Mutant(
+        "lineage: a branch is never noticed",
+        "core/lineage.py",
+        "if ours and not self.owner.user and self._continued_by_another(candidate):",
+        "if False:",
+        PARENTS,
+    ),
+    Mutant(
+        "lineage: a name is trusted across keys",
+        "core/lineage.py",
+        "(self._same_user(candidate) and bool(proof))",
+        "self._same_user(candidate)",
+        PARENTS,
+    ),
+    Mutant(
+        "lineage: the header yields to metadata",
+        "core/lineage.py",
+        'user or request.option("metadata", "user_id")',
+        'request.option("metadata", "user_id") or user',
+        PARENTS,
+    ),
+    Mutant(
+        "lineage: a named user's rival chats are not doubted",
+        "core/lineage.py",
+        "trusted=not in_doubt",
+        "trusted=True",
+        PARENTS,
+    ),
+    Mutant(
+        "lineage: a reply's text is proof",
+        "core/lineage.py",
+        "if proof and not rivals and not is_branch:",
+        "if not rivals and not is_branch:",
+        PARENTS,
+    ),
+    Mutant(
+        "lineage: a retry counts as a branch",
+        "core/lineage.py",
+        "t.system_form) != ours for",
+        "t.system_form) for",
+        PARENTS,
+    ),
+    Mutant("text: a clock may run backwards", "core/reconciler/clocks.py", "else step > 0", "else step != 0", TEXT),
+    Mutant(
+        "text: a clock need agree with only one request",
+        "core/reconciler/clocks.py",
+        "before.holds_at(times.before + zone) and after",
+        "after",
+        TEXT,
+    ),
+    Mutant(
+        "text: moved lines count as kept",
+        "core/reconciler/carry_text.py",
+        "found = line in later",
+        "found = True",
+        TEXT,
+    ),
+    Mutant(
+        "text: what was said before a compaction still counts",
+        "core/reconciler/carry_text.py",
+        "if i.patch and i.at > compacted_at",
+        "if i.patch",
+        TEXT,
+    ),
+    Mutant(
+        "markers: the lookback reaches one block too far",
+        "core/reconciler/markers.py",
+        "marker) < LOOKBACK",
+        "marker) <= LOOKBACK",
+        FLEETS,
+    ),
+    Mutant(
+        "markers: one of ours may come before a longer one",
+        "core/reconciler/markers.py",
+        "if any(is_long(marker) for marker in self.markers if self._key(marker) > key):",
+        "if False:",
+        MARKERS,
+    ),
+    Mutant(
+        "markers: a slow chat pays for writes",
+        "core/reconciler/markers.py",
+        "if parent.age >= LIFETIME_SECONDS[job.options.ttl]:",
+        "if False:",
+        MARKERS,
+    ),
+    Mutant(
+        "tools: a redefinition waits out a pause",
+        "core/reconciler/carry_tools.py",
+        "can_speak or not current, what",
+        "True, what",
+        TOOLS,
+    ),
+    Mutant(
+        "tools: a name may change its kind",
+        "core/reconciler/carry_tools.py",
+        "if last and last.kind != tool.kind:",
+        "if False:",
+        TOOLS,
+    ),
+    Mutant(
+        "tools: a forced tool need not be in the head",
+        "core/reconciler/carry_tools.py",
+        "not (in_head and offered and",
+        "not (offered and",
+        TOOLS,
+    ),
+    Mutant(
+        "placement: an insertion outlives an edit before it",
+        "core/reconciler/placement.py",
+        "if request.prefix(insertions[-1].at) != insertions[-1].prefix:",
+        "if False:",
+        TOOLS,
+    ),
+    Mutant(
+        "placement: effort is directed behind tool results",
+        "core/reconciler/placement.py",
+        "end if last.new_input else None)",
+        "end)",
+        TOOLS,
+    ),
+    Mutant(
+        "budget: thinking is given up to save money", "core/reconciler/budget.py", "if bound or max(", "if max(", TOOLS
+    ),
+    Mutant(
+        "budget: rent is never added up",
+        "core/reconciler/budget.py",
+        "rent = trace.rent + overhead",
+        "rent = overhead",
+        TOOLS,
+    ),
+    Mutant(
+        "store: stripped thinking is forgotten",
+        "store/turns.py",
+        "lambda marks: leaf(_pack(marks))",
+        "lambda marks: leaf(_pack([]))",
+        STORED_STATE,
+    ),
+    Mutant(
+        "store: the boundary's place is forgotten",
+        "store/turns.py",
+        "tuple(header[0]), header[1])",
+        "tuple(header[0]), 0)",
+        STORED_STATE,
+    ),
+    Mutant(
+        "store: what was declared is taken for what was offered",
+        "store/turns.py",
+        "first if declared == offered else _write_definitions(declared)",
+        "first",
+        STORED_STATE,
+    ),
+    Mutant(
+        "store: an altered branch is not noticed",
+        "store/blobs.py",
+        "if _branch_digest(data) != key:",
+        "if False:",
+        "store/test_blobs.py",
+    ),
+    Mutant(
+        "store: a conversation expires by its first request",
+        "store/retention.py",
+        "HAVING MAX(started)",
+        "HAVING MIN(started)",
+        STORE,
+    ),
+    Mutant(
+        "store: forgetting leaves the marks",
+        "store/retention.py",
+        "WHERE request IN (SELECT id {theirs})",
+        "WHERE 1 = 0 AND request IN (SELECT id {theirs})",
+        STORE,
+    ),
+    Mutant(
+        "policy: an approval releases a denial",
+        "core/policy.py",
+        'if approved and ruling.action == "hold" else',
+        "if approved else",
+        POLICY,
+    ),
+    Mutant("policy: the mildest ruling wins", "core/policy.py", "ruling = max(rulings", "ruling = min(rulings", POLICY),
+    Mutant(
+        "policy: approving the text approves writing",
+        "core/policy.py",
+        '(decision.may_write or "write" not in change.kinds)',
+        "True",
+        POLICY,
+    ),
+    Mutant(
+        "policy: denying additions bans the name",
+        "core/policy.py",
+        "return all(self._ruling(",
+        "return any(self._ruling(",
+        POLICY,
+    ),
+    Mutant(
+        "policy: a rule for one actor applies to all",
+        "core/policy.py",
+        "(not self.by or change.by in _each(self.by))",
+        "True",
+        POLICY,
+    ),
+]
+
+
+def run_tests(copy, tests):
+    """The exit code, and the first test that failed."""
+    environment = os.environ | {"PYTHONPATH": str(copy / "src")}
+    command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", *(f"tests/{path}" for path in tests)]
+    done = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
+    failed = [line.split()[1] for line in done.stdout.splitlines() if line.startswith(("FAILED", "ERROR"))]
+    return done.returncode, failed[0] if failed else (done.stdout or done.stderr).strip().rpartition("\n")[2]
+
+
+def is_current(mutant, root=ROOT):
+    path = root / "src/keepwarm" / mutant.file
+    return path.exists() and path.read_text().count(mutant.old) == 1
+
+
+def try_mutant(copy, mutant):
+    if not is_current(mutant, copy):
+        return "stale", f"its text is not in {mutant.file} exactly once"
+    path = copy / "src/keepwarm" / mutant.file
+    source = path.read_text()
+    path.write_text(source.replace(mutant.old, mutant.new))
+    try:
+        code, detail = run_tests(copy, mutant.tests.split())
+    finally:
+        path.write_text(source)
+    return {0: "survived", TESTS_FAILED: "killed"}.get(code, "broken"), detail
+
+
+def main(words=(), baseline=True):
+    chosen = [mutant for mutant in MUTANTS if not words or any(word in mutant.name for word in words)]
+    if not chosen:
+        raise SystemExit(f"No mutant's name holds any of: {', '.join(words)}")
+    outcomes = Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        copy = Path(folder)
+        for name in COPIED:
+            (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, copy / name)
+        if baseline:
+            code, detail = run_tests(copy, sorted({path for mutant in chosen for path in mutant.tests.split()}))
+            if code:
+                raise SystemExit(f"The tests fail with no fault made, so they would seem to catch any: {detail}")
+        for mutant in chosen:
+            began = time.monotonic()
+            outcome, detail = try_mutant(copy, mutant)
+            outcomes[outcome] += 1
+            print(f"{outcome:8} {time.monotonic() - began:3.0f} s  {mutant.name}: {detail}", flush=True)
+    print(", ".join(f"{count} {outcome}" for outcome, count in outcomes.items()))
+    return outcomes["killed"] < len(chosen)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("words", nargs="*", help="try only the mutants whose names hold one of these")
+    parser.add_argument("--no-baseline", action="store_true", help="skip the first run, which has no fault")
+    options = parser.parse_args()
+    raise SystemExit(main(options.words, not options.no_baseline))
