@@ -23,7 +23,8 @@ from aiohttp import web
 from bench.load.servers import events
 from bench.load.traffic import Conversation
 from keepwarm.engine import Call, Engine
-from keepwarm.planner.lineage import Owner, find_parent
+from keepwarm.engine.read import read
+from keepwarm.planner.lineage import find_parent
 from keepwarm.settings import Settings
 from keepwarm.store import retention
 from keepwarm.store.database import open_database
@@ -173,8 +174,8 @@ def _lookup_microseconds(engine, calls):
     """The median over conversations, each at its best of 20, since a wait for a core is not the store's doing."""
 
     def best(call):
-        request, now = engine._read(call, call.body), time.time()
-        owner = Owner.of(engine._keys("upstream"), engine._credential(call), request, call.user)
+        intent, now = read(engine, call, call.body), time.time()
+        request, owner = intent.inputs.request, intent.owner
         assert find_parent(request, owner, engine.ledger, now).trusted
         return min(timeit.repeat(lambda: find_parent(request, owner, engine.ledger, now), number=1, repeat=20))
 

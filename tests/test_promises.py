@@ -83,11 +83,7 @@ def test_a_clock_is_carried_only_forwards_and_alone(clock):
 
 @pytest.mark.parametrize(
     ("theme", "seed"),
-    [
-        (theme, seed)
-        for theme, count in SEEDS.items()
-        for seed in range(count)
-    ],
+    [(theme, seed) for theme, count in SEEDS.items() for seed in range(count)],
 )
 def test_a_generated_fleet_keeps_the_promises(theme, seed):
     via = {1: "gateway", 2: "middleware"}.get(seed % 6, "engine")

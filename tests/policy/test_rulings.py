@@ -1,6 +1,7 @@
 """The edges of a policy's rules, with no store or request in the way."""
 
-from keepwarm.policy.rules import Change, Decision, Policy, Rule
+from keepwarm.policy.rules import Change, Policy, Rule
+from keepwarm.store.versions.terms import Decision
 
 
 def action(policy, *kinds, by="client", decision=None):

@@ -1,11 +1,7 @@
 """Replies that were logged or recorded without their content type."""
 
 from keepwarm.api.bill import BillTap
-
-
-def is_whole(reply: bytes) -> bool:
-    """Whether it is one JSON message, as opposed to server-sent events."""
-    return reply.lstrip().startswith(b"{")
+from keepwarm.api.reply import is_whole
 
 
 def read_reply(reply: bytes) -> BillTap:

@@ -12,6 +12,11 @@ _BLOCK_EDGE = (b"content_block_st", b'"error"')  # an error event can come in th
 _MAX_LINE_BYTES = 64 * 2**20
 
 
+def is_whole(reply: bytes) -> bool:
+    """Whether it is one JSON message, as opposed to server-sent events."""
+    return reply.lstrip().startswith(b"{")
+
+
 class ReplyTap:
     """Never raises and never holds bytes back. Inside a block it searches for the block's end instead of parsing."""
 

@@ -63,9 +63,11 @@ def command(
             stack.callback(named.client.close)
             changed = arm or tools or flags["instructions"] or flags["ttl"] or flags["config"]
             # Only one of the two goes, since the second would read what the first had cached.
-            plan = run.Plan(settings_over, None if changed else named, named if changed else None, arm, tools, out)
+            plan = run.ReplayPlan(
+                settings_over, None if changed else named, named if changed else None, arm, tools, out
+            )
         else:
-            plan = run.Plan(settings_over, Emulated(settings), Emulated(settings), arm, tools, out)
+            plan = run.ReplayPlan(settings_over, Emulated(settings), Emulated(settings), arm, tools, out)
         errors, count = Console(stderr=True), sum(row.kind != "refresh" for row in rows)
         steps = run.replay(ledger, rows, plan)
         results = [*track(steps, "Replaying", count, console=errors, transient=True, disable=not errors.is_terminal)]

@@ -58,6 +58,7 @@ def _review(services: Services, intent: Intent, before: dict[str, Tool] | None) 
         owner=intent.owner.name,
         conversation=intent.conversation,
         record=intent.call.endpoint == "messages",
+        record_refusals=intent.call.endpoint == "batch",
         inline=inline,
         app=intent.call.labels(services.settings.default_labels).get("app", ""),
         proven=bool(intent.match and intent.match.kinship == "conversation"),

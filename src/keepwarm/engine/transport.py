@@ -4,6 +4,7 @@ from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
+from keepwarm.api.reply import is_whole
 from keepwarm.engine.values import Wire
 from keepwarm.store.ledger import CLIENT_HUNG_UP
 
@@ -37,7 +38,7 @@ class Whole:
     @classmethod
     def recorded(cls, status: int, body: bytes) -> "Whole":
         """For a reply that was kept without its headers."""
-        return cls(status, body, is_stream=not body.lstrip().startswith(b"{"))
+        return cls(status, body, is_stream=not is_whole(body))
 
     async def read(self) -> bytes:
         return self.body

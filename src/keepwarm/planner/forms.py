@@ -198,19 +198,27 @@ def _check_inheritance(inputs: Inputs, parent: Parent, state: State) -> None:
             raise Rebase(UNPROVEN)
     if inputs.withdrawn and (gone := withdrawn_from(inputs, state)):
         raise Rebase(f"a definition of {gone[0]} was withdrawn, so its text must leave the request")
-    overrides = inputs.profile.model.later_system_overrides
-    if can.inline_tool_definitions and can.per_message_effort and overrides and can.system_messages:
+    model = inputs.profile.model
+    takes_any_text = can.system_messages and model.later_system_overrides and model.heeds_text_after_tool_results
+    if takes_any_text and can.inline_tool_definitions and can.per_message_effort:
         return
     for insertion in state.insertions:
-        events = insertion.message.events
-        if (
-            not can.system_messages
-            or (events and not can.tool_changes_by_reference)
-            or (not can.inline_tool_definitions and any(event.tool for event in events))
-            or (insertion.message.effort and not can.per_message_effort)
-            or (insertion.replaces and not overrides)
-        ):
+        events, message = insertion.message.events, insertion.message
+        follows_new_input = request.messages[_last_spoken(request, insertion.at)].new_input if insertion.patch else True
+        can_take_it = (
+            can.system_messages,
+            can.tool_changes_by_reference or not events,
+            can.inline_tool_definitions or not any(event.tool for event in events),
+            can.per_message_effort or not message.effort,
+            model.later_system_overrides or not insertion.replaces,
+            model.heeds_text_after_tool_results or follows_new_input,
+        )
+        if not all(can_take_it):
             raise Rebase("this model, or a fallback model, cannot take what was carried earlier")
+
+
+def _last_spoken(request: Request, before: int) -> int:
+    return next((index for index in reversed(range(before)) if request.messages[index].role != "system"), 0)
 
 
 def _say(inputs: Inputs, form: Form, tail: Tail, text: TextChange | None, effort: str | None, in_force: str) -> None:

@@ -91,8 +91,8 @@ class Index(Protocol):
 
     def turn(self, candidate: Candidate, /) -> Turn: ...
 
-    def continuations(self, candidate: Candidate, /) -> list[Trace]:
-        """Up to MAX_CANDIDATES requests that went on from its reply and have not failed."""
+    def continuations(self, candidate: Candidate, /) -> list[tuple[Trace, bool]]:
+        """Up to MAX_CANDIDATES requests that went on from its reply, and whether each failed."""
 
 
 class Match(Struct, frozen=True):
@@ -180,7 +180,8 @@ class _Search:
         may_be_its_reply = candidate.reply in (message.reply, None)
         if not (ours and (proof or may_be_its_reply)):
             return self._match(candidate, position, trusted=False, same=False)
-        rivals = [c for c in found if c.conversation != candidate.conversation and c.state != candidate.state]
+        others = [c for c in found if c.conversation != candidate.conversation and c.credential == candidate.credential]
+        rivals = [other for other in others if other.state != candidate.state]
         if self.owner.user:
             in_doubt = any(rival.latest and rival.reply == message.reply for rival in rivals)
             return self._match(candidate, position, trusted=not in_doubt, same=True, proof=proof)
@@ -192,13 +193,14 @@ class _Search:
         return self._match(candidate, position, trusted=kept_all and is_certain, same=same)
 
     def _continued_by_another(self, candidate: Candidate) -> bool:
-        """A retry of this very request is not another."""
-        if candidate.latest:
-            return False
+        """A retry is not another: the very same request, or the same messages after a failure."""
         request = self.request
-        ours = request.prefix(request.end), request.tools.form, request.system.form
-        traces = self.index.continuations(candidate)
-        return any((t.tail and t.tail[0].prefix, t.tools_form, t.system_form) != ours for t in traces)
+        for trace, failed in () if candidate.latest else self.index.continuations(candidate):
+            same_messages = bool(trace.tail) and trace.tail[0].prefix == request.prefix(request.end)
+            same_head = (trace.tools_form, trace.system_form) == (request.tools.form, request.system.form)
+            if not (same_messages and (same_head or failed)):
+                return True
+        return False
 
     def _withdraws(self, candidate: Candidate) -> bool:
         """Whether this request lacks or replaces a tool or system text that the candidate had."""

@@ -9,12 +9,13 @@ from keepwarm.api.tools import Tool
 from keepwarm.errors import SettingsError
 from keepwarm.policy.enforcing import SERVER, is_stand_in
 from keepwarm.policy.resolver import MOST_CACHED, Resolver
-from keepwarm.policy.rules import ALLOWED, Kind, Policy, ProposedChange, Rule, Ruling, differences
-from keepwarm.policy.succession import Asker
+from keepwarm.policy.rules import ALLOWED, Policy, ProposedChange, Rule, Ruling, differences
 from keepwarm.settings import Settings, convert
 from keepwarm.store import versions
 from keepwarm.store.database import Database
 from keepwarm.store.versions import VersionEvent
+from keepwarm.store.versions.owners import Asker
+from keepwarm.store.versions.terms import Kind
 from keepwarm.text import printable, shorten
 
 _CACHED_APPLICATIONS = 256

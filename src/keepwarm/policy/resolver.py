@@ -4,10 +4,11 @@ from collections.abc import Collection
 from functools import lru_cache, partial
 
 from keepwarm.api.tools import Tool
-from keepwarm.policy.rules import Kind, Policy, ProposedChange, Ruling
-from keepwarm.policy.succession import Asker
+from keepwarm.policy.rules import Policy, ProposedChange, Ruling
 from keepwarm.store import versions
 from keepwarm.store.database import Database
+from keepwarm.store.versions.owners import Asker
+from keepwarm.store.versions.terms import Kind
 
 MOST_CACHED = 50_000
 

@@ -10,13 +10,9 @@ from msgspec import Struct
 
 from keepwarm.api.tool_edits import changed_fields
 from keepwarm.api.tools import Tool
+from keepwarm.store.versions.terms import KINDS, Action, Decision, Kind
 
-Action = Literal["allow", "hold", "deny"]  # from the mildest to the strictest
 Actor = Literal["code", "client", "mcp"]
-# `declare` is being there from the start; the others happen later. `write` is a read-only tool that starts to write.
-Kind = Literal["declare", "add", "description", "schema", "write"]
-
-KINDS: tuple[Kind, ...] = get_args(Kind)
 _STRICTNESS = get_args(Action).index
 
 
@@ -30,17 +26,6 @@ class ProposedChange(NamedTuple):
 class Ruling(NamedTuple):
     action: Action
     reason: str = ""
-
-
-class Decision(NamedTuple):
-    """What an operator decided about one definition."""
-
-    verdict: Literal["approved", "rejected", "rolled back"]
-    may_write: bool = False
-
-    @property
-    def withdraws(self) -> bool:
-        return self.verdict != "approved"
 
 
 ALLOWED = Ruling("allow")

@@ -2,8 +2,8 @@
 
 import time
 
-from keepwarm.policy.succession import CONVERSATION_OWNER
 from keepwarm.store.database import Database
+from keepwarm.store.versions.owners import CONVERSATION_OWNER
 
 
 def save_memory(database: Database, conversation: str, state: str) -> None:

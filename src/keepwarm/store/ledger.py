@@ -114,8 +114,8 @@ _MARKED = """
 _ANY_VARIANT = _MARKED.format("", MAX_CANDIDATES)
 _ONE_VARIANT = _MARKED.format("AND variant = ? ORDER BY request DESC", MAX_CANDIDATES)
 _CONTINUATIONS = f"""
-    SELECT trace FROM requests WHERE conversation = ? AND id > ? AND parent = ? AND trace IS NOT NULL
-        AND (status IS NULL OR status < 300 OR status = {CLIENT_HUNG_UP}) LIMIT {MAX_CANDIDATES}"""
+    SELECT trace, status >= 300 AND status <> {CLIENT_HUNG_UP} FROM requests
+    WHERE conversation = ? AND id > ? AND parent = ? AND trace IS NOT NULL ORDER BY id DESC LIMIT {MAX_CANDIDATES}"""
 _plan_of, _outcome_of = attrgetter(*_PLAN), attrgetter(*_OUTCOME, "id")
 _read_trace = msgpack.Decoder(Trace).decode
 
@@ -154,9 +154,9 @@ class Ledger:
         except msgspec.DecodeError as error:
             raise StoreError(f"The store is damaged: {error}. Restore a backup.") from error
 
-    def continuations(self, candidate: Candidate) -> list[Trace]:
+    def continuations(self, candidate: Candidate) -> list[tuple[Trace, bool]]:
         rows = self.database.rows(_CONTINUATIONS, (candidate.conversation, candidate.id, candidate.id))
-        return [_read_trace(trace) for (trace,) in rows]
+        return [(_read_trace(trace), bool(failed)) for trace, failed in rows]
 
     def is_latest(self, row: Row) -> bool:
         query = "SELECT MAX(id) FROM requests WHERE conversation = ? AND kind <> 'refresh'"

@@ -59,3 +59,9 @@ def measured_after(database: Database, after: int, limit: int) -> list[Any]:
 
 def _slots(values: Sequence[object]) -> str:
     return ", ".join("?" * len(values))
+
+
+def decisions_in_order(database: Database) -> Sequence[Any]:
+    """When an operator decided on which definition, and how."""
+    outcomes = "'approved', 'restored', 'rejected', 'rolled back'"
+    return database.rows(f"SELECT at, digest, outcome FROM tool_log WHERE outcome IN ({outcomes}) ORDER BY id")

@@ -4,8 +4,8 @@ from functools import lru_cache
 from typing import Any
 
 from keepwarm.policy.governor import Governor
-from keepwarm.policy.rules import Kind
 from keepwarm.store import versions
+from keepwarm.store.versions.terms import Kind
 from keepwarm.toolbox.entries import ToolboxError, ToolEntry
 from keepwarm.toolbox.journal import Journal
 from keepwarm.toolbox.lock import Lock

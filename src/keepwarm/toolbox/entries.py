@@ -18,7 +18,7 @@ from referencing.exceptions import Unresolvable
 from keepwarm.api.codec import decode, encode
 from keepwarm.api.tools import Tool, read_tool
 from keepwarm.errors import KeepwarmError
-from keepwarm.policy.succession import CONVERSATION_OWNER, TOOLBOX_OWNER
+from keepwarm.store.versions.owners import CONVERSATION_OWNER, TOOLBOX_OWNER
 from keepwarm.text import printable, shorten
 from keepwarm.toolbox.naming import fingerprint, name_of
 

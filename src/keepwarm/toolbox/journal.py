@@ -8,9 +8,9 @@ from dataclasses import replace
 from keepwarm.errors import StoreError
 from keepwarm.policy.governor import Governor, describe
 from keepwarm.policy.rules import ALLOWED, ProposedChange, Ruling, differences
-from keepwarm.policy.succession import Asker
 from keepwarm.settings import Settings
 from keepwarm.store import versions
+from keepwarm.store.versions.owners import Asker
 from keepwarm.toolbox.entries import ToolEntry, log
 from keepwarm.toolbox.steps import Steps, ToolStep
 

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from keepwarm.policy.rules import Kind
-from keepwarm.policy.succession import Asker
 from keepwarm.store import versions
 from keepwarm.store.versions import Standing
+from keepwarm.store.versions.owners import Asker
+from keepwarm.store.versions.terms import Kind
 from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.config import ServerConfig
 from keepwarm.toolbox.entries import ToolEntry, from_mcp, mcp_name, owner_for

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from keepwarm.policy.rules import Actor, Kind, differences
+from keepwarm.policy.rules import Actor, differences
+from keepwarm.store.versions.terms import Kind
 from keepwarm.toolbox.entries import ToolEntry
 
 Condition = Callable[[Any], object]

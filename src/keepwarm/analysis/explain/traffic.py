@@ -18,13 +18,14 @@ from keepwarm.analysis.explain.prompts import MALFORMED, View, compare
 from keepwarm.analysis.explain.report import Damage, ExplainedConversation, ExplainedRequest, Saving
 from keepwarm.analysis.explain.rerun import Comparison, Outcome
 from keepwarm.analysis.rehearsal import temporary_store
-from keepwarm.analysis.replies import is_whole, read_reply
+from keepwarm.analysis.replies import read_reply
 from keepwarm.api.bill import Bill, BillTap, Pass, price_passes, price_reply
 from keepwarm.api.cache import PromptCache
 from keepwarm.api.codec import decode, encode, fields_of, items_of
 from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.prompt import blocks_of
+from keepwarm.api.reply import is_whole
 from keepwarm.api.request import Reader, Request, Unreadable
 from keepwarm.api.usage import Usage, cost_usd, terms_of
 from keepwarm.engine import Call

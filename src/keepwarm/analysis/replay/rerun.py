@@ -18,6 +18,7 @@ from keepwarm.planner.recovery import STRIPPED
 from keepwarm.policy.enforcing import SERVER, definitions
 from keepwarm.policy.governor import Review
 from keepwarm.settings import Settings
+from keepwarm.store import queries
 from keepwarm.store.database import Database
 from keepwarm.store.ledger import Arm, Row
 from keepwarm.store.turns import Turns
@@ -31,10 +32,7 @@ class Rerun:
         stages = [each for stage in BEFORE_SENDING for each in (as_it_was if stage is apply_policy else [stage])]
         self._rehearsal = Rehearsal(settings, scratch, stages)
         self._forced_arm, self._swapped, self._turns = arm, tools, Turns(source)
-        self._decisions = source.rows(
-            """SELECT at, digest, outcome FROM tool_log
-            WHERE outcome IN ('approved', 'restored', 'rejected', 'rolled back') ORDER BY id"""
-        )
+        self._decisions = queries.decisions_in_order(source)
         self.ids: dict[int | None, int] = {}  # the scratch store's row for each recorded one
 
     def send(self, recorded: Recorded, upstream: Send) -> Exchange:

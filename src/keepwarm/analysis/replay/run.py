@@ -37,7 +37,7 @@ class Result(Struct):
     as_changed: Answer | None = None
 
 
-class Plan(NamedTuple):
+class ReplayPlan(NamedTuple):
     settings: Callable[[dict[str, Any]], Settings]  # from those that a request was recorded under
     as_recorded: Target | None
     as_changed: Target | None
@@ -67,7 +67,7 @@ def chosen_tools(ledger: Ledger, rows: list[Row], choices: Sequence[str]) -> dic
     return tools
 
 
-def replay(ledger: Ledger, rows: list[Row], plan: Plan) -> Iterator[Result]:
+def replay(ledger: Ledger, rows: list[Row], plan: ReplayPlan) -> Iterator[Result]:
     with temporary_store() as scratch:
         recorded_under = settings_of(ledger, rows)
         rerun = Rerun(plan.settings(recorded_under), scratch, ledger.database, plan.arm, plan.tools)
@@ -92,7 +92,7 @@ def replay(ledger: Ledger, rows: list[Row], plan: Plan) -> Iterator[Result]:
             index += 1
 
 
-def _run(recorded: Recorded, result: Result, plan: Plan, rerun: Rerun, differences: Differences) -> None:
+def _run(recorded: Recorded, result: Result, plan: ReplayPlan, rerun: Rerun, differences: Differences) -> None:
     result.sha256 = sha256(recorded.wire.body).hexdigest()
     _save(plan.out, f"{result.request:04}.json", recorded.wire.body)
     if plan.as_recorded and is_sent(recorded.row):

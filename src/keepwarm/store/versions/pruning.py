@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from keepwarm.policy.succession import CONVERSATION_OWNER, TOOLBOX_OWNER
 from keepwarm.store.database import Connection, Database
+from keepwarm.store.versions.owners import CONVERSATION_OWNER, TOOLBOX_OWNER
 from keepwarm.store.versions.recording import outdate_caches
 
 _DECIDED = "digest IN (SELECT digest FROM tool_decisions)"

@@ -7,9 +7,9 @@ from msgspec import Struct
 
 from keepwarm.api.tools import Tool, read_tool
 from keepwarm.errors import KeepwarmError
-from keepwarm.policy.rules import KINDS, Decision, Kind
-from keepwarm.policy.succession import TOOLBOX_OWNER, Asker
 from keepwarm.store.database import Database
+from keepwarm.store.versions.owners import TOOLBOX_OWNER, Asker
+from keepwarm.store.versions.terms import KINDS, Decision, Kind
 from keepwarm.text import printable, shorten
 
 RENEW_SECONDS = 43_200  # how often retention is told that something unchanged is still in use

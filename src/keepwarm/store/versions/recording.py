@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from keepwarm.api.tools import Tool
-from keepwarm.policy.rules import Action
-from keepwarm.policy.succession import CONVERSATION_OWNER, TOOLBOX_OWNER, Asker
 from keepwarm.store.database import Connection, Database
 from keepwarm.store.versions import succession
+from keepwarm.store.versions.owners import CONVERSATION_OWNER, TOOLBOX_OWNER, Asker
 from keepwarm.store.versions.reading import label
+from keepwarm.store.versions.terms import Action
 from keepwarm.text import printable, shorten
 
 _OUTCOMES = {"allow": "allowed", "hold": "held", "deny": "denied"}

@@ -5,7 +5,8 @@ from itertools import islice
 from typing import NamedTuple
 
 from keepwarm.api.tools import Tool, read_tool
-from keepwarm.policy.succession import (
+from keepwarm.store.database import Connection, Database
+from keepwarm.store.versions.owners import (
     CONVERSATION_OWNER,
     Asker,
     Earlier,
@@ -13,7 +14,6 @@ from keepwarm.policy.succession import (
     is_named_user,
     may_stand_in,
 )
-from keepwarm.store.database import Connection, Database
 from keepwarm.store.versions.reading import Version, decisions, definition, label, versions
 
 _FARTHEST = 200  # versions to look back through, which bounds the work of one request
