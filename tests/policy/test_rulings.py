@@ -1,11 +1,11 @@
 """The edges of a policy's rules, with no store or request in the way."""
 
-from keepwarm.policy.rules import Change, Policy, Rule
+from keepwarm.policy.rules import Policy, ProposedChange, Rule
 from keepwarm.store.versions.terms import Decision
 
 
 def action(policy, *kinds, by="client", decision=None):
-    return policy.judge(Change("refund", frozenset(kinds), by), decision).action
+    return policy.judge(ProposedChange("refund", frozenset(kinds), by), decision).action
 
 
 def test_a_rule_for_one_actor_leaves_the_others_alone():

@@ -1,3 +1,4 @@
+import os
 import random
 import re
 import sqlite3
@@ -146,7 +147,14 @@ def test_a_default_process_keeps_what_another_keeps_for_longer(make_world):
 def test_new_state_is_on_the_disk_before_the_reply(make_world, monkeypatch, via):
     monkeypatch.setattr(sqlite, "_FLUSH_SECONDS", 1000)
     agent, flushes = Agent(make_world(via)), []
-    monkeypatch.setattr(sqlite, "_sync", lambda _: time.sleep(0.2) or flushes.append(1))
+
+    def sync(descriptor):
+        """Stores that other tests left open are flushed too."""
+        if os.path.samestat(os.fstat(descriptor), os.stat(f"{agent.world.settings.state}-wal")):
+            time.sleep(0.2)
+            flushes.append(1)
+
+    monkeypatch.setattr(sqlite, "_sync", sync)
     agent.turn()
     assert len(flushes) == 1
     agent.tools.append(tool("new"))

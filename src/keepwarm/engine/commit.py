@@ -23,7 +23,7 @@ def commit(services: Services, intent: Intent, replaces: Row | None = None) -> E
     reason = "; ".join(dict.fromkeys([plan.reason, *(note.detail for note in intent.notes)]))
     row = None
     if intent.call.endpoint == "messages":
-        row = _row(intent, plan, reason, replaces.id if replaces else 0)
+        row = _row(intent, plan, reason, *((replaces.id, replaces.started) if replaces else (0, services.clock())))
         clues = request_clues(request, intent.owner, proven=bool(match and match.proof))
         if match is None and request.tools.loaded:
             clues.append((intent.owner.head(request), 0))
@@ -54,14 +54,14 @@ def as_refresh(services: Services, call: Call, of: Row) -> Exchange:
     return Exchange(call, Wire(call.body, call.betas), "unchanged", row.reason, row)
 
 
-def _row(intent: Intent, plan: Plan, reason: str, row_id: int) -> Row:
+def _row(intent: Intent, plan: Plan, reason: str, row_id: int, started: float) -> Row:
     request, match = intent.inputs.request, intent.match
     new_input, results = _last_turn(request)
     return Row(
         id=row_id,
         conversation=intent.conversation,
         parent=match.candidate.id if match and match.kinship != "stranger" else None,
-        started=intent.inputs.now,
+        started=started,
         kind="thread" if request.thread else "message",
         arm=intent.arm,
         model=shorten(printable(request.model), 200),
@@ -74,7 +74,7 @@ def _row(intent: Intent, plan: Plan, reason: str, row_id: int) -> Row:
         overhead_tokens=plan.overhead_tokens,
         credential=intent.owner.credential,
         user_id=intent.owner.user,
-        warm_at=intent.inputs.now,
+        warm_at=started,
     )
 
 

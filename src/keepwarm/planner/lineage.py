@@ -92,7 +92,7 @@ class Index(Protocol):
     def turn(self, candidate: Candidate, /) -> Turn: ...
 
     def continuations(self, candidate: Candidate, /) -> list[tuple[Trace, bool]]:
-        """Up to MAX_CANDIDATES requests that went on from its reply, and whether each failed."""
+        """Up to MAX_CANDIDATES requests that went on from its reply, and whether each met an outage or a limit."""
 
 
 class Match(Struct, frozen=True):
@@ -193,7 +193,7 @@ class _Search:
         return self._match(candidate, position, trusted=kept_all and is_certain, same=same)
 
     def _continued_by_another(self, candidate: Candidate) -> bool:
-        """A retry is not another: the very same request, or the same messages after a failure."""
+        """A retry is not another: the very same request, or the same messages after an outage."""
         request = self.request
         for trace, failed in () if candidate.latest else self.index.continuations(candidate):
             same_messages = bool(trace.tail) and trace.tail[0].prefix == request.prefix(request.end)

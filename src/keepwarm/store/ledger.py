@@ -114,7 +114,7 @@ _MARKED = """
 _ANY_VARIANT = _MARKED.format("", MAX_CANDIDATES)
 _ONE_VARIANT = _MARKED.format("AND variant = ? ORDER BY request DESC", MAX_CANDIDATES)
 _CONTINUATIONS = f"""
-    SELECT trace, status >= 300 AND status <> {CLIENT_HUNG_UP} FROM requests
+    SELECT trace, status > 400 AND status <> {CLIENT_HUNG_UP} FROM requests
     WHERE conversation = ? AND id > ? AND parent = ? AND trace IS NOT NULL ORDER BY id DESC LIMIT {MAX_CANDIDATES}"""
 _plan_of, _outcome_of = attrgetter(*_PLAN), attrgetter(*_OUTCOME, "id")
 _read_trace = msgpack.Decoder(Trace).decode

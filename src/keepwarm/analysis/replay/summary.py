@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from keepwarm.analysis.figures import dollars, figure
-from keepwarm.analysis.replay.run import Plan, Result
+from keepwarm.analysis.replay.run import ReplayPlan, Result
 from keepwarm.analysis.replay.targets import Answer, Target
 from keepwarm.analysis.terminal import grid, numbers
 from keepwarm.api.usage import total_usd
@@ -24,7 +24,7 @@ def _cost(answers: Iterable[Answer | None], target: Target | None) -> float | No
     return None if target is None or total is None else total + target.refreshes_usd
 
 
-def summary(conversation: str, target: str, results: list[Result], plan: Plan) -> dict[str, Any]:
+def summary(conversation: str, target: str, results: list[Result], plan: ReplayPlan) -> dict[str, Any]:
     return {
         "conversation": conversation,
         "target": target,
