@@ -25,9 +25,9 @@ test-oldest: $(BIN)/uv
 # Each framework is pinned to the version that it gets alone, or the resolver would settle for an old one that fits.
 test-beside: $(BIN)/uv
 	@set -e; for framework in $(FRAMEWORKS); do \
-		current=$$(echo "$$framework" | $(UV) pip compile -q --no-deps --no-header --no-annotate --no-strip-extras -); \
-		echo "$$current" | $(UV) pip compile -q pyproject.toml - >/dev/null; \
-		echo "keepwarm resolves beside $$current"; \
+		version=$$(echo "$$framework" | $(UV) pip compile -q - | sed -n "s/^$${framework%%[[]*}==//p"); \
+		echo "$$framework==$$version" | $(UV) pip compile -q pyproject.toml - >/dev/null; \
+		echo "keepwarm resolves beside $$framework $$version"; \
 	done
 
 lint: .venv/has-all
