@@ -2,6 +2,7 @@ import random
 import re
 import sqlite3
 import stat
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -146,7 +147,13 @@ def test_a_default_process_keeps_what_another_keeps_for_longer(make_world):
 def test_new_state_is_on_the_disk_before_the_reply(make_world, monkeypatch, via):
     monkeypatch.setattr(sqlite, "_FLUSH_SECONDS", 1000)
     agent, flushes = Agent(make_world(via)), []
-    monkeypatch.setattr(sqlite, "_sync", lambda _: time.sleep(0.2) or flushes.append(1))
+
+    def slow_sync(_):
+        if not isinstance(threading.current_thread(), threading.Timer):  # an earlier test's store may still flush
+            time.sleep(0.2)
+            flushes.append(1)
+
+    monkeypatch.setattr(sqlite, "_sync", slow_sync)
     agent.turn()
     assert len(flushes) == 1
     agent.tools.append(tool("new"))
