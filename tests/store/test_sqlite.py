@@ -1,8 +1,8 @@
-import os
 import random
 import re
 import sqlite3
 import stat
+import threading
 import time
 from contextlib import closing
 from pathlib import Path
@@ -148,13 +148,12 @@ def test_new_state_is_on_the_disk_before_the_reply(make_world, monkeypatch, via)
     monkeypatch.setattr(sqlite, "_FLUSH_SECONDS", 1000)
     agent, flushes = Agent(make_world(via)), []
 
-    def sync(descriptor):
-        """Stores that other tests left open are flushed too."""
-        if os.path.samestat(os.fstat(descriptor), os.stat(f"{agent.world.settings.state}-wal")):
+    def slow_sync(_):
+        if not isinstance(threading.current_thread(), threading.Timer):  # an earlier test's store may still flush
             time.sleep(0.2)
             flushes.append(1)
 
-    monkeypatch.setattr(sqlite, "_sync", sync)
+    monkeypatch.setattr(sqlite, "_sync", slow_sync)
     agent.turn()
     assert len(flushes) == 1
     agent.tools.append(tool("new"))
