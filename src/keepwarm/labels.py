@@ -1,5 +1,6 @@
 """Labels say whose traffic a request is, as in `team=pay,app=support`. The label `app` names an application."""
 
+import json
 import re
 from collections.abc import Mapping
 
@@ -24,6 +25,11 @@ def read_labels(source: str | Mapping[str, str]) -> dict[str, str]:
         if not (0 < len(value) <= MAX_VALUE_LENGTH and value.isprintable()):
             raise BadLabels(f"the label {name} needs a value of 1 to {MAX_VALUE_LENGTH} printable characters")
     return labels
+
+
+def write_labels(labels: Mapping[str, str]) -> str:
+    """As the ledger keeps them: a JSON object with sorted keys, or nothing."""
+    return json.dumps(labels, sort_keys=True, ensure_ascii=False, separators=(",", ":")) if labels else ""
 
 
 def _split(text: str) -> list[tuple[str, str]]:

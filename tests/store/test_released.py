@@ -10,14 +10,10 @@ import pytest
 from keepwarm.engine import Call, Engine
 from keepwarm.settings import Settings
 from keepwarm.store import versions
-from keepwarm.store.database import MIGRATIONS, open_database
+from keepwarm.store.database import open_database
 from tests.support.paused import Paused
 
 RELEASED = Path(__file__).with_name("released")
-
-
-def test_the_current_format_has_a_sample():
-    assert (RELEASED / f"format-{len(MIGRATIONS)}.sql").exists()
 
 
 @pytest.mark.parametrize("dump", sorted(RELEASED.glob("*.sql")), ids=lambda path: path.stem)

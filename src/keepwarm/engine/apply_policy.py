@@ -60,6 +60,6 @@ def _review(services: Services, intent: Intent, before: dict[str, Tool] | None) 
         record=intent.call.endpoint == "messages",
         record_refusals=intent.call.endpoint == "batch",
         inline=inline,
-        app=intent.call.labels(services.settings.default_labels).get("app", ""),
+        app=intent.labels.get("app", ""),
         proven=bool(intent.match and intent.match.kinship == "conversation"),
     )

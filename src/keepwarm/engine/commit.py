@@ -8,6 +8,7 @@ from keepwarm.engine.call import Call
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Exchange, Intent, Wire
 from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.labels import write_labels
 from keepwarm.planner.inputs import Plan
 from keepwarm.planner.lineage import request_clues
 from keepwarm.store.ledger import Row
@@ -50,6 +51,7 @@ def as_it_came(services: Services, call: Call, reason: str, *, stored: bool) -> 
 def as_refresh(services: Services, call: Call, of: Row) -> Exchange:
     row = Row(conversation=of.conversation, parent=of.id, started=services.clock(), kind="refresh", model=of.model)
     row.action, row.reason, row.lifetime = "unchanged", "keep-alive refresh", of.lifetime
+    row.labels, row.app, row.credential, row.user_id = of.labels, of.app, of.credential, of.user_id
     services.ledger.begin(row, None, ())
     return Exchange(call, Wire(call.body, call.betas), "unchanged", row.reason, row)
 
@@ -75,6 +77,9 @@ def _row(intent: Intent, plan: Plan, reason: str, row_id: int, started: float) -
         credential=intent.owner.credential,
         user_id=intent.owner.user,
         warm_at=started,
+        labels=write_labels(intent.labels),
+        app=intent.inputs.app,
+        depth=0 if intent.inputs.side_request else intent.inputs.depth,
     )
 
 

@@ -1,17 +1,30 @@
 """What the stages of one process share."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from hashlib import blake2b
 
+from keepwarm.api.memo import Memo
 from keepwarm.api.request import Reader
 from keepwarm.planner.declared_parts import compile_patterns
 from keepwarm.planner.inputs import Options
+from keepwarm.planner.outlook import Outlook
 from keepwarm.planner.routes import RouteHealth
 from keepwarm.policy.governor import Governor
 from keepwarm.settings import Settings
 from keepwarm.store.database import Database
 from keepwarm.store.ledger import Ledger
+
+_APPLICATIONS = 20_000  # whose habits are kept in memory
+
+
+@dataclass(slots=True)
+class Learnt:
+    outlook: Outlook
+    size: int  # of the sample
+    at: float
+    uses: int = 0
 
 
 class Services:
@@ -21,6 +34,7 @@ class Services:
         self.settings, self.clock = settings, clock
         self.ledger = Ledger(database)
         self.reader = Reader()
+        self.learnt: Memo[Learnt] = Memo(_APPLICATIONS)
         self.health = RouteHealth()
         self.governor = Governor(database, settings)
         self.enforcing = self.governor.enforcing and not settings.observe  # No request may go upstream unchecked.

@@ -10,8 +10,10 @@ from collections.abc import Callable
 
 from keepwarm.engine.account import account, save
 from keepwarm.engine.apply_policy import apply_policy
+from keepwarm.engine.foresee import foresee
 from keepwarm.engine.identify import identify
 from keepwarm.engine.judge_routes import judge_routes
+from keepwarm.engine.label import label
 from keepwarm.engine.log import log_exchange
 from keepwarm.engine.plan import plan
 from keepwarm.engine.services import Services
@@ -22,7 +24,9 @@ After = Callable[[Services, Exchange], Exchange]
 
 BEFORE_SENDING: tuple[Before, ...] = (
     identify,  # Whose conversation is it, and which request does it continue?
+    label,  # Whose traffic is it?
     apply_policy,  # Which of its tools are allowed?
+    foresee,  # What does this application usually do next?
     plan,  # What is the cheapest request that means the same?
 )
 

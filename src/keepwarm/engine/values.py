@@ -39,6 +39,7 @@ class Intent(Struct, frozen=True):
     conversation: str
     match: Match | None = None
     arm: Arm = "keepwarm"
+    labels: Mapping[str, str] = {}
     notes: tuple[Change, ...] = ()  # for the ledger and the response header
     plan: Plan | None = None
     remedy: Remedy | None = None  # why it is being sent again

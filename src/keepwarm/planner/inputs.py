@@ -8,6 +8,7 @@ from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
 from keepwarm.planner.declared_parts import Pattern
+from keepwarm.planner.outlook import Outlook
 from keepwarm.planner.state import Change, Parent, Route, Turn
 
 Action = Literal["new", "unchanged", "carried", "rebased", "passed"]
@@ -38,6 +39,13 @@ class Inputs(Struct, frozen=True):
     strip_thinking: bool = False
     state_was_lost: bool = False  # its thinking was refused as sent, so keepwarm may have begun the conversation
     now: float = 0  # Unix time
+    app: int = 0  # a keyed hash of the application's name, or else of its head
+    outlook: Outlook = Outlook()
+
+    @property
+    def depth(self) -> int:
+        """1 for the first request of a conversation that keepwarm sees."""
+        return max(self.parent.turn.trace.depth, 1) + 1 if self.parent else 1
 
     def may_use(self, route: Route, avoided: frozenset[Route]) -> bool:
         can = self.profile.can

@@ -136,6 +136,8 @@ def _trace(
         credit=marking.credit,
         compacted_at=request.compacted_at,
         started=inputs.now,
+        app=inputs.app,
+        depth=inputs.depth,
         proof=inputs.parent.proof if inputs.parent else 0,
         head_unknown=request.thread == "continue",
     )

@@ -74,6 +74,8 @@ class Trace(Struct, array_like=True):
     compacted_at: int = -1
     head_unknown: bool = False  # it continued a thread that began without keepwarm
     started: float = 0  # Unix time
+    app: int = 0
+    depth: int = 0
 
 
 class Turn(Struct, frozen=True):

@@ -39,6 +39,9 @@ class Row(Struct, kw_only=True, gc=False):
     lifetime: int = 0  # of its last marker, in seconds; 0 without markers
     overhead_tokens: int = 0  # estimated
     tools: bytes | None = None  # see `Ledger.tools_in_force`
+    labels: str = ""  # a JSON object, or empty
+    app: int = 0  # a keyed hash of the application's name, or else of its head
+    depth: int = 0  # 1 for a conversation's first request; 0 for a row that says nothing of an application's habits
 
     status: int | None = None  # None while it runs, or if the process died
     error: str | None = None  # the API's error type, also when it came after a 200
@@ -50,7 +53,7 @@ class Row(Struct, kw_only=True, gc=False):
     output_tokens: int | None = None
     passes: str | None = None  # JSON: each `bill.Pass`, unless there was just one, at list prices
     cost_usd: float | None = None  # from `usage`; None if unpriced
-    saved_usd: float | None = None  # an estimate, net of what carrying cost
+    saved_usd: float | None = None  # the estimated direct bill less the real one; None on rows of 0.1.0
     verified: Literal["hit", "miss"] | None = None  # whether `usage` bore out a carried change
     miss_reason: str | None = None  # the API's own
     first_token_ms: float | None = None
@@ -113,6 +116,7 @@ _MARKED = """
     WHERE mark = ? AND (status IS NULL OR status NOT BETWEEN 400 AND 498) {} LIMIT {}"""
 _ANY_VARIANT = _MARKED.format("", MAX_CANDIDATES)
 _ONE_VARIANT = _MARKED.format("AND variant = ? ORDER BY request DESC", MAX_CANDIDATES)
+_CONTINUE = "UPDATE requests SET continued_at = COALESCE(continued_at, ?) WHERE id = ? RETURNING id"
 _CONTINUATIONS = f"""
     SELECT trace, status > 400 AND status <> {CLIENT_HUNG_UP} FROM requests
     WHERE conversation = ? AND id > ? AND parent = ? AND trace IS NOT NULL ORDER BY id DESC LIMIT {MAX_CANDIDATES}"""
@@ -184,7 +188,8 @@ class Ledger:
             self.database.lock(connection, row.conversation)
             # Both are sent before either is read, which on PostgreSQL is one round trip.
             needed = row.id or (parent.id if parent and parent.conversation == row.conversation else row.parent)
-            kept = connection.execute("SELECT 1 FROM requests WHERE id = ?", (needed,)) if needed else None
+            continued_at = row.started if row.depth and not row.id else None
+            kept = connection.execute(_CONTINUE, (continued_at, needed)) if needed else None
             stored = connection.execute(*((_REPLAN, (*_plan_of(row), row.id)) if row.id else (_INSERT, _plan_of(row))))
             if kept and not kept.fetchall():
                 raise StoreError("The conversation was forgotten while its request was under way. Send it again.")
