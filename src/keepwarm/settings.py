@@ -40,7 +40,7 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
 
     instructions: Literal["safe", "supersede", "off"] = "safe"
     volatile: tuple[str, ...] = ()
-    ttl: Literal["5m", "1h"] = "5m"
+    ttl: Literal["auto", "5m", "1h"] = "auto"
     observe: bool = False
     holdout: Annotated[float, Meta(ge=0, le=100)] = 0
     record: bool = False

@@ -252,8 +252,7 @@ def test_a_closed_middleware_spends_nothing_though_another_shares_its_settings(e
     messages = connect(emulator, ours).messages
     Agent().run(messages.create, TOOLS[:1])
     ours.close()
-    for thread in refresh(other, emulator).refresh_due():
-        thread.join()
+    refresh(other, emulator).refresh_due()
     with pytest.raises(KeepwarmError, match="closed"):
         Agent().run(messages.create)
     assert len(emulator.requests) == 1

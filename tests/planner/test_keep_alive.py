@@ -6,8 +6,7 @@ from tests.support.world import Agent
 def idle(world, seconds):
     for _ in range(seconds // 10):
         world.advance(10)
-        for thread in world.engine.keep_alive.refresh_due():
-            thread.join()
+        world.engine.keep_alive.refresh_due()
 
 
 def refreshes(world):

@@ -105,8 +105,8 @@ class World(ExitStack):
             url = self._running.enter_context(in_thread(self.engine))
             self._http = self._running.enter_context(httpx2.Client(base_url=url, trust_env=False, verify=False))
         elif self.via == "middleware":
-            middleware = keepwarm.Middleware(**self._options)
-            middleware._shared.engine = self.engine  # for its clock
+            middleware = keepwarm.Middleware(**self._options, clock=lambda: self.now)
+            middleware._shared.engine = self.engine  # for its stages
             self._running.callback(middleware.close)
             http = httpx2.Client(transport=self.emulator.transport())
             self._sdk = anthropic.Anthropic(

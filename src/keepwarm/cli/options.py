@@ -44,7 +44,7 @@ def gateway(command: _F) -> _F:
         config,
         click.option("--labels", metavar="NAME=VALUE,...", help="Default labels. `app` names the application."),
         instructions,
-        click.option("--ttl", type=click.Choice(["5m", "1h"]), help="For keepwarm's own markers. [default: 5m]"),
+        click.option("--ttl", type=click.Choice(["auto", "5m", "1h"]), help="Cache lifetime. [default: auto]"),
         flag("--observe", "Change nothing; record what would have been carried and saved."),
         click.option("--holdout", type=float, metavar="PERCENT", help="Leave this share of conversations untouched."),
         flag("--record", "Also store message bodies and replies, for `keepwarm replay`."),

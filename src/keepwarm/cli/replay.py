@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 @options.state
 @options.config
 @options.instructions
-@click.option("--ttl", type=click.Choice(["5m", "1h"]), help="For keepwarm's own markers.")
+@click.option("--ttl", type=click.Choice(["auto", "5m", "1h"]), help="The cache lifetime.")
 @click.option("--observe/--no-observe", default=None, help="Without keepwarm's changes, or with. [default: as it ran]")
 @click.option("--tool", "choices", multiple=True, metavar="NAME=VERSION", help="Use this version throughout.")
 @click.option("--upstream", metavar="URL", help="Send it here with ANTHROPIC_API_KEY. [default: the emulator]")

@@ -27,25 +27,38 @@ def start(engine: Engine) -> threading.Event:
 
 
 def _housekeep(engine: Engine, stop: threading.Event) -> None:
-    database, days = engine.ledger.database, engine.settings.retention_days
-    is_default = days == Settings().retention_days
-    every = min(_RETENTION_EVERY_SECONDS, days * _DAY_SECONDS / 2)
-    next_look, scrubbed = 0.0, True
+    housekeeping = Housekeeping(engine)
     while not stop.wait(1):
-        if time.monotonic() < next_look:
-            continue
-        next_look = time.monotonic() + min(every, _LOOK_EVERY_SECONDS)
+        housekeeping.run_due()
+
+
+class Housekeeping:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._next_look, self._scrubbed = 0.0, True
+
+    def run_due(self) -> None:
+        if time.monotonic() < self._next_look:
+            return
+        every = min(_RETENTION_EVERY_SECONDS, self._engine.settings.retention_days * _DAY_SECONDS / 2)
+        self._next_look = time.monotonic() + min(every, _LOOK_EVERY_SECONDS)
         try:
-            kept_for = retention.agree(database, days * _DAY_SECONDS, time.time(), is_default=is_default)
-            if retention.claim(database, time.time(), every):
-                if kept_for > days * _DAY_SECONDS and not is_default:
-                    log.warning("Another process has retention_days = %g, which applies.", kept_for / _DAY_SECONDS)
-                with database.patiently(CHORE_SECONDS):
-                    count = retention.expire(database, time.time() - kept_for)
-                if count:
-                    log.info("Retention deleted %d idle conversations.", count)
-                scrubbed = database.scrub(_QUICK_REBUILD_BYTES if count else 0)
-            scrubbed = scrubbed or database.scrub(0)
+            # Under a moved clock, only what is old by both clocks may go.
+            self._apply_retention(min(self._engine.clock(), time.time()), every)
         except StoreError as error:
             log.error("%s", error)
-            stop.wait(10)
+            self._next_look = max(self._next_look, time.monotonic() + 10)
+
+    def _apply_retention(self, now: float, every: float) -> None:
+        database, days = self._engine.ledger.database, self._engine.settings.retention_days
+        is_default = days == Settings().retention_days
+        kept_for = retention.agree(database, days * _DAY_SECONDS, time.time(), is_default=is_default)
+        if retention.claim(database, time.time(), every):
+            if kept_for > days * _DAY_SECONDS and not is_default:
+                log.warning("Another process has retention_days = %g, which applies.", kept_for / _DAY_SECONDS)
+            with database.patiently(CHORE_SECONDS):
+                count = retention.expire(database, now - kept_for)
+            if count:
+                log.info("Retention deleted %d idle conversations.", count)
+            self._scrubbed = database.scrub(_QUICK_REBUILD_BYTES if count else 0)
+        self._scrubbed = self._scrubbed or database.scrub(0)

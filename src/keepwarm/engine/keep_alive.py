@@ -75,9 +75,15 @@ class KeepAlive:
 
     def run(self, stop: threading.Event) -> None:
         while not stop.wait(1):
-            self.refresh_due()
+            self._start_due()
 
-    def refresh_due(self) -> list[threading.Thread]:
+    def refresh_due(self) -> int:
+        threads = self._start_due()
+        for thread in threads:
+            thread.join()
+        return len(threads)
+
+    def _start_due(self) -> list[threading.Thread]:
         now = self._engine.clock()
         with self._lock:
             due = [idle for idle in self._idle.values() if idle.due <= now]

@@ -1,6 +1,7 @@
 """keepwarm.Middleware."""
 
 import logging
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from keepwarm import forks
 from keepwarm.api.profiles import UNKNOWN_PLATFORM
 from keepwarm.engine import Call, Driver, Refusal
 from keepwarm.engine.transport import run_now
-from keepwarm.errors import KeepwarmError, StoreError
+from keepwarm.errors import KeepwarmError, SettingsError, StoreError
 from keepwarm.middleware import sdk
 from keepwarm.middleware.shared import Shared, share
 from keepwarm.middleware.stream import Stream
@@ -28,11 +29,20 @@ class Middleware(anthropic.Middleware):
         client = anthropic.Anthropic(middleware=[keepwarm.Middleware()])
 
     Keywords are the keys of keepwarm.toml, and outrank it and the KEEPWARM_* variables. List it last.
+    With a `clock`, which gives the time in seconds, nothing runs in the background: call `refresh_due` for keep-alive.
     """
 
-    def __init__(self, config: str | Path | None = None, **settings: Any) -> None:
+    def __init__(
+        self, config: str | Path | None = None, *, clock: Callable[[], float] | None = None, **settings: Any
+    ) -> None:
+        if not (clock is None or callable(clock)):
+            raise SettingsError(f"clock must be a function that gives the time in seconds, not {clock!r}.")
         with forks.held_off():
-            self._shared: Shared | None = share(load_settings(config, **settings))
+            self._shared: Shared | None = share(load_settings(config, **settings), clock)
+
+    def refresh_due(self) -> int:
+        """Send the keep-alive refreshes that are due, and return how many there were once they are done."""
+        return self._in_use().refresh_due()
 
     def close(self) -> None:
         """End keep-alive and let go of the store. Calls under way finish; later ones are an error."""
@@ -89,7 +99,7 @@ class Middleware(anthropic.Middleware):
     def _reopen(self, lost: Shared) -> Shared:
         """No health check will restart an application. Calls under way stay with the old store, which refuses them."""
         try:
-            self._shared = shared = share(lost.engine.settings)
+            self._shared = shared = share(lost.engine.settings, lost.clock)
         except StoreError as error:
             log.error("%s", error)
             return lost

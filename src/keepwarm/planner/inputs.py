@@ -17,7 +17,7 @@ Action = Literal["new", "unchanged", "carried", "rebased", "passed"]
 class Options(Struct, frozen=True):
     instructions: Literal["safe", "supersede", "off"] = "safe"
     volatile: tuple[Pattern, ...] = ()
-    ttl: Literal["5m", "1h"] = "5m"
+    ttl: Literal["auto", "5m", "1h"] = "auto"  # only planner/lifetimes.py reads it
 
 
 class Inputs(Struct, frozen=True):

@@ -6,7 +6,7 @@ from itertools import islice
 
 from msgspec import structs
 
-from keepwarm.api.limits import LIFETIME_SECONDS, LOOKBACK, MAX_MARKERS
+from keepwarm.api.limits import LOOKBACK, MAX_MARKERS
 from keepwarm.api.markers import (
     CONTROLS,
     MESSAGES,
@@ -20,6 +20,7 @@ from keepwarm.api.markers import (
 )
 from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
+from keepwarm.planner import lifetimes
 from keepwarm.planner.budget import price_ratios
 from keepwarm.planner.inputs import Inputs
 from keepwarm.planner.state import Parent, Spot, State
@@ -119,10 +120,10 @@ def _credit(inputs: Inputs) -> float:
 def _worth_marking(inputs: Inputs, parent: Parent, credit: float, extends: bool) -> bool:
     """For a client that sets no markers. After a write that went unread, only earlier savings can pay for another."""
     trace = parent.turn.trace
-    if parent.age >= LIFETIME_SECONDS[inputs.options.ttl]:
+    if parent.age >= lifetimes.usual(inputs):
         return False
     if not extends:  # it may well miss again, so this write must be paid for already
-        premium = price_ratios(inputs.profile, LIFETIME_SECONDS[inputs.options.ttl])[1] - 1
+        premium = price_ratios(inputs.profile, lifetimes.usual(inputs))[1] - 1
         return credit >= premium * inputs.profile.tokens(len(inputs.request.body))
     never_read = trace.credit < 0 and parent.usage is not None and not parent.usage.read
     return credit >= 0 or (trace.self_marked and not never_read)
@@ -146,7 +147,7 @@ class _Slots:
         elif any(not marker.is_long for marker in self.markers if self._key(marker) < key):
             ttl = "5m"
         else:
-            ttl = self.inputs.options.ttl if like is None else "1h" if like.is_long else "5m"
+            ttl = "1h" if like and like.is_long else "5m"
         self.markers.append(Marker(2 if section == MESSAGES else 1, *place, "own", CONTROLS[ttl]))
         return True
 
@@ -162,7 +163,7 @@ class _Slots:
         request = self.inputs.request
         last = first_markable(request, islice(places_backwards(request, len(request.messages)), rebuilt, None))
         if last and not rebuilt and self.inputs.profile.platform.automatic_caching:
-            self.markers.append(Marker(2, *last, "top", CONTROLS[self.inputs.options.ttl]))
+            self.markers.append(Marker(2, *last, "top", CONTROLS["5m"]))
         else:
             self.add(last)
 

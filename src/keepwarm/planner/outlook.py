@@ -22,20 +22,20 @@ class Visit(NamedTuple):
 
 
 class Tally(Struct, frozen=True):
-    """Of the requests at one depth. Those that are too recent to have ended are `open`."""
+    """Of the requests at one depth. Those that are too recent to have ended are `pending`."""
 
     continued: int = 0  # within five minutes
     ended: int = 0
-    open: int = 0
+    pending: int = 0
 
     @property
     def cautious_chance(self) -> float:
-        """Of a continuation, with every open request taken to have ended."""
-        return self.continued / (self.continued + self.ended + self.open + 1)
+        """Of a continuation, with every pending request taken to have ended."""
+        return self.continued / (self.continued + self.ended + self.pending + 1)
 
     @property
     def hopeful_chance(self) -> float:
-        """The same with the open requests left out. It is 1 until there is enough to go by."""
+        """The same with the pending requests left out. It is 1 until there is enough to go by."""
         settled = self.continued + self.ended
         return (self.continued + 1) / (settled + 1) if settled >= _ENOUGH else 1
 

@@ -5,7 +5,7 @@ from msgspec import structs
 from keepwarm.api.markers import Marker, lifetime
 from keepwarm.api.profiles import EFFORT_BETA
 from keepwarm.api.tools import PLACEHOLDER, Tool
-from keepwarm.planner import changes, markers, wire
+from keepwarm.planner import changes, lifetimes, markers, wire
 from keepwarm.planner.forms import UNPROVEN, Form, adopt, begin, extend, repeat, withdrawn_from
 from keepwarm.planner.inputs import Inputs, Plan, Rebase
 from keepwarm.planner.offering import Offering, last_definitions, replay, wanted_by
@@ -47,6 +47,7 @@ def _plan(inputs: Inputs) -> Plan:
         marking = markers.repeated(parent, theirs)
     else:
         marking = markers.place(inputs, state, list(theirs), extends=extends)
+        marking.markers = lifetimes.after_placing(inputs, marking.markers, extends=extends)
     moved = marking.markers != theirs
 
     plan = Plan(

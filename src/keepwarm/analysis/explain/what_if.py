@@ -70,7 +70,7 @@ def what_if(settings: Settings, model: str, tokens: int, tool_tokens: int) -> Wh
     def price(read: int, written: int) -> float:
         if read < minimum:
             read, written = 0, read + written
-        kind = "input" if read + written < minimum else f"write_{settings.ttl}"
+        kind = "input" if read + written < minimum else f"write_{_ttl(settings)}"
         return cost_usd(Usage(read=read, **{kind: written}), profile.model) or 0.0
 
     hit, rewrite = price(tokens, 0), price(0, tokens)
@@ -93,14 +93,19 @@ def what_if(settings: Settings, model: str, tokens: int, tool_tokens: int) -> Wh
         event("idle expiry", rewrite, note="--keep-alive avoids it, for one normal turn per lifetime"),
         event("compaction", hit + price(tool_tokens, summary), note="one more turn, and then a tenth is rewritten"),
     ]
-    return WhatIf(profile.model_id, tokens, tool_tokens, settings.ttl, events)
+    return WhatIf(profile.model_id, tokens, tool_tokens, _ttl(settings), events)
 
 
 def _reconciled(settings: Settings, profile: Profile, change: dict[str, Any], tokens: int) -> Plan:
     options = Options(settings.instructions, compile_patterns(settings.volatile), settings.ttl)
     turns = [{"role": role, "content": "Go on."} for role in ("user", "assistant", "user")]
-    control = {"type": "ephemeral", "ttl": settings.ttl}
+    control = {"type": "ephemeral", "ttl": _ttl(settings)}
     body = {"model": profile.model_id, "cache_control": control, "tools": _TOOLS, "system": _system()}
     first = reconcile(Inputs(Reader().read(encode(body | {"messages": turns[:1]})), None, profile, options))
     second = Reader().read(encode(body | {"messages": turns} | change))
     return reconcile(Inputs(second, Parent(first.turn, echo=1, usage=Usage(read=tokens)), profile, options))
+
+
+def _ttl(settings: Settings) -> Literal["5m", "1h"]:
+    """With no pauses to learn from, "auto" means 5 minutes."""
+    return "1h" if settings.ttl == "1h" else "5m"
