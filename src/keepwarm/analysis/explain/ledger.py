@@ -17,10 +17,12 @@ from keepwarm.planner.state import Change, Trace, Turn
 from keepwarm.store.ledger import Ledger, Row
 
 
-def explain_ledger(ledger: Ledger, profiles: Profiles, progress: Callable[[int, int], None] | None = None) -> Report:
-    """Every conversation, oldest first."""
+def explain_ledger(
+    ledger: Ledger, profiles: Profiles, progress: Callable[[int, int], None] | None = None, after: int = 0
+) -> Report:
+    """Every conversation, oldest first, from the rows whose id is greater than `after`."""
     by_conversation: defaultdict[str, list[Row]] = defaultdict(list)
-    for row in ledger.rows():
+    for row in ledger.rows("id > ?", (after,)):
         row.trace = None  # The trace is the bulk of a row, and is of no use here.
         by_conversation[row.conversation].append(row)
     explainer = _Explainer(ledger, profiles)
