@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from msgspec import structs
 
+from keepwarm.api.lifetimes import is_own
 from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.markers import CONTROLS, Marker
 from keepwarm.planner.inputs import Inputs
@@ -28,7 +29,7 @@ def choose(inputs: Inputs, markers: list[Marker], readable: Readable) -> list[Ma
     may_be_long = inputs.options.ttl == "1h"
     chosen = []
     for index, marker in enumerate(markers):
-        if _is_own(inputs, marker) and (may_be_long or index < last_long):
+        if is_own(inputs.request, marker) and (may_be_long or index < last_long):
             marker = structs.replace(marker, control=CONTROLS["1h"])
         may_be_long = may_be_long and marker.is_long
         chosen.append(marker)
@@ -43,7 +44,3 @@ def after_placing(inputs: Inputs, markers: list[Marker], *, extends: bool) -> li
         readable = Readable(parent.turn.trace.lifetime, parent.usage.cached, size)
     chosen = choose(inputs, sorted(markers), readable)
     return markers if chosen == sorted(markers) else chosen
-
-
-def _is_own(inputs: Inputs, marker: Marker) -> bool:
-    return marker.origin == "own" or (marker.origin == "top" and not inputs.request.fields.get("cache_control"))
