@@ -41,6 +41,8 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
     instructions: Literal["safe", "supersede", "off"] = "safe"
     volatile: tuple[str, ...] = ()
     ttl: Literal["auto", "5m", "1h"] = "auto"
+    history: Literal["exact", "patient"] = "exact"
+    stale_thinking: Literal["error", "strip"] = "error"
     observe: bool = False
     holdout: Annotated[float, Meta(ge=0, le=100)] = 0
     record: bool = False

@@ -17,6 +17,7 @@ from keepwarm.api.codec import (
     with_field,
     with_marker,
 )
+from keepwarm.api.spelling import spelling_of
 from keepwarm.api.tools import ToolEvent, read_tool_change
 
 THINKING = ("thinking", "redacted_thinking")
@@ -58,6 +59,7 @@ class Message(Struct, gc=False):
     ends_in_server_result: bool = False
     effort: str | None = None
     notable: bool = False  # has markers, events, listings or an effort
+    spelling: bytes = b""  # what the digest ignores and the cache does not
 
 
 def strong_clue(block: dict[str, Any]) -> int | None:
@@ -84,6 +86,7 @@ def read_message(source: Json) -> Message:
         _read_results(message, content)
     if message.role == "system" or any(block["type"] == "compaction" for block in content):
         message.events += _tool_changes(source, content)
+    message.spelling = spelling_of(content)
     _read_blocks(message, fields, content)
     message.notable = bool(message.markers or message.events or message.listings or message.effort)
     return message

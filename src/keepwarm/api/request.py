@@ -121,6 +121,15 @@ class Request:
         return not (has_thinking_budget or is_constrained or is_special)
 
     @property
+    def max_tokens(self) -> int:
+        limit = self.fields.get("max_tokens")
+        return limit if isinstance(limit, int) else 0
+
+    @property
+    def asks_for_compaction(self) -> bool:
+        return bool(self.fields.get("compaction"))
+
+    @property
     def mcp_servers(self) -> set[Any]:
         return {decode(server).get("name") for server in self.fields.get("mcp_servers") or ()}
 
@@ -132,6 +141,12 @@ class Request:
     def prefix(self, count: int) -> int:
         """Identifies the first `count` messages."""
         return fingerprint(self.digests[: count * _DIGEST_BYTES]) if count <= len(self.messages) else -1
+
+    def turn_start(self, index: int) -> int:
+        """A paused reply comes back as several assistant messages. This is the first of those up to `index`."""
+        while index and self.messages[index - 1].role == "assistant":
+            index -= 1
+        return index
 
     def prefix_through(self, index: int, block: int) -> int:
         """What `prefix` would be if the messages ended with this block."""

@@ -48,6 +48,10 @@ def write(request: Request, rewrite: Rewrite) -> bytes:
     return restore_surrogates(encode(fields))
 
 
+def with_messages(request: Request, messages: list[Raw]) -> bytes:
+    return restore_surrogates(encode(request.fields | {"messages": messages}))
+
+
 def as_refresh(wire: bytes) -> bytes:
     """With `max_tokens: 0` the API reads the prompt, which renews its cache entries, and says nothing."""
     fields = {key: value for key, value in fields_of(hide_surrogates(wire)).items() if key != "stream"}

@@ -19,7 +19,7 @@ from keepwarm.store.ledger import Recording, Row
 log = logging.getLogger("keepwarm")
 _MCP_TOKEN = re.compile(rb'("authorization_token"\s*:\s*)"(?:[^"\\]|\\.)*"')  # a credential, so never recorded
 # A replay needs the settings that shape a wire request. They are listed, since others hold secrets.
-_SHAPING_SETTINGS = ("instructions", "volatile", "ttl", "policy", "models", "platforms")
+_SHAPING_SETTINGS = ("history", "stale_thinking", "instructions", "volatile", "ttl", "policy", "models", "platforms")
 # It also needs what the upstream's refusals had taught keepwarm, which no request shows.
 _SETBACKS = ("rejected", "missing", "force_rebase", "state_was_lost")
 
@@ -94,6 +94,7 @@ def _recording(exchange: Exchange, settings: Settings) -> Recording | None:
         "platform": call.platform,
         "version": call.headers.get("anthropic-version"),
         "side_request": call.is_side_request,
+        "flushes": call.flushes,
         "betas": call.betas,
         "wire_betas": exchange.wire.betas,
         "late_betas": call.late_betas,

@@ -9,6 +9,7 @@ from keepwarm.errors import StoreError
 from keepwarm.settings import Settings
 from keepwarm.store import retention
 from keepwarm.store.database import CHORE_SECONDS
+from keepwarm.store.histories import SWEEP_EVERY_SECONDS
 
 log = logging.getLogger("keepwarm")
 _DAY_SECONDS = 86400
@@ -38,6 +39,7 @@ class Housekeeping:
         self._next_look, self._scrubbed = 0.0, True
 
     def run_due(self) -> None:
+        self._sweep_histories()
         if time.monotonic() < self._next_look:
             return
         every = min(_RETENTION_EVERY_SECONDS, self._engine.settings.retention_days * _DAY_SECONDS / 2)
@@ -48,6 +50,16 @@ class Housekeeping:
         except StoreError as error:
             log.error("%s", error)
             self._next_look = max(self._next_look, time.monotonic() + 10)
+
+    def _sweep_histories(self) -> None:
+        """Whatever this process's own setting, since the one that stored the text may have stopped."""
+        histories, now = self._engine.histories, self._engine.clock()
+        try:
+            if abs(now - histories.swept_at) >= SWEEP_EVERY_SECONDS:
+                histories.sweep(now)
+        except StoreError as error:
+            log.error("%s", error)
+            histories.swept_at = now
 
     def _apply_retention(self, now: float, every: float) -> None:
         database, days = self._engine.ledger.database, self._engine.settings.retention_days

@@ -16,6 +16,7 @@ from keepwarm.store.ledger import Row
 Endpoint = Literal["messages", "count", "batch"]
 SIDE_REQUEST_HEADER = "keepwarm-side-request"
 USER_HEADER = "keepwarm-user"
+FLUSH_HEADER = "keepwarm-flush"
 LABELS_HEADER = "keepwarm-labels"
 
 _ENDPOINTS: dict[str, Endpoint] = {"": "messages", "/count_tokens": "count", "/batches": "batch"}
@@ -93,7 +94,14 @@ class Call:
 
     @property
     def is_side_request(self) -> bool:
-        return self.headers.get(SIDE_REQUEST_HEADER, "0").lower() not in ("0", "false", "no", "")
+        return self._is_set(SIDE_REQUEST_HEADER)
+
+    @property
+    def flushes(self) -> bool:
+        return self._is_set(FLUSH_HEADER)
+
+    def _is_set(self, header: str) -> bool:
+        return self.headers.get(header, "0").lower() not in ("0", "false", "no", "")
 
 
 class Refusal(Exception):

@@ -130,7 +130,7 @@ class Driver:
         self._call.body, intent = b"", exchange.intent
         if intent and intent.plan:
             intent.inputs.request.forget_text()
-            intent = structs.replace(intent, plan=structs.replace(intent.plan, body=b""))
+            intent = structs.replace(intent, plan=structs.replace(intent.plan, body=b""), patience=None)
         self.exchange = structs.replace(exchange, wire=exchange.wire._replace(body=b""), intent=intent)
 
 

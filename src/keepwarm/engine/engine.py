@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable, Sequence
 
 from keepwarm.api.batches import Batch
+from keepwarm.api.errors import read_complaint
 from keepwarm.api.request import TooDeep, Unreadable
 from keepwarm.engine.call import Call, Refusal
 from keepwarm.engine.commit import as_it_came, as_refresh, commit
 from keepwarm.engine.keep_alive import KeepAlive
+from keepwarm.engine.patient import hold_back_cuts, second_thoughts
 from keepwarm.engine.plan import plan_again
 from keepwarm.engine.read import read
 from keepwarm.engine.services import Services
@@ -82,7 +84,7 @@ class Engine(Services):
         if exchange.intent is None or exchange.intent.arm != "keepwarm":
             return None
         try:
-            intent = plan_again(self, exchange.intent, status, error)
+            intent = self._after_refusal(exchange.intent, status, error)
             return commit(self, intent, exchange.row) if intent else None
         except StoreBusy:
             raise
@@ -95,10 +97,20 @@ class Engine(Services):
             exchange = stage(self, exchange)
         return exchange
 
-    def _prepare(self, intent: Intent) -> Intent:
-        for stage in self._before:
+    def _prepare(self, intent: Intent, first: Before | None = None) -> Intent:
+        for stage in self._before[self._before.index(first) :] if first else self._before:
             intent = stage(self, intent)
-        return intent
+        unheld = second_thoughts(intent)
+        return self._prepare(unheld, hold_back_cuts) if unheld else intent
+
+    def _after_refusal(self, intent: Intent, status: int, error: bytes) -> Intent | None:
+        """What patient history held back is the first suspect, unless the error names something else."""
+        complaint = read_complaint(status, error)
+        unheld = second_thoughts(intent, complaint)
+        names_another = complaint.stale_thinking or complaint.features
+        if (names_another or not unheld) and (again := plan_again(self, intent, status, error)):
+            return again
+        return self._prepare(unheld, hold_back_cuts) if unheld else None
 
     def _needs_its_state(self, intent: Intent) -> bool:
         checks_thinking = intent.inputs.profile.model.prefix_check != "none"

@@ -14,9 +14,12 @@ from keepwarm.planner.routes import RouteHealth
 from keepwarm.policy.governor import Governor
 from keepwarm.settings import Settings
 from keepwarm.store.database import Database
+from keepwarm.store.histories import Histories
 from keepwarm.store.ledger import Ledger
+from keepwarm.store.spellings import Spellings
 
 _APPLICATIONS = 20_000  # whose habits are kept in memory
+_CUT_VERDICTS = 100_000  # on whether one message is a shortening of another
 
 
 @dataclass(slots=True)
@@ -33,11 +36,18 @@ class Services:
     def __init__(self, settings: Settings, database: Database, clock: Callable[[], float]) -> None:
         self.settings, self.clock = settings, clock
         self.ledger = Ledger(database)
+        self.spellings, self.histories = Spellings(database), Histories(database)
+        self.cut_verdicts: Memo[bool] = Memo(_CUT_VERDICTS)
         self.reader = Reader()
         self.learnt: Memo[Learnt] = Memo(_APPLICATIONS)
         self.health = RouteHealth()
         self.governor = Governor(database, settings)
         self.enforcing = self.governor.enforcing and not settings.observe  # No request may go upstream unchecked.
-        self.options = Options(settings.instructions, compile_patterns(settings.volatile), settings.ttl)
+        self.options = Options(
+            settings.instructions,
+            compile_patterns(settings.volatile),
+            settings.ttl,
+            stale_thinking=settings.stale_thinking,
+        )
         self.secret = secret = self.ledger.secret()
         self.secret_for = lru_cache(256)(lambda upstream: blake2b(upstream.encode(), key=secret).digest())

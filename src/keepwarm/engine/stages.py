@@ -15,7 +15,9 @@ from keepwarm.engine.identify import identify
 from keepwarm.engine.judge_routes import judge_routes
 from keepwarm.engine.label import label
 from keepwarm.engine.log import log_exchange
+from keepwarm.engine.patient import hold_back_cuts, keep_history, prolong_history
 from keepwarm.engine.plan import plan
+from keepwarm.engine.respell import keep_first_spelling
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Exchange, Intent
 
@@ -26,13 +28,17 @@ BEFORE_SENDING: tuple[Before, ...] = (
     identify,  # Whose conversation is it, and which request does it continue?
     label,  # Whose traffic is it?
     apply_policy,  # Which of its tools are allowed?
+    hold_back_cuts,  # Under patient history, which of the client's cuts can wait?
+    keep_first_spelling,  # Did a message come back with its keys in another order?
     foresee,  # What does this application usually do next?
     plan,  # What is the cheapest request that means the same?
+    keep_history,
 )
 
 AFTER_THE_REPLY: tuple[After, ...] = (
     account,  # What did it cost, and what did keepwarm save?
     save,
+    prolong_history,
     judge_routes,  # Does the upstream take what keepwarm adds?
     log_exchange,
 )

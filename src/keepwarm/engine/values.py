@@ -30,6 +30,14 @@ class Rewriter(Protocol):
         """Part of an event stream, cut anywhere."""
 
 
+class Patience(NamedTuple):
+    """What patient history has to store of a request."""
+
+    start: int  # The messages before this one are stored already.
+    new: list[tuple[bytes, bytes]]  # the key and the source of each from there on
+    unheld: "Intent | None"  # as it was before cuts were held back, if any are
+
+
 class Intent(Struct, frozen=True):
     """A request that keepwarm has read, with what the stages so far have found and decided."""
 
@@ -41,6 +49,8 @@ class Intent(Struct, frozen=True):
     arm: Arm = "keepwarm"
     labels: Mapping[str, str] = {}
     notes: tuple[Change, ...] = ()  # for the ledger and the response header
+    patience: Patience | None = None
+    cut_because: str = ""  # why patient history may hold nothing back
     plan: Plan | None = None
     remedy: Remedy | None = None  # why it is being sent again
     rewriters: tuple[Callable[[], Rewriter], ...] = ()

@@ -9,7 +9,7 @@ from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
 from keepwarm.planner.declared_parts import Pattern
 from keepwarm.planner.outlook import Outlook
-from keepwarm.planner.state import Change, Parent, Route, Turn
+from keepwarm.planner.state import Change, Kept, Parent, Route, Spelling, Turn
 
 Action = Literal["new", "unchanged", "carried", "rebased", "passed"]
 
@@ -18,6 +18,7 @@ class Options(Struct, frozen=True):
     instructions: Literal["safe", "supersede", "off"] = "safe"
     volatile: tuple[Pattern, ...] = ()
     ttl: Literal["auto", "5m", "1h"] = "auto"  # only planner/lifetimes.py reads it
+    stale_thinking: Literal["error", "strip"] = "error"
 
 
 class Inputs(Struct, frozen=True):
@@ -34,7 +35,9 @@ class Inputs(Struct, frozen=True):
     late_betas: tuple[str, ...] = ()  # betas that this client is known to add partway
     side_request: bool = False  # its tail is not worth caching
     purpose: Literal["messages", "count", "batch"] = "messages"  # nothing is stored of the last two
-    governed: bool = False  # a policy changed the request before the reconciler saw it
+    governed: bool = False  # a policy or patient history changed the request before the reconciler saw it
+    spelling: Spelling = Spelling()
+    kept: Kept = Kept()
     force_rebase: str | None = None  # the reason
     strip_thinking: bool = False
     state_was_lost: bool = False  # its thinking was refused as sent, so keepwarm may have begun the conversation

@@ -137,6 +137,8 @@ def _trace(
         credit=marking.credit,
         compacted_at=request.compacted_at,
         started=inputs.now,
+        spelling=inputs.spelling,
+        kept=inputs.kept,
         app=inputs.app,
         depth=inputs.depth,
         proof=inputs.parent.proof if inputs.parent else 0,

@@ -11,6 +11,7 @@ from keepwarm.planner.state import Change, Route
 # If the retry works, a route that the error `named` is turned off, and a `suspect` one if that keeps happening.
 Blame = Literal["none", "suspect", "named"]
 STRIPPED = Change("thinking_stripped", "applied", detail="thinking signed over an earlier rewrite was stripped")
+_STRIPPED_OWN = Change("thinking_stripped", "applied", detail="thinking that the client's edit made stale was stripped")
 
 
 class Remedy(NamedTuple):
@@ -62,6 +63,6 @@ def _for_stale_thinking(inputs: Inputs, plan: Plan) -> Remedy | None:
         return Remedy(structs.replace(inputs, state_was_lost=True), note)
     start = plan.turn.trace.rewritten_from
     signed_over_a_rewrite = start is not None and request.replays_thinking(plan.turn.state.stripped, start)
-    if signed_over_a_rewrite and not request.wants_thinking_errors:
-        return Remedy(structs.replace(inputs, strip_thinking=True), STRIPPED)
-    return None
+    if request.wants_thinking_errors or not (signed_over_a_rewrite or inputs.options.stale_thinking == "strip"):
+        return None
+    return Remedy(structs.replace(inputs, strip_thinking=True), STRIPPED if signed_over_a_rewrite else _STRIPPED_OWN)

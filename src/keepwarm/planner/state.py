@@ -55,6 +55,21 @@ class Spot(Struct, frozen=True, array_like=True, gc=False):
     prefix: int
 
 
+class Spelling(Struct, frozen=True, array_like=True):
+    """How a request's messages were spelled on the wire."""
+
+    digest: int = 0  # of all of them
+    new: tuple[tuple[bytes, bytes], ...] = ()  # each message's digest and spelling, unless an earlier request has them
+
+
+class Kept(Struct, frozen=True, array_like=True):
+    """The messages that patient history sent and stored."""
+
+    count: int = 0
+    digest: int = 0
+    holding_cost: float = 0  # since the last cut, in uncached tokens
+
+
 class Trace(Struct, array_like=True):
     """The small part that differs on every request. It is stored by position: only ever append fields."""
 
@@ -76,6 +91,8 @@ class Trace(Struct, array_like=True):
     started: float = 0  # Unix time
     app: int = 0
     depth: int = 0
+    spelling: Spelling = Spelling()
+    kept: Kept = Kept()
 
 
 class Turn(Struct, frozen=True):

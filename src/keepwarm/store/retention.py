@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
-from keepwarm.store import blobs, versions
+from keepwarm.store import blobs, histories, versions
 from keepwarm.store.database import Database
 
 _ROWS_AT_ONCE = 500
@@ -86,6 +86,7 @@ def _delete(database: Database, conversations: Sequence[str], idle_since: float)
             theirs = f"FROM requests WHERE conversation IN ({blobs.slots(idle)})"
             connection.execute(f"DELETE FROM marks WHERE request IN (SELECT id {theirs})", [*idle])
             connection.execute(f"DELETE {theirs}", [*idle])
+            histories.delete(connection, idle)
             database.lock(connection, blobs.LOCK)
             blobs.release(connection, [conversation.encode() for conversation in idle])
     return idle

@@ -33,6 +33,7 @@ class Envelope(Struct):
     late_betas: tuple[str, ...] = ()
     fallbacks: tuple[str, ...] = ()
     names_user: bool = False  # in a header, whose value is not kept
+    flushes: bool = False
     setbacks: Setbacks = Setbacks()
     settings: dict[str, Any] = {}  # those that shape a wire request
 

@@ -9,7 +9,7 @@ from keepwarm.analysis.replay.recorded import Recorded
 from keepwarm.api.tools import Tool
 from keepwarm.engine import Call, Exchange, Intent, endpoint_of
 from keepwarm.engine.apply_policy import apply_policy, as_reviewed
-from keepwarm.engine.call import SIDE_REQUEST_HEADER, USER_HEADER
+from keepwarm.engine.call import FLUSH_HEADER, SIDE_REQUEST_HEADER, USER_HEADER
 from keepwarm.engine.services import Services
 from keepwarm.engine.stages import BEFORE_SENDING
 from keepwarm.engine.transport import Send
@@ -41,6 +41,7 @@ class Rerun:
             "x-api-key": "replay",
             "anthropic-beta": ",".join(envelope.betas),
             SIDE_REQUEST_HEADER: str(envelope.side_request),
+            FLUSH_HEADER: str(envelope.flushes),
         }
         headers |= {USER_HEADER: str(row.user_id)} if envelope.names_user else {}
         _, model = endpoint_of("POST", envelope.path) or (None, None)

@@ -1,0 +1,148 @@
+"""Patient history: which of a client's edits may be held back, and until when."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from keepwarm.api.codec import fingerprint
+from keepwarm.api.cuts import is_cut, is_subsequence
+from keepwarm.api.limits import LIFETIME_SECONDS
+from keepwarm.api.messages import Message
+from keepwarm.api.request import Request
+from keepwarm.planner.budget import price_ratios
+from keepwarm.planner.changes import obstacles
+from keepwarm.planner.inputs import Inputs, Plan
+from keepwarm.planner.state import Parent
+
+_MOST_GROWTH = 1.9  # The promise is twice the client's prompt, and sizes are estimates.
+_NEAR = 0.9
+
+Verdicts = Callable[[bytes, Callable[[], bool]], bool]  # remembers an answer under a key
+
+
+class Sizes(NamedTuple):
+    """Estimated tokens."""
+
+    own: int  # the client's prompt
+    held: int  # what holding back adds to it
+    rewritten: int  # what a cut would have to write again
+    new: int  # the messages since the parent
+
+
+def key_of(message: Message) -> bytes:
+    """The digest ignores thinking, and dropping that is a cut too."""
+    return message.digest + b"".join([clue.to_bytes(8) for clue in message.thinking])
+
+
+def digest_of(keys: list[bytes]) -> int:
+    return fingerprint(b"".join(keys))
+
+
+def is_proven(parent: Parent, *, names_user: bool) -> bool:
+    """Text that the request does not hold goes back in, so a likely parent is not enough."""
+    is_own = parent.trusted and parent.kinship == "conversation" and not parent.bypassed
+    return is_own and (names_user or bool(parent.proof))
+
+
+def is_cold(parent: Parent) -> bool:
+    """A parent without markers is not cold yet: keepwarm marks a history once it has stopped changing."""
+    return parent.age >= text_lifetime(parent.turn.trace.lifetime)
+
+
+def text_lifetime(cache_lifetime: int) -> int:
+    return max(cache_lifetime, LIFETIME_SECONDS["5m"])
+
+
+def only_cuts(sent: Request, count: int, own: Request, seen: int, verdicts: Verdicts) -> bool:
+    """Whether the client's first `seen` messages are the first `count` of `sent`, less removals and shortenings."""
+    intact: set[int] = set()
+
+    def stands_for(old: int, new: int) -> bool:
+        before, after = sent.messages[old], own.messages[new]
+        if before.role != after.role or not set(after.thinking) <= set(before.thinking):
+            return False
+        if before.digest == after.digest:
+            intact.add(old)
+            return True
+        is_same_step = set(after.results) <= set(before.results) and set(after.calls) <= set(before.calls)
+        key = before.digest + after.digest
+        return is_same_step and verdicts(key, lambda: is_cut(sent.history[old], own.history[new]))
+
+    if not is_subsequence(range(count), range(seen), stands_for):
+        return False
+    return not any(_directs(sent.messages[index]) for index in range(count) if index not in intact)
+
+
+def _directs(message: Message) -> bool:
+    """Putting such a message back would bring back an instruction or a tool that the client withdrew."""
+    is_lasting_instruction = message.role == "system" and any(block.markable for block in message.blocks)
+    return bool(is_lasting_instruction or message.events or message.listings or message.effort)
+
+
+def newest_input(sent: Request, count: int, own: Request, seen: int) -> tuple[int, int] | None:
+    """Where the parent's last turn starts in each, if the client has cut a passing note such as a reminder out of it.
+
+    That is not old content, and held back it would pile up.
+    """
+    start, own_start = _after_last_reply(sent, count), _after_last_reply(own, seen)
+    before, after = sent.messages[start:count], own.messages[own_start:seen]
+    follows_the_same_reply = start == own_start == 0 or (
+        start and own_start and sent.messages[start - 1].digest == own.messages[own_start - 1].digest
+    )
+    was_said = any(message.new_input or message.role == "system" for message in before)
+    differs = [message.digest for message in before] != [message.digest for message in after]
+    return (start, own_start) if after and follows_the_same_reply and was_said and differs else None
+
+
+def _after_last_reply(request: Request, count: int) -> int:
+    return next((index + 1 for index in reversed(range(count)) if request.messages[index].role == "assistant"), 0)
+
+
+def measure(inputs: Inputs, patient: Request, seen: int) -> Sizes:
+    own = inputs.request
+    pairs = enumerate(zip(own.messages[:seen], patient.messages, strict=False))
+    first_cut = next((index for index, (a, b) in pairs if key_of(a) != key_of(b)), seen)
+    sizes = _message_tokens(inputs, own)
+    head = inputs.profile.tokens(own.system.size + sum(len(tool.definition) for tool in own.tools.loaded))
+    held = sum(_message_tokens(inputs, patient)) - sum(sizes)
+    return Sizes(head + sum(sizes), max(held, 0), sum(sizes[first_cut:seen]), sum(sizes[seen:]))
+
+
+def _message_tokens(inputs: Inputs, request: Request) -> list[int]:
+    return [inputs.profile.tokens(len(request.history[index])) for index in range(len(request.messages))]
+
+
+def holding_cost(inputs: Inputs, parent: Parent, sizes: Sizes) -> float:
+    """Of reading what was held back, since the last cut and with this request, in uncached tokens."""
+    trace = parent.turn.trace
+    return trace.kept.holding_cost + sizes.held * price_ratios(inputs.profile, trace.lifetime)[0]
+
+
+def why_cut(inputs: Inputs, parent: Parent, sizes: Sizes) -> str | None:
+    """None while holding back is the better choice."""
+    request, model = inputs.request, inputs.profile.model
+    if request.repeat_token:
+        return None  # The API compares it with the request before.
+    if sizes.own + sizes.held > _MOST_GROWTH * sizes.own:
+        return "the prompt would near twice the client's own"
+    prompt = max(sizes.own + sizes.held, parent.usage.prompt + sizes.new if parent.usage else 0)
+    if prompt + request.max_tokens > _NEAR * model.context_window:
+        return "the prompt would near the context window"
+    if model.long_prompt_tokens and prompt > _NEAR * model.long_prompt_tokens >= prompt - sizes.held:
+        return "the prompt would near the higher price of long ones"
+    # A cut costs the thinking, which the model needs most in the middle of its tool calls.
+    if model.prefix_check != "none" and not request.messages[request.end - 1].new_input:
+        turn_began = next((i for i in reversed(range(request.end)) if request.messages[i].new_input), 0)
+        if request.replays_thinking(parent.turn.state.stripped, turn_began):
+            return None
+    # Cutting when the reads have cost one rewrite is the best rhythm for a steady window, and never twice the best.
+    read, write = price_ratios(inputs.profile, parent.turn.trace.lifetime)
+    if holding_cost(inputs, parent, sizes) >= sizes.rewritten * (write - read):
+        return "holding back has cost as much as a cut"
+    return None
+
+
+def why_useless(plan: Plan) -> str | None:
+    """The plan for a request that holds cuts back may show that nothing is gained by it."""
+    if plan.action == "rebased" or obstacles(plan.changes) - {"history_changed", "marker_changed"}:
+        return "another change loses the cache anyway"
+    return None if plan.turn.trace.entries else "the messages are not cached"

@@ -1,0 +1,77 @@
+"""The message text that patient history may have to put back: for each conversation, the last that was sent."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from keepwarm.store import blobs
+from keepwarm.store.database import Connection, Database
+
+SWEEP_EVERY_SECONDS = 20
+_AT_ONCE = 500
+_QUICK_REBUILD_BYTES = 4 * 2**20
+_EXPIRED = "SELECT conversation FROM histories WHERE expires <= ?"
+_KEEP_UNTIL = "INSERT INTO histories VALUES (?, ?) ON CONFLICT (conversation) DO UPDATE SET expires = excluded.expires"
+
+
+class Histories:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self.swept_at = -math.inf
+        self._left_copies = False  # Deleted text stays in SQLite's log until a scrub.
+
+    def keys(self, conversation: str) -> list[bytes]:
+        query = "SELECT digest FROM history_messages WHERE conversation = ? ORDER BY place"
+        return [bytes(key) for (key,) in self._database.rows(query, (conversation,))]
+
+    def sources(self, conversation: str, first: int, last: int) -> dict[int, bytes]:
+        query = "SELECT place, source FROM history_messages WHERE conversation = ? AND place BETWEEN ? AND ?"
+        return {place: bytes(source) for place, source in self._database.rows(query, (conversation, first, last))}
+
+    def keep(self, conversation: str, start: int, messages: Sequence[tuple[bytes, bytes]], expires: float) -> None:
+        """Each message is its key and its source. They replace all from `start` on."""
+        with self._database.transaction() as connection:
+            self._database.lock(connection, conversation)
+            connection.execute(_KEEP_UNTIL, (conversation, expires))
+            query = "DELETE FROM history_messages WHERE conversation = ? AND place >= ?"
+            replaced = connection.execute(query, (conversation, start))
+            rows = [(conversation, place, *message) for place, message in enumerate(messages, start)]
+            connection.executemany("INSERT INTO history_messages VALUES (?, ?, ?, ?)", rows)
+            self._left_copies |= replaced.rowcount > 0
+
+    def prolong(self, conversation: str, expires: float) -> None:
+        with self._database.transaction() as connection:
+            query = "UPDATE histories SET expires = ? WHERE conversation = ? AND expires < ?"
+            connection.execute(query, (expires, conversation, expires))
+
+    def erase(self, conversation: str) -> None:
+        with self._database.transaction(durable=True) as connection:
+            self._database.lock(connection, conversation)
+            delete(connection, [conversation])
+        self._left_copies = True
+
+    def sweep(self, now: float) -> None:
+        """Delete what has expired, and clear it out of the files."""
+        query = f"{_EXPIRED} ORDER BY conversation LIMIT {_AT_ONCE}"
+        while expired := [conversation for (conversation,) in self._database.rows(query, (now,))]:
+            with self._database.transaction() as connection:
+                for conversation in expired:
+                    self._database.lock(connection, conversation)
+                # A request may have renewed one before the lock was taken.
+                still = f"{_EXPIRED} AND conversation IN ({blobs.slots(expired)})"
+                delete(connection, [name for (name,) in connection.execute(still, (now, *expired)).fetchall()])
+            self._left_copies = True
+        self.swept_at = now
+        if self._left_copies:
+            self._left_copies = False
+            is_scrubbed = False
+            try:
+                is_scrubbed = self._database.scrub(_QUICK_REBUILD_BYTES)
+            finally:
+                self._left_copies |= not is_scrubbed
+
+
+def delete(connection: Connection, conversations: Collection[str]) -> None:
+    for table in ("history_messages", "histories") if conversations else ():
+        connection.execute(
+            f"DELETE FROM {table} WHERE conversation IN ({blobs.slots(conversations)})", [*conversations]
+        )
