@@ -14,6 +14,7 @@ from keepwarm.store import retention, versions
 from keepwarm.store.database import MIGRATIONS, open_database
 from keepwarm.store.ledger import Ledger, Row
 from tests.store.support import TABLES, counts, dump
+from tests.support.editors import Editor, from_a_database, window
 from tests.support.world import Agent, prose, tool
 
 EMPTY = dict.fromkeys(TABLES, 0)
@@ -235,3 +236,15 @@ def test_forgetting_never_takes_a_piece_that_a_new_conversation_shares(world):
             assert (forgetting.result(), last.action) == (2, "carried")
     world.restart()
     assert agent.turn().hits(last)
+
+
+def test_patient_history_is_shared_by_replicas_and_expires(state, make_world):
+    first = make_world(state=state, history="patient")
+    agent = Editor(first, window(3), from_a_database)
+    agent.chat(4)
+    before = agent.turn()
+    agent.world = second = make_world(state=state, history="patient", emulator=first.emulator)
+    second.now = first.now
+    assert agent.turn().hits(before)
+    second.engine.histories.sweep(second.now + 330)
+    assert first.engine.histories.keys(before.conversation) == []
