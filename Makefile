@@ -49,5 +49,5 @@ $(BIN)/uv: | $(BIN)/python
 	touch $@
 
 .venv/has-all: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e '.[test,lint,clients,postgres,semantic]'
+	$(BIN)/python -m pip install -q -e '.[test,lint,clients,otel,postgres,semantic]'
 	touch $@ .venv/has-test

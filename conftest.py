@@ -20,7 +20,9 @@ settings.load_profile("seeded")
 
 # Set before collection, so that module-level code and child processes are covered too.
 for name in list(os.environ):
-    if name.startswith(("ANTHROPIC_", "CLAUDE_", "KEEPWARM_", "AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_", "XDG_")):
+    if name.startswith(
+        ("ANTHROPIC_", "CLAUDE_", "KEEPWARM_", "AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_", "XDG_", "OTEL_")
+    ):
         del os.environ[name]
 _home = tempfile.TemporaryDirectory(prefix="keepwarm-home-", ignore_cleanup_errors=True)
 os.environ.update(

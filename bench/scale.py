@@ -226,7 +226,7 @@ async def million():
                 if not server:
                     began = time.perf_counter()
                     many.scrub()
-                    print(f"{name}: rebuilding the large store for `forget` took {time.perf_counter() - began:.1f} s")
+                    print(f"{name}: scrubbing the large store for `forget` took {time.perf_counter() - began:.1f} s")
 
 
 def main() -> None:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from functools import lru_cache
 
 MAX_LABELS = 16
 MAX_VALUE_LENGTH = 128
@@ -30,6 +31,17 @@ def read_labels(source: str | Mapping[str, str]) -> dict[str, str]:
 def write_labels(labels: Mapping[str, str]) -> str:
     """As the ledger keeps them: a JSON object with sorted keys, or nothing."""
     return json.dumps(labels, sort_keys=True, ensure_ascii=False, separators=(",", ":")) if labels else ""
+
+
+@lru_cache(4096)
+def stored_labels(stored: str) -> Mapping[str, str]:
+    """The reverse of `write_labels`."""
+    return json.loads(stored) if stored else {}
+
+
+def show_labels(labels: Mapping[str, str]) -> str:
+    """As the header has them."""
+    return ",".join(f"{name}={value}" for name, value in labels.items())
 
 
 def _split(text: str) -> list[tuple[str, str]]:

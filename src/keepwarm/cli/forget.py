@@ -1,44 +1,58 @@
+from typing import TYPE_CHECKING
+
 import click
 
 from keepwarm.cli import options
+from keepwarm.errors import KeepwarmError
+
+if TYPE_CHECKING:
+    from keepwarm.store.ledger import Ledger
 
 
 @click.command("forget")
-@click.argument("conversation")
+@click.argument("conversation", required=False)
+@click.option("--user", metavar="ID", help="All conversations of this metadata.user_id or keepwarm-user.")
+@click.option("--upstream", metavar="URL", help="With --user: an upstream that keepwarm 0.1.0 served the user from.")
 @options.state
 @options.config
-def command(conversation: str, state: str | None, config: str | None) -> None:
-    """Delete a conversation: its ledger rows, its recordings, and any text and tools that no other one uses.
+def command(
+    conversation: str | None, user: str | None, upstream: str | None, state: str | None, config: str | None
+) -> None:
+    """Delete a conversation, or all of a user's: ledger rows, recordings, and any text and tools that no other uses.
 
     CONVERSATION is the id in the keepwarm-conversation header and in the log, or the id of a toolbox's conversation.
-    The gateway can keep running.
-    If the conversation goes on afterwards, it misses the cache, and the API may refuse its earlier thinking.
+    The gateway can keep running, and the daily totals of `keepwarm usage` stay.
+    If a conversation goes on afterwards, it misses the cache, and the API may refuse its earlier thinking.
 
     \b
     Example:
       keepwarm forget 3f9c1a7be02d4c55
+      keepwarm forget --user customer-4711
     """
-    import math
-    from contextlib import closing
-
-    from keepwarm.errors import KeepwarmError
-    from keepwarm.settings import load_settings
-    from keepwarm.store import chats, retention
-    from keepwarm.store.database import open_database
+    from keepwarm.settings import Settings, load_settings
+    from keepwarm.store.queries import existing_ledger
     from keepwarm.text import printable
 
-    conversation = printable(conversation)
-    with closing(open_database(load_settings(config, state=state).state, create=False)) as database:
-        in_toolbox = chats.exists(database, conversation)
-        others = chats.sharing_own_tools(database, conversation)
-        count = retention.forget(database, conversation)
-        found = bool(count) or in_toolbox
-        if not database.scrub(math.inf if found else 0):
-            raise KeepwarmError(
-                f"{conversation} is out of the store, but another program is reading {database.name}, so copies "
-                "remain in its files. Close that program and run this again."
+    if (conversation is None) == (user is None) or user == "":
+        raise click.UsageError("Name either a conversation or a --user.")
+    settings = load_settings(config, state=state)
+    with existing_ledger(settings.state) as ledger:
+        if user:
+            _forget_user(
+                ledger, user, [*dict.fromkeys(filter(None, [upstream, settings.upstream, Settings().upstream]))]
             )
-    if not found:
+        else:
+            _forget_conversation(ledger, printable(conversation or ""))
+
+
+def _forget_conversation(ledger: "Ledger", conversation: str) -> None:
+    from keepwarm.store import chats
+
+    database = ledger.database
+    in_toolbox = chats.exists(database, conversation)
+    others = chats.sharing_own_tools(database, conversation)
+    count = _erase(ledger, [conversation], conversation)
+    if not (count or in_toolbox):
         raise KeepwarmError(f"There is no conversation {conversation} in {database.name}. Check the id and --state.")
     click.echo(f"Forgot {conversation} and its {count} request{'s' * (count != 1)}.")
     if others:
@@ -46,3 +60,40 @@ def command(conversation: str, state: str | None, config: str | None) -> None:
             f"Tools that it had for itself remain in {', '.join(others)}. A toolbox and the ledger know one "
             "conversation by different ids, so forget its other id too."
         )
+
+
+def _forget_user(ledger: "Ledger", user: str, upstreams: list[str]) -> None:
+    from keepwarm.planner.lineage import upstream_secret, user_hash
+    from keepwarm.store import users
+
+    database, secret = ledger.database, ledger.secret()
+    spellings = [url.rstrip("/") + slash for url in upstreams for slash in ("", "/")]
+    secrets = [*users.upstream_secrets(database), *(upstream_secret(secret, url) for url in spellings)]
+    hashes = {user_hash(each, user) for each in secrets}
+    conversations = users.conversations(database, hashes) + users.conversations_outside_the_ledger(database, hashes)
+    users.disown_tools(database, hashes)
+    count = _erase(ledger, conversations, "That user")
+    caveat = ""
+    if older := users.named_without_upstream(database):
+        caveat = (
+            f"\nkeepwarm 0.1.0 stored {older:,} of the remaining requests that name a user, and did not note their "
+            f"upstream. Those that went to {' or '.join(upstreams)} were searched. If it served another upstream, "
+            "run this again with --upstream URL."
+        )
+    if not conversations:
+        raise KeepwarmError(f"{database.name} has no conversation of that user. Check the id and --state.{caveat}")
+    many = len(conversations)
+    click.echo(f"Forgot {many:,} conversation{'s' * (many != 1)} with {count:,} request{'s' * (count != 1)}.{caveat}")
+
+
+def _erase(ledger: "Ledger", conversations: list[str], what: str) -> int:
+    """The files are scrubbed even if nothing is found, which finishes an earlier run that was cut short."""
+    from keepwarm.store import retention
+
+    count = retention.forget(ledger.database, *conversations)
+    if not ledger.database.scrub():
+        raise KeepwarmError(
+            f"{what} is out of the store, but another program is reading {ledger.database.name}, so copies "
+            "remain in its files. Close that program and run this again."
+        )
+    return count

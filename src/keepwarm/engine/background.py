@@ -15,7 +15,6 @@ log = logging.getLogger("keepwarm")
 _DAY_SECONDS = 86400
 _RETENTION_EVERY_SECONDS = 3600
 _LOOK_EVERY_SECONDS = 60
-_QUICK_REBUILD_BYTES = 128 * 2**20  # rebuilt well within the time that a writer will wait
 
 
 def start(engine: Engine) -> threading.Event:
@@ -72,5 +71,5 @@ class Housekeeping:
                 count = retention.expire(database, now - kept_for)
             if count:
                 log.info("Retention deleted %d idle conversations.", count)
-            self._scrubbed = database.scrub(_QUICK_REBUILD_BYTES if count else 0)
-        self._scrubbed = self._scrubbed or database.scrub(0)
+            self._scrubbed = database.scrub(thorough=count > 0)
+        self._scrubbed = self._scrubbed or database.scrub(thorough=False)

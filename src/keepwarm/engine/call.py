@@ -4,6 +4,7 @@ import posixpath
 import re
 import secrets
 from collections.abc import Mapping
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import unquote
@@ -52,6 +53,7 @@ class Call:
     identity: str = ""  # stands for the credential where a client adds that later
     refreshes: Row | None = None  # the request whose cache entry keep-alive renews with this one
     new_conversation: str = field(default_factory=lambda: secrets.token_hex(8))  # its id, if it starts one
+    context: Context = field(default_factory=copy_context)  # the caller's, which holds its current span
 
     @property
     def betas(self) -> tuple[str, ...]:

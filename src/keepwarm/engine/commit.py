@@ -10,7 +10,7 @@ from keepwarm.engine.values import Exchange, Intent, Wire
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.labels import write_labels
 from keepwarm.planner.inputs import Plan
-from keepwarm.planner.lineage import request_clues
+from keepwarm.planner.lineage import request_clues, user_hash
 from keepwarm.store.ledger import Row
 from keepwarm.text import printable, shorten
 
@@ -39,6 +39,10 @@ def as_it_came(services: Services, call: Call, reason: str, *, stored: bool) -> 
     row = Row(conversation=call.new_conversation, started=services.clock(), reason=reason) if stored else None
     try:
         if row:
+            row.labels = write_labels(call.labels(services.settings.default_labels))
+            if call.user:
+                services.note_upstream(secret := services.secret_for(call.upstream))
+                row.user_id = user_hash(secret, call.user)
             services.ledger.begin(row, None, ())
     except StoreBusy:
         raise

@@ -3,16 +3,18 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from hashlib import blake2b
 
+from keepwarm import tracing
 from keepwarm.api.memo import Memo
 from keepwarm.api.request import Reader
 from keepwarm.planner.declared_parts import compile_patterns
 from keepwarm.planner.inputs import Options
+from keepwarm.planner.lineage import upstream_secret
 from keepwarm.planner.outlook import Outlook
 from keepwarm.planner.routes import RouteHealth
 from keepwarm.policy.governor import Governor
 from keepwarm.settings import Settings
+from keepwarm.store import users
 from keepwarm.store.database import Database
 from keepwarm.store.histories import Histories
 from keepwarm.store.ledger import Ledger
@@ -50,4 +52,7 @@ class Services:
             stale_thinking=settings.stale_thinking,
         )
         self.secret = secret = self.ledger.secret()
-        self.secret_for = lru_cache(256)(lambda upstream: blake2b(upstream.encode(), key=secret).digest())
+        self.secret_for = lru_cache(256)(lambda upstream: upstream_secret(secret, upstream))
+        # `forget --user` needs each secret that a user was hashed with.
+        self.note_upstream = lru_cache(256)(lambda secret: users.note_upstream(database, secret))
+        self.exports_spans = tracing.is_asked_for() and tracing.is_installed()

@@ -19,6 +19,7 @@ from keepwarm.engine.patient import hold_back_cuts, keep_history, prolong_histor
 from keepwarm.engine.plan import plan
 from keepwarm.engine.respell import keep_first_spelling
 from keepwarm.engine.services import Services
+from keepwarm.engine.telemetry import report_span
 from keepwarm.engine.values import Exchange, Intent
 
 Before = Callable[[Services, Intent], Intent]
@@ -41,4 +42,5 @@ AFTER_THE_REPLY: tuple[After, ...] = (
     prolong_history,
     judge_routes,  # Does the upstream take what keepwarm adds?
     log_exchange,
+    report_span,
 )

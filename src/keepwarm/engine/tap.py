@@ -82,7 +82,7 @@ class Tap:
             total_ms=self._elapsed_ms(),
         )
         recorded = None if self._recorded is None else b"".join(self._recorded)
-        reply = Reply(status, seen.model, seen.usage, seen.course, self._clues(exchange), recorded)
+        reply = Reply(status, seen.model, seen.usage, seen.course, self._clues(exchange), recorded, seen.message_id)
         return structs.replace(exchange, row=row, reply=reply)
 
     def _clues(self, exchange: Exchange) -> list[Clue]:

@@ -65,6 +65,7 @@ class Reply(Struct, frozen=True):
     course: Course | None = None
     clues: list[Clue] = []  # those that are not stored yet
     recorded: bytes | None = None  # all of it, under `record`
+    id: str = ""
 
 
 class Exchange(Struct, frozen=True):

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 from multidict import CIMultiDict
 
+from keepwarm import tracing
 from keepwarm.api.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
-from keepwarm.engine import Call, Driver, Engine, Refusal, endpoint_of
+from keepwarm.engine import Call, Driver, Engine, Refusal, endpoint_of, telemetry
 from keepwarm.engine.call import Endpoint
 from keepwarm.errors import StoreError
 from keepwarm.gateway import guard
@@ -29,6 +30,14 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("keepwarm.requests")
 _OTHER_MODEL_PATHS = re.compile(r"/(invoke|converse)[\w-]*$|/chat/completions$|/v1/responses$")
+_UNREAD_FORMATS = {
+    "Bedrock InvokeModel": re.compile(r"/invoke[\w-]*$"),
+    "Bedrock Converse": re.compile(r"/converse[\w-]*$"),
+    "OpenAI Chat Completions": re.compile(r"/chat/completions$"),
+    "OpenAI Responses": re.compile(r"/responses$"),
+    "text completions": re.compile(r"(/v1/complete|(?<!/chat)/completions)$"),
+    "Gemini": re.compile(r":(generateContent|streamGenerateContent)$"),
+}
 
 
 class Gateway:
@@ -41,6 +50,9 @@ class Gateway:
         self._shared = Shared(self._settings, self._store)
         self._upstream = self._shared.upstream
         self._running, self._draining = 0, False
+        self._unlogged_formats = dict(_UNREAD_FORMATS)
+        if tracing.is_asked_for() and not tracing.is_installed():
+            log.warning("The OTEL_ variables ask for spans, which need an extra: pip install 'keepwarm[otel]'")
         self._loop = asyncio.get_running_loop()
 
     async def drain(self) -> None:
@@ -57,6 +69,7 @@ class Gateway:
         await self._until_idle(BUSY_SECONDS)  # the requests that were cut off are still being recorded
         await self._upstream.close()
         self._store.close()
+        telemetry.flush()
 
     async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
         self._running += 1
@@ -85,7 +98,18 @@ class Gateway:
             return await self._reconcile(request, *endpoint)
         if self._engine.enforcing and request.method == "POST" and _OTHER_MODEL_PATHS.search(path):
             raise Refusal(400, "the tool policy cannot check this endpoint. Use /v1/messages.")
+        if request.method == "POST":
+            self._note_if_unmetered(path)
         return await self._pass(request)
+
+    def _note_if_unmetered(self, path: str) -> None:
+        for name in [name for name, pattern in self._unlogged_formats.items() if pattern.search(path)]:
+            del self._unlogged_formats[name]
+            log.warning(
+                "Requests in the %s format are unmetered: they pass through unchanged, and are in no ledger, total or "
+                "metric. Have the client or its proxy send them as /v1/messages. This is logged once.",
+                name,
+            )
 
     async def _health(self, request: web.BaseRequest) -> web.Response:
         if "origin" in request.headers:

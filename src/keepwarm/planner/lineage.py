@@ -38,8 +38,7 @@ class Owner:
 
     @classmethod
     def of(cls, secret: bytes, credential: int, request: Request, user: str | None) -> "Owner":
-        user = user or request.user
-        return cls(secret, credential, keyed(secret, b"user" + _without_session(str(user))) if user else 0)
+        return cls(secret, credential, user_hash(secret, user or request.user))
 
     @property
     def name(self) -> str:
@@ -57,6 +56,14 @@ class Owner:
 
 def keyed(secret: bytes, data: bytes) -> int:
     return int.from_bytes(blake2b(data, key=secret, digest_size=8).digest()) >> 1
+
+
+def upstream_secret(secret: bytes, upstream: str) -> bytes:
+    return blake2b(upstream.encode(), key=secret).digest()
+
+
+def user_hash(secret: bytes, user: object) -> int:
+    return keyed(secret, b"user" + _without_session(str(user))) if user else 0
 
 
 def _without_session(user: str) -> bytes:

@@ -1,6 +1,5 @@
 """One way to talk to SQLite and PostgreSQL. Queries use `?` and the SQL that both understand."""
 
-import math
 import threading
 import time
 from abc import ABC, abstractmethod
@@ -96,10 +95,10 @@ class Database(ABC):
     def flush(self) -> None:  # noqa: B027
         """Put every commit so far on the disk."""
 
-    def scrub(self, rebuild_up_to: float = math.inf) -> bool:
+    def scrub(self, *, thorough: bool = True) -> bool:
         """Clear deleted rows out of the files, if they are keepwarm's own. False if a reader was in the way.
 
-        Only rebuilding a file clears every stray copy, and writers wait for it. `rebuild_up_to` bounds its bytes.
+        Only a thorough scrub, which reads the whole file, clears every stray copy. Writers wait just for moments.
         """
         return True
 

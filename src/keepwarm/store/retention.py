@@ -8,16 +8,20 @@ from keepwarm.store import blobs, histories, versions
 from keepwarm.store.database import Database
 
 _ROWS_AT_ONCE = 500
+_CONVERSATIONS_AT_ONCE = 20
 _KEEP = "keep "  # begins the name of a row of `chores` that says when some process last had that retention
 _NOTED_EVERY_SECONDS = 3600
 _OUTDATED_SECONDS = 7 * 86400
 _PAUSE_SECONDS = 0.02  # lets waiting writers in
 
 
-def forget(database: Database, conversation: str) -> int:
-    """Returns how many requests it had. `Database.scrub` then clears what the files still hold of it."""
-    count = sum(_delete(database, [conversation], math.inf).values())
-    versions.prune(database, [conversation])
+def forget(database: Database, *conversations: str) -> int:
+    """Returns how many requests they had. `Database.scrub` then clears what the files still hold of them."""
+    count = 0
+    for start in range(0, len(conversations), _CONVERSATIONS_AT_ONCE):
+        time.sleep(_PAUSE_SECONDS if start else 0)
+        count += sum(_delete(database, conversations[start : start + _CONVERSATIONS_AT_ONCE], math.inf).values())
+    versions.prune(database, conversations)
     return count
 
 

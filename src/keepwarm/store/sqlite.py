@@ -1,23 +1,26 @@
 """The SQLite backend: one owner-only file in WAL mode."""
 
-import math
 import os
 import sqlite3
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
 from keepwarm import forks
 from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.store import strays
 from keepwarm.store.database import BUSY_SECONDS, IDENTITY, Connection, Database
 from keepwarm.store.pool import Pool
 
 _MOMENT = 0.01  # seconds; longer than another worker's ordinary commit
 _FLUSH_SECONDS = 0.1  # less than any model takes to answer
 _LOG_BYTES = 8 * 2**20  # a longer write-ahead log is moved into the file
+_PAGES_AT_ONCE = 1000
+_WRITERS_TURN_SECONDS = 0.03
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _sync = getattr(os, "fdatasync", os.fsync)
 
@@ -191,9 +194,45 @@ class SQLite(Database):
         except OSError as error:
             raise StoreError(f"The store {self.name} failed: {error}") from error
 
-    def scrub(self, rebuild_up_to: float = math.inf) -> bool:
-        if self.rows("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0] <= rebuild_up_to:
-            self.rows("VACUUM")  # secure_delete misses the copy that a row can leave when it moves between pages
+    def scrub(self, *, thorough: bool = True) -> bool:
+        try:
+            return self._empty_the_log() and (not thorough or (self._clear_strays() and self._empty_the_log()))
+        except OSError as error:
+            raise StoreError(f"The store {self.name} failed: {error}") from error
+
+    def _clear_strays(self) -> bool:
+        query = "SELECT page_count, page_size, auto_vacuum FROM pragma_page_count, pragma_page_size, pragma_auto_vacuum"
+        count, size, has_pointer_maps = self.rows(query)[0]
+        if count > strays.MAX_PAGES or has_pointer_maps:  # Other pages could then be taken for those of b-trees.
+            self.rows("VACUUM")
+            return True
+        with forks.held_off():
+            pages = strays.Pages(self._path, size)
+        found = pages.with_strays()
+        while numbers := [*islice(found, _PAGES_AT_ONCE)]:
+            deadline = time.monotonic() + BUSY_SECONDS
+            while not self._clear_pages(pages, numbers):
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(10 * _MOMENT)
+            pages.flush()
+            time.sleep(_WRITERS_TURN_SECONDS)
+        return True
+
+    def _clear_pages(self, pages: strays.Pages, numbers: list[int]) -> bool:
+        """False if a reader keeps newer forms of pages in the log."""
+        with self._lend(self._pool) as mover, closing(self._connect()) as holder, holder:
+            holder.execute("BEGIN IMMEDIATE")
+            self._check_file()
+            is_busy, logged, moved = mover.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()[0]
+            if is_busy or moved < logged:
+                return False
+            pages.clear(numbers)
+            # A commit makes every connection drop the pages that it has cached, and might have written back.
+            holder.execute("INSERT INTO chores VALUES ('scrub', 1) ON CONFLICT (name) DO UPDATE SET began = began + 1")
+        return True
+
+    def _empty_the_log(self) -> bool:
         self._checkpoint()
         # A truncation takes the writers' lock itself. They wait while it waits for readers, so each try is short.
         with self.reading(), closing(self._connect(min(25 * _MOMENT, BUSY_SECONDS))) as connection:

@@ -1,0 +1,28 @@
+"""The stage that reports a request to OpenTelemetry. A span holds names and numbers, never prompt text."""
+
+import logging
+import sys
+
+from keepwarm.engine.services import Services
+from keepwarm.engine.values import Exchange
+
+log = logging.getLogger("keepwarm")
+
+
+def report_span(services: Services, exchange: Exchange) -> Exchange:
+    # An application that traces has loaded the SDK by now. Any other never pays for importing it.
+    if exchange.row is None or not (services.exports_spans or "opentelemetry.sdk.trace" in sys.modules):
+        return exchange
+    try:
+        from keepwarm.engine import spans
+
+        spans.report(exchange, exchange.row, sets_up=services.exports_spans)
+    except Exception:
+        log.exception("Could not report a span.")
+    return exchange
+
+
+def flush() -> None:
+    """For a process that will end without running its exit handlers."""
+    if spans := sys.modules.get("keepwarm.engine.spans"):
+        spans.flush()

@@ -1,0 +1,61 @@
+"""Finding what the store holds of one named user, whom it knows only by a hash that differs for each upstream."""
+
+from collections.abc import Collection
+
+from keepwarm.store import blobs
+from keepwarm.store.database import Database
+from keepwarm.store.versions.owners import CONVERSATION_OWNER
+
+_UPSTREAM = "upstream "  # begins the name of a row of `secrets`
+
+
+def note_upstream(database: Database, secret: bytes) -> None:
+    """The upstream's secret is kept in place of its URL, which may hold a password."""
+    name = _UPSTREAM + blobs.leaf(secret).digest.hex()[:16]
+    if not database.rows("SELECT 1 FROM secrets WHERE name = ?", (name,)):
+        with database.transaction() as connection:
+            connection.execute("INSERT INTO secrets VALUES (?, ?) ON CONFLICT DO NOTHING", (name, secret))
+
+
+def upstream_secrets(database: Database) -> list[bytes]:
+    return [bytes(row[0]) for row in database.rows("SELECT secret FROM secrets WHERE name LIKE ?", (_UPSTREAM + "%",))]
+
+
+def conversations(database: Database, hashes: Collection[int]) -> list[str]:
+    query = f"SELECT DISTINCT conversation FROM requests WHERE user_id IN ({blobs.slots(hashes)})"
+    return sorted(name for (name,) in database.rows(query, [*hashes]))
+
+
+def conversations_outside_the_ledger(database: Database, hashes: Collection[int]) -> list[str]:
+    """Those of a batch or of a toolbox. One is the user's if it has logged a tool that no other client has declared.
+
+    A toolbox's conversation counts only if it added that tool for itself, and no other conversation did.
+    """
+    theirs, owners = _owned_by(hashes)
+    query = f"""
+        SELECT DISTINCT l.conversation FROM tool_log l WHERE l.conversation <> ''
+        AND l.digest IN (SELECT digest FROM tool_owners WHERE {theirs})
+        AND NOT EXISTS (SELECT 1 FROM requests r WHERE r.conversation = l.conversation)
+        AND NOT EXISTS (SELECT 1 FROM tool_owners o WHERE o.digest = l.digest AND NOT ({theirs}) AND owner NOT LIKE ?)
+        AND (l.actor = 'client' OR NOT EXISTS (SELECT 1 FROM tool_log other WHERE other.digest = l.digest
+            AND other.actor <> 'client' AND other.conversation NOT IN ('', l.conversation)))"""
+    return [name for (name,) in database.rows(query, (*owners, *owners, CONVERSATION_OWNER + "%"))]
+
+
+def disown_tools(database: Database, hashes: Collection[int]) -> None:
+    """Drop the record that this user declared a definition, also of those that others still use."""
+    theirs, owners = _owned_by(hashes)
+    rows = database.rows(f"SELECT digest, owner, app FROM tool_owners WHERE {theirs}", owners)
+    with database.transaction(exclusive=True) as connection:
+        connection.executemany("DELETE FROM tool_owners WHERE digest = ? AND owner = ? AND app = ?", rows)
+
+
+def named_without_upstream(database: Database) -> int:
+    """How many requests of named users were stored by release 0.1.0, which kept no note of its upstreams."""
+    return int(
+        database.rows("SELECT COUNT(*) FROM requests WHERE app = 0 AND user_id <> 0 AND state IS NOT NULL")[0][0]
+    )
+
+
+def _owned_by(hashes: Collection[int]) -> tuple[str, list[str]]:
+    return " OR ".join(["owner LIKE ?"] * len(hashes)), [f"%-{user:x}" for user in hashes]
