@@ -122,6 +122,7 @@ def test_retention_runs_in_the_background(make_world, tmp_path):
     world = make_world(retention_days=1e-6)
     world.now = time.time()
     Agent(world, [tool("t0"), tool("canary")]).turn()
+    world.now += 60
     stop, deadline = background.start(world.engine), time.monotonic() + 20
     while b"canary" in files(tmp_path) and time.monotonic() < deadline:
         time.sleep(0.05)
@@ -135,6 +136,7 @@ def test_a_default_process_keeps_what_another_keeps_for_longer(make_world):
     for age_in_days in (400, 200):
         world.now = time.time() - age_in_days * 86400
         Agent(world).turn()
+    world.now = time.time()
     retention.agree(world.ledger.database, 365 * 86400, time.time(), is_default=False)
     stop, deadline = background.start(world.engine), time.monotonic() + 20
     while len([*world.ledger.rows()]) == 2 and time.monotonic() < deadline:
