@@ -101,3 +101,10 @@ def test_a_model_is_known_by_its_cloud_names(name):
 def test_tests_cannot_look_up_an_outside_host():
     with pytest.raises(RuntimeError, match="loopback"):
         sys.audit("socket.getaddrinfo", "example.invalid", 443, socket.AF_INET, socket.SOCK_STREAM, 0)
+
+
+@pytest.mark.parametrize("line", [r'state = "D:\temp\new.db"', r'state = "C:\Users\a.db"', r'volatile = ["\bid\b"]'])
+def test_backslashes_in_double_quotes_are_refused_with_the_remedy(tmp_path, line):
+    (tmp_path / "keepwarm.toml").write_text(line)
+    with pytest.raises(SettingsError, match="in single quotes"):
+        load_settings(tmp_path / "keepwarm.toml")

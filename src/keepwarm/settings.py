@@ -18,6 +18,7 @@ from keepwarm.errors import SettingsError
 from keepwarm.labels import BadLabels, read_labels
 
 _PREFIX = "KEEPWARM_"
+_BACKSLASHES = r"Put a value with backslashes in single quotes, as in 'D:\temp\new.db'."
 _Positive = Annotated[float, Meta(gt=0)]
 _T = TypeVar("_T")
 
@@ -86,7 +87,7 @@ def load_settings(config: str | Path | None = None, defaults: dict[str, Any] | N
     variables.pop("config", None)
     path = Path(config or "keepwarm.toml")
     layers = {
-        str(path): _read_toml(path) if config or path.exists() else {},
+        str(path): _read_settings(path) if config or path.exists() else {},
         f"the {_PREFIX}* variables": {key: _from_variable(key, value) for key, value in variables.items()},
         "the options": {k: os.fspath(v) if isinstance(v, Path) else v for k, v in flags.items() if v is not None},
     }
@@ -150,7 +151,19 @@ def _read_toml(path: Path) -> dict[str, Any]:
     try:
         return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
-        raise SettingsError(f"Cannot read {path}: {error}. It must be a TOML file in UTF-8.") from error
+        raise SettingsError(f"Cannot read {path}: {error}. It must be a TOML file in UTF-8. {_BACKSLASHES}") from error
+
+
+def _read_settings(path: Path) -> dict[str, Any]:
+    """In double quotes, "D:\\temp\\new.db" is valid TOML for a name with a tab and a line break in it."""
+    table = _read_toml(path)
+    for key, value in table.items():
+        # A pattern may well hold a tab or a line break, but a backspace there was meant as a word boundary.
+        mistakes = "\b\f" if key == "volatile" else "\b\f\t\n\r"
+        for text in value if isinstance(value, list) else [value]:
+            if isinstance(text, str) and any(character in text for character in mistakes):
+                raise SettingsError(f"In {path}, {key} holds a control character. {_BACKSLASHES}")
+    return table
 
 
 def _check(settings: Settings) -> None:

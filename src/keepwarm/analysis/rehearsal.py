@@ -2,11 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from msgspec import structs
 
+from keepwarm.api.profiles import Profile
+from keepwarm.api.request import Request
 from keepwarm.engine import Call, Engine, Exchange, run_blocking
 from keepwarm.engine.log import log_exchange
 from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING, After, Before
@@ -14,6 +17,20 @@ from keepwarm.engine.transport import Send
 from keepwarm.settings import Settings
 from keepwarm.store.database import Database
 from keepwarm.store.sqlite import SQLite
+
+
+@dataclass(slots=True, eq=False)
+class Past:
+    """A request that was answered, with all that it takes to send it again."""
+
+    call: Call
+    request: Request
+    profile: Profile
+    started: float
+    reply: bytes  # a message as JSON or as server-sent events, or empty if none is known
+    parent: "Past | None" = None
+    tokens: int = 0  # of its prompt, as billed
+    labels: dict[str, str] | None = None
 
 
 class _Scratch(SQLite):

@@ -43,6 +43,11 @@ _ABOUT_THE_WHOLE = re.compile(
     r"|not found|mcp|strict|schema|compaction|must (?:follow|precede)|paus",
     re.IGNORECASE,
 )
+_TOPICS = {
+    "refused_thinking": re.compile(rf"{_STALE_THINKING}|`(?:redacted_)?thinking` (?:block|or)|thinking blocks?\b"),
+    "refused_markers": _FEATURES["markers"],
+    "refused_references": re.compile(r"tool.reference|references unknown tool", re.IGNORECASE),
+}
 _PROMPT_FIELDS = ("messages", "tools", "system", "mcp_servers", "cache_control", "tool_choice", "anthropic_beta")
 _PATH = re.compile(r"([a-z_]+)(?:\.(\d+))?[\w.]*:")
 
@@ -57,6 +62,11 @@ class Complaint(NamedTuple):
     features: set[str]
     says_unsupported: bool
     message: int | None  # the index of the message that it names
+
+    @property
+    def topic(self) -> str | None:
+        """Which of the things that come with caching and changing a prompt it is about, if any."""
+        return next((topic for topic, pattern in _TOPICS.items() if pattern.search(self.words)), None)
 
 
 def read_complaint(status: int, body: bytes) -> Complaint:

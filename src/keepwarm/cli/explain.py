@@ -22,6 +22,7 @@ _DEFAULT_TOOL_TOKENS = 15_000
 @options.config
 @options.platform
 @options.instructions
+@options.label
 @options.as_json
 @click.option("--html", type=click.Path(dir_okay=False, path_type=Path), help="Also write a self-contained page.")
 @click.option("--top", type=click.IntRange(0), default=10, show_default=True, help="How many misses to describe.")
@@ -38,6 +39,7 @@ _DEFAULT_TOOL_TOKENS = 15_000
 )
 def command(
     paths: tuple[str, ...],
+    only: tuple[str, ...],
     as_json: bool,
     html: Path | None,
     top: int,
@@ -71,11 +73,13 @@ def command(
         raise click.UsageError("--model, --tokens and --tool-tokens go with --what-if.")
     elif paths and flags["state"]:
         raise click.UsageError("Give either PATH or --state. A SQLite store can also be named as a PATH.")
-    elif _explain(settings, paths, as_json, html, top) and fail_on_miss:
+    elif _explain(settings, paths, options.wanted_labels(only), as_json, html, top) and fail_on_miss:
         sys.exit(1)
 
 
-def _explain(settings: "Settings", paths: tuple[str, ...], as_json: bool, html: Path | None, top: int) -> int:
+def _explain(
+    settings: "Settings", paths: tuple[str, ...], labels: dict[str, str], as_json: bool, html: Path | None, top: int
+) -> int:
     """Returns the number of misses."""
     with ExitStack() as stack:
         ledger = None
@@ -91,6 +95,7 @@ def _explain(settings: "Settings", paths: tuple[str, ...], as_json: bool, html: 
             ledger = stack.enter_context(existing_ledger(settings.state))
             with _progress() as progress:
                 report = explain_ledger(ledger, settings.profiles, progress)
+        report = report.only(labels)
         if html:
             from keepwarm.web.html import write_page
 

@@ -19,6 +19,7 @@ instructions = click.option(
     type=click.Choice(["safe", "supersede", "off"]),
     help="Which system prompt changes are carried. [default: safe]",
 )
+label = click.option("--label", "only", multiple=True, metavar="NAME=VALUE", help="Only requests with this label.")
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
@@ -27,6 +28,15 @@ def print_json(value: object) -> None:
     import msgspec
 
     click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
+
+
+def wanted_labels(given: tuple[str, ...]) -> dict[str, str]:
+    from keepwarm.labels import BadLabels, read_labels
+
+    try:
+        return read_labels(",".join(given))
+    except BadLabels as error:
+        raise click.UsageError(f"Bad --label: {error}. Write it as team=pay.") from error
 
 
 def flag(name: str, help: str) -> Callable[[_F], _F]:

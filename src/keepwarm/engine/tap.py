@@ -7,6 +7,7 @@ from msgspec import structs
 
 from keepwarm.api.bill import BillTap
 from keepwarm.api.codec import fingerprint
+from keepwarm.api.errors import read_complaint
 from keepwarm.engine.values import Exchange, Reply
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.planner.lineage import Clue, text_reply_clues
@@ -39,6 +40,8 @@ class Tap:
 
     def see_body(self, status: int, body: bytes) -> None:
         (self._reader.read_whole if status < 300 else self._reader.read_error)(body)
+        if status == 400:
+            self._reader.miss_reason = read_complaint(status, body).topic
         self.has_the_body = True
         self._seen(body)
 

@@ -1,12 +1,14 @@
-"""A gateway that lives as long as one command."""
+"""A gateway that lives as long as one command, or one test."""
 
 import logging
 import os
 import signal
 import subprocess
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 from keepwarm.api.usage import Usage
 from keepwarm.engine import Engine, Exchange
@@ -17,7 +19,7 @@ from keepwarm.gateway import server
 from keepwarm.gateway.guard import TOKEN_HEADER
 from keepwarm.gateway.logs import configure_logging
 from keepwarm.gateway.workers import warn_of_unknown_upstream
-from keepwarm.settings import Settings
+from keepwarm.settings import Settings, load_settings
 from keepwarm.store.database import open_database
 
 
@@ -68,6 +70,15 @@ def run_behind_gateway(settings: Settings, program: Sequence[str]) -> tuple[int,
         status = child.wait()
     engine.ledger.database.close()
     return status if status >= 0 else 128 - status, totals.summary(observed=settings.observe)
+
+
+@contextmanager
+def gateway_for_a_test(flags: dict[str, Any]) -> Iterator[str]:
+    """Gives its URL. It has the project's settings, apart from those that say who may reach it."""
+    settings = load_settings(**flags)
+    settings.host, settings.port, settings.token = "127.0.0.1", 0, None
+    with closing(open_database(settings.state)) as database, server.in_thread(Engine(settings, database)) as url:
+        yield url
 
 
 def _environment(settings: Settings, url: str) -> dict[str, str]:

@@ -55,7 +55,7 @@ class Row(Struct, kw_only=True, gc=False):
     cost_usd: float | None = None  # from `usage`; None if unpriced
     saved_usd: float | None = None  # the estimated direct bill less the real one; None on rows of 0.1.0
     verified: Literal["hit", "miss"] | None = None  # whether `usage` bore out a carried change
-    miss_reason: str | None = None  # the API's own
+    miss_reason: str | None = None  # the API's own, or after a 400 its `Complaint.topic`
     first_token_ms: float | None = None
     first_output_ms: float | None = None  # the first text or tool call
     total_ms: float | None = None

@@ -14,6 +14,9 @@ from keepwarm.errors import SettingsError
 from keepwarm.toolbox.entries import ToolboxError
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
+_EDITOR_VARIABLE = re.compile(r"\$\{(?:input|command|config):[^}]*\}")
+# Other programs' names for the same keys.
+_ALIASES = {"transport": "type", "transportType": "type", "serverUrl": "url", "httpUrl": "url"}
 
 
 class ServerConfig(msgspec.Struct, frozen=True):
@@ -45,22 +48,29 @@ def read_servers(source: str | os.PathLike[str] | Mapping[str, Any]) -> dict[str
     """`source` is a JSON file, its content, or just the table of servers."""
     where = "the MCP servers" if isinstance(source, Mapping) else os.fspath(source)
     content: Any = source
+    folder = Path()
     if not isinstance(source, Mapping):
+        import json5  # Editors allow comments and trailing commas in this file.
+
+        path = Path(source).expanduser()
+        folder = path.parent
         try:
-            content = json.loads(Path(source).expanduser().read_bytes())
+            data = path.read_bytes()
+            content = json5.loads(data.decode(json.detect_encoding(data)))
         except (OSError, ValueError) as error:
             raise SettingsError(f"Cannot read {where}: {error}. It must be a JSON file with `mcpServers`.") from error
     table = content.get("mcpServers", content.get("servers", content)) if isinstance(content, Mapping) else None
     if not isinstance(table, Mapping) or not all(isinstance(entry, Mapping) for entry in table.values()):
         raise SettingsError(f'Expected {{"mcpServers": {{"NAME": {{"command" or "url": ...}}}}}} in {where}.')
     return {
-        name: _server(entry, f"server {name!r} in {where}")
+        name: _server(entry, f"server {name!r} in {where}", folder)
         for name, entry in table.items()
-        if not entry.get("disabled")
+        if not entry.get("disabled") and entry.get("enabled") is not False
     }
 
 
-def _server(entry: Mapping[str, Any], where: str) -> ServerConfig:
+def _server(entry: Mapping[str, Any], where: str, folder: Path) -> ServerConfig:
+    entry = {_ALIASES[key]: value for key, value in entry.items() if key in _ALIASES} | dict(entry)
     ours = {key: value for key, value in entry.items() if key in ServerConfig.__struct_fields__ and value is not None}
     try:
         config = msgspec.convert(_expanded(ours, where), ServerConfig)
@@ -70,7 +80,21 @@ def _server(entry: Mapping[str, Any], where: str) -> ServerConfig:
         raise SettingsError(f"The {where} needs either `command` or `url`.")
     if config.url and not config.url.startswith(("http://", "https://")):
         raise SettingsError(f"The url of {where} must start with http:// or https://.")
+    if env_file := entry.get("envFile"):
+        return msgspec.structs.replace(config, env={**_read_env(str(env_file), where, folder), **config.env})
     return config
+
+
+def _read_env(name: str, where: str, folder: Path) -> dict[str, str]:
+    """A relative path starts at the folder of the JSON file."""
+    from dotenv import dotenv_values
+
+    path = folder / Path(_expanded(name, where)).expanduser()
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return {key: value for key, value in dotenv_values(stream=file).items() if value is not None}
+    except (OSError, ValueError) as error:
+        raise SettingsError(f"Cannot read the envFile of {where}: {error}.") from error
 
 
 def _expanded(value: Any, where: str) -> Any:
@@ -83,4 +107,8 @@ def _expanded(value: Any, where: str) -> Any:
         return {key: _expanded(item, where) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_expanded(item, where) for item in value]
-    return _VARIABLE.sub(variable, os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+    if not isinstance(value, str | os.PathLike):
+        return value
+    if asked := _EDITOR_VARIABLE.search(os.fspath(value)):
+        raise SettingsError(f"The {where} uses {asked[0]}, which only an editor can fill in. Use ${{env:NAME}} there.")
+    return _VARIABLE.sub(variable, os.fspath(value))

@@ -1,9 +1,14 @@
 import json
+from contextlib import closing
 
 import pytest
 from click.testing import CliRunner
 
 from keepwarm.cli import main
+from keepwarm.emulator import Emulator
+from keepwarm.engine import Engine
+from keepwarm.settings import Settings
+from keepwarm.store.database import open_database
 
 
 @pytest.fixture
@@ -25,3 +30,14 @@ def explain(cli, tmp_path):
         return json.loads(result.stdout)
 
     return run
+
+
+@pytest.fixture
+def through(tmp_path):
+    def start(**settings):
+        emulator = Emulator()
+        engine = Engine(Settings(**settings), database, lambda: emulator.now)
+        return {"emulator": emulator, "engine": engine}
+
+    with closing(open_database(str(tmp_path / "state.db"))) as database:
+        yield start

@@ -36,6 +36,10 @@ class Agent:
             "messages": [{"role": "user", "content": f"Task {name}. " + "go " * (words // 10)}],
         }
 
+    def mark_system(self):
+        self.body["system"] = [{"type": "text", "text": self.body["system"], "cache_control": {"type": "ephemeral"}}]
+        return self
+
     def send(self, reply=None):
         self.emulator.advance(1)
         headers = {"x-api-key": "dummy", "anthropic-beta": ",".join(self.betas)} | self.headers

@@ -1,7 +1,6 @@
 """Each cause is planted at request 3 of a conversation, and must be named there from every kind of log."""
 
 import json
-from contextlib import closing
 
 import pytest
 
@@ -9,9 +8,7 @@ from keepwarm.analysis.explain.ledger import explain_conversation, explain_ledge
 from keepwarm.analysis.explain.misses import CAUSES
 from keepwarm.analysis.explain.sources import explain_paths
 from keepwarm.emulator import Emulator, Reply
-from keepwarm.engine import Engine
 from keepwarm.settings import Settings
-from keepwarm.store.database import open_database
 from tests.analysis.explain.samples import Agent, as_har, lines, tool, without_responses
 
 SETTINGS = Settings()
@@ -70,7 +67,8 @@ def report_of(tmp_path, text):
 
 
 def test_every_cause_is_planted():
-    assert set(PLANTED) == set(CAUSES)
+    in_test_losses = {"refused", "rebased", "simultaneous_write", "prefix_not_shared"}
+    assert set(CAUSES) == {*PLANTED, *in_test_losses}
 
 
 @pytest.mark.parametrize("calls_tools", [True, False])
@@ -90,6 +88,8 @@ def test_a_planted_cause_is_named(tmp_path, cause, calls_tools):
 def test_interleaved_conversations_with_no_miss_report_none(tmp_path, name):
     emulator, log = Emulator(), []
     agents = [Agent(str(n), emulator, calls_tools=n % 2, log=log) for n in range(4)]
+    for agent in agents:
+        agent.mark_system()
     agents[2].body["messages"][0] = agents[0].body["messages"][0]
     agents[2].body["tools"].pop()
     for _ in range(4):
@@ -100,17 +100,6 @@ def test_interleaved_conversations_with_no_miss_report_none(tmp_path, name):
     report = report_of(tmp_path, FORMATS[name](log))
     assert report.misses == []
     assert [len(conversation.steps) for conversation in report.conversations] == [4, 5, 4, 4]
-
-
-@pytest.fixture
-def through(tmp_path):
-    def start(**settings):
-        emulator = Emulator()
-        engine = Engine(Settings(**settings), database, lambda: emulator.now)
-        return {"emulator": emulator, "engine": engine}
-
-    with closing(open_database(str(tmp_path / "state.db"))) as database:
-        yield start
 
 
 # A client's own summary proves no parent, so the ledger starts a new conversation there. It counts no blocks.
@@ -216,4 +205,5 @@ def test_independent_calls_with_the_same_examples_are_no_conversation(tmp_path):
         agent.body["messages"] = [*examples, {"role": "user", "content": f"Review {number}. " * 200}]
         agent.send(Reply.text("positive"))
     report = report_of(tmp_path, lines(agent.log))
-    assert (len(report.conversations), report.misses) == (3, [])
+    assert len(report.conversations) == 3
+    assert [(miss.cause, miss.request) for miss in report.misses] == [("prefix_not_shared", 0)] * 2

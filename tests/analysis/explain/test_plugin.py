@@ -3,8 +3,10 @@ import sys
 
 AGENT_TESTS = """
 import asyncio
+import uuid
 
 import anthropic
+import keepwarm
 import pytest
 
 TOOL = {"name": "read", "description": "Reads.", "input_schema": {"type": "object"}}
@@ -15,6 +17,7 @@ def talk(client, *changes):
     for change in changes:
         messages.append({"role": "user", "content": "Go on."})
         request = {"model": "claude-opus-5-5", "max_tokens": 9, "system": "Mode: A", "tools": [TOOL]} | change
+        request["metadata"] = {"user_id": "ann"}
         messages.append({"role": "assistant", "content": client.messages.create(messages=messages, **request).content})
 
 
@@ -24,11 +27,11 @@ def test_steady(keepwarm_client, keepwarm_emulator):
     assert len(keepwarm_emulator.requests) == 5
 
 
-def test_moves(keepwarm_client):
+def test_fails_when_it_moves(keepwarm_client):
     talk(keepwarm_client, {}, {"system": "Mode: B"})
 
 
-def test_own_client(keepwarm_url):
+def test_fails_with_its_own_client(keepwarm_url):
     talk(anthropic.Anthropic(), {}, {"tools": [TOOL | {"description": "Skims."}]})
 
 
@@ -37,17 +40,74 @@ def test_allowed(keepwarm_client):
     talk(keepwarm_client, {}, {"system": "Mode: B"})
 
 
+LONG = "Follow the handbook with care. " * 600
+MARK = {"type": "ephemeral"}
+
+
+def marked(text):
+    return {"system": [{"type": "text", "text": text, "cache_control": MARK}], "cache_control": MARK}
+
+
+def test_shares(keepwarm_client):
+    for _ in range(2):
+        talk(keepwarm_client, marked(LONG), marked(LONG))
+
+
+def test_fails_without_markers(keepwarm_client):
+    talk(keepwarm_client, {"system": LONG}, {"system": LONG})
+
+
+def test_fails_with_an_id_on_top(keepwarm_client):
+    talk(keepwarm_client, *[marked(f"Session {uuid.uuid4()}\\n{LONG}")] * 2)
+
+
+@pytest.mark.keepwarm_deployed
+def test_fails_with_a_name_on_top(keepwarm_client):
+    for name in ("Ann", "Bo"):
+        talk(keepwarm_client, marked(f"Customer: {name}\\n{LONG}"))
+
+
+def test_fails_on_a_refusal_that_the_agent_hides(keepwarm_client):
+    with pytest.raises(anthropic.BadRequestError):
+        talk(keepwarm_client, {"system": marked("Hi.")["system"] * 5})
+
+
+GAINS_A_TOOL = [{"system": LONG}, *[{"system": LONG, "tools": [TOOL, TOOL | {"name": "write"}]}] * 2]
+
+
+def test_middleware_of_its_own(keepwarm_url):
+    client = anthropic.Anthropic(middleware=[keepwarm.Middleware()])
+    talk(client, *[each | {"cache_control": MARK} for each in GAINS_A_TOOL])
+
+
+@pytest.mark.keepwarm_deployed
+def test_behind_the_gateway(keepwarm_url):
+    talk(anthropic.Anthropic(), *[each | {"cache_control": MARK} for each in GAINS_A_TOOL])
+
+
+@pytest.mark.keepwarm_deployed(volatile=["Mode: .*"])
+def test_deployed_with_settings(keepwarm_client):
+    talk(keepwarm_client, *[{"system": f"{LONG}\\nMode: {mode}", "cache_control": MARK} for mode in "AB"])
+
+
+@pytest.mark.keepwarm_deployed
+def test_fails_on_what_keepwarm_cannot_carry(keepwarm_url):
+    talk(anthropic.Anthropic(), *[{"system": f"{LONG}\\nMode: {mode}", "cache_control": MARK} for mode in "AB"])
+
+
 def test_async(keepwarm_async_client):
     turn = {"role": "user", "content": "Hi."}
     assert asyncio.run(keepwarm_async_client.messages.create(model="claude-opus-5-5", max_tokens=9, messages=[turn]))
 """
 
 
-def test_the_fixture_fails_a_test_that_moves_the_prefix(tmp_path):
+def test_the_fixture_fails_a_test_that_loses_the_cache(tmp_path):
     (tmp_path / "test_agent.py").write_text(AGENT_TESTS)
     command = [sys.executable, "-m", "pytest", "-q", "--strict-markers"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert "2 failed, 3 passed" in output, output
+    assert "7 failed, 7 passed" in output, output
+    assert output.count("FAILED test_agent.py::test_fails_") == output.count("The agent lost the cache.\n") == 7, output
+    assert {"no_marker", "prefix_not_shared", "refused"} <= {line.partition(" at ")[0] for line in output.split("\n")}
     assert "system line 1 changed: Mode: B\n    - Mode: A\n    + Mode: B" in output
     assert 'tool read changed at description\n    - "Reads."\n    + "Skims."' in output
 

@@ -21,7 +21,7 @@ def test_a_call_counts_once_with_its_final_output(explain):
 
 
 @pytest.mark.parametrize(
-    ("ttl", "idle", "cause"), [("5m", 400, "expired"), ("1h", 400, "unknown"), ("1h", 4000, "expired")]
+    ("ttl", "idle", "cause"), [("5m", 400, "expired"), ("1h", 400, "system_changed"), ("1h", 4000, "expired")]
 )
 def test_the_lifetime_comes_from_usage(explain, ttl, idle, cause):
     session = Session().call(0, 5000, ttl=ttl).call(5000, 0)
@@ -52,7 +52,7 @@ def test_a_fork_counts_its_copied_rows_once_and_follows_them(explain):
     assert report["requests"] == 3
     assert [(m["conversation"], m["request"], m["cause"]) for m in report["misses"]] == [
         ("fork", 0, "model_changed"),
-        ("first", 1, "unknown"),
+        ("first", 1, "system_changed"),
     ]
 
 
@@ -171,6 +171,9 @@ def test_real_cases(real):
         ("1-4_se", "system_changed", 31_226, False),
         ("5-3_mo", "model_changed", 22_291 - 17_728, False),
         ("16-ask", "expired", 29_046 - 12_543, True),
+        ("1-cont", "system_changed", 17_755, True),
+        ("task_s", "system_changed", 23_019, True),
+        ("duplic", "history_changed", 2_520, True),
         ("2-12_c", "compaction", 6_816, True),
     }
     assert sum(files[miss["conversation"]].startswith("2-18") for miss in real["misses"]) == 1

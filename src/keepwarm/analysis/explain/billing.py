@@ -1,8 +1,9 @@
 """The shape of a logged `usage`, and the price of the tokens that a request should have read."""
 
-from typing import Annotated, TypedDict
+from collections.abc import Mapping
+from typing import Annotated, Any, TypedDict
 
-from msgspec import Meta, structs
+from msgspec import Meta, convert, structs
 
 from keepwarm.api.bill import Bill
 from keepwarm.api.profiles import Model
@@ -38,6 +39,29 @@ class LoggedUsage(_Pass, total=False):
     speed: str | None
     inference_geo: str | None
     server_tool_use: _ServerTools | None
+
+
+def read_logged_usage(usage: Mapping[str, Any]) -> LoggedUsage | None:
+    """Also in the OpenAI format that proxies log. None if it does not say what was cached."""
+    if "prompt_tokens" not in usage or "input_tokens" in usage:
+        logged = convert(usage, LoggedUsage)
+        return logged if logged.get("input_tokens") is not None else None
+    details = usage.get("prompt_tokens_details") or {}
+    read = usage.get("cache_read_input_tokens", details.get("cached_tokens"))
+    names = ("cache_creation_tokens", "cache_write_tokens")
+    written = usage.get("cache_creation_input_tokens", next((details[n] for n in names if n in details), None))
+    if read is None or written is None:
+        return None
+    # Most proxies count the whole prompt in `prompt_tokens`. Old versions of LiteLLM left out what was written.
+    unread = usage["prompt_tokens"] - read
+    counts = {
+        "input_tokens": unread - written if unread >= written else unread if unread >= 0 else usage["prompt_tokens"],
+        "cache_read_input_tokens": read,
+        "cache_creation_input_tokens": written,
+        "cache_creation": usage.get("cache_creation") or details.get("cache_creation_token_details"),
+        "output_tokens": usage.get("completion_tokens"),
+    }
+    return convert(counts, LoggedUsage)
 
 
 def loss_usd(lost: int, paid: Bill, model: Model) -> float | None:

@@ -11,10 +11,13 @@ from collections.abc import Container, Sequence
 from msgspec import Struct
 
 from keepwarm.analysis.explain.prompts import opens_with_summary
+from keepwarm.api.codec import decode
+from keepwarm.api.prompt import blocks_of
 from keepwarm.api.request import Request
 
 _CANDIDATES = 64
 _TURNS_SEARCHED = 8
+_IGNORED_KEYS = ("id", "tool_use_id", "cache_control")
 
 
 class Echo(Struct, frozen=True):
@@ -42,11 +45,13 @@ class _EchoSearch:
         self._requests = requests
         self._by_history: defaultdict[int, list[int]] = defaultdict(list)
         self._by_last_turns: defaultdict[bytes, list[int]] = defaultdict(list)
+        self._by_length: defaultdict[tuple[bytes, int], list[int]] = defaultdict(list)
         self._by_head: defaultdict[object, list[int]] = defaultdict(list)
 
     def add(self, index: int) -> None:
         request = self._requests[index]
         self._by_history[request.prefix(request.end)].append(index)
+        self._by_length[request.messages[0].digest, request.end].append(index)
         self._by_head[_head(request)].append(index)
         for digest in _last_turns(request, request.end):
             self._by_last_turns[digest].append(index)
@@ -56,6 +61,7 @@ class _EchoSearch:
         turns = [i for i, role in enumerate(roles) if role == "assistant" and (not i or roles[i - 1] != role)]
         for turn in turns[: -_TURNS_SEARCHED - 1 : -1]:
             found = self._by_history[request.prefix(turn)][-_CANDIDATES:] or self._resembling(request, turn)
+            found = found or self._with_other_ids(request, turn)
             if found:
                 return Echo(max(found, key=lambda index: self._rank(request, index)), turn)
         return self._by_head_alone(request, turns, compacted or request.compacted_at >= 0)
@@ -70,6 +76,12 @@ class _EchoSearch:
         }
         most = max(shared.values(), default=0)
         return [i for i, count in shared.items() if count == most and 2 * count + 1 >= min(turn, self._requests[i].end)]
+
+    def _with_other_ids(self, request: Request, turn: int) -> list[int]:
+        """Some clients make up the ids of tool calls again for each request."""
+        as_long = self._by_length[request.messages[0].digest, turn][-_CANDIDATES:]
+        ending = _ending_without_ids(request, turn) if as_long else None
+        return [index for index in as_long if _ending_without_ids(self._requests[index], turn) == ending]
 
     def _by_head_alone(self, request: Request, turns: list[int], compacted: bool) -> Echo | None:
         """After a compaction, or an edit of the only message, the same user, tools and system are all that is left."""
@@ -99,6 +111,12 @@ def has_another_head(before: Request, request: Request) -> bool:
     """It borrows a history for a job of its own, such as a title or a summary."""
     old, new = (set(filter(str.strip, each.system.text.split("\n"))) for each in (before, request))
     return 2 * len(request.tools.loaded) < len(before.tools.loaded) and 2 * len(old & new) < len(old)
+
+
+def _ending_without_ids(request: Request, end: int) -> list[object]:
+    messages = [decode(request.history[index]) for index in range(max(0, end - 2), end)]
+    blocks = [block for message in messages for block in blocks_of(message.get("content"))]
+    return [{key: value for key, value in block.items() if key not in _IGNORED_KEYS} for block in blocks]
 
 
 def _head(request: Request) -> object:

@@ -1,8 +1,10 @@
 """Finding the files, and splitting each into JSON records."""
 
+import gzip
 import json
 import os
 import re
+import zlib
 from collections.abc import Iterator, Sequence
 from io import TextIOWrapper
 from itertools import islice
@@ -17,11 +19,13 @@ from keepwarm.errors import KeepwarmError
 
 Format = Literal["transcript", "requests", "ledger", "empty", "unknown"]
 BAD_JSON = (ValueError, RecursionError)  # what msgspec raises, bad UTF-8 included
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".har", ".jsonl.record")
+_SUFFIXES = (".jsonl", ".ndjson", ".json", ".har", ".jsonl.record", ".yaml", ".yml")
 _TRANSCRIPT_KEYS = {"sessionId", "uuid", "parentUuid", "leafUuid", "messageId", "message"}
-_REQUEST_KEYS = {"request", "body", "messages"}
+_REQUEST_KEYS = {"request", "body", "messages", "modelId"}
 _RECORDS_TO_SNIFF = 200
 _SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
+_CASSETTE = re.compile(rb'^(?:\{\s*(?:"version": *1,\s*)?"|)(?:http_)?interactions"?:', re.MULTILINE)
+_GZIP = b"\x1f\x8b"
 _BOM = b"\xef\xbb\xbf"
 _split_documents = msgspec.json.Decoder(Raw).decode_lines
 
@@ -50,8 +54,11 @@ def _walk(folder: Path) -> list[Path]:
         raise error
 
     names = (Path(root, name) for root, _, files in os.walk(folder, onerror=refuse) for name in files)
-    wanted = (path for path in names if path.name.lower().endswith(_SUFFIXES) and not path.name.endswith(".meta.json"))
-    return sorted(path for path in wanted if path.is_file())
+    return sorted(path for path in names if _may_be_a_log(path.name.lower()) and path.is_file())
+
+
+def _may_be_a_log(name: str) -> bool:
+    return name.removesuffix(".gz").endswith(_SUFFIXES) and not name.endswith(".meta.json")
 
 
 def format_of(path: Path) -> Format:
@@ -73,8 +80,13 @@ def format_of(path: Path) -> Format:
 
 
 def records(path: Path) -> Iterator[bytes]:
-    """The lines of JSON Lines, blank ones too; or else the items of a HAR file, an array or indented JSON."""
-    first = next(filter(bytes.strip, _lines(path)), b"").strip()
+    """The lines of JSON Lines, blank ones too; or the items of a cassette, a HAR file, an array or indented JSON."""
+    opening = [*islice(filter(bytes.strip, _lines(path)), 4)]
+    if _CASSETTE.search(b"".join(line[:200] for line in opening)):
+        from keepwarm.analysis.explain.cassettes import cassette_records  # YAML is slow to import.
+
+        return cassette_records(b"".join(_lines(path)))
+    first = opening[0].strip() if opening else b""
     spans_lines, may_be_har = not first.endswith(b"}"), b'"log"' in first[:200]
     opens_document = first.startswith(b"{") and (spans_lines or may_be_har)
     if opens_document or first.startswith(b"["):
@@ -96,7 +108,17 @@ def _items(document: Raw) -> list[Raw]:
 
 
 def _lines(path: Path) -> Iterator[bytes]:
-    with open(path, "rb", buffering=2**17) as file:
+    try:
+        yield from _decoded_lines(path)
+    except (EOFError, zlib.error, gzip.BadGzipFile):
+        yield b"?"  # The archive is cut off or broken here, which counts as a damaged line.
+
+
+def _decoded_lines(path: Path) -> Iterator[bytes]:
+    with open(path, "rb", buffering=2**17) as stored:
+        is_packed = stored.read(2) == _GZIP
+        stored.seek(0)
+        file = gzip.GzipFile(fileobj=stored) if is_packed else stored
         encoding = json.detect_encoding(file.read(4))
         file.seek(len(_BOM) if encoding == "utf-8-sig" else 0)
         if encoding.startswith("utf-8"):

@@ -52,6 +52,13 @@ def _volatile(text: str) -> str | None:
     return None
 
 
+def line_with_an_id(text: str) -> str | None:
+    """Its first piece with a UUID that is not given as an example."""
+    return next(
+        (piece for piece in _PIECES.split(text) if _UUID.search(piece) and not _ILLUSTRATION.search(piece)), None
+    )
+
+
 def under_minimum(conversation: str, model: str, profiles: Profiles) -> Notice:
     minimum = profiles.get(model).model.min_cacheable_tokens
     detail = f"A marked prefix is under the {minimum:,} tokens that {model} needs, so the marker does nothing."

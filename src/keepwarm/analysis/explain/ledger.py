@@ -4,17 +4,22 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
-from msgspec import structs
+from msgspec import json, msgpack, structs
 
-from keepwarm.analysis.explain import hazards
+from keepwarm.analysis.explain import hazards, sharing
 from keepwarm.analysis.explain.differences import first_line, tool_finding
-from keepwarm.analysis.explain.misses import CAUSES, TOOL_CAUSES, Finding, Gap, diagnose, may_have_missed
-from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest, Report
+from keepwarm.analysis.explain.misses import CAUSES, TOOL_CAUSES, Finding, Gap, diagnose, may_have_missed, refusal
+from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest, Miss, Report
 from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
 from keepwarm.api.profiles import Profiles
 from keepwarm.planner.lineage import Candidate
 from keepwarm.planner.state import Change, Trace, Turn
 from keepwarm.store.ledger import Ledger, Row
+from keepwarm.store.neighbours import just_before
+
+_LEARNING = 2  # keepwarm marks a prefix once it has seen that several conversations share it.
+_read_trace = msgpack.Decoder(Trace).decode
+_read_labels = lru_cache(maxsize=1024)(json.Decoder(dict[str, str]).decode)
 
 
 def explain_ledger(
@@ -23,7 +28,6 @@ def explain_ledger(
     """Every conversation, oldest first, from the rows whose id is greater than `after`."""
     by_conversation: defaultdict[str, list[Row]] = defaultdict(list)
     for row in ledger.rows("id > ?", (after,)):
-        row.trace = None  # The trace is the bulk of a row, and is of no use here.
         by_conversation[row.conversation].append(row)
     explainer = _Explainer(ledger, profiles)
     conversations = []
@@ -39,46 +43,111 @@ def explain_conversation(rows: Iterable[Row], ledger: Ledger, profiles: Profiles
     return _Explainer(ledger, profiles).conversation([*rows])
 
 
+def trace_of(row: Row) -> Trace:
+    return _read_trace(row.trace) if row.trace else Trace()
+
+
+def turn_reader(ledger: Ledger) -> Callable[[Row], Turn | None]:
+    """Gives a row's state and tools. Most rows share them with the one before, so a few are kept."""
+
+    @lru_cache(maxsize=256)
+    def load(state: bytes, tools: bytes) -> Turn:
+        return ledger.turn(Candidate(0, "", 0, 0, "", 0, Trace(), state, tools, None, None, True, True))
+
+    return lambda row: load(row.state, row.tools) if row.state and row.tools else None
+
+
 class _Explainer:
     def __init__(self, ledger: Ledger, profiles: Profiles) -> None:
         self._ledger, self._profiles = ledger, profiles
-        self._stored = lru_cache(maxsize=256)(self._load)
+        self._turn = turn_reader(ledger)
         # An unproven parent is in another conversation, which is explained first.
         self._earlier: dict[int | None, tuple[Row, Bill | None]] = {}
 
-    def _load(self, state: bytes, tools: bytes) -> Turn:
-        return self._ledger.turn(Candidate(0, "", 0, 0, "", 0, Trace(), state, tools, None, None, True, True))
-
-    def _turn(self, row: Row) -> Turn | None:
-        return self._stored(row.state, row.tools) if row.state and row.tools else None
-
     def conversation(self, rows: list[Row]) -> ExplainedConversation:
         result = ExplainedConversation(rows[0].conversation, source=self._ledger.database.name, arm=rows[0].arm)
-        earlier = self._earlier
-        refreshed: dict[int | None, float] = {}
+        renewed: dict[int | None, float] = {}  # when a refresh or a later request last read a row's entry
+        newest: Row | None = None
         for row in rows:
             paid, turn = self._bill(row), self._turn(row)
             step = ExplainedRequest(
                 row.model, row.started, paid.total if paid else None, paid.cost_usd if paid else None, row=row.id
             )
+            step.labels, step.saved_usd = _read_labels(row.labels) if row.labels else None, row.saved_usd
             if row.kind == "refresh":
                 result.refreshes.append(step)
-                refreshed |= {row.parent: row.started} if row.read_tokens else {}
+                renewed |= {row.parent: row.started} if row.read_tokens else {}
                 continue
             step.changes, step.tools = tuple(row.change_list), turn.offered if turn else None
-            parent, before = earlier.get(row.parent, (None, None))
-            if parent and before and paid and may_have_missed(before.last, paid.first):
-                # The stored `warm_at` may be that of a refresh which came after this request.
-                gap = Gap(before.last, row.started - refreshed.get(parent.id, parent.started), parent.lifetime)
-                model = self._profiles.get(row.model).model
-                step.miss = diagnose(gap, paid, model, [*self._findings(parent, row)], row.miss_reason)
-            earlier[row.id] = row, paid
+            if paid is None:
+                step.miss = refusal(row.miss_reason)
+            else:
+                step.miss = self._miss(row, paid, newest, renewed) if row.parent else self._unshared(row, paid)
+                newest = row
+            self._earlier[row.id] = row, paid
             result.steps.append(step)
         if saved := [row.saved_usd for row in rows if row.saved_usd is not None]:
             result.saved_usd = sum(saved)
         result.number_misses()
         self._warn(result, rows)
         return result
+
+    def _miss(self, row: Row, paid: Bill, newest: Row | None, renewed: dict[int | None, float]) -> Miss | None:
+        """`newest` is the last answered request of its conversation."""
+        parent, before = self._parent(row)
+        if parent is None:
+            return None
+        findings = []
+        if parent is not newest and (passed_over := self._passed_over(row, parent, newest)):
+            detail = "the history no longer matches the request before, as when it is trimmed or call ids are made anew"
+            findings.append(Finding("history_changed", detail, inferred=True))
+            parent, before = passed_over, self._bill(passed_over)
+        if not (before and may_have_missed(before.last, paid.first)):
+            return None
+        # The stored `warm_at` may be that of a refresh which came after this request.
+        warm_at = renewed.get(parent.id, parent.started)
+        if newest and newest.id > parent.id and (newest.read_tokens or 0) >= before.last.cached:
+            warm_at = max(warm_at, newest.started)  # A rewind finds its entry renewed by what went on from it.
+        gap = Gap(before.last, row.started - warm_at, parent.lifetime)
+        findings = [*self._findings(parent, row), *findings]
+        return diagnose(gap, paid, self._profiles.get(row.model).model, findings, row.miss_reason)
+
+    def _parent(self, row: Row) -> tuple[Row | None, Bill | None]:
+        if known := self._earlier.get(row.parent):
+            return known
+        parent = next(self._ledger.rows("id = ?", (row.parent,)), None)
+        return parent, self._bill(parent) if parent else None
+
+    def _passed_over(self, row: Row, parent: Row, newest: Row | None) -> Row | None:
+        """The request that this one really follows, if an edit left only an older one to be recognised."""
+        end, parents_end = trace_of(row).end, trace_of(parent).end
+        was_edited = any(change.kind == "history_changed" for change in row.change_list)
+        if was_edited and newest and newest.id > parent.id:
+            return newest
+        if end <= parents_end + 2:  # It adds one reply and one answer, as a rewind or a fork does.
+            return None
+        for other in just_before(self._ledger.database, row, sharing.NEIGHBOURS):
+            is_kin = other.conversation == row.conversation or other.parent == row.parent
+            if is_kin and other.id > parent.id and trace_of(other).end == end - 2:
+                return other
+        return None
+
+    def _unshared(self, row: Row, paid: Bill) -> Miss | None:
+        profile = self._profiles.get(row.model)
+        if not sharing.may_have_shared(paid, profile) or not (own := self._opening(row, row)):
+            return None
+        neighbours = just_before(self._ledger.database, row, sharing.NEIGHBOURS)
+        latest = {other.conversation: other for other in reversed(neighbours)}.values()
+        others = [opening for other in reversed(latest) if (opening := self._opening(other, row))]
+        return sharing.unshared(own, others, paid, profile, _LEARNING if row.arm == "keepwarm" else 0)
+
+    def _opening(self, row: Row, later: Row) -> sharing.Opening | None:
+        if not (turn := self._turn(row)):
+            return None
+        tools, age = tuple(tool for tool in turn.state.tools if not tool.deferred), later.started - row.started
+        both_wrote = all(each.write_5m_tokens or each.write_1h_tokens for each in (row, later))
+        had_not_begun = age < (row.first_token_ms or row.total_ms or 0) / 1000
+        return sharing.Opening(tools, turn.state.system.text, age, row.lifetime, both_wrote and had_not_begun)
 
     def _bill(self, row: Row) -> Bill | None:
         if (usage := row.usage) is None:
@@ -116,14 +185,19 @@ class _Explainer:
                 finding = structs.replace(finding, weak=True, inferred=True)
             yield finding
         if live and row.action == "rebased":
-            fix = "Nothing to change: a rebase costs one miss, and drops what keepwarm had carried."
-            yield Finding("history_changed", f"keepwarm rebased: {row.reason}", fix=fix)
+            # A rebase that the client's change forced is blamed on that change.
+            was_forced = any(change.outcome == "rebased" for change in row.change_list) and not _by_price(row.reason)
+            yield Finding("rebased", f"keepwarm rebased: {row.reason}", weak=was_forced)
+
+
+def _by_price(reason: str) -> bool:
+    return reason.startswith("what is carried")
 
 
 def _describe(change: Change, before: Turn | None, after: Turn | None) -> Finding | None:
     name, detail = change.name, change.detail
     if change.kind == "thinking_stripped":
-        return Finding("history_changed", detail, fix="Nothing to change: it happens once, after a rebase.")
+        return Finding("rebased", detail, fix="Nothing to change: it happens once, after a rebase.", weak=True)
     cause = next((cause for cause in CAUSES if cause == change.kind), None)
     if cause is None:
         return None

@@ -13,8 +13,9 @@ from msgspec import Raw
 from keepwarm.analysis.explain.files import repaired
 from keepwarm.analysis.explain.prompts import MALFORMED
 from keepwarm.analysis.explain.report import Damage
-from keepwarm.api.codec import decode, fields_of
-from keepwarm.engine.call import endpoint_of
+from keepwarm.api.codec import decode, encode, fields_of, items_of
+from keepwarm.engine.call import LABELS_HEADER, endpoint_of
+from keepwarm.labels import BadLabels, read_labels
 
 _TIME_KEYS = ("ts", "timestamp", "startedDateTime", "started", "time")
 _MILLISECONDS_FROM = 1e11
@@ -36,6 +37,17 @@ class Logged:
     line: int = 0
     bare: bool = False  # the record was the body and nothing else
 
+    @property
+    def labels(self) -> dict[str, str] | None:
+        try:
+            return read_labels(self.headers.get(LABELS_HEADER, "")) or None
+        except BadLabels:
+            return None
+
+
+class _Unexplainable(Exception):
+    """A record is whole, but does not hold a request to the Messages API. The message says why."""
+
 
 def read_log(records: Iterable[bytes], damage: Damage) -> list[Logged]:
     """Calls to other paths, token counts among them, are left out."""
@@ -45,6 +57,8 @@ def read_log(records: Iterable[bytes], damage: Damage) -> list[Logged]:
             if record.strip() and (logged := _read_record(repaired(record))):
                 logged.source, logged.line = damage.path, line
                 found.append(logged)
+        except _Unexplainable as why:
+            damage.note(line, str(why))
         except MALFORMED:
             damage.note(line)
     return found
@@ -54,6 +68,8 @@ def _read_record(record: bytes) -> Logged | None:
     outer = fields_of(record)
     if "messages" in outer:
         return Logged(record, bare=True)
+    if "modelId" in outer and "input" in outer:
+        return _read_invocation(outer)
     request = fields_of(outer["request"]) if "request" in outer else outer
     url = urlsplit(_value(request, "url") or _value(request, "path") or "/v1/messages")
     endpoint = endpoint_of(_value(request, "method") or "POST", url.path)
@@ -70,6 +86,30 @@ def _read_record(record: bytes) -> Logged | None:
     )
     if outer.get("response", Raw(b"null")) != Raw(b"null"):
         logged.status, logged.reply = _read_response(outer["response"])
+    return logged
+
+
+def _read_invocation(record: dict[str, Raw]) -> Logged | None:
+    """A line of Bedrock's model invocation log. Other makers' models are left out."""
+    model, sent = _value(record, "modelId"), fields_of(record["input"])
+    if (_value(record, "operation") or "").startswith("Converse"):
+        raise _Unexplainable("a Converse call is not in the format of the Messages API")
+    if "inputBodyJson" not in sent:
+        raise _Unexplainable("Bedrock put the request in S3 (inputBodyS3Path), or did not log it")
+    body = _unquoted(sent["inputBodyJson"])
+    fields = fields_of(body)
+    if "anthropic_version" not in fields and "claude" not in model:
+        return None
+    headers = _headers({"anthropic-beta": _value(fields, "anthropic_beta") or []})
+    logged = Logged(body, headers, _seconds(_value(record, "timestamp")), model=model)
+    logged.host = f"bedrock-runtime.{_value(record, 'region') or 'us-east-1'}.amazonaws.com"
+    output = fields_of(record["output"]) if _value(record, "output") else {}
+    if _value(record, "errorCode"):
+        logged.status = 500  # The log has neither the status nor the words.
+    elif reply := output.get("outputBodyJson"):
+        logged.status, logged.reply = 200, _unquoted(reply)
+        if logged.reply.startswith(b"["):
+            logged.reply = b"".join(b"data: %b\n\n" % encode(decode(event)) for event in items_of(logged.reply))
     return logged
 
 

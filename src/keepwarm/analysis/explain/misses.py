@@ -12,11 +12,12 @@ from keepwarm.api.limits import LIFETIME_SECONDS, LOOKBACK
 from keepwarm.api.profiles import Model
 from keepwarm.api.usage import Usage
 from keepwarm.planner.state import Change
+from keepwarm.text import shorten
 
 CAUSES: tuple[Cause, ...] = get_args(Cause)
 TOOL_CAUSES: tuple[Cause, ...] = ("tool_changed", "tool_added", "tool_removed", "tool_order", "first_deferred_tool")
 NOISE_TOKENS = 100  # the API's own framing moves by up to this much between requests
-_WORTH_A_MARKER = 1024  # uncached tokens that are sent again
+WORTH_A_MARKER = 1024  # uncached tokens that are sent again
 _API_REASONS: dict[str | None, tuple[Cause, ...]] = {
     "model_changed": ("model_changed",),
     "tools_changed": TOOL_CAUSES,
@@ -24,6 +25,8 @@ _API_REASONS: dict[str | None, tuple[Cause, ...]] = {
     "messages_changed": ("history_changed", "compaction"),
 }
 FIXES: dict[Cause, str] = {
+    "refused": "Send back thinking and tool references with the prompt that they came with, and at most four markers.",
+    "rebased": "Nothing to change: keepwarm chose this miss, because it was cheaper than carrying on.",
     "model_changed": "Each model has its own cache. Switch at the start of a task, or give the work to a subagent.",
     "compaction": "Compaction rewrites the history once. Do it between tasks, and keep tools and system as they are.",
     "tool_added": "Run behind keepwarm, which appends a new tool; or declare it from the start with defer_loading.",
@@ -40,6 +43,9 @@ FIXES: dict[Cause, str] = {
     "no_marker": 'Set a top-level cache_control of {"type": "ephemeral"}, or let keepwarm place the markers.',
     "lookback": f"A marker looks back {LOOKBACK} blocks. Also mark the last block sent before, as keepwarm does.",
     "expired": 'For pauses under an hour use ttl "1h" or `serve --keep-alive`. Before a longer one, compact.',
+    "simultaneous_write": "Let one request begin its response before the rest start. keepwarm holds them for you.",
+    "prefix_not_shared": "Mark the end of what conversations share, as keepwarm does, and give them the same betas "
+    "and thinking settings.",
     "unknown": "Send `diagnostics` with each request, or run behind `keepwarm serve --observe`, to see what differs.",
 }
 _FIXES_ON_OLDER_MODELS: dict[Cause, str] = FIXES | {
@@ -48,6 +54,20 @@ _FIXES_ON_OLDER_MODELS: dict[Cause, str] = FIXES | {
     "tool_changed": "Keep definitions fixed for a conversation: this model takes no tool changes.",
     "first_deferred_tool": "Declare one deferred tool from the first request on, or upgrade to a client that does.",
     "system_changed": "Keep the system prompt fixed, and put what changes in a user turn.",
+}
+_REFUSALS: dict[str | None, tuple[str, str]] = {
+    "refused_thinking": (
+        "thinking that no longer fits the prompt before it",
+        'Leave the prompt before a thinking block as it was, or drop the block. stale_thinking = "strip" does that.',
+    ),
+    "refused_markers": (
+        "the request's markers",
+        "Send at most four markers, the one-hour ones first, and take old ones off. keepwarm drops a fifth.",
+    ),
+    "refused_references": (
+        "a reference to a tool that the request does not declare",
+        "Keep every tool that the history refers to in `tools`, deferred if need be.",
+    ),
 }
 
 
@@ -84,7 +104,7 @@ def lost_tokens(before: Usage, now: Usage) -> int:
 
 def may_have_missed(before: Usage, now: Usage) -> bool:
     """A quick test that clears most requests."""
-    return now.read < before.read + before.write_5m + before.write_1h or before.input >= _WORTH_A_MARKER
+    return now.read < before.read + before.write_5m + before.write_1h or before.input >= WORTH_A_MARKER
 
 
 def diagnose(
@@ -102,11 +122,15 @@ def diagnose(
             return None
     elif emulated and changes and not before.cached:
         blamed = structs.replace(changes[0], detail=f"{changes[0].detail} (nothing was cached yet)")
-    elif (lost := _resent_uncached(gap, now)) >= max(_WORTH_A_MARKER, model.min_cacheable_tokens):
+    elif (lost := _resent_uncached(gap, now)) >= max(WORTH_A_MARKER, model.min_cacheable_tokens):
         where = "no marker covered the last" if before.cached else "no marker cached the"
         blamed = Finding("no_marker", f"{where} {before.input:,} tokens of the request before", inferred=not gap.seen)
     else:
         return None
+    return structs.replace(priced_miss(blamed, lost, paid, model), api_reason=api_reason, emulated=emulated)
+
+
+def priced_miss(blamed: Finding, lost: int, paid: Bill, model: Model) -> Miss:
     return Miss(
         cause=blamed.cause,
         inferred=blamed.inferred,
@@ -115,9 +139,16 @@ def diagnose(
         cost_usd=loss_usd(lost, paid, model),
         fix=blamed.fix or (FIXES if model.system_messages else _FIXES_ON_OLDER_MODELS)[blamed.cause],
         diff=blamed.diff,
-        api_reason=api_reason,
-        emulated=emulated,
     )
+
+
+def refusal(topic: str | None, words: str = "") -> Miss | None:
+    """`topic` is a `Complaint.topic`. A refused request costs nothing, but the agent got no answer."""
+    if topic not in _REFUSALS:
+        return None
+    what, fix = _REFUSALS[topic]
+    detail = f"the API refused {what}{words and ': '}{shorten(words.strip(), 200)}"
+    return Miss(cause="refused", inferred=False, detail=detail, lost_tokens=0, cost_usd=0, fix=fix, api_reason=topic)
 
 
 def _rank(finding: Finding) -> tuple[bool, int]:

@@ -1,7 +1,7 @@
 """The result of `explain`, whatever the source. Every string in it may hold untrusted text."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -12,6 +12,8 @@ from keepwarm.api.usage import Usage
 from keepwarm.planner.state import Change
 
 Cause = Literal[  # Where several apply, the earliest names the miss.
+    "refused",
+    "rebased",
     "model_changed",
     "compaction",
     "tool_added",
@@ -27,6 +29,8 @@ Cause = Literal[  # Where several apply, the earliest names the miss.
     "no_marker",
     "lookback",
     "expired",
+    "simultaneous_write",
+    "prefix_not_shared",
     "unknown",
 ]
 
@@ -43,6 +47,8 @@ class Miss(Struct, kw_only=True, gc=False):
     diff: str = ""  # lines that begin with "- " or "+ "
     api_reason: str | None = None  # the API's `cache_miss_reason`
     emulated: bool = False  # the tokens come from the cache model, since no response was logged
+    behind_tokens: int = 0  # of the lost ones, those that only moving what differs could have saved
+    labels: dict[str, str] = {}
 
 
 class ExplainedRequest(Struct, array_like=True, gc=False):
@@ -57,6 +63,11 @@ class ExplainedRequest(Struct, array_like=True, gc=False):
     tools: tuple[Tool, ...] | None = None  # in force, where known
     row: int | None = None  # its id in the ledger
     emulated: bool = False
+    labels: dict[str, str] | None = None
+    saved_usd: float | None = None  # see `ExplainedConversation.saved_usd`
+
+    def has_labels(self, wanted: Mapping[str, str]) -> bool:
+        return wanted.items() <= (self.labels or {}).items()
 
 
 class Notice(Struct, frozen=True):
@@ -99,10 +110,20 @@ class ExplainedConversation(Struct):
         priced = sum([step.cost_usd for step in self.steps + self.refreshes if step.cost_usd], 0.0)
         return priced or (None if self.unpriced else 0.0)
 
+    @property
+    def labels(self) -> dict[str, str]:
+        """Of its newest request."""
+        return (self.steps[-1].labels if self.steps else None) or {}
+
     def number_misses(self) -> None:
         for index, step in enumerate(self.steps):
             if step.miss:
-                step.miss.conversation, step.miss.request = self.id, index
+                step.miss.conversation, step.miss.request, step.miss.labels = self.id, index, step.labels or {}
+
+    def only(self, labels: Mapping[str, str]) -> "ExplainedConversation":
+        steps, refreshes = ([step for step in each if step.has_labels(labels)] for each in (self.steps, self.refreshes))
+        saved = [step.saved_usd for step in steps + refreshes if step.saved_usd is not None]
+        return structs.replace(self, steps=steps, refreshes=refreshes, saved_usd=sum(saved) if saved else None)
 
 
 class CauseTotal(Struct):
@@ -110,6 +131,13 @@ class CauseTotal(Struct):
     misses: int = 0
     lost_tokens: int = 0
     cost_usd: float | None = None  # None if every one is unpriced
+
+
+class LabelTotal(Struct):
+    label: str  # NAME=VALUE
+    requests: int = 0
+    cost_usd: float = 0
+    lost_usd: float = 0
 
 
 class Saving(Struct):
@@ -125,8 +153,10 @@ class Damage(Struct):
     path: str
     count: int = 0
     first_line: int = 0
+    reason: str = ""  # if they are whole, but hold something that cannot be explained
 
-    def note(self, line: int) -> None:
+    def note(self, line: int, reason: str = "") -> None:
+        self.reason = self.reason or reason
         self.count, self.first_line = self.count + 1, min(self.first_line or line, line)
 
 
@@ -145,6 +175,7 @@ class Report(Struct):
     saving: Saving | None = None
     damaged: list[Damage] = field(default_factory=list)
     skipped_files: list[str] = field(default_factory=list)  # in a folder, and of no known format
+    labels: list[LabelTotal] = field(default_factory=list)  # the largest loss first
 
     @classmethod
     def of(cls, conversations: list[ExplainedConversation], saving: Saving | None = None) -> "Report":
@@ -169,7 +200,16 @@ class Report(Struct):
             saved_usd=sum(saved) if saved else None,
             would_save_usd=sum(would_save) if would_save else None,
             saving=saving,
+            labels=_by_label(steps),
         )
+
+    def only(self, labels: Mapping[str, str]) -> "Report":
+        """The requests that have all of these labels. They were explained among the others, whose cache they share."""
+        if not labels:
+            return self
+        narrowed = (conversation.only(labels) for conversation in self.conversations)
+        report = Report.of([conversation for conversation in narrowed if conversation.steps])
+        return structs.replace(report, damaged=self.damaged, skipped_files=self.skipped_files)
 
     def to_json(self) -> dict[str, Any]:
         """What `explain --json` prints."""
@@ -182,6 +222,7 @@ class Report(Struct):
         }
         conversations = [
             {"id": c.id, "kind": c.kind, "source": c.source, "requests": len(c.steps), "cost_usd": c.cost_usd}
+            | {"labels": c.labels}
             for c in self.conversations
         ]
         rest = structs.asdict(self) | {"conversations": conversations}
@@ -212,6 +253,17 @@ def _by_cause(misses: list[Miss]) -> list[CauseTotal]:
         if miss.cost_usd is not None:
             total.cost_usd = (total.cost_usd or 0) + miss.cost_usd
     return sorted(totals.values(), key=_dearest_first)
+
+
+def _by_label(steps: list[ExplainedRequest]) -> list[LabelTotal]:
+    totals: dict[tuple[str, str], LabelTotal] = {}
+    for step in filter(attrgetter("labels"), steps):
+        for pair in (step.labels or {}).items():
+            total = totals.get(pair) or totals.setdefault(pair, LabelTotal("=".join(pair)))
+            total.requests += 1
+            total.cost_usd += step.cost_usd or 0
+            total.lost_usd += (step.miss and step.miss.cost_usd) or 0
+    return sorted(totals.values(), key=lambda total: (-total.lost_usd, -total.cost_usd))
 
 
 def _unpriced_warnings(unpriced: Counter[str]) -> Iterator[Notice]:

@@ -4,14 +4,13 @@ from contextlib import suppress
 
 from msgspec import Struct, structs
 
-from keepwarm.analysis.explain.logs import Logged
 from keepwarm.analysis.explain.prompts import MALFORMED, View
-from keepwarm.analysis.rehearsal import Rehearsal
+from keepwarm.analysis.rehearsal import Past, Rehearsal
 from keepwarm.api.cache import PromptCache
 from keepwarm.api.codec import decode
 from keepwarm.api.prompt import render
 from keepwarm.api.usage import Usage
-from keepwarm.engine import Call, Exchange, Whole, Wire
+from keepwarm.engine import Exchange, Whole, Wire
 from keepwarm.engine.services import Services
 from keepwarm.settings import Settings
 from keepwarm.store.database import Database
@@ -25,28 +24,27 @@ class Outcome(Struct, frozen=True):
 
 
 class Comparison:
-    """Runs with different names share no state, even in one store."""
+    """Calls to different upstreams share no state, even in one store."""
 
-    def __init__(self, name: str, settings: Settings, store: Database) -> None:
+    def __init__(self, settings: Settings, store: Database) -> None:
         ungoverned = structs.replace(settings, policy={})
         ungoverned.profiles = settings.profiles
-        self._name, self._rehearsal = name, Rehearsal(ungoverned, store, first=[self._as_emulated])
+        self._rehearsal = Rehearsal(ungoverned, store, first=[self._as_emulated])
         self._cache, self._usage = PromptCache(), Usage()
         self._indexes: dict[int | None, int] = {}
 
-    def send(self, index: int, logged: Logged, view: View, now: float, reply: bytes) -> Outcome:
-        """`reply` is a message as JSON or as server-sent events, or empty if none is known."""
+    def send(self, index: int, past: Past, view: View) -> Outcome:
+        call, now = past.call, past.started
         if view.body.get("thread"):  # The server holds it, so keepwarm passes it on.
             return Outcome(self._cache.bill(view.prompt, now))
-        call = Call(logged.body, logged.headers, self._name, view.profile.platform_name, model=logged.model)
 
         def upstream(wire: Wire) -> Whole:
             prompt = view.prompt
-            if wire != (logged.body, call.betas):
+            if wire != (call.body, call.betas):
                 with suppress(*MALFORMED):
                     prompt = render(decode(wire.body), wire.betas, view.profile)
             self._usage = self._cache.bill(prompt, now)
-            return Whole.recorded(200, reply)
+            return Whole.recorded(200, past.reply)
 
         exchange = self._rehearsal.send(call, now, upstream)
         if not (exchange.intent and exchange.row):

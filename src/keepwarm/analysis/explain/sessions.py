@@ -11,9 +11,10 @@ from msgspec import Struct, msgpack, structs
 
 from keepwarm.analysis.explain import hazards
 from keepwarm.analysis.explain.files import records
-from keepwarm.analysis.explain.misses import Finding, Gap, as_changes, diagnose, lost_tokens, may_have_missed
+from keepwarm.analysis.explain.misses import Finding, Gap, as_changes, diagnose, lost_tokens, may_have_missed, refusal
 from keepwarm.analysis.explain.report import Damage, ExplainedConversation, ExplainedRequest
-from keepwarm.analysis.explain.transcripts import SIDE, Transcript, TranscriptCall, seconds
+from keepwarm.analysis.explain.transcripts import NEW_INPUT, SIDE, Transcript, TranscriptCall, seconds
+from keepwarm.api.errors import read_complaint
 from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.profiles import Model, Profiles
 from keepwarm.api.tools import Tool
@@ -33,6 +34,7 @@ class _FileThread(Struct, array_like=True):
     conversation: ExplainedConversation
     calls: list[str]  # the id of each step
     shapes: list[str]  # and its key in `_File.tools`
+    second_hand: bool  # see `TranscriptCall.second_hand`
 
 
 class _File(Struct, array_like=True):
@@ -53,17 +55,17 @@ def explain_transcripts(
         files.append(structs.replace(file, tools={}))
     conversations: dict[str, ExplainedConversation] = {}
     seen: dict[str, ExplainedRequest] = {}
-    for file in sorted(files, key=lambda file: file.began):
-        for thread in file.threads:
-            steps, thread.conversation.steps = thread.conversation.steps, []
-            kept = conversations.setdefault(thread.conversation.id, thread.conversation).steps
-            for call, shape, step in zip(thread.calls, thread.shapes, steps, strict=True):
-                original = seen.setdefault(call, step)
-                if original is step:
-                    step.tools = tools.get(shape)
-                    kept.append(step)
-                elif step.usage and original.usage and step.usage.output > original.usage.output:
-                    original.usage, original.cost_usd = step.usage, step.cost_usd
+    threads = [thread for file in sorted(files, key=lambda file: file.began) for thread in file.threads]
+    for thread in sorted(threads, key=lambda thread: thread.second_hand):
+        steps, thread.conversation.steps = thread.conversation.steps, []
+        kept = conversations.setdefault(thread.conversation.id, thread.conversation).steps
+        for call, shape, step in zip(thread.calls, thread.shapes, steps, strict=True):
+            original = seen.setdefault(call, step)
+            if original is step:
+                step.tools = tools.get(shape)
+                kept.append(step)
+            elif step.usage and original.usage and step.usage.output > original.usage.output:
+                original.usage, original.cost_usd = step.usage, step.cost_usd
     for conversation in conversations.values():
         conversation.number_misses()
         conversation.warnings += hazards.repeated_compaction(conversation)
@@ -123,10 +125,14 @@ def _explain_file(path: Path, profiles: Profiles, advance: Callable[[int], None]
             conversation.kind = "side" if agent == SIDE else "subagent" if agent else "main"
             if shapes and (view := shapes.view(call)):
                 conversation.warnings += view.warnings(conversation.id)
-            thread = threads[call.thread] = _FileThread(conversation, [], [])
+            thread = threads[call.thread] = _FileThread(conversation, [], [], call.second_hand)
         thread.conversation.steps.append(_step(call, shapes, profiles))
         thread.calls.append(call.id)
         thread.shapes.append(shapes.note_tools(call) if shapes else "")
+        if call.refusal and (miss := refusal(read_complaint(400, call.refusal.encode()).topic, call.refusal)):
+            thread.conversation.steps.append(ExplainedRequest(call.model, seconds(call.answered), None, None, miss))
+            thread.calls.append(f"after {call.id}")
+            thread.shapes.append("")
     return _File(transcript.began, [*threads.values()], shapes.tools if shapes else {}, transcript.damage)
 
 
@@ -144,7 +150,10 @@ def _step(call: TranscriptCall, shapes: "Shapes | None", profiles: Profiles) -> 
     may_have_changed = shapes or call.events or call.model != before.model
     if suspect or may_have_changed:
         logged = shapes.differences(before, call) if shapes else None
-        findings = [*call.events, *_guesses(before, call, shapes_known=logged is not None), *(logged or ())]
+        events = [event for event in call.events if event.name != NEW_INPUT]
+        findings = [*events, *_guesses(before, call, shapes_known=logged is not None), *(logged or ())]
+        if suspect and not findings:
+            findings += _after_new_input(before, call, shapes_known=logged is not None)
         step.changes = as_changes(findings)
         if suspect:
             then, now = before.start_time(), call.start_time()
@@ -152,6 +161,20 @@ def _step(call: TranscriptCall, shapes: "Shapes | None", profiles: Profiles) -> 
             gap = Gap(before.paid.last, idle, before.lifetime, seen=False)
             step.miss = diagnose(gap, paid, profiles.get(call.model).model, findings, call.api_reason)
     return step
+
+
+def _after_new_input(before: TranscriptCall, call: TranscriptCall, *, shapes_known: bool) -> Iterator[Finding]:
+    """Where nothing better is known, what came just before the miss, and how much of the prompt survived it."""
+    inputs = dict.fromkeys(event.detail for event in call.events if event.name == NEW_INPUT)
+    read, after = call.paid.first.read, f"after {' and '.join(inputs)}"
+    if inputs and read:
+        fix = "The client or the API rewrote earlier turns there, as when thinking or a reminder is dropped. "
+        fix += "`keepwarm run --observe` shows where."
+        detail = f"{after}, only the first {read:,} of {before.paid.last.cached:,} cached tokens were read"
+        yield Finding("history_changed", detail, inferred=True, fix=fix, weak=True)
+    elif inputs and not shapes_known:
+        fix = "The client probably built its tools or system prompt anew there. `keepwarm run --observe` shows how."
+        yield Finding("system_changed", f"{after}, nothing was read", inferred=True, fix=fix, weak=True)
 
 
 def _guesses(before: TranscriptCall, call: TranscriptCall, *, shapes_known: bool) -> Iterator[Finding]:

@@ -13,7 +13,10 @@ from keepwarm.errors import KeepwarmError
 from keepwarm.settings import Settings
 from keepwarm.text import printable
 
-_KNOWN = "explain reads Claude Code transcripts, JSON Lines of requests, HAR files, request bodies and keepwarm's store"
+_KNOWN = (
+    "keepwarm reads Claude Code transcripts, JSON Lines of requests, HAR files, VCR cassettes, "
+    "Bedrock invocation logs, request bodies and its own store"
+)
 Progress = Callable[[int, int], None]  # bytes done, of how many
 
 
@@ -58,7 +61,7 @@ def _explain(paths: list[Path], settings: Settings, progress: Progress | None) -
         for path in files["requests"]:
             name, found_nothing = printable(str(path)), not (logged or conversations)
             if found_nothing and named[path]:
-                why = f" Line {damage[name].first_line} is damaged, or is no such request." if name in damage else ""
+                why = f" {_first_fault(damage[name])}" if name in damage else ""
                 raise KeepwarmError(f"{name} holds no request to the Messages API.{why} {_KNOWN}.")
             skipped += [path] * (name not in read and name not in damage)
         conversations += logged
@@ -67,11 +70,16 @@ def _explain(paths: list[Path], settings: Settings, progress: Progress | None) -
         conversations += _explain_store(path, settings)
     if not (conversations or files["ledger"]):
         where = ", ".join(map(str, paths[:3])) + ", ..." * (len(paths) > 3)
-        why = f" Line {damaged[0].first_line} of {damaged[0].path} is damaged." if damaged else ""
+        why = f" In {damaged[0].path}: {_first_fault(damaged[0])}" if damaged else ""
         raise KeepwarmError(printable(f"There are no API calls in {where}.{why} {_KNOWN}."))
     report = Report.of(conversations, saving)
     report.damaged, report.skipped_files = damaged, [printable(str(path)) for path in skipped]
     return report
+
+
+def _first_fault(damage: Damage) -> str:
+    fault = f"cannot be explained: {damage.reason}" if damage.reason else "is damaged, or is no such request"
+    return f"Line {damage.first_line} {fault}."
 
 
 # The engine and the store are slow to import, and transcripts need neither.

@@ -3,7 +3,7 @@
 from rich.console import Console
 from rich.text import Text
 
-from keepwarm.analysis.explain.report import Miss, Report
+from keepwarm.analysis.explain.report import Damage, Miss, Report
 from keepwarm.analysis.explain.what_if import WhatIf
 from keepwarm.analysis.figures import dollars
 from keepwarm.analysis.terminal import grid, numbers
@@ -42,15 +42,15 @@ def print_report(report: Report, top: int) -> None:
         console.print()
     else:
         console.print("No cache misses.\n")
+    if report.labels:
+        _print_labels(console, report)
     for miss in report.misses[:top]:
         _print_miss(console, miss)
     if len(report.misses) > top:
         console.print(f"{len(report.misses) - top:,} cheaper ones are not shown. Use --top N or --json.\n")
     _print_savings(console, report)
     notes = [f"Warning: {warning.detail.rstrip('.')}. {warning.fix}" for warning in report.warnings]
-    damage = [
-        f"Skipped {_count(d.count, 'damaged line')} in {d.path}, first at line {d.first_line}." for d in report.damaged
-    ]
+    damage = [*map(_skipped_lines, report.damaged)]
     skipped = [f"Skipped {path}: it holds no API calls in a known format." for path in report.skipped_files]
     for group in (notes, damage, skipped):
         for note in group[:_MOST_NOTES]:
@@ -59,10 +59,28 @@ def print_report(report: Report, top: int) -> None:
             console.print(f"... and {len(group) - _MOST_NOTES:,} more like these. --json lists them all.")
 
 
+def _skipped_lines(damage: Damage) -> str:
+    lines = _count(damage.count, "line" if damage.reason else "damaged line")
+    return (
+        f"Skipped {lines} in {damage.path}, first at line {damage.first_line}{damage.reason and ': '}{damage.reason}."
+    )
+
+
+def _print_labels(console: Console, report: Report) -> None:
+    table = grid("label", *numbers("requests", "cost", "lost"))
+    for total in report.labels[:_MOST_NOTES]:
+        table.add_row(_plain(total.label), f"{total.requests:,}", dollars(total.cost_usd), dollars(total.lost_usd))
+    console.print(table)
+    if len(report.labels) > _MOST_NOTES:
+        console.print(f"... and {len(report.labels) - _MOST_NOTES:,} more. --json lists them all.")
+    console.print()
+
+
 def _print_miss(console: Console, miss: Miss) -> None:
     title = f"{dollars(miss.cost_usd)}  {miss.cause}{' (inferred)' * miss.inferred}"
     where = f"  {miss.lost_tokens:,} tokens, request {miss.request} of {miss.conversation}"
-    console.print(_plain(title, "bold") + _plain(where))
+    labels = "".join(f" {name}={value}" for name, value in miss.labels.items())
+    console.print(_plain(title, "bold") + _plain(where) + _plain(labels, "dim"))
     diff = [_plain(line, "red" if line.startswith("-") else "green") for line in miss.diff.split("\n") if line]
     for line in (_plain(miss.detail), *diff, _plain(f"Fix: {miss.fix}", "cyan")):
         console.print(Text("  ") + line)

@@ -10,18 +10,19 @@ from pathlib import PurePath
 import msgspec
 
 from keepwarm.analysis.explain import hazards
-from keepwarm.analysis.explain.billing import LoggedUsage
+from keepwarm.analysis.explain.billing import LoggedUsage, read_logged_usage
 from keepwarm.analysis.explain.echoes import Echo, find_echoes, has_another_head
 from keepwarm.analysis.explain.logs import Logged
-from keepwarm.analysis.explain.misses import TOOL_CAUSES, Finding, Gap, as_changes, diagnose
+from keepwarm.analysis.explain.misses import TOOL_CAUSES, Finding, Gap, as_changes, diagnose, refusal
 from keepwarm.analysis.explain.prompts import MALFORMED, View, compare
 from keepwarm.analysis.explain.report import Damage, ExplainedConversation, ExplainedRequest, Saving
 from keepwarm.analysis.explain.rerun import Comparison, Outcome
-from keepwarm.analysis.rehearsal import temporary_store
+from keepwarm.analysis.explain.workspace import Workspace
+from keepwarm.analysis.rehearsal import Past, temporary_store
 from keepwarm.analysis.replies import read_reply
 from keepwarm.api.bill import Bill, BillTap, Pass, price_passes, price_reply
-from keepwarm.api.cache import PromptCache
 from keepwarm.api.codec import decode, encode, fields_of, items_of
+from keepwarm.api.errors import read_complaint
 from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.prompt import blocks_of
@@ -46,11 +47,14 @@ class _Sent:
     side: bool
     paid: Bill | None = None
     conversation: ExplainedConversation | None = None
+    past: Past | None = None
+    read_at: float | None = None  # when a later request last read what it cached
 
 
 class Traffic:
     def __init__(self, settings: Settings, advance: Callable[[int], None] = lambda size: None) -> None:
         self.conversations: list[ExplainedConversation] = []
+        self.past: list[Past] = []
         self.saving: Saving | None = None
         self.damage: dict[str, Damage] = {}
         self._settings, self._advance = settings, advance
@@ -60,7 +64,7 @@ class Traffic:
     def explain(self, logs: Iterable[list[Logged]]) -> None:
         with temporary_store() as store:
             for number, run in enumerate(_runs([[*self._read(log)] for log in logs])):
-                self._explain_run(run, Comparison(f"run {number}", self._settings, store))
+                self._explain_run(f"run {number}", run, Comparison(self._settings, store))
         for conversation in self.conversations:
             conversation.number_misses()
             conversation.warnings += hazards.repeated_compaction(conversation)
@@ -70,7 +74,6 @@ class Traffic:
 
     def _read(self, log: list[Logged]) -> Iterator[_Sent]:
         profiles = self._settings.profiles
-        has_responses = any(logged.status is not None for logged in log)
         threads: dict[str, _Sent] = {}
         for logged in log:
             tap = read_reply(logged.reply)
@@ -78,14 +81,13 @@ class Traffic:
             platform = self._settings.platform or profiles.platform_of(logged.host)
             try:
                 request = self._reader.read(_in_full(logged.body, threads), call.betas, model=logged.model)
-                usage = msgspec.convert(tap.usage, LoggedUsage)
+                usage = read_logged_usage(tap.usage)
                 msgspec.convert(tap.course.opening, LoggedUsage | None)
             except (Unreadable, *MALFORMED):
                 self._damaged(logged)
                 continue
             profile = profiles.get(request.model, "anthropic" if platform == UNKNOWN_PLATFORM else platform)
-            only_body_unlogged = logged.status == 200 and not logged.reply
-            failed = has_responses and not usage and not only_body_unlogged
+            failed = not usage and (logged.status not in (None, 200) or bool(tap.error))
             side = call.is_side_request or logged.headers.get("x-claude-code-request-class") in _SIDE_CLASSES
             sent = _Sent(logged, request, profile, tap, failed, side)
             if usage:
@@ -94,7 +96,7 @@ class Traffic:
                 threads[tap.message_id] = threads[""] = sent
             yield sent
 
-    def _explain_run(self, run: list[_Sent], rerun: Comparison) -> None:
+    def _explain_run(self, name: str, run: list[_Sent], rerun: Comparison) -> None:
         dead_ends = {index for index, sent in enumerate(run) if sent.failed or sent.side}
         compacted = {index for index, sent in enumerate(run) if _COMPACTED in sent.logged.headers}
         echoes = find_echoes([sent.request for sent in run], dead_ends, compacted)
@@ -109,14 +111,14 @@ class Traffic:
         }
         view_of = lru_cache(maxsize=32)(lambda index: View(run[index].request, run[index].profile))
         by_reply: dict[object, int] = {}
-        cache, now = PromptCache(), 0.0
+        workspace, now = Workspace(), 0.0
         for index, (sent, echo) in enumerate(zip(run, echoes, strict=True)):
             self._advance(len(sent.logged.body) + len(sent.logged.reply))
             now = max(now, sent.logged.started or 0)
             parent = echo.parent if echo else by_reply.get(_previous_message(sent.request))
-            step = ExplainedRequest(
-                sent.request.model, sent.logged.started, None, None, tools=sent.request.tools.loaded
-            )
+            logged, request = sent.logged, sent.request
+            step = ExplainedRequest(request.model, logged.started, None, None, tools=request.tools.loaded)
+            step.labels = logged.labels
             try:
                 view = view_of(index)
             except MALFORMED:
@@ -124,10 +126,18 @@ class Traffic:
                     self._damaged(sent.logged)
                     continue
             if sent.failed:
+                if logged.status == 400:
+                    complaint = read_complaint(400, logged.reply)
+                    step.miss = refusal(complaint.topic, complaint.words)
                 self._file(sent, step, run[parent] if parent is not None else None)
                 continue
-            outcome = rerun.send(index, sent.logged, view, now, sent.logged.reply or _as_reply(replies.get(index)))
-            self._bill(sent, step, cache.bill(view.prompt, now), outcome)
+            call = Call(logged.body, logged.headers, name, sent.profile.platform_name, model=logged.model)
+            reply = logged.reply if sent.tap.has_content else _as_reply(replies.get(index)) or logged.reply
+            past = sent.past = Past(call, request, sent.profile, now, reply, labels=step.labels)
+            outcome = rerun.send(index, past, view)
+            may_overlap = sent.paid is None and parent is None and logged.started is not None
+            as_sent = workspace.bill(view.prompt, now, may_overlap=may_overlap)
+            paid = self._bill(sent, step, as_sent)
             by_reply[sent.tap.message_id] = index
             if outcome.parent is not None and outcome.turn >= (echo.turn if echo else 0):
                 parent = outcome.parent
@@ -136,6 +146,13 @@ class Traffic:
                 sent.side = len(run) > 2
             if before and parent is not None and not sent.side:
                 self._compare(before, sent, step, view_of(parent), view, outcome)
+            account = logged.headers.get("x-api-key", "")
+            if before is None and (miss := workspace.unshared(account, view, logged.started, paid)):
+                step.miss, miss.emulated = miss, step.emulated
+            workspace.note(account, view, logged.started, paid)
+            self._count_saving(sent, step, as_sent, outcome.usage)
+            past.parent, past.tokens = before.past if before else None, paid.first.prompt
+            self.past.append(past)
             conversation = self._file(sent, step, before)
             if len(conversation.steps) == 1 or step.changes:
                 conversation.warnings += view.warnings(conversation.id)
@@ -143,17 +160,28 @@ class Traffic:
                 warning = hazards.under_minimum(conversation.id, step.model, self._settings.profiles)
                 conversation.warnings += [warning] * (warning not in conversation.warnings)
 
-    def _bill(self, sent: _Sent, step: ExplainedRequest, emulated: Usage, outcome: Outcome) -> None:
+    def _bill(self, sent: _Sent, step: ExplainedRequest, emulated: Usage) -> Bill:
         step.emulated = sent.paid is None
         if sent.paid is None:
             terms = terms_of(sent.profile, sent.request.fields, sent.logged.host)
             sent.paid = price_passes([Pass(step.model, emulated, terms=terms)], self._settings.profiles)
         step.usage, step.cost_usd = sent.paid.total, sent.paid.cost_usd
-        as_sent, with_keepwarm = (cost_usd(u, sent.profile.model, sent.paid.terms) for u in (emulated, outcome.usage))
-        if as_sent is not None and with_keepwarm is not None:
-            self.saving = self.saving or Saving()
-            self.saving.as_sent_usd += as_sent
-            self.saving.with_keepwarm_usd += with_keepwarm
+        return sent.paid
+
+    def _count_saving(self, sent: _Sent, step: ExplainedRequest, emulated: Usage, rehearsed: Usage) -> None:
+        assert sent.paid
+        as_sent, with_keepwarm = (cost_usd(u, sent.profile.model, sent.paid.terms) for u in (emulated, rehearsed))
+        if as_sent is None or with_keepwarm is None:
+            return
+        # The cache model takes requests one at a time, and only estimates their tokens.
+        scale = sent.paid.first.prompt / max(1, emulated.prompt)
+        as_sent, with_keepwarm = as_sent * scale, with_keepwarm * scale
+        if step.miss and step.miss.cause == "simultaneous_write" and not step.emulated:
+            as_sent += step.miss.cost_usd or 0
+        step.saved_usd = as_sent - with_keepwarm
+        self.saving = self.saving or Saving()
+        self.saving.as_sent_usd += as_sent
+        self.saving.with_keepwarm_usd += with_keepwarm
 
     def _compare(
         self, before: _Sent, sent: _Sent, step: ExplainedRequest, old: View, new: View, outcome: Outcome
@@ -166,7 +194,7 @@ class Traffic:
         if _edits_context(sent):
             findings.append(Finding("history_changed", "context_management cleared earlier blocks", weak=True))
         step.changes = as_changes(findings)
-        times = sent.logged.started, before.logged.started
+        times = sent.logged.started, before.read_at or before.logged.started
         idle = None if times[0] is None or times[1] is None else times[0] - times[1]
         gap = Gap(
             before.paid.last,
@@ -177,6 +205,8 @@ class Traffic:
         miss = step.miss = diagnose(
             gap, sent.paid, sent.profile.model, findings, sent.tap.miss_reason, emulated=step.emulated
         )
+        if sent.paid.first.read >= before.paid.last.cached:
+            before.read_at = sent.logged.started
         if miss and outcome.rebase and miss.cause in (*TOOL_CAUSES, "system_changed"):
             # The usual fix says that keepwarm carries the change. The one for older models does not, so it stays.
             own = "" if sent.profile.model.system_messages else f"{miss.fix} "

@@ -1,5 +1,6 @@
 """Claude Code transcripts: one file's rows, gathered into calls that each know the call before."""
 
+import re
 from collections.abc import Iterable
 from datetime import datetime
 
@@ -17,6 +18,7 @@ _ABSENT = Raw(b"null")
 
 
 class _LoggedBlock(Struct, gc=False):
+    type: str | None = None
     name: str | None = None
 
 
@@ -70,6 +72,19 @@ class _Row(Struct, rename="camel", gc=False):
     request_ref: str | None = None
     message: _LoggedMessage | None = None
     attachment: _Attachment | None = None
+    is_meta: bool | None = None
+
+
+class _AgentProgress(Struct, rename="camel", gc=False):
+    agent_id: str | None = None
+    message: Raw = _ABSENT
+
+
+class _Progress(Struct, gc=False):
+    """Some versions log a subagent's rows only inside these."""
+
+    data: _AgentProgress
+    task: str | None = msgspec.field(name="parentToolUseID", default=None)
 
 
 class Shape(Struct, rename="camel", gc=False):
@@ -104,6 +119,8 @@ class TranscriptCall(Struct, gc=False):
     searches_tools: bool = False
     found_tools: bool = False  # and the result loaded one
     had_loaded: bool = False  # an earlier call of its history found tools
+    second_hand: bool = False  # from a progress row, so the subagent's own file may have it too
+    refusal: str = ""  # the words of a 400 that came in answer to the next request
     lifetime: int = 0  # worked out once the file is read
 
     def start_time(self) -> float | None:
@@ -121,10 +138,23 @@ _read_usage = msgspec.json.Decoder(LoggedUsage).decode
 _read_shape = msgspec.json.Decoder(Shape).decode
 _read_sent = msgspec.json.Decoder(Sent).decode
 _read_type = msgspec.json.Decoder(_Reason).decode
-_TOOL_SEARCH = _LoggedBlock("ToolSearch")
+_read_progress = msgspec.json.Decoder(_Progress).decode
+_TOOL_SEARCH = _LoggedBlock("tool_use", "ToolSearch")
+_RESULTS = [_LoggedBlock("tool_result")]
 _COMPACTED = Finding("compaction", "the history was compacted", inferred=True)
 _CLEARED = Finding("history_changed", "old tool results were cleared", inferred=True)
+# Input other than tool results, by the words that it opens with. At each, the client may build its prompt anew.
+_INPUTS = {
+    b"[Request interrupted": "an interrupt",
+    b"<task-notification>": "a task notification",
+    b"<command-": "a command",
+    b"<local-command-": "a command",
+    b"<bash-": "a command",
+}
+_INPUT = re.compile(rb'"(?:content|text)": ?"(%b)' % b"|".join(map(re.escape, _INPUTS)))
+_API_ERROR = re.compile(rb'"(API Error: 400(?:[^"\\]|\\.)*)"')
 _LONGEST_WAIT_SECONDS, _SLOWEST_TOKENS_PER_SECOND = 60, 20
+NEW_INPUT = "new input"  # the name of such a finding
 SIDE = "side"
 
 
@@ -167,6 +197,8 @@ class Transcript:
         kind = row.type
         if not self.began and row.timestamp:
             self.began = row.timestamp
+        if kind == "progress" and b'"message"' in line:
+            self._take_progress(row, line)
         if row.uuid is None and kind != "assistant":
             if kind == "api-request":
                 sent = _read_sent(line)
@@ -184,7 +216,11 @@ class Transcript:
         if kind == "assistant":
             if (message := row.message) and message.usage != _ABSENT and message.model != "<synthetic>":
                 place = agent, self._call(row, message, place), (), None
+            elif call and (error := _API_ERROR.search(line)):
+                call.refusal = error[1].decode(errors="replace").replace("\\", "")
         elif kind == "user":
+            if call and row.message and row.message.content != _RESULTS:
+                events += _new_input(row, row.message, line)
             place = agent, call, events, row.timestamp
             if call and call.searches_tools and b'"tool_reference"' in line:
                 call.found_tools = True
@@ -193,6 +229,23 @@ class Transcript:
         self._latest[lane] = place
         if row.uuid:
             self._places[row.uuid] = place
+
+    def _take_progress(self, outer: _Row, line: bytes) -> None:
+        try:
+            progress = _read_progress(line)
+            row = _read_row(progress.data.message)
+        except msgspec.ValidationError:
+            return  # It is the progress of a hook or a command.
+        row.session_id, row.version, row.is_sidechain = outer.session_id, outer.version, True
+        row.agent_id, row.timestamp = (
+            progress.data.agent_id or progress.task or "agent",
+            row.timestamp or outer.timestamp,
+        )
+        row.uuid, row.parent_uuid = row.uuid or f"in {outer.uuid}", None
+        known = len(self.calls)
+        self._take(row, bytes(progress.data.message))
+        if self._last_call and len(self.calls) > known:
+            self._last_call.second_hand = True
 
     def _start(self, row: _Row, lane: tuple[str | None, str | bool | None]) -> _Place:
         """A row whose parent is missing follows the last one of its session, unless it opens an inline subagent."""
@@ -257,6 +310,16 @@ class Transcript:
         elif attachment.type == "date_change":
             return (Finding("system_changed", "the date changed", inferred=True, weak=True),)
         return ()
+
+
+def _new_input(row: _Row, message: _LoggedMessage, line: bytes) -> tuple[Finding, ...]:
+    if special := _INPUT.search(line):
+        what = _INPUTS[special[1]]
+    elif isinstance(message.content, list) and all(block.type == "tool_result" for block in message.content):
+        return ()
+    else:
+        what = "text that the client added" if row.is_meta else "a new prompt"
+    return (Finding("history_changed", what, name=NEW_INPUT, inferred=True, weak=True),)
 
 
 def seconds(timestamp: str | None) -> float | None:

@@ -1,0 +1,125 @@
+"""What a conversation's first request paid for, though another conversation had just sent it."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from keepwarm.analysis.explain.differences import system_edit, tool_differences
+from keepwarm.analysis.explain.misses import WORTH_A_MARKER, Finding, priced_miss
+from keepwarm.analysis.explain.report import Miss
+from keepwarm.api.bill import Bill
+from keepwarm.api.codec import decode
+from keepwarm.api.limits import LIFETIME_SECONDS
+from keepwarm.api.profiles import Profile
+from keepwarm.api.prompt import Reading, render
+from keepwarm.api.system import BOUNDARY
+from keepwarm.api.tools import Tool
+from keepwarm.planner.text_diff import shared_length
+
+NEIGHBOURS = 24  # the requests just before, with which a first request is compared
+_ESTIMATE_ERROR = 0.3  # Sizes are estimates, so a smaller shortfall may be no loss at all.
+MOVE_THE_LINE = f"Move what differs to the end of the system prompt, after a {BOUNDARY} line, or into a message."
+_CUT_THE_PROMPT = "Put a marker before the first line that differs. keepwarm cuts the prompt there by itself."
+_SAME_TOOLS = "Send every conversation the same definitions in the same order, and what is personal in a message."
+
+
+class Opening(Struct, frozen=True):
+    """The front of one request."""
+
+    tools: tuple[Tool, ...]  # those that are loaded
+    system: str
+    age: float | None = 0  # seconds before the request that is being explained
+    lifetime: int = 0
+    was_being_written: bool = False  # It marked what the two share, and its response had not begun.
+    message_tokens: int = 0  # of the first messages, if the two share those too
+
+
+class _Overlap(NamedTuple):
+    front: int  # tokens that both begin with, up to a place where a marker can go
+    behind: int  # tokens that both have after that, which no marker can reach
+    other: Opening
+
+
+def may_have_shared(paid: Bill, profile: Profile) -> bool:
+    """A quick test that clears most first requests."""
+    return paid.first.prompt - paid.first.read >= _least(profile)
+
+
+def unshared(own: Opening, others: Sequence[Opening], paid: Bill, profile: Profile, forgiven: int = 0) -> Miss | None:
+    """`others` are newest first. A front that only `forgiven` of them share is the price of learning that it recurs."""
+    warm = [other for other in others if (other.age or 0) < max(other.lifetime, LIFETIME_SECONDS["5m"])]
+    overlaps = [overlap for other in warm if (overlap := _overlap(own, other, profile))]
+    if not overlaps:
+        return None
+    front, behind, other = max(overlaps, key=lambda each: (each.front + each.behind, each.other.was_being_written))
+    usage = paid.first
+    shared = min(front + behind, usage.prompt)
+    lost = shared - usage.read
+    if lost < max(_least(profile), _ESTIMATE_ERROR * shared):
+        return None
+    behind = min(lost, behind) if behind >= _ESTIMATE_ERROR * shared else 0
+    is_learning = sum(each.front >= front for each in overlaps) <= forgiven
+    if is_learning and not (behind or other.was_being_written):
+        return None
+    finding = structs.replace(_finding(own, other, behind), inferred=other.age is None)
+    miss = priced_miss(finding, lost, paid, profile.model)
+    miss.behind_tokens = behind
+    return miss
+
+
+def _least(profile: Profile) -> int:
+    return max(WORTH_A_MARKER, profile.model.min_cacheable_tokens)
+
+
+def _finding(own: Opening, other: Opening, behind: int) -> Finding:
+    if found := tool_differences(other.tools, own.tools):
+        detail = f"against another conversation, {found[0].detail}"
+        return Finding("prefix_not_shared", detail, found[0].diff, fix=_SAME_TOOLS)
+    if other.was_being_written and not behind:
+        return Finding("simultaneous_write", "another request was still writing the same prefix")
+    if own.system != other.system:
+        edit = system_edit(other.system, own.system)
+        detail = f"system {edit.name or 'text'} differs between conversations that otherwise share the prompt"
+        return Finding("prefix_not_shared", detail, edit.diff, fix=MOVE_THE_LINE if behind else _CUT_THE_PROMPT)
+    return Finding("prefix_not_shared", "another conversation began in the same way, but left no entry there")
+
+
+def _overlap(own: Opening, other: Opening, profile: Profile) -> _Overlap | None:
+    """None for a request with other tools, which is another application's."""
+    same_tools = own.tools == other.tools
+    if not same_tools and {tool.name for tool in own.tools} != {tool.name for tool in other.tools}:
+        return None
+    front, behind = _shared_text(own.system, other.system, profile)
+    if not same_tools:
+        common = {tool.digest for tool in other.tools}
+        tools = _tool_tokens(tuple(tool.definition for tool in own.tools if tool.digest in common), profile)
+        return _Overlap(0, tools + front + behind, other)
+    tools = _tool_tokens(tuple(tool.definition for tool in own.tools), profile)
+    return _Overlap(tools + front + other.message_tokens, behind, other)
+
+
+@lru_cache(maxsize=64)
+def _tool_tokens(definitions: tuple[bytes, ...], profile: Profile) -> int:
+    return render({"tools": [*map(decode, definitions)], "system": "."}, (), profile).tokens
+
+
+@lru_cache(maxsize=64)
+def _shared_text(own: str, other: str, profile: Profile) -> tuple[int, int]:
+    """Tokens of the whole lines that both begin with, and of what else they have in common."""
+    if own == other:
+        return text_tokens(own, profile), 0
+    parting = shared_length(own, other)
+    cut = own.rfind("\n", 0, parting) + 1
+    rest, theirs = own[parting:], other[parting:]
+    ending = rest[len(rest) - shared_length(rest[::-1], theirs[::-1]) :]
+    their_lines = set(theirs.split("\n"))
+    common_lines = "\n".join(line for line in rest.split("\n") if line in their_lines)
+    behind = own[cut:parting] + max(ending, common_lines, key=len)
+    return text_tokens(own[:cut], profile), text_tokens(behind, profile)
+
+
+@lru_cache(maxsize=64)
+def text_tokens(text: str, profile: Profile) -> int:
+    return sum(block.tokens for block in Reading({"system": text}, profile).blocks)
