@@ -8,7 +8,6 @@ from keepwarm.store.database import Connection, Database
 
 SWEEP_EVERY_SECONDS = 20
 _AT_ONCE = 500
-_QUICK_REBUILD_BYTES = 4 * 2**20
 _EXPIRED = "SELECT conversation FROM histories WHERE expires <= ?"
 _KEEP_UNTIL = "INSERT INTO histories VALUES (?, ?) ON CONFLICT (conversation) DO UPDATE SET expires = excluded.expires"
 
@@ -65,7 +64,7 @@ class Histories:
             self._left_copies = False
             is_scrubbed = False
             try:
-                is_scrubbed = self._database.scrub(_QUICK_REBUILD_BYTES)
+                is_scrubbed = self._database.scrub()
             finally:
                 self._left_copies |= not is_scrubbed
 
