@@ -44,6 +44,7 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
     ttl: Literal["auto", "5m", "1h"] = "auto"
     history: Literal["exact", "patient"] = "exact"
     stale_thinking: Literal["error", "strip"] = "error"
+    defer: Literal["auto"] | tuple[str, ...] = ()
     observe: bool = False
     holdout: Annotated[float, Meta(ge=0, le=100)] = 0
     record: bool = False
@@ -139,7 +140,7 @@ def _overridden(shipped: dict[str, Any], overrides: dict[str, Any], kind: type[_
 
 
 def _from_variable(key: str, value: str) -> Any:
-    if key not in ("volatile", "allowed_hosts"):
+    if key not in ("volatile", "allowed_hosts", "defer") or (key, value) == ("defer", "auto"):
         return value
     try:
         return msgspec.json.decode(value, type=list[str])

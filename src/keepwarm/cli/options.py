@@ -55,6 +55,13 @@ def gateway(command: _F) -> _F:
         click.option("--labels", metavar="NAME=VALUE,...", help="Default labels. `app` names the application."),
         instructions,
         click.option("--ttl", type=click.Choice(["auto", "5m", "1h"]), help="Cache lifetime. [default: auto]"),
+        click.option(
+            "--defer",
+            multiple=True,
+            metavar="PATTERN|auto",
+            callback=lambda _, __, given: "auto" if given == ("auto",) else given or None,
+            help="Load these tools only when the model searches for them. May be repeated.",
+        ),
         flag("--observe", "Change nothing; record what would have been carried and saved."),
         click.option("--holdout", type=float, metavar="PERCENT", help="Leave this share of conversations untouched."),
         flag("--record", "Also store message bodies and replies, for `keepwarm replay`."),

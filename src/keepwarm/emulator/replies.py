@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
-from keepwarm.api.prompt import Json
+from keepwarm.api.prompt import Json, blocks_of
 from keepwarm.emulator.admission import Admitted
 from keepwarm.emulator.call import ApiError, new_id
 from keepwarm.emulator.search import SEARCH_TOOLS, search_result
@@ -32,6 +32,13 @@ class Reply(Struct, forbid_unknown_fields=True):
     @classmethod
     def tool_use(cls, name: str, input: Json | None = None, *, thinking: str | None = None) -> "Reply":
         return cls([*_thought(thinking), {"type": "tool_use", "name": name, "input": input or {}}])
+
+    @classmethod
+    def search(cls, query: str, then: "Reply", *, kind: str = "bm25") -> "Reply":
+        """A tool search, which the emulator answers, and what the model says after it."""
+        name = f"tool_search_tool_{kind}"
+        use = {"type": "server_tool_use", "name": name, "input": {SEARCH_TOOLS[name][0]: query}}
+        return cls([use, *then.content], then.stop_reason)
 
     @classmethod
     def error(
@@ -68,10 +75,11 @@ def complete(reply: Reply, admitted: Admitted, opening: list[Json]) -> tuple[lis
             {"type": "mcp_tool_listing", "mcp_server_name": server, "tools": tools}
             for server, tools in offer.fetched.items()
         ]
+    content += [search_result(use, offer.declared) for use in _open_searches(call.request["messages"], reply)]
     for place, scripted in enumerate(reply.content):
         block = _filled(scripted, f"the scripted reply's content.{place}")
         content.append(block)
-        paused = reply.stop_reason == "pause_turn" and place == len(reply.content) - 1
+        paused = reply.stop_reason in ("pause_turn", "max_tokens") and place == len(reply.content) - 1
         if block["type"] == "server_tool_use" and block["name"] in SEARCH_TOOLS and not paused:
             answered = any(other.get("tool_use_id") == block["id"] for other in reply.content)
             content += [] if answered else [search_result(block, offer.declared)]
@@ -84,6 +92,15 @@ def complete(reply: Reply, admitted: Admitted, opening: list[Json]) -> tuple[lis
     kinds = {block["type"] for block in content}
     stop_reason = "compaction" if kinds == {"compaction"} else "tool_use" if "tool_use" in kinds else "end_turn"
     return content, reply.stop_reason or stop_reason
+
+
+def _open_searches(messages: list[Json], reply: Reply) -> list[Json]:
+    """The search in which the turn paused. The server answers it first, unless the script does."""
+    last = next((message for message in reversed(messages) if message["role"] != "system"), None)
+    ending = blocks_of(last["content"])[-1:] if last and last["role"] == "assistant" else []
+    answered = {block.get("tool_use_id") for block in reply.content}
+    calls = [block for block in ending if block["type"] == "server_tool_use" and block["name"] in SEARCH_TOOLS]
+    return [call for call in calls if call["id"] not in answered]
 
 
 def _filled(scripted: Json, path: str) -> Json:

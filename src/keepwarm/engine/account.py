@@ -19,7 +19,17 @@ from keepwarm.store.ledger import Recording, Row
 log = logging.getLogger("keepwarm")
 _MCP_TOKEN = re.compile(rb'("authorization_token"\s*:\s*)"(?:[^"\\]|\\.)*"')  # a credential, so never recorded
 # A replay needs the settings that shape a wire request. They are listed, since others hold secrets.
-_SHAPING_SETTINGS = ("history", "stale_thinking", "instructions", "volatile", "ttl", "policy", "models", "platforms")
+_SHAPING_SETTINGS = (
+    "history",
+    "stale_thinking",
+    "instructions",
+    "volatile",
+    "ttl",
+    "defer",
+    "policy",
+    "models",
+    "platforms",
+)
 # It also needs what the upstream's refusals had taught keepwarm, which no request shows.
 _SETBACKS = ("rejected", "missing", "force_rebase", "state_was_lost")
 

@@ -19,7 +19,7 @@ def apply_policy(services: Services, intent: Intent) -> Intent:
         _check_thread(services, intent)
     if request.thread == "continue":
         return intent
-    declared = {tool.name: tool for tool in parent.turn.declared} if parent else {}
+    declared = {tool.name: tool for tool in parent.turn.own_tools} if parent else {}
     kinship = parent.kinship if parent else "stranger"
     notes: tuple[str, ...] = ()
     if kinship == "owner" and services.enforcing:

@@ -25,7 +25,7 @@ def commit(services: Services, intent: Intent, replaces: Row | None = None) -> E
     row = None
     if intent.call.endpoint == "messages":
         row = _row(intent, plan, reason, *((replaces.id, replaces.started) if replaces else (0, services.clock())))
-        clues = request_clues(request, intent.owner, proven=bool(match and match.proof))
+        clues = request_clues(intent.undeferred or request, intent.owner, proven=bool(match and match.proof))
         if match is None and request.tools.loaded:
             clues.append((intent.owner.head(request), 0))
         services.ledger.begin(row, plan.turn, clues, match.candidate if match else None)
@@ -84,6 +84,7 @@ def _row(intent: Intent, plan: Plan, reason: str, row_id: int, started: float) -
         labels=write_labels(intent.labels),
         app=intent.inputs.app,
         depth=0 if intent.inputs.side_request else intent.inputs.depth,
+        deferred_tools=len(request.tools.deferred) if intent.inputs.deferral else 0,
     )
 
 

@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from keepwarm.api.errors import REFUSALS
+from keepwarm.api.searches import SearchHider
 from keepwarm.engine.call import Call
+from keepwarm.engine.resuming import Resuming
 from keepwarm.engine.tap import Tap
 from keepwarm.engine.transport import Blocking, Response, Send, Transport, run_now
 from keepwarm.engine.values import Exchange, Rewriter
@@ -35,26 +37,27 @@ class Driver:
         try:
             await self._transport.work(self._open, is_planning=True)
             body = await self._send()
+            self._prepare_for_the_reply()
             self._let_go_of_the_request()
-            status, intent = self.response.status, self.exchange.intent
-            self._rewriters = [make() for make in intent.rewriters] if intent and status < 300 else []
             if body is None and self.response.is_stream:
                 return None
-            body = await self.response.read() if body is None else body
-            await self._transport.work(partial(self._finish, status, body), is_planning=False)
+            shown = body = await self._read() if body is None else body
+            for rewriter in self._rewriters if self.response.status < 300 else ():
+                shown = rewriter.whole(shown)
+            await self._transport.work(partial(self._finish, self.response.status, body), is_planning=False)
         except GeneratorExit:
             raise  # The garbage collector may be running while this thread holds the store's lock.
         except BaseException as error:
             await self.close(self._transport.status_of(error))
             raise
-        for rewriter in self._rewriters:
-            body = rewriter.whole(body)
-        return body
+        return shown
 
     async def next_chunk(self) -> bytes:
         """It may be empty. What the next request needs of it is stored before the client gets it."""
         chunk, tap = await self.response.read_chunk(), self._tap
-        self.at_end = self.response.at_end
+        self.at_end, shown = self.response.at_end, chunk
+        for rewriter in self._rewriters:
+            shown = rewriter.chunk(shown, is_last=self.at_end)
         if tap and chunk and not self.is_finished:
             tap.see_chunk(chunk)
             if tap.is_complete:
@@ -63,9 +66,7 @@ class Driver:
                 await self._transport.work(
                     partial(tap.save_clues, self.exchange, self._engine.ledger), is_planning=False
                 )
-        for rewriter in self._rewriters:
-            chunk = rewriter.chunk(chunk, is_last=self.at_end)
-        return chunk
+        return shown
 
     async def close(self, status: int) -> None:
         """Record how the request ended. Only the first call counts."""
@@ -100,6 +101,22 @@ class Driver:
             if not await self._transport.work(partial(self._retry, error), is_planning=True):
                 return error
 
+    def _prepare_for_the_reply(self) -> None:
+        intent = self.exchange.intent
+        if not (intent and intent.rewriters and self._tap and self.response.status < 300):
+            return
+        self._rewriters = [make() for make in intent.rewriters]
+        self._tap.hider = next((each for each in self._rewriters if isinstance(each, SearchHider)), None)
+        if self._tap.hider:
+            self.response = Resuming(self.response, self.exchange.wire, self._transport)
+
+    async def _read(self) -> bytes:
+        try:
+            return await self.response.read()
+        finally:
+            if isinstance(self.response, Resuming) and self.response.unfinished and self._tap:
+                self._tap.see_unfinished(self.response.unfinished)
+
     # The transport's `work` runs the next three. They keep their own results, since a cancelled task gets none.
 
     def _open(self) -> None:
@@ -129,7 +146,8 @@ class Driver:
             return
         self._call.body, intent = b"", exchange.intent
         if intent and intent.plan:
-            intent.inputs.request.forget_text()
+            for request in filter(None, (intent.inputs.request, intent.undeferred)):
+                request.forget_text()
             intent = structs.replace(intent, plan=structs.replace(intent.plan, body=b""), patience=None)
         self.exchange = structs.replace(exchange, wire=exchange.wire._replace(body=b""), intent=intent)
 
@@ -138,6 +156,8 @@ def run_blocking(engine: "Engine", call: Call, send: Send) -> tuple[Driver, byte
     """One request from start to finish, for a caller that has whole responses. Also gives the client's reply."""
     driver = Driver(engine, call, Blocking(send))
     if (body := run_now(driver.start())) is None:
-        body = run_now(driver.next_chunk())
+        body = b""
+        while not driver.at_end:
+            body += run_now(driver.next_chunk())
         run_now(driver.close(driver.response.status))
     return driver, body

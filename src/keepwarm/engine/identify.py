@@ -7,6 +7,7 @@ from msgspec import structs
 from keepwarm.api.tools import Tool
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Intent
+from keepwarm.planner.as_the_client_sent import AsTheClientSent
 from keepwarm.planner.lineage import find_parent
 from keepwarm.planner.state import Parent
 from keepwarm.settings import Settings
@@ -18,7 +19,8 @@ _RECENT_HEAD_SECONDS = 3600
 def identify(services: Services, intent: Intent) -> Intent:
     inputs, owner = intent.inputs, intent.owner
     cannot_name_its_user = inputs.purpose == "count" and not owner.user
-    match = find_parent(inputs.request, owner, services.ledger, inputs.now, any_user=cannot_name_its_user)
+    index = AsTheClientSent(services.ledger)
+    match = index.as_stored(find_parent(inputs.request, owner, index, inputs.now, any_user=cannot_name_its_user))
     if match is None:
         inputs = structs.replace(inputs, recent_head=_recent_head(services, intent))
         return structs.replace(intent, inputs=inputs, arm=_arm(services.settings, None))

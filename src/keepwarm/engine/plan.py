@@ -2,11 +2,13 @@
 
 from msgspec import structs
 
-from keepwarm.api.errors import read_complaint
+from keepwarm.api.errors import Complaint, read_complaint
+from keepwarm.engine.defer import defer, undeferred, without_deferral
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Intent
+from keepwarm.planner.inputs import Plan
 from keepwarm.planner.reconcile import reconcile
-from keepwarm.planner.recovery import remedy
+from keepwarm.planner.recovery import Remedy, remedy
 
 
 def plan(services: Services, intent: Intent) -> Intent:
@@ -16,10 +18,18 @@ def plan(services: Services, intent: Intent) -> Intent:
 def plan_again(services: Services, intent: Intent, status: int, error: bytes) -> Intent | None:
     """A different request to send in place of a refused one. None if the error is the client's to see."""
     refused, complaint = intent.plan, read_complaint(status, error)
-    while refused and intent.plan and (cure := remedy(intent.inputs, intent.plan, complaint)):
+    while refused and intent.plan and (cure := _cure(intent, intent.plan, complaint)):
         lasting = cure if cure.without else intent.remedy
         amended = structs.replace(intent, inputs=cure.inputs, notes=(*intent.notes, cure.note), remedy=lasting)
-        intent = plan(services, amended)
+        intent = plan(services, defer(services, undeferred(amended)))
         if intent.plan and (intent.plan.body, intent.plan.betas) != (refused.body, refused.betas):
             return intent
     return None
+
+
+def _cure(intent: Intent, refused: Plan, complaint: Complaint) -> Remedy | None:
+    """Deferral saves the most, so it is given up last, unless the error names it."""
+    undoing = without_deferral(intent, complaint)
+    if undoing and "defer" in complaint.features:
+        return undoing
+    return remedy(intent.inputs, refused, complaint) or undoing

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from keepwarm import tracing
 from keepwarm.api.memo import Memo
@@ -22,6 +23,7 @@ from keepwarm.store.spellings import Spellings
 
 _APPLICATIONS = 20_000  # whose habits are kept in memory
 _CUT_VERDICTS = 100_000  # on whether one message is a shortening of another
+_DEFERRING_BYTES = 32 * 2**20
 
 
 @dataclass(slots=True)
@@ -42,6 +44,7 @@ class Services:
         self.cut_verdicts: Memo[bool] = Memo(_CUT_VERDICTS)
         self.reader = Reader()
         self.learnt: Memo[Learnt] = Memo(_APPLICATIONS)
+        self.deferring: Memo[Any] = Memo(_DEFERRING_BYTES)  # what the defer stage would work out again and again
         self.health = RouteHealth()
         self.governor = Governor(database, settings)
         self.enforcing = self.governor.enforcing and not settings.observe  # No request may go upstream unchecked.

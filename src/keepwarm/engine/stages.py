@@ -10,6 +10,7 @@ from collections.abc import Callable
 
 from keepwarm.engine.account import account, save
 from keepwarm.engine.apply_policy import apply_policy
+from keepwarm.engine.defer import defer
 from keepwarm.engine.foresee import foresee
 from keepwarm.engine.identify import identify
 from keepwarm.engine.judge_routes import judge_routes
@@ -32,6 +33,7 @@ BEFORE_SENDING: tuple[Before, ...] = (
     hold_back_cuts,  # Under patient history, which of the client's cuts can wait?
     keep_first_spelling,  # Did a message come back with its keys in another order?
     foresee,  # What does this application usually do next?
+    defer,  # Which of its tools wait until the model looks for them? It comes last before `plan`.
     plan,  # What is the cheapest request that means the same?
     keep_history,
 )

@@ -8,10 +8,12 @@ from msgspec import structs
 from keepwarm.api.bill import BillTap
 from keepwarm.api.codec import fingerprint
 from keepwarm.api.errors import read_complaint
+from keepwarm.api.searches import SearchHider
 from keepwarm.engine.values import Exchange, Reply
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.planner.lineage import Clue, text_reply_clues
-from keepwarm.store.ledger import Ledger
+from keepwarm.store import searches
+from keepwarm.store.ledger import Ledger, Row
 
 log = logging.getLogger("keepwarm")
 
@@ -25,6 +27,9 @@ class Tap:
         self.has_the_body = False
         self._unsaved: list[int] = []
         self._recorded: list[bytes] | None = [] if records else None
+        self.hider: SearchHider | None = None  # It must be given each part of the reply before the tap is.
+        self._hidden_saved = 0
+        self._search_began_ms: float | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -32,7 +37,7 @@ class Tap:
 
     @property
     def has_new_clues(self) -> bool:
-        return bool(self._reader.clues)
+        return bool(self._reader.clues) or (self.hider is not None and len(self.hider.hidden) > self._hidden_saved)
 
     def see_chunk(self, chunk: bytes) -> None:
         self._reader.feed(chunk)
@@ -45,10 +50,17 @@ class Tap:
         self.has_the_body = True
         self._seen(body)
 
+    def see_unfinished(self, body: bytes) -> None:
+        """The part of a reply that came before an error. It was billed all the same."""
+        self._reader.read_whole(body)
+        self._reader.complete = False
+
     def _seen(self, data: bytes) -> None:
         if self._first_output_ms is None:
             if self._first_token_ms is None and self._reader.has_content:
                 self._first_token_ms = self._elapsed_ms()
+            if self._search_began_ms is None and self.hider and self.hider.has_searched:
+                self._search_began_ms = self._elapsed_ms()
             if self._reader.has_output:
                 self._first_output_ms = self._elapsed_ms()
         if self._recorded is not None:
@@ -59,7 +71,10 @@ class Tap:
 
     def save_clues(self, exchange: Exchange, ledger: Ledger) -> None:
         """A client may hang up and send half a reply back, so a clue is stored before the client sees it."""
+        hidden = self.hider.hidden if self.hider else []
         try:
+            if exchange.row and len(hidden) > self._hidden_saved:
+                searches.keep(ledger.database, exchange.row.id, hidden)
             if exchange.row and (clues := self._clues(exchange)):
                 ledger.add_clues(exchange.row, clues)
         except StoreBusy:
@@ -68,6 +83,7 @@ class Tap:
             log.error("%s", error)
             self._unsaved += self._reader.clues
         self._reader.clues.clear()
+        self._hidden_saved = len(hidden)
 
     def answered(self, exchange: Exchange, status: int) -> Exchange:
         """The exchange with all that was seen of its reply."""
@@ -84,9 +100,22 @@ class Tap:
             first_output_ms=self._first_output_ms,
             total_ms=self._elapsed_ms(),
         )
+        if row and self.hider:
+            row = self._with_searches(row, self.hider)
         recorded = None if self._recorded is None else b"".join(self._recorded)
         reply = Reply(status, seen.model, seen.usage, seen.course, self._clues(exchange), recorded, seen.message_id)
         return structs.replace(exchange, row=row, reply=reply)
+
+    def _with_searches(self, row: Row, hider: SearchHider) -> Row:
+        results = [block.found for block in hider.hidden if block.found is not None]
+        first, began = self._first_output_ms, self._search_began_ms
+        return structs.replace(
+            row,
+            searches=sum(block.found is None for block in hider.hidden),
+            empty_searches=results.count(()),
+            search_ms=None if self.has_the_body or first is None else first - (first if began is None else began),
+            hidden=searches.pack(hider.hidden),
+        )
 
     def _clues(self, exchange: Exchange) -> list[Clue]:
         intent, seen = exchange.intent, self._reader

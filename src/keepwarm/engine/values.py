@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import Struct
 
 from keepwarm.api.bill import Course
+from keepwarm.api.request import Request
 from keepwarm.engine.call import Call
 from keepwarm.planner.inputs import Action, Inputs, Plan
 from keepwarm.planner.lineage import Clue, Match, Owner
@@ -54,6 +55,7 @@ class Intent(Struct, frozen=True):
     plan: Plan | None = None
     remedy: Remedy | None = None  # why it is being sent again
     rewriters: tuple[Callable[[], Rewriter], ...] = ()
+    undeferred: Request | None = None  # the request before its tools were deferred
 
 
 class Reply(Struct, frozen=True):

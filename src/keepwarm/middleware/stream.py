@@ -10,13 +10,15 @@ from datetime import timedelta
 import anyio
 import httpx2
 
-from keepwarm.engine import Driver, Transport
+from keepwarm.engine import Driver
 from keepwarm.engine.transport import run_now
+from keepwarm.middleware import sdk
+from keepwarm.middleware.transport import SyncChain
 from keepwarm.store.ledger import CLIENT_HUNG_UP
 
 
 class Stream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
-    def __init__(self, source: httpx2.Response, driver: Driver, transport: Transport, keeps_open: object) -> None:
+    def __init__(self, source: httpx2.Response, driver: Driver, transport: SyncChain, keeps_open: object) -> None:
         self._source, self._driver, self._transport, self._keeps_open = source, driver, transport, keeps_open
         self._status, self._process = CLIENT_HUNG_UP, os.getpid()
 
@@ -33,6 +35,11 @@ class Stream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
 
     def _abandon(self) -> None:
         self._driver.abandon(self._status)
+
+    @property
+    def _latest(self) -> httpx2.Response:
+        """A paused turn that the driver resumed has had more than one response."""
+        return sdk.http_of(self._transport.answer) or self._source
 
     @property
     def elapsed(self) -> timedelta:
@@ -60,7 +67,7 @@ class Stream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
         self._status = self._source.status_code
 
     def close(self) -> None:
-        self._source.close()
+        self._latest.close()
         if isinstance(sys.exception(), GeneratorExit) and not sys.is_finalizing():
             self._finish_elsewhere()  # The garbage collector is closing a dropped stream.
         else:
@@ -69,6 +76,6 @@ class Stream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     async def aclose(self) -> None:
         try:
             with anyio.CancelScope(shield=True):
-                await self._source.aclose()
+                await self._latest.aclose()
         finally:
             await self._driver.close(self._status)

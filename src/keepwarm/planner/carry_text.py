@@ -49,7 +49,7 @@ def carry_text(inputs: Inputs, state: State, in_force: str, times: Times) -> Tex
 
     def refuse(why: str) -> Rebase:
         line, quote = _first_change(in_force, system.text)
-        return Rebase(f"system line {line} {why}", quote)
+        return Rebase(f"system line {line - inputs.lines_added} {why}", quote)
 
     if options.instructions == "off":
         raise refuse('changed, and instructions = "off"; "safe" or "supersede" carries changes')

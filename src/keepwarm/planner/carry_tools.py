@@ -148,6 +148,9 @@ def _inline(inputs: Inputs, tool: Tool) -> bool:
 
 def _check_declaration(inputs: Inputs, wire: Declaration, wanted: Offering) -> None:
     request = inputs.request
+    for tool in wire.fixed if inputs.deferral else ():
+        if tool.deferred and tool.name not in wanted.offered and tool.name != PLACEHOLDER.name:
+            raise Rebase(f"{tool.name} was removed, and a search could find it for as long as it is declared")
     if request.tools.deferred:
         loaded = {tool.name for tool in wire.fixed if not tool.deferred}
         if request.tools.loaded and not loaded:

@@ -57,7 +57,7 @@ def since(
         outcome = "waiting" if form.text_waits else handled
         if parent.trusted:
             old = text_in_force(before.state, before.state.insertions, before.trace.compacted_at)
-            changes.append(_system_change(old, request.system.text, outcome))
+            changes.append(_system_change(old, request.system.text, outcome, inputs.lines_added))
         else:  # the earlier text may be another conversation's
             changes.append(Change("system_changed", outcome))
     changes += _history_change(request, parent)
@@ -101,7 +101,7 @@ def tool_changes(
             yield Change("tool_restated", outcomes[name], name, new=now)
 
 
-def _system_change(before: str, after: str, outcome: Outcome) -> Change:
+def _system_change(before: str, after: str, outcome: Outcome, lines_added: int) -> Change:
     old, new = before.split("\n"), after.split("\n")
     hunks = diff(old, new)
     lines = [
@@ -110,7 +110,7 @@ def _system_change(before: str, after: str, outcome: Outcome) -> Change:
         for sign, side, span in (("- ", old, hunk.old), ("+ ", new, hunk.new))
         for index in span[: _MAX_DIFF_LINES // 2]
     ]
-    name = f"line {hunks[0].new.start + 1}" if hunks else ""
+    name = f"line {hunks[0].new.start + 1 - lines_added}" if hunks else ""
     return Change("system_changed", outcome, name, "\n".join(lines[:_MAX_DIFF_LINES]))
 
 

@@ -8,6 +8,7 @@ from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
 from keepwarm.planner.declared_parts import Pattern
+from keepwarm.planner.deferral_state import Deferral
 from keepwarm.planner.outlook import Outlook
 from keepwarm.planner.state import Change, Kept, Parent, Route, Spelling, Turn
 
@@ -44,6 +45,9 @@ class Inputs(Struct, frozen=True):
     now: float = 0  # Unix time
     app: int = 0  # a keyed hash of the application's name, or else of its head
     outlook: Outlook = Outlook()
+    deferral: Deferral | None = None  # `request` has already been rewritten by it
+    sent_forms: tuple[int, ...] = ()  # see `Trace.sent_forms`
+    lines_added: int = 0
 
     @property
     def depth(self) -> int:

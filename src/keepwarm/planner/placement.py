@@ -32,6 +32,16 @@ def find_tail(request: Request, parent: Parent | None, model: Model) -> Tail:
     return Tail(end, end if heeded and not _server_call_is_open(request) else None, end if last.new_input else None)
 
 
+def open_user_turn(request: Request, parent: Parent | None) -> int | None:
+    """The index of the user message that the model has yet to answer, if text may still be added to it."""
+    messages = request.messages
+    at = next((index for index in reversed(range(len(messages))) if messages[index].role != "system"), 0)
+    is_prefilled = request.end < len(messages) and not (parent and parent.echo >= request.end)
+    at = request.end - 1 if is_prefilled and not any(m.clues for m in messages[request.end :]) else at
+    is_open = at >= 0 and messages[at].role == "user" and messages[at].blocks and not request.repeat_token
+    return at if is_open and not _server_call_is_open(request) else None
+
+
 def _server_call_is_open(request: Request) -> bool:
     """The API refuses system text while a server tool call is unanswered, which can last for many assistant turns."""
     answered: set[str] = set()

@@ -109,6 +109,8 @@ def _completed(inputs: Inputs, state: State, theirs: list[Marker]) -> State:
     if inputs.strip_thinking:
         replayed = {clue for message in inputs.request.messages for clue in message.thinking}
         state = structs.replace(state, stripped=state.stripped | replayed)
+    if inputs.deferral is not state.deferral:
+        state = structs.replace(state, deferral=inputs.deferral)
     parameters = changes.parameters(inputs.request, theirs)
     return state if parameters == state.parameters else structs.replace(state, parameters=parameters)
 
@@ -120,7 +122,7 @@ def _trace(
     entries = request.tools.entries
     pinned = tools[: len(entries)] != entries or any(t.name != PLACEHOLDER.name for t in tools[len(entries) :])
     pinned = pinned or state.split is not None or state.system.form != request.system.form
-    rewritten = not threaded and (pinned or bool(state.insertions) or inputs.governed)
+    rewritten = not threaded and (pinned or bool(state.insertions) or inputs.governed or bool(inputs.sent_forms))
     altered = rewritten or (not threaded and (state.prepared or bool(state.stripped)))
     return Trace(
         end=request.end,
@@ -141,6 +143,8 @@ def _trace(
         kept=inputs.kept,
         app=inputs.app,
         depth=inputs.depth,
+        sent_forms=inputs.sent_forms,
+        lines_added=inputs.lines_added,
         proof=inputs.parent.proof if inputs.parent else 0,
         head_unknown=request.thread == "continue",
     )

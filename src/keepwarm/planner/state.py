@@ -4,13 +4,15 @@ from typing import Literal
 
 from msgspec import Struct
 
+from keepwarm.api.deferring import SEARCH_NAMES
 from keepwarm.api.markers import Marker
 from keepwarm.api.messages import Message
 from keepwarm.api.system import Split, System
-from keepwarm.api.tools import Tool
+from keepwarm.api.tools import PLACEHOLDER, Tool
 from keepwarm.api.usage import Usage
+from keepwarm.planner.deferral_state import Deferral
 
-Route = Literal["tools", "text", "effort", "markers"]
+Route = Literal["tools", "text", "effort", "markers", "defer"]
 # How much an earlier request has in common with this one: its conversation, only its owner, or not even that.
 Kinship = Literal["conversation", "owner", "stranger"]
 Patch = tuple[tuple[int, int, tuple[str, ...]], ...]  # replace lines [start:end] of the system prompt
@@ -45,6 +47,7 @@ class State(Struct, frozen=True):
     stripped: frozenset[int] = frozenset()  # clues of thinking that keepwarm invalidated
     touched: dict[str, str] = {}  # tools that keepwarm changed, with the client's own last change of each
     parameters: dict[str, str] = {}  # the client's, of those that the cache depends on
+    deferral: Deferral | None = None  # if keepwarm defers its tools
 
 
 class Spot(Struct, frozen=True, array_like=True, gc=False):
@@ -93,6 +96,8 @@ class Trace(Struct, array_like=True):
     depth: int = 0
     spelling: Spelling = Spelling()
     kept: Kept = Kept()
+    sent_forms: tuple[int, ...] = ()  # of the client's tools and system, if a stage changed them before planning
+    lines_added: int = 0  # by that stage, at the start of the system prompt
 
 
 class Turn(Struct, frozen=True):
@@ -100,6 +105,13 @@ class Turn(Struct, frozen=True):
     offered: tuple[Tool, ...]  # what the client had on offer at the end of the request
     declared: tuple[Tool, ...]  # its last definition of each name, on offer or not
     trace: Trace
+
+    @property
+    def own_tools(self) -> tuple[Tool, ...]:
+        """`declared`, without what deferral added."""
+        if self.state.deferral is None:
+            return self.declared
+        return tuple(tool for tool in self.declared if tool.name not in (*SEARCH_NAMES, PLACEHOLDER.name))
 
 
 class Parent(Struct, frozen=True):

@@ -42,6 +42,7 @@ class Row(Struct, kw_only=True, gc=False):
     labels: str = ""  # a JSON object, or empty
     app: int = 0  # a keyed hash of the application's name, or else of its head
     depth: int = 0  # 1 for a conversation's first request; 0 for a row that says nothing of an application's habits
+    deferred_tools: int = 0  # how many of the client's tools keepwarm deferred
 
     status: int | None = None  # None while it runs, or if the process died
     error: str | None = None  # the API's error type, also when it came after a 200
@@ -59,6 +60,10 @@ class Row(Struct, kw_only=True, gc=False):
     first_token_ms: float | None = None
     first_output_ms: float | None = None  # the first text or tool call
     total_ms: float | None = None
+    searches: int = 0  # for deferred tools, which the client did not see
+    empty_searches: int = 0  # those that found nothing
+    search_ms: float | None = None  # how much of `first_output_ms` came after a search began; None unless streamed
+    hidden: bytes | None = None  # the blocks of those searches; see store/searches.py
     recording: bytes | None = None  # see `Ledger.recording`
 
     credential: int = 0

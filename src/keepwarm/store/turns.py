@@ -10,6 +10,7 @@ from keepwarm.api.memo import Memo
 from keepwarm.api.messages import read_message
 from keepwarm.api.system import Split, System, read_system
 from keepwarm.api.tools import Tool, read_tool
+from keepwarm.planner.deferral_state import Deferral
 from keepwarm.planner.state import Insertion, Patch, Route, State
 from keepwarm.store import blobs
 from keepwarm.store.blobs import Node, branch, leaf, sequence
@@ -82,6 +83,18 @@ def _read_insertions(node: Node) -> tuple[Insertion, ...]:
     return tuple(Insertion(message=read_message(fields.source), **structs.asdict(fields)) for fields in stored)
 
 
+def _write_deferral(deferral: Deferral | None) -> Node:
+    if deferral is None:
+        return branch([])
+    lists = (sequence([leaf(_pack(item)) for item in items]) for items in (deferral.searches, deferral.notices))
+    return branch([leaf(_pack(deferral.catalogue)), leaf(_pack(deferral.loaded)), *lists])
+
+
+def _read_deferral(node: Node) -> Deferral | None:
+    parts = [[Raw(data) for data in child.leaves()] for child in node.children or ()]
+    return msgpack.decode(_pack([*parts[0], *parts[1], *parts[2:]]), type=Deferral) if parts else None
+
+
 def _write_tools(tools: Tools) -> Node:
     return sequence([leaf(tool.definition) for tool in tools])
 
@@ -111,6 +124,8 @@ class Turns:
                 lambda touched: sequence([leaf(_pack(item)) for item in touched.items()]),
                 lambda node: dict(map(msgpack.decode, node.leaves())),
             ),
+            # A state that was stored before a part existed ends without it, so new parts go last.
+            _Part("deferral", _write_deferral, _read_deferral),
         )
 
     def write_state(self, state: State, parent: bytes | None) -> Node:
@@ -120,7 +135,8 @@ class Turns:
         nodes = [leaf(_pack(flags))]
         for index, part in enumerate(self._parts, start=1):
             value = getattr(state, part.field)
-            nodes.append(Node(digests[index]) if before and getattr(before, part.field) == value else part.write(value))
+            is_stored = index < len(digests) and getattr(before, part.field) == value
+            nodes.append(Node(digests[index]) if is_stored else part.write(value))
         root = branch(nodes)
         self._memo.put(root.digest, (state, [node.digest for node in nodes]), _weight(state))
         return root
@@ -145,7 +161,7 @@ class Turns:
         if (found := self._memo.get(digest)) is None:
             digests = [node.digest for node in self._children(digest)]
             flags = self._part(digests[0], lambda node: msgpack.decode(node.content(), type=_Flags), "flags")
-            parts = {p.field: self._part(d, p.read, p.field) for p, d in zip(self._parts, digests[1:], strict=True)}
+            parts = {p.field: self._part(d, p.read, p.field) for p, d in zip(self._parts, digests[1:], strict=False)}
             state = State(**parts, **structs.asdict(flags))
             found = self._memo.put(digest, (state, digests), _weight(state))
         return found  # type: ignore[no-any-return]
@@ -174,4 +190,5 @@ def _tools_weight(tools: Tools) -> int:
 def _weight(state: State) -> int:
     insertions = sum([1000 + 2 * len(insertion.source) for insertion in state.insertions])
     system = state.system.size * (3 if state.split else 2)
-    return _tools_weight(state.tools + state.deferred) + system + insertions + 100 * len(state.stripped)
+    others = 100 * len(state.stripped) + (state.deferral.size if state.deferral else 0)
+    return _tools_weight(state.tools + state.deferred) + system + insertions + others

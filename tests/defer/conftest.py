@@ -1,0 +1,1 @@
+from tests.planner.conftest import worlds  # noqa: F401
