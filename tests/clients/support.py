@@ -12,9 +12,9 @@ THINKING = ("thinking", "redacted_thinking")
 
 
 @contextmanager
-def gateway(emulator, folder):
+def gateway(emulator, folder, **options):
     with emulator.serve() as upstream:
-        settings = Settings(upstream=upstream, platform="anthropic", port=0, state=str(folder / "state.db"))
+        settings = Settings(upstream=upstream, platform="anthropic", port=0, state=str(folder / "state.db"), **options)
         with in_thread(Engine(settings, open_database(settings.state))) as url:
             yield url
 

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-Unit = Literal["usd", "share", "ms", "count"]
+Unit = Literal["usd", "share", "ms", "count", "rate"]
 
 
 def figure(value: float | None, unit: Unit = "count", *, signed: bool = False) -> str:
@@ -16,6 +16,8 @@ def figure(value: float | None, unit: Unit = "count", *, signed: bool = False) -
             text = f"{size:.1%}"
         case "ms":
             text = f"{size:.0f}ms" if size < 999.5 else f"{size / 1000:.1f}s"
+        case "rate":
+            text = f"{size:,.2f}"
         case "count":
             text = f"{size:,.0f}"
     return sign + text

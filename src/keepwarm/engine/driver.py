@@ -60,7 +60,7 @@ class Driver:
             shown = rewriter.chunk(shown, is_last=self.at_end)
         if tap and chunk and not self.is_finished:
             tap.see_chunk(chunk)
-            if tap.is_complete:
+            if tap.is_complete or (self.at_end and tap.has_failed):
                 await self.close(self.response.status)
             elif tap.has_new_clues:
                 await self._transport.work(

@@ -36,6 +36,10 @@ class Tap:
         return self._reader.complete
 
     @property
+    def has_failed(self) -> bool:
+        return self._reader.error is not None
+
+    @property
     def has_new_clues(self) -> bool:
         return bool(self._reader.clues) or (self.hider is not None and len(self.hider.hidden) > self._hidden_saved)
 

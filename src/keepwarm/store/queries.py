@@ -10,7 +10,7 @@ from keepwarm.store.ledger import Ledger, Row
 # Measures read plain tuples of these columns, since making a `Row` of each request would take most of their time.
 _MEASURED = """SELECT id, parent, started, new_input, results, tools, conversation, kind, arm, model, action, status,
     error, stop_reason, input_tokens, read_tokens, write_5m_tokens + write_1h_tokens, output_tokens, cost_usd,
-    saved_usd, first_output_ms, total_ms FROM requests"""
+    saved_usd, first_output_ms, total_ms, deferred_tools, searches, empty_searches, search_ms FROM requests"""
 
 
 @contextmanager

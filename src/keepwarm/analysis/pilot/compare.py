@@ -3,6 +3,7 @@
 from array import array
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import astuple, dataclass
 from operator import attrgetter
 from typing import Literal, NamedTuple
 
@@ -32,6 +33,25 @@ class _Timings:
             yield f"{name} p{percent}", "ms", intervals.percentile(values, conversations, percent)
 
 
+@dataclass(slots=True)
+class _Searching:
+    """What deferral cost one conversation."""
+
+    tasks: int = 0
+    searches: int = 0
+    empty: int = 0
+    timed: int = 0  # requests of which it is known how long searches held up the first output
+    added_ms: float = 0
+
+    def add(self, step: Finished) -> None:
+        self.tasks += step.answered and bool(step.new_input or not self.tasks)
+        self.searches += step.searches
+        self.empty += step.empty_searches
+        # A whole reply does not show when its search began, and leaving out only those that searched would flatter.
+        self.timed += step.search_ms is not None or not step.deferred_tools
+        self.added_ms += step.search_ms or 0
+
+
 class Sample:
     """One side of a comparison."""
 
@@ -39,6 +59,8 @@ class Sample:
         self.conversations: dict[str, Totals] = defaultdict(Totals)
         self._places: dict[str, int] = {}
         self._first_output, self._task = _Timings(), _Timings()
+        self._searching: dict[str, _Searching] = defaultdict(_Searching)
+        self.defers = False
 
     def add(self, step: Finished) -> None:
         if not step.model:  # The request was unreadable, so it was never dealt to an arm.
@@ -50,11 +72,13 @@ class Sample:
                 totals.tools.add(1, failed, retried)
             self._first_output.add(step.first_output_ms, place)
             self._task.add(step.task_ms, place)
+            self._searching[step.conversation].add(step)
+            self.defers |= step.deferred_tools > 0
 
     def _column(self, name: str) -> intervals.Numbers:
         return np.array([*map(attrgetter(name), self.conversations.values())], dtype=float)
 
-    def estimates(self) -> Iterator[tuple[str, Unit, Estimate]]:
+    def estimates(self, *, with_searches: bool) -> Iterator[tuple[str, Unit, Estimate]]:
         requests, calls = self._column("requests"), self._column("tools.calls")
         priced = (self._column("unpriced") == 0).astype(float)
         cost = self._column("cost_usd") * priced
@@ -66,6 +90,12 @@ class Sample:
         yield "tool errors", "share", intervals.share(self._column("tools.errors"), calls)
         yield "tool retries", "share", intervals.share(self._column("tools.retries"), calls)
         yield "failed requests", "share", intervals.share(self._column("failed"), requests)
+        if with_searches:
+            rows = np.array([astuple(each) for each in self._searching.values()], dtype=float).reshape(-1, 5)
+            tasks, searches, empty, timed, added_ms = rows.T
+            yield "searches per task", "rate", intervals.mean_or_none_at_all(searches, tasks)
+            yield "empty searches per task", "rate", intervals.mean_or_none_at_all(empty, tasks)
+            yield "search time before first output", "ms", intervals.mean_or_none_at_all(added_ms, timed)
 
 
 _READ_SHARE = "input read from cache"  # the one measure of which more is better
@@ -94,8 +124,9 @@ class Comparison(NamedTuple):
 
 
 def compare(first: tuple[str, Sample], second: tuple[str, Sample]) -> Comparison:
-    lines = []
-    for (measure, unit, one), (_, _, other) in zip(first[1].estimates(), second[1].estimates(), strict=True):
+    lines, defers = [], first[1].defers or second[1].defers
+    ones, others = (sample.estimates(with_searches=defers) for _, sample in (first, second))
+    for (measure, unit, one), (_, _, other) in zip(ones, others, strict=True):
         gap = intervals.difference(one, other)
         lines.append(Line(measure, unit, one, other, gap, _verdict(gap, more_is_better=measure == _READ_SHARE)))
     sides, notes = [], []

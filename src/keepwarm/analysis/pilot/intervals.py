@@ -25,6 +25,12 @@ def mean(totals: Numbers, counts: Numbers) -> Estimate:
     return Estimate(value, value * exp(-t * error / value), value * exp(t * error / value))
 
 
+def mean_or_none_at_all(totals: Numbers, counts: Numbers) -> Estimate:
+    """Of something that one side never does. Enough conversations without it make a firm zero."""
+    is_firm_zero = not totals.any() and np.count_nonzero(counts) >= MIN_CONVERSATIONS
+    return Estimate(0, 0, 0) if is_firm_zero else mean(totals, counts)
+
+
 def share(hits: Numbers, trials: Numbers) -> Estimate:
     """Wilson's interval, on as many independent trials as the conversations are worth."""
     value, error, t = _ratio(hits, trials)

@@ -49,6 +49,10 @@ class Finished(NamedTuple):
     saved_usd: float | None
     first_output_ms: float | None
     total_ms: float
+    deferred_tools: int
+    searches: int
+    empty_searches: int
+    search_ms: float | None
     link: Handover
     before: Handover
 
