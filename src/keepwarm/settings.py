@@ -50,6 +50,7 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
     record: bool = False
     keep_alive: bool = False
     keep_alive_cap_usd: _Positive = 1.0
+    keep_alive_daily_cap_usd: _Positive = 500
 
     host: str = "127.0.0.1"
     port: Annotated[int, Meta(ge=0, le=65535)] = 8787

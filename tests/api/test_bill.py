@@ -8,6 +8,7 @@ from keepwarm.analysis.explain.ledger import explain_ledger
 from keepwarm.api.bill import BillTap, price_reply
 from keepwarm.api.usage import Usage, prices_for, terms_of
 from keepwarm.emulator import Emulator, Reply
+from keepwarm.engine.refresh import stake_of
 from keepwarm.settings import load_profiles
 from keepwarm.store.ledger import Row
 from tests.support.site import Agent, Site, keepwarm, tool
@@ -174,11 +175,11 @@ def test_bedrock_changes_effort_on_two_models(platform):
 def test_a_refresh_is_priced_as_one_pass_on_the_requests_terms(site):
     site.restart(keep_alive=True)
     site.emulator = Emulator(lists_iterations=True)
-    exchange = Agent(site, model=OPUS, speed="fast").open()
+    exchange = Agent(site, words=2000, model=OPUS, speed="fast").open()
     site.complete(exchange, Reply([*SEARCH, {"type": "text", "text": "Found."}]))
-    (idle,) = site.engine.keep_alive._idle.values()
+    (idle,) = site.engine.keep_alive.held.by_key.values()
     first = site.emulator.requests[-1].passes[0]
-    assert idle.price == pytest.approx(2 * (first.cached * 0.2 + first.input * 4) / 1e6)
+    assert stake_of(idle, 0).refresh == pytest.approx(2 * (first.cached * 0.2 + first.input * 4) / 1e6)
 
 
 def test_nothing_deferred_is_sent_where_there_is_no_tool_search(worlds):

@@ -28,12 +28,11 @@ def test_an_idle_conversation_is_still_warm_after_twenty_minutes(worlds):
     assert len(world.ledger.conversation(first.conversation)) == 2
 
 
-def test_it_stops_before_refreshes_cost_more_than_the_miss(worlds):
+def test_with_nothing_learnt_it_soon_gives_up(worlds):
     world = worlds(keep_alive=True)
-    first = Agent(world).turn()
-    idle(world, 10_000)
-    miss = first.usage.cached * (5 - 0.2) / 1e6
-    assert 0.9 * miss < sum(row.cost_usd for row in refreshes(world)) <= miss
+    Agent(world).turn()
+    idle(world, 5000)
+    assert len(refreshes(world)) == 4
 
 
 def test_it_stops_at_the_cap(worlds):
@@ -57,11 +56,3 @@ def test_nothing_is_refreshed_that_is_not_cached_or_that_the_api_would_refuse(wo
     Agent(world, **options).turn()
     idle(world, 600)
     assert not refreshes(world)
-
-
-def test_the_oldest_requests_go_when_the_memory_bound_is_reached(worlds, monkeypatch):
-    world = worlds(keep_alive=True)
-    monkeypatch.setattr("keepwarm.engine.keep_alive.MAX_HELD_BYTES", 100_000)
-    conversations = [Agent(world).turn().conversation for _ in range(5)]
-    idle(world, 300)
-    assert {row.conversation for row in refreshes(world)} == set(conversations[-2:])

@@ -52,7 +52,8 @@ def test_a_client_without_markers_gets_them_from_its_second_request(world):
     assert third.hits(second)
 
 
-def test_slow_chats_never_pay_for_a_write_and_fitful_ones_pay_once(world):
+def test_slow_chats_never_pay_for_a_write_and_fitful_ones_pay_once(worlds):
+    world = worlds(ttl="5m")
     agent = Agent(world, markers="")
     writes = []
     for pause in (400, 400, 10, 400, 10, 400, 10):

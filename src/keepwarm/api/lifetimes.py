@@ -1,10 +1,10 @@
-"""A marker's `ttl`: whether the client left it open, and how to set it."""
+"""Lifetimes on the wire: the `ttl` of a marker, and the request that renews a head."""
 
 from functools import lru_cache
 
 from msgspec import structs
 
-from keepwarm.api.codec import decode, encode
+from keepwarm.api.codec import decode, encode, fields_of, hide_surrogates, marker_of, restore_surrogates
 from keepwarm.api.markers import Marker
 from keepwarm.api.request import Request
 
@@ -29,3 +29,18 @@ def _for_an_hour(control: bytes) -> bytes | None:
     if not isinstance(fields, dict) or fields.keys() - {"type", "scope"}:
         return None
     return encode(fields | {"ttl": "1h"})
+
+
+def head_alone(wire: bytes) -> bytes | None:
+    """A request for the wire's tools, and its system up to the first marker. None if no marker lies there."""
+    fields: dict[str, object] = {}
+    for key, raw in fields_of(hide_surrogates(wire)).items():
+        if key not in ("messages", "cache_control"):
+            fields[key] = decode(raw) if key in ("system", "tools") else raw
+    system, tools = fields.pop("system", None), fields.get("tools")
+    marked = [index for index, block in enumerate(system) if marker_of(block)] if isinstance(system, list) else []
+    if marked and isinstance(system, list):
+        fields["system"] = system[: marked[0] + 1]
+    elif not (isinstance(tools, list) and any(map(marker_of, tools))):
+        return None
+    return restore_surrogates(encode(fields | {"messages": [{"role": "user", "content": "."}]}))

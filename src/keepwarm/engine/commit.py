@@ -9,6 +9,7 @@ from keepwarm.engine.services import Services
 from keepwarm.engine.values import Exchange, Intent, Wire
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.labels import write_labels
+from keepwarm.planner.heads import head_of
 from keepwarm.planner.inputs import Plan
 from keepwarm.planner.lineage import request_clues, user_hash
 from keepwarm.store.ledger import Row
@@ -25,6 +26,7 @@ def commit(services: Services, intent: Intent, replaces: Row | None = None) -> E
     row = None
     if intent.call.endpoint == "messages":
         row = _row(intent, plan, reason, *((replaces.id, replaces.started) if replaces else (0, services.clock())))
+        row.head, row.head_tokens, row.head_lifetime = head_of(intent.inputs, plan.turn)
         clues = request_clues(intent.undeferred or request, intent.owner, proven=bool(match and match.proof))
         if match is None and request.tools.loaded:
             clues.append((intent.owner.head(request), 0))
@@ -53,7 +55,8 @@ def as_it_came(services: Services, call: Call, reason: str, *, stored: bool) -> 
 
 
 def as_refresh(services: Services, call: Call, of: Row) -> Exchange:
-    row = Row(conversation=of.conversation, parent=of.id, started=services.clock(), kind="refresh", model=of.model)
+    row = Row(conversation=of.conversation, started=services.clock(), kind="refresh", model=of.model, head=of.head)
+    row.parent = of.id or None  # The refresh of a head alone renews no request's entry.
     row.action, row.reason, row.lifetime = "unchanged", "keep-alive refresh", of.lifetime
     row.labels, row.app, row.credential, row.user_id = of.labels, of.app, of.credential, of.user_id
     services.ledger.begin(row, None, ())

@@ -45,6 +45,7 @@ class Services:
         self.reader = Reader()
         self.learnt: Memo[Learnt] = Memo(_APPLICATIONS)
         self.deferring: Memo[Any] = Memo(_DEFERRING_BYTES)  # what the defer stage would work out again and again
+        self.refreshes_resume_at = 0.0  # once the day's cap on keep-alive has been reached
         self.health = RouteHealth()
         self.governor = Governor(database, settings)
         self.enforcing = self.governor.enforcing and not settings.observe  # No request may go upstream unchecked.

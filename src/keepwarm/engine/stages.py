@@ -11,7 +11,7 @@ from collections.abc import Callable
 from keepwarm.engine.account import account, save
 from keepwarm.engine.apply_policy import apply_policy
 from keepwarm.engine.defer import defer
-from keepwarm.engine.foresee import foresee
+from keepwarm.engine.foresee import check_lifetime, foresee
 from keepwarm.engine.identify import identify
 from keepwarm.engine.judge_routes import judge_routes
 from keepwarm.engine.label import label
@@ -43,6 +43,7 @@ AFTER_THE_REPLY: tuple[After, ...] = (
     save,
     prolong_history,
     judge_routes,  # Does the upstream take what keepwarm adds?
+    check_lifetime,  # Does it honour an hour?
     log_exchange,
     report_span,
 )

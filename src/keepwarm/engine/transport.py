@@ -34,6 +34,7 @@ class Whole:
     body: bytes
     is_stream: bool = False
     at_end: bool = True
+    retry_after: str | None = None  # the header
 
     @classmethod
     def recorded(cls, status: int, body: bytes) -> "Whole":

@@ -98,8 +98,8 @@ class Forwarding(Transport):
 
         async def send(wire: Wire) -> Whole:
             headers.popall("content-encoding", None)
-            reply = Arriving(await shared.upstream.send("POST", target, headers, wire.body, decompress=True))
-            return Whole(reply.status, await reply.read())
+            http = await shared.upstream.send("POST", target, headers, wire.body, decompress=True)
+            return Whole(http.status, await Arriving(http).read(), retry_after=http.headers.get("retry-after"))
 
         return lambda wire: asyncio.run_coroutine_threadsafe(send(wire), shared.loop).result()
 

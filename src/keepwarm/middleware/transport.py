@@ -1,5 +1,6 @@
 """The driver's transport for the SDK, in its sync and async forms: the rest of the middleware chain."""
 
+import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TypeVar
@@ -14,7 +15,7 @@ from keepwarm.engine import Transport, Whole, Wire
 from keepwarm.engine.transport import Response, Send
 from keepwarm.middleware import sdk
 from keepwarm.middleware.threads import in_thread
-from keepwarm.planner.refreshes import LEAD_SECONDS
+from keepwarm.planner.pauses import LEAD_SECONDS
 
 _T = TypeVar("_T")
 
@@ -67,7 +68,7 @@ class SyncChain(Transport):
 
         def post(request: APIRequest) -> Whole:
             http = _http(call_next(request))
-            return Whole(http.status_code, http.read())
+            return Whole(http.status_code, http.read(), retry_after=http.headers.get("retry-after"))
 
         return post
 
@@ -97,9 +98,14 @@ class AsyncChain(SyncChain):
             if time.monotonic() - asked > LEAD_SECONDS / 2:
                 raise TimeoutError  # The loop stood still, and by now this could pay for a write.
             http = _http(await call_next(request))
-            return Whole(http.status_code, await http.aread())
+            return Whole(http.status_code, await http.aread(), retry_after=http.headers.get("retry-after"))
 
-        return lambda request: anyio.from_thread.run(post, request, time.monotonic(), token=loop)
+        def from_thread(request: APIRequest) -> Whole:
+            if isinstance(native := loop.native_token, asyncio.AbstractEventLoop) and not native.is_running():
+                raise TimeoutError  # Nothing would ever send it.
+            return anyio.from_thread.run(post, request, time.monotonic(), token=loop)
+
+        return from_thread
 
 
 class _Sync:

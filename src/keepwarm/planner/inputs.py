@@ -48,6 +48,7 @@ class Inputs(Struct, frozen=True):
     deferral: Deferral | None = None  # `request` has already been rewritten by it
     sent_forms: tuple[int, ...] = ()  # see `Trace.sent_forms`
     lines_added: int = 0
+    refresh_cap_usd: float = 0  # what keep-alive could spend on a pause after this request
 
     @property
     def depth(self) -> int:

@@ -1,13 +1,19 @@
 """How long each marker of a request asks its entry to live."""
 
+from math import inf, sqrt
 from typing import NamedTuple
 
-from msgspec import structs
-
-from keepwarm.api.lifetimes import is_own
-from keepwarm.api.limits import LIFETIME_SECONDS
-from keepwarm.api.markers import CONTROLS, Marker
+from keepwarm.api.lifetimes import for_an_hour, is_open, is_own
+from keepwarm.api.markers import Marker
+from keepwarm.planner import heads
+from keepwarm.planner.budget import price_ratios
 from keepwarm.planner.inputs import Inputs
+from keepwarm.planner.pauses import LEAD_SECONDS, LONG, SHORT, SMALLEST_STAKE_TOKENS, Pauses
+from keepwarm.planner.refreshes import Stake, cost_of_idling, expected_gain
+
+_ENOUGH_RETURNS = 3
+_SMALL_SHARE = 0.25  # of the prompt. A warm five-minute prefix up to this size is worth rewriting for an hour.
+_ALREADY_PAID = 0.5  # the share of an hour's premium that a conversation with such an entry has behind it
 
 
 class Readable(NamedTuple):
@@ -18,29 +24,114 @@ class Readable(NamedTuple):
     prompt_tokens: int  # of the whole request
 
 
-def usual(inputs: Inputs) -> int:
-    """The lifetime, in seconds, that a marker of keepwarm's own is likely to get."""
-    return LIFETIME_SECONDS["1h" if inputs.options.ttl == "1h" else "5m"]
-
-
 def choose(inputs: Inputs, markers: list[Marker], readable: Readable) -> list[Marker]:
     """The same markers, which must be in prompt order, with their lifetimes. One-hour ones all come first."""
+    request, ttl = inputs.request, inputs.options.ttl
+    wanted = len(markers) if ttl == "1h" else _lasting(inputs, markers, readable) if _may_learn(inputs) else 0
     last_long = max((index for index, marker in enumerate(markers) if marker.is_long), default=-1)
-    may_be_long = inputs.options.ttl == "1h"
-    chosen = []
+    if not wanted and last_long < 0:
+        return markers
+
+    def is_ours_to_set(marker: Marker) -> bool:
+        return is_own(request, marker) or (ttl == "auto" and is_open(marker))
+
+    # The API also refuses two lifetimes on one block, so the whole block of a short marker stays short.
+    short = next((_block(m) for m in markers if not (m.is_long or is_ours_to_set(m))), (inf,))
+    chosen: list[Marker] = []
     for index, marker in enumerate(markers):
-        if is_own(inputs.request, marker) and (may_be_long or index < last_long):
-            marker = structs.replace(marker, control=CONTROLS["1h"])
-        may_be_long = may_be_long and marker.is_long
-        chosen.append(marker)
+        must = index < last_long and is_own(request, marker)
+        may = index < wanted and is_ours_to_set(marker) and _block(marker) < short
+        follows_its_block = bool(chosen) and chosen[-1].is_long and _block(chosen[-1]) == _block(marker)
+        chosen.append(for_an_hour(marker) if must or may or (follows_its_block and is_ours_to_set(marker)) else marker)
     return chosen
+
+
+def usual(inputs: Inputs) -> int:
+    """The lifetime, in seconds, that a marker of keepwarm's own at the end of a cold prompt would get."""
+    if inputs.options.ttl == "1h" or (_may_learn(inputs) and _tail_should_last(inputs, _size(inputs))):
+        return LONG
+    return SHORT
+
+
+def reach(inputs: Inputs) -> int:
+    """For how many seconds such an entry would stay warm, with the refreshes that it would get."""
+    lifetime, size = usual(inputs), _size(inputs)
+    seconds, own = lifetime, size - inputs.outlook.shared_tokens
+    if allowance := _allowance(inputs, own):
+        pauses, stake = inputs.outlook.pauses_at(inputs.depth), _stake(inputs, lifetime, size, own)
+        while pauses.returns >= _ENOUGH_RETURNS and expected_gain(pauses, lifetime, stake, allowance, seconds) > 0:
+            seconds, allowance = seconds + lifetime - LEAD_SECONDS, allowance - stake.refresh
+    return seconds
 
 
 def after_placing(inputs: Inputs, markers: list[Marker], *, extends: bool) -> list[Marker]:
     """`choose`, for markers in any order, with the parent's entry as the one that can be read."""
-    parent, size = inputs.parent, inputs.profile.tokens(len(inputs.request.body))
+    parent, size = inputs.parent, _size(inputs)
     readable = Readable(0, 0, size)
     if parent and parent.warm and parent.usage and extends:
         readable = Readable(parent.turn.trace.lifetime, parent.usage.cached, size)
     chosen = choose(inputs, sorted(markers), readable)
     return markers if chosen == sorted(markers) else chosen
+
+
+def _may_learn(inputs: Inputs) -> bool:
+    outlook = inputs.outlook
+    if inputs.options.ttl != "auto" or max(outlook.pauses.returns, outlook.head_pauses.returns) < _ENOUGH_RETURNS:
+        return False
+    avoided = inputs.parent.turn.state.avoided if inputs.parent else inputs.missing
+    is_honoured = inputs.request.model not in outlook.short_only
+    return is_honoured and inputs.purpose == "messages" and inputs.may_use("markers", avoided)
+
+
+def _lasting(inputs: Inputs, markers: list[Marker], readable: Readable) -> int:
+    """How many of the markers, from the front, should ask for an hour."""
+    is_mostly_warm = readable.tokens > _SMALL_SHARE * readable.prompt_tokens
+    is_its_own = bool(inputs.parent and inputs.parent.warm) and is_mostly_warm
+    # An hour cannot be built on five minutes. A shared prefix is rewritten all the same, since that is paid only once.
+    would_rewrite = is_its_own and readable.lifetime == SHORT
+    in_head = heads.count_in_head(markers)
+    may_last = len(markers) > in_head and not (would_rewrite or inputs.side_request)
+    if may_last and _tail_should_last(inputs, readable.prompt_tokens, _ALREADY_PAID if is_its_own else 0):
+        return len(markers)
+    size = inputs.profile.tokens(heads.whole_size(inputs.request))
+    return in_head if in_head and _pays(inputs, inputs.outlook.head_pauses, size, size) else 0
+
+
+def _tail_should_last(inputs: Inputs, size: int, paid: float = 0) -> bool:
+    outlook = inputs.outlook
+    # A first request chooses for the whole of its conversation.
+    pauses = outlook.pauses_at(inputs.depth) if inputs.depth > 1 else outlook.pauses
+    return _pays(inputs, pauses, size, max(size - outlook.shared_tokens, 1), paid)
+
+
+def _pays(inputs: Inputs, pauses: Pauses, size: int, own: int, paid: float = 0) -> bool:
+    """Whether an hour saves more on pauses, with or without keep-alive, than it adds to the price of writing."""
+    if pauses.returns < _ENOUGH_RETURNS:
+        return False
+    allowance = _allowance(inputs, own)
+    short, long = (cost_of_idling(pauses, each, _stake(inputs, each, size, own), allowance) for each in (SHORT, LONG))
+    premium = price_ratios(inputs.profile, LONG)[1] - price_ratios(inputs.profile, SHORT)[1]
+    doubt = 1 + 0.5 / sqrt(pauses.returns)
+    return short - long > premium * pauses.fresh * own * (1 - paid) * doubt
+
+
+def _stake(inputs: Inputs, lifetime: int, size: int, own: int) -> Stake:
+    """In uncached tokens."""
+    read, write = price_ratios(inputs.profile, lifetime)
+    return Stake(read * size, (write - read) * own * inputs.outlook.kept)
+
+
+def _allowance(inputs: Inputs, own: int) -> float:
+    """What keep-alive could spend on one spell of this prompt, in uncached tokens."""
+    prices = inputs.profile.model.prices
+    if not (inputs.refresh_cap_usd and prices and prices.input and own >= SMALLEST_STAKE_TOKENS):
+        return 0
+    return inputs.refresh_cap_usd / prices.input * 1e6 if inputs.request.can_be_refreshed else 0
+
+
+def _size(inputs: Inputs) -> int:
+    return inputs.profile.tokens(len(inputs.request.body))
+
+
+def _block(marker: Marker) -> tuple[float, ...]:
+    return marker.section, marker.entry, marker.block

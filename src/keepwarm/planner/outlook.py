@@ -1,30 +1,22 @@
 """What an application's past requests say of the next: whether it will come, and how many more will follow."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
-from keepwarm.api.limits import LIFETIME_SECONDS
+from keepwarm.planner import visits as seen
+from keepwarm.planner.pauses import SHORT, UNKNOWN, Pauses, pauses_of
+from keepwarm.planner.visits import Visit
 
-_SHORT = LIFETIME_SECONDS["5m"]
 _ENOUGH = 8  # conversations that have plainly ended or gone on, before their evidence overrules a client
 _FEWEST_TO_COME, _MOST_TO_COME = 1, 30
-
-
-class Visit(NamedTuple):
-    """One past request."""
-
-    started: float
-    continued_at: float | None  # when the first request that went on from it began
-    depth: int  # 1 for a conversation's first request
-    tokens: int  # of its prompt
 
 
 class Tally(Struct, frozen=True):
     """Of the requests at one depth. Those that are too recent to have ended are `pending`."""
 
-    continued: int = 0  # within five minutes
+    continued: int = 0  # while an entry would have been warm
     ended: int = 0
     pending: int = 0
 
@@ -40,10 +32,41 @@ class Tally(Struct, frozen=True):
         return (self.continued + 1) / (settled + 1) if settled >= _ENOUGH else 1
 
 
+class Waits(Struct, frozen=True):
+    """Of the requests at one depth, in seconds and sorted. A wait counts as 0 while the request's own entry lives."""
+
+    gaps: list[float]  # until each that was continued was
+    ages: list[float]  # of the others
+
+    def tally(self, seconds: float) -> Tally:
+        continued, pending = bisect_left(self.gaps, seconds), bisect_left(self.ages, seconds)
+        return Tally(continued, len(self.gaps) + len(self.ages) - continued - pending, pending)
+
+
 class Outlook(Struct, frozen=True):
     first: Tally = Tally()
     second: Tally = Tally()
     later: Tally = Tally()
+    waits: tuple[Waits, ...] = ()  # behind those three
+
+    pauses: Pauses = UNKNOWN
+    first_pauses: Pauses = UNKNOWN  # after a conversation's first request
+    later_pauses: Pauses = UNKNOWN
+    head_pauses: Pauses = UNKNOWN  # between any two requests with the same head
+    kept: float = 0.9  # the share of an idle prompt that its return could read
+    shared_tokens: int = 0  # that a new conversation finds warm
+    shared_heads: frozenset[int] = frozenset()
+    short_only: frozenset[str] = frozenset()  # models on which the upstream does not honour an hour
+
+    def within(self, seconds: float) -> "Outlook":
+        """With the tallies for entries that stay warm so long."""
+        if not self.waits:
+            return self
+        first, second, later = (waits.tally(seconds) for waits in self.waits)
+        return structs.replace(self, first=first, second=second, later=later)
+
+    def pauses_at(self, depth: int) -> Pauses:
+        return self.first_pauses if depth <= 1 else self.later_pauses
 
     def at(self, depth: int) -> Tally:
         return self.first if depth <= 1 else self.second if depth == 2 else self.later
@@ -57,8 +80,33 @@ class Outlook(Struct, frozen=True):
 
 
 def outlook_of(visits: Sequence[Visit], now: float) -> Outlook:
-    counts = [[0, 0, 0] for _ in range(3)]
-    for started, continued_at, depth, _ in visits:
-        came_back = continued_at is not None and continued_at - started < _SHORT
-        counts[min(depth, 3) - 1][0 if came_back else 1 if now - started >= _SHORT else 2] += 1
-    return Outlook(*(Tally(*tally) for tally in counts))
+    """Who comes back. `visits` are newest first."""
+    by_depth: list[tuple[list[float], list[float]]] = [([], []) for _ in range(3)]
+    for visit in visits:
+        gaps, ages = by_depth[min(visit.depth, 3) - 1]
+        if visit.continued_at is not None:
+            gaps.append(0 if visit.continued_at < visit.warm_until else visit.continued_at - visit.started)
+        else:
+            ages.append(0 if now < visit.warm_until else now - visit.started)
+    return Outlook(waits=tuple(Waits(sorted(gaps), sorted(ages)) for gaps, ages in by_depth)).within(SHORT)
+
+
+def with_pauses(outlook: Outlook, visits: Sequence[Visit], unbroken: int, now: float, like: Outlook | None) -> Outlook:
+    """Adds how long they stay away. No request is missing among the first `unbroken` visits.
+
+    Where the visits say little, the application is taken to be `like` another.
+    """
+    visits = seen.as_returned_to(visits)
+    shared = seen.shared_tokens(visits)
+    pauses = pauses_of(seen.spells(visits, now, shared), like.pauses if like else None)
+    return structs.replace(
+        outlook,
+        pauses=pauses,
+        first_pauses=pauses_of(seen.spells([visit for visit in visits if visit.depth == 1], now, shared), pauses),
+        later_pauses=pauses_of(seen.spells(visits, now, shared, from_depth=2), pauses),
+        head_pauses=pauses_of(seen.head_spells(visits[:unbroken], now)),
+        kept=seen.kept_share(visits, shared),
+        shared_tokens=shared,
+        shared_heads=seen.shared_heads(visits),
+        short_only=seen.short_only(visits, now) | (like.short_only if like else frozenset()),
+    )

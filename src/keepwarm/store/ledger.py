@@ -43,6 +43,9 @@ class Row(Struct, kw_only=True, gc=False):
     app: int = 0  # a keyed hash of the application's name, or else of its head
     depth: int = 0  # 1 for a conversation's first request; 0 for a row that says nothing of an application's habits
     deferred_tools: int = 0  # how many of the client's tools keepwarm deferred
+    head: int = 0  # these three are a `heads.Head`
+    head_tokens: int = 0
+    head_lifetime: int = 0
 
     status: int | None = None  # None while it runs, or if the process died
     error: str | None = None  # the API's error type, also when it came after a 200

@@ -1,24 +1,65 @@
 """Samples of the ledger, from which an application's habits are learnt."""
 
-from itertools import pairwise
-from typing import Literal
+from math import inf
+from typing import Literal, NamedTuple
 
-from keepwarm.api.limits import LIFETIME_SECONDS
-from keepwarm.planner.outlook import Visit
+from keepwarm.planner.pauses import LONG, SHORT
+from keepwarm.planner.visits import Visit
 from keepwarm.store.database import Database
 
 Whose = Literal["app", "credential"]
-_EACH_STRETCH = 300
-_STRETCH = f"""
-    SELECT started, continued_at, depth, input_tokens + read_tokens + write_5m_tokens + write_1h_tokens FROM requests
-    WHERE {{}} = ? AND started <= ? AND started > ? AND depth > 0 AND input_tokens IS NOT NULL
-    ORDER BY started DESC LIMIT {_EACH_STRETCH}"""
+# The age at which each stretch of time begins, and how many of its requests are read.
+_STRETCHES = ((0, 300), (SHORT, 300), (900, 300), (1800, 300), (LONG, 600), (3 * LONG, 2200))
 _OLDEST_SECONDS = 14 * 86400
 
 
-def sample(database: Database, by: Whose, whose: int, now: float) -> list[Visit]:
+def _tokens(row: str) -> str:
+    return f"COALESCE(NULLIF({row}.read_tokens + {row}.write_5m_tokens + {row}.write_1h_tokens, 0), {row}.input_tokens)"
+
+
+def _warm_until(row: str) -> str:
+    """Outside keepwarm's own arm, `lifetime` is only what it would have asked for."""
+    is_short = f"{row}.write_5m_tokens > 0 OR ({row}.arm <> 'keepwarm' AND {row}.lifetime > 0)"
+    return f"{row}.warm_at + CASE WHEN {is_short} THEN {SHORT} ELSE {row}.lifetime END"
+
+
+_HONOURED = f"""
+    CASE WHEN r.write_1h_tokens > 0 THEN 1
+    WHEN r.arm = 'keepwarm' AND r.write_5m_tokens > 0 AND r.passes IS NULL
+        AND (r.lifetime = {LONG} OR (r.head_lifetime = {LONG} AND r.read_tokens = 0)) THEN 0 END"""
+_LOSES_THE_ENTRY = ('"outcome":"rebased"', '"kind":"history_changed"', '"kind":"compaction"', '"kind":"model_changed"')
+_IS_INTACT = " AND ".join("r.changes NOT LIKE ?" for _ in _LOSES_THE_ENTRY)
+_STRETCH = f"""
+    SELECT r.started, r.continued_at, r.depth, {_tokens("r")}, r.read_tokens, {_warm_until("r")}, r.conversation,
+        r.model, r.head, r.head_tokens, {_HONOURED}, p.started, {_tokens("p")}, {_warm_until("p")},
+        CASE WHEN r.changes = '[]' OR ({_IS_INTACT}) THEN 1 ELSE 0 END
+    FROM requests r LEFT JOIN requests p ON p.id = r.parent
+    WHERE r.{{}} = ? AND r.started <= ? AND r.started > ? AND r.depth > 0 AND r.input_tokens IS NOT NULL
+    ORDER BY r.started DESC, r.id DESC LIMIT ?"""
+_PATTERNS = tuple(f"%{text}%" for text in _LOSES_THE_ENTRY)
+
+
+class Sample(NamedTuple):
+    visits: list[Visit]  # newest first
+    unbroken: int  # No request was left out among so many of the first.
+
+
+def sample(database: Database, by: Whose, whose: int, now: float) -> Sample:
     """The newest requests of each age. A busy application's very newest are too young to show who comes back."""
-    edges = [now, now - LIFETIME_SECONDS["5m"], now - LIFETIME_SECONDS["1h"], now - _OLDEST_SECONDS]
-    query = " UNION ALL ".join(f"SELECT * FROM ({_STRETCH.format(by)}) AS stretch{n}" for n in range(3))
-    bounds = [value for newest, oldest in pairwise(edges) for value in (whose, newest, oldest)]
-    return [Visit(*row) for row in database.rows(query, bounds)]
+    query, visits, unbroken = _STRETCH.format(by), list[Visit](), inf
+    spare = 0  # What one stretch does not need goes to the next.
+    for age, limit in _STRETCHES:
+        limit += spare
+        end = next((later for later, _ in _STRETCHES if later > age), _OLDEST_SECONDS)
+        rows = database.rows(query, (*_PATTERNS, whose, now - age, now - end, limit))
+        visits += map(Visit._make, rows)
+        spare = limit - len(rows)
+        if not spare:
+            unbroken = min(unbroken, len(visits))
+        if not visits and not age and not _has_any(database, by, whose):
+            break
+    return Sample(visits, int(min(unbroken, len(visits))))
+
+
+def _has_any(database: Database, by: Whose, whose: int) -> bool:
+    return bool(database.rows(f"SELECT 1 FROM requests WHERE {by} = ? LIMIT 1", (whose,)))

@@ -9,6 +9,7 @@ from msgspec import json, msgpack, structs
 from keepwarm.analysis.explain import hazards, sharing
 from keepwarm.analysis.explain.differences import first_line, tool_finding
 from keepwarm.analysis.explain.misses import CAUSES, TOOL_CAUSES, Finding, Gap, diagnose, may_have_missed, refusal
+from keepwarm.analysis.explain.pauses import price_pauses
 from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest, Miss, Report
 from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
 from keepwarm.api.profiles import Profiles
@@ -35,7 +36,7 @@ def explain_ledger(
         conversations.append(explainer.conversation(rows))
         if progress:
             progress(len(conversations), len(by_conversation))
-    return Report.of(conversations)
+    return structs.replace(Report.of(conversations), pauses=price_pauses(conversations, profiles))
 
 
 def explain_conversation(rows: Iterable[Row], ledger: Ledger, profiles: Profiles) -> ExplainedConversation:

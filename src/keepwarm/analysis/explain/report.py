@@ -147,6 +147,19 @@ class Saving(Struct):
     with_keepwarm_usd: float = 0.0
 
 
+class PauseCosts(Struct):
+    """What pauses cost, and the whole bill as it would have been under each way of bridging them. Estimates."""
+
+    pauses: int = 0  # of five minutes or more, after which the conversation went on
+    over_an_hour: int = 0
+    lost_usd: float = 0.0  # on entries that expired, and on refreshes
+    actual_usd: float = 0.0
+    five_minutes_usd: float = 0.0
+    one_hour_usd: float = 0.0
+    keep_alive_usd: float = 0.0  # with five-minute entries
+    refreshes: int = 0  # the most that keep-alive would send in a pause; 0 if any would have lost money
+
+
 class Damage(Struct):
     """Lines of one file that could not be read."""
 
@@ -173,6 +186,7 @@ class Report(Struct):
     saved_usd: float | None  # an estimate, from the ledger
     would_save_usd: float | None  # an estimate, for traffic that keepwarm did not change
     saving: Saving | None = None
+    pauses: PauseCosts | None = None
     damaged: list[Damage] = field(default_factory=list)
     skipped_files: list[str] = field(default_factory=list)  # in a folder, and of no known format
     labels: list[LabelTotal] = field(default_factory=list)  # the largest loss first

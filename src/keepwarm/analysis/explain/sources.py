@@ -7,6 +7,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from keepwarm.analysis.explain.files import Format, find_files, format_of, records
+from keepwarm.analysis.explain.pauses import price_pauses
 from keepwarm.analysis.explain.report import Damage, ExplainedConversation, Report, Saving
 from keepwarm.analysis.explain.sessions import explain_transcripts
 from keepwarm.errors import KeepwarmError
@@ -73,6 +74,7 @@ def _explain(paths: list[Path], settings: Settings, progress: Progress | None) -
         why = f" In {damaged[0].path}: {_first_fault(damaged[0])}" if damaged else ""
         raise KeepwarmError(printable(f"There are no API calls in {where}.{why} {_KNOWN}."))
     report = Report.of(conversations, saving)
+    report.pauses = price_pauses(conversations, settings.profiles)
     report.damaged, report.skipped_files = damaged, [printable(str(path)) for path in skipped]
     return report
 

@@ -3,7 +3,7 @@
 from rich.console import Console
 from rich.text import Text
 
-from keepwarm.analysis.explain.report import Damage, Miss, Report
+from keepwarm.analysis.explain.report import Damage, Miss, PauseCosts, Report
 from keepwarm.analysis.explain.what_if import WhatIf
 from keepwarm.analysis.figures import dollars
 from keepwarm.analysis.terminal import grid, numbers
@@ -48,6 +48,8 @@ def print_report(report: Report, top: int) -> None:
         _print_miss(console, miss)
     if len(report.misses) > top:
         console.print(f"{len(report.misses) - top:,} cheaper ones are not shown. Use --top N or --json.\n")
+    if report.pauses and (report.pauses.pauses or report.pauses.lost_usd):
+        _print_pauses(console, report.pauses)
     _print_savings(console, report)
     notes = [f"Warning: {warning.detail.rstrip('.')}. {warning.fix}" for warning in report.warnings]
     damage = [*map(_skipped_lines, report.damaged)]
@@ -84,6 +86,19 @@ def _print_miss(console: Console, miss: Miss) -> None:
     diff = [_plain(line, "red" if line.startswith("-") else "green") for line in miss.diff.split("\n") if line]
     for line in (_plain(miss.detail), *diff, _plain(f"Fix: {miss.fix}", "cyan")):
         console.print(Text("  ") + line)
+    console.print()
+
+
+def _print_pauses(console: Console, costs: PauseCosts) -> None:
+    pauses = f"{_count(costs.pauses, 'pause')} of 5 minutes or more ({costs.over_an_hour:,} over an hour)"
+    console.print(f"{pauses} cost {dollars(costs.lost_usd)} in expired entries and refreshes.")
+    how = f"up to {costs.refreshes} a pause" if costs.refreshes else "no refresh would have paid"
+    table = grid("the whole bill, estimated", *numbers("cost"))
+    table.add_row("as it was", dollars(costs.actual_usd))
+    table.add_row("with 5-minute entries", dollars(costs.five_minutes_usd))
+    table.add_row("with 1-hour entries", dollars(costs.one_hour_usd))
+    table.add_row(f"with keep-alive ({how})", dollars(costs.keep_alive_usd))
+    console.print(table)
     console.print()
 
 

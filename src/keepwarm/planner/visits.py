@@ -1,0 +1,106 @@
+"""Past requests, and the idle spells that they show: of each conversation, and of each head."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keepwarm.planner.pauses import SHORT, Spell
+
+_NEWEST_FIRSTS = 31
+_NEWEST_RETURNS = 60
+_USUALLY_KEPT, _USUAL_WEIGHT = 0.9, 2
+_DISTRUST_SECONDS = 86400
+
+
+class Visit(NamedTuple):
+    """One past request."""
+
+    started: float
+    continued_at: float | None  # when the first request that went on from it began
+    depth: int  # 1 for a conversation's first request
+    tokens: int  # that it left in the cache, or of its prompt if it cached nothing
+    read: int = 0
+    warm_until: float = 0  # with its refreshes
+    conversation: str = ""
+    model: str = ""
+    head: int = 0
+    head_tokens: int = 0
+    honoured: int | None = None  # whether it got the hour that it asked for, if that shows
+    parent_started: float | None = None
+    parent_tokens: int | None = None
+    parent_warm_until: float | None = None
+    is_intact: int = 0  # nothing changed that would have lost the parent's entry
+
+
+def as_returned_to(visits: Sequence[Visit]) -> list[Visit]:
+    """`visits` are newest first. One that was tried again or undone is idle only until its conversation goes on."""
+    following: dict[str, float] = {}
+    result = []
+    for visit in visits:
+        is_replaced = visit.continued_at is None and visit.conversation in following
+        result.append(visit._replace(continued_at=following[visit.conversation]) if is_replaced else visit)
+        following[visit.conversation] = visit.started
+    return result
+
+
+def shared_tokens(visits: Sequence[Visit]) -> int:
+    """What a new conversation usually finds warm, and so would not lose by a pause."""
+    reads = sorted([visit.read for visit in visits if visit.depth == 1][:_NEWEST_FIRSTS])
+    return reads[(len(reads) - 1) // 2] if reads else 0
+
+
+def kept_share(visits: Sequence[Visit], shared: int) -> float:
+    """Of an idle prompt, how much a return can read. Edits lower it, and so does an upstream that evicts early."""
+    returns = [v for v in visits if v.parent_tokens and v.started - (v.parent_started or 0) >= SHORT][:_NEWEST_RETURNS]
+    idle = sum(max((visit.parent_tokens or 0) - shared, 0) for visit in returns)
+    kept = sum(max(min(_readable(visit), visit.parent_tokens or 0) - shared, 0) for visit in returns)
+    seen = len(returns) if idle else 0
+    return (seen * kept / (idle or 1) + _USUAL_WEIGHT * _USUALLY_KEPT) / (seen + _USUAL_WEIGHT)
+
+
+def short_only(visits: Sequence[Visit], now: float) -> frozenset[str]:
+    """The models that were last seen to write a five-minute entry when asked for an hour."""
+    last = {visit.model: visit for visit in reversed(visits) if visit.honoured is not None}
+    return frozenset(m for m, visit in last.items() if not visit.honoured and now - visit.started < _DISTRUST_SECONDS)
+
+
+def spells(visits: Sequence[Visit], now: float, shared: int, from_depth: int = 1) -> list[Spell]:
+    """Newest first, as if each conversation had begun at that depth."""
+    found, fresh = [], 0
+    for visit in reversed(visits):
+        if visit.depth < from_depth:
+            continue
+        own = max(visit.tokens - shared, 1)
+        fresh += own if visit.depth == from_depth else max(min(visit.tokens - _readable(visit), own), 0)
+        seconds = (now if visit.continued_at is None else visit.continued_at) - visit.started
+        if seconds >= SHORT:
+            found.append(Spell(seconds, visit.continued_at is not None, own, fresh))
+            fresh = 0
+    return found[::-1]
+
+
+def head_spells(visits: Sequence[Visit], now: float) -> list[Spell]:
+    """Newest first. `visits` must leave no request out, or a gap between them would pass for a pause."""
+    found: list[Spell] = []
+    following: dict[int, float] = {}
+    oldest: dict[int, int] = {}  # where in `found` each head's first spell is
+    for visit in visits:
+        seconds = following.get(visit.head, now) - visit.started
+        if visit.head_tokens and seconds >= SHORT:
+            oldest[visit.head] = len(found)
+            found.append(Spell(seconds, visit.head in following, visit.head_tokens))
+        following[visit.head] = visit.started
+    for index in oldest.values():
+        found[index] = found[index]._replace(fresh=found[index].tokens)
+    return found
+
+
+def shared_heads(visits: Sequence[Visit]) -> frozenset[int]:
+    users: dict[int, str] = {}
+    return frozenset(v.head for v in visits if v.head and users.setdefault(v.head, v.conversation) != v.conversation)
+
+
+def _readable(visit: Visit) -> int:
+    """What it read, or would have read had its parent's entry been warm."""
+    if visit.parent_tokens is None or not visit.is_intact or visit.started < (visit.parent_warm_until or 0):
+        return visit.read
+    return max(visit.read, visit.parent_tokens if visit.parent_tokens <= visit.tokens else 0)
