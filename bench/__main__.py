@@ -6,6 +6,7 @@ import sys
 
 USUAL = [
     "cost",
+    "idle",
     "gateway",
     "middleware",
     "growth",

@@ -16,7 +16,7 @@ from keepwarm.errors import KeepwarmError, SettingsError, StoreError
 from keepwarm.middleware import sdk
 from keepwarm.middleware.shared import Shared, share
 from keepwarm.middleware.stream import Stream
-from keepwarm.middleware.threads import in_thread
+from keepwarm.middleware.threads import in_thread, is_on_a_loop
 from keepwarm.middleware.transport import AsyncChain, SyncChain
 from keepwarm.settings import load_settings
 
@@ -42,7 +42,13 @@ class Middleware(anthropic.Middleware):
 
     def refresh_due(self) -> int:
         """Send the keep-alive refreshes that are due, and return how many there were once they are done."""
-        return self._in_use().refresh_due()
+        shared = self._in_use()
+        if shared.serves_async and shared.engine.keep_alive and is_on_a_loop():
+            raise KeepwarmError(
+                "refresh_due() would block the event loop that must send the refreshes. "
+                "Call it as `await asyncio.to_thread(middleware.refresh_due)`."
+            )
+        return shared.refresh_due()
 
     def close(self) -> None:
         """End keep-alive and let go of the store. Calls under way finish; later ones are an error."""
@@ -65,6 +71,7 @@ class Middleware(anthropic.Middleware):
     ) -> Any:
         as_bytes = sdk.takes_bytes(client, sdk.middleware_after(self, client))
         chain = kind(request, call_next, as_bytes=as_bytes, untouchable=bool(call.untouchable), check_open=self._in_use)
+        shared.serves_async |= kind is AsyncChain
         driver = Driver(shared.engine, call, chain)
         try:
             body = await driver.start()

@@ -27,6 +27,7 @@ class Shared:
         weakref.finalize(self, _close, self._database, self._stops).atexit = False
         self.engine = Engine(settings, self._database, clock or time.time)
         self._housekeeping = background.Housekeeping(self.engine)
+        self.serves_async = False
         self.warned_of: set[str] = set()  # unknown upstreams
         self._database.close()  # so that a server which forks from C after loading the application inherits nothing
 

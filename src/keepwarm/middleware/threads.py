@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 import anyio
-from anyio.lowlevel import RunVar
+from anyio.lowlevel import RunVar, current_token
 from anyio.to_thread import run_sync
 
 _T = TypeVar("_T")
@@ -40,3 +40,11 @@ async def in_thread(work: Callable[..., _T], *arguments: object) -> _T:
     if cancelled:
         raise cancelled
     return outcome.result()
+
+
+def is_on_a_loop() -> bool:
+    try:
+        current_token()
+    except (RuntimeError, LookupError):
+        return False
+    return True
