@@ -85,11 +85,10 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
 def load_settings(config: str | Path | None = None, defaults: dict[str, Any] | None = None, **flags: Any) -> Settings:
     """Flags that are None count as not given."""
     variables = {k.removeprefix(_PREFIX).lower(): v for k, v in os.environ.items() if k.startswith(_PREFIX) and v}
-    config = config or variables.get("config")
     variables.pop("config", None)
-    path = Path(config or "keepwarm.toml")
+    path = settings_file(config)
     layers = {
-        str(path): _read_settings(path) if config or path.exists() else {},
+        str(path): _read_settings(path) if path else {},
         f"the {_PREFIX}* variables": {key: _from_variable(key, value) for key, value in variables.items()},
         "the options": {k: os.fspath(v) if isinstance(v, Path) else v for k, v in flags.items() if v is not None},
     }
@@ -100,6 +99,12 @@ def load_settings(config: str | Path | None = None, defaults: dict[str, Any] | N
     settings = convert(merged, Settings, "the settings")
     _check(settings)
     return settings
+
+
+def settings_file(config: str | Path | None) -> Path | None:
+    """The one that was named, or else ./keepwarm.toml if it exists."""
+    named, usual = config or os.environ.get(f"{_PREFIX}CONFIG"), Path("keepwarm.toml")
+    return Path(named) if named else usual if usual.exists() else None
 
 
 def load_profiles(

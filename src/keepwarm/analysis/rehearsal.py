@@ -1,22 +1,35 @@
 """Putting past requests through the real engine again, on a store of their own and at their own times."""
 
+import threading
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from msgspec import structs
 
+from keepwarm.analysis.explain.prompts import MALFORMED
+from keepwarm.analysis.explain.report import ExplainedRequest
+from keepwarm.analysis.supposed_search import search_before
+from keepwarm.api.cache import PromptCache
+from keepwarm.api.codec import decode, encode
 from keepwarm.api.profiles import Profile
+from keepwarm.api.prompt import Json, Prompt, blocks_of, render
 from keepwarm.api.request import Request
-from keepwarm.engine import Call, Engine, Exchange, run_blocking
+from keepwarm.api.usage import Usage
+from keepwarm.engine import Call, Engine, Exchange, Whole, Wire, run_blocking
 from keepwarm.engine.log import log_exchange
+from keepwarm.engine.services import Services
 from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING, After, Before
+from keepwarm.engine.telemetry import report_span
 from keepwarm.engine.transport import Send
 from keepwarm.settings import Settings
 from keepwarm.store.database import Database
 from keepwarm.store.sqlite import SQLite
+
+_TICK_SECONDS = 10  # how often keep-alive looks at the clock
 
 
 @dataclass(slots=True, eq=False)
@@ -28,9 +41,8 @@ class Past:
     profile: Profile
     started: float
     reply: bytes  # a message as JSON or as server-sent events, or empty if none is known
+    step: ExplainedRequest
     parent: "Past | None" = None
-    tokens: int = 0  # of its prompt, as billed
-    labels: dict[str, str] | None = None
 
 
 class _Scratch(SQLite):
@@ -52,13 +64,70 @@ class Rehearsal:
         store: Database,
         before: Sequence[Before] = BEFORE_SENDING,
         first: Sequence[After] = (),
+        *,
+        keep_alive: bool = False,
     ) -> None:
         """`first` are stages that see each reply before it is accounted for."""
-        live = structs.replace(settings, observe=False, holdout=0, record=False, keep_alive=False)
+        live = structs.replace(settings, observe=False, holdout=0, record=False, keep_alive=keep_alive)
         live.profiles, self._now = settings.profiles, 0.0
-        after = [*first, *(stage for stage in AFTER_THE_REPLY if stage is not log_exchange)]
+        after = [*first, *(stage for stage in AFTER_THE_REPLY if stage not in (log_exchange, report_span))]
         self.engine = Engine(live, store, lambda: self._now, before, after)
 
     def send(self, call: Call, now: float, upstream: Send) -> Exchange:
+        keep_alive = self.engine.keep_alive
+        while keep_alive and keep_alive.held.by_key and self._now + _TICK_SECONDS < now:
+            self._now += _TICK_SECONDS
+            keep_alive.refresh_due()
         self._now = now
         return run_blocking(self.engine, call, upstream)[0].exchange
+
+
+class BilledRehearsal(Rehearsal):
+    """Its upstream is the cache model, which bills the input of each request, and gives the reply of the time."""
+
+    def __init__(self, settings: Settings, store: Database) -> None:
+        ungoverned = structs.replace(settings, policy={})
+        ungoverned.profiles = settings.profiles
+        super().__init__(ungoverned, store, first=[self._as_billed], keep_alive=settings.keep_alive)
+        self.cache = PromptCache()
+        self._billing = threading.Lock()  # Refreshes come from threads of their own.
+        self._passes: dict[int, list[Usage]] = {}  # by thread
+
+    def send_again(
+        self, past: Past, as_sent: Prompt | None = None, follower: Past | None = None
+    ) -> tuple[Exchange, Usage]:
+        """`as_sent` is its prompt, if that is at hand. Its `follower` shows which tools the reply called."""
+        # The engine empties the call that it gets.
+        exchange = self.send(replace(past.call), past.started, partial(self._answer, past, as_sent, follower))
+        return exchange, sum(self._passes.get(threading.get_ident(), ()), Usage())
+
+    def _answer(self, past: Past, as_sent: Prompt | None, follower: Past | None, wire: Wire) -> Whole:
+        prompts, reply = [as_sent] if as_sent else [], past.reply
+        if as_sent is None or wire != (past.call.body, past.call.betas):
+            with suppress(*MALFORMED):
+                body = decode(wire.body)
+                prompts = [render(body, wire.betas, past.profile)]
+                said = _said_before(follower) if follower and not past.request.tools.deferred else []
+                if body.get("max_tokens") == 0:
+                    reply = b'{"content":[]}'
+                elif search := search_before(said, body):
+                    prompts.append(render(search.request, wire.betas, past.profile))
+                    reply = encode({"content": [*search.blocks, *said]})
+        with self._billing:
+            self._passes[threading.get_ident()] = [self.cache.bill(prompt, self._now) for prompt in prompts]
+        return Whole.recorded(200, reply)
+
+    def _as_billed(self, services: Services, exchange: Exchange) -> Exchange:
+        """The `usage` in the reply is that of the request as it was sent then."""
+        passes = self._passes.get(threading.get_ident(), [])
+        usage = sum(passes, Usage()).as_reported()
+        if len(passes) > 1:
+            usage["iterations"] = [each.as_reported() for each in passes]
+        return structs.replace(exchange, reply=structs.replace(exchange.reply, usage=usage, course=None))
+
+
+def _said_before(follower: Past) -> list[Json]:
+    """The newest reply that a request sends back."""
+    request = follower.request
+    turns = (index for index in reversed(range(request.end)) if request.messages[index].role == "assistant")
+    return next((blocks_of(decode(request.history[index]).get("content")) for index in turns), [])

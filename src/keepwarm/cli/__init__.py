@@ -14,6 +14,7 @@ _COMMANDS = {
     "emulate": "Start an offline Messages API.",
     "doctor": "Try each way of carrying a change on your own account.",
     "explain": "Explain every cache miss, in dollars.",
+    "advise": "Say what to change next, ranked by what it would save.",
     "dashboard": "Browse the ledger in a web page.",
     "compare": "Set two arms or two ledgers side by side.",
     "replay": "Run a recorded conversation again.",

@@ -10,6 +10,8 @@ import click
 from keepwarm.cli import options
 
 if TYPE_CHECKING:
+    from keepwarm.analysis.explain.report import Report
+    from keepwarm.analysis.explain.sources import Source
     from keepwarm.settings import Settings
 
 _QUIET_SECONDS = 1.0
@@ -52,7 +54,7 @@ def command(
 ) -> None:
     """Explain every cache miss, in dollars.
 
-    A PATH is a Claude Code transcript, JSON Lines of requests, a HAR file, a request body, or a folder of these.
+    A PATH is a Claude Code transcript, a request log, a HAR file, a VCR cassette, a request body, or a folder of these.
     With none, keepwarm's ledger is read.
 
     \b
@@ -77,36 +79,38 @@ def command(
         sys.exit(1)
 
 
+@contextmanager
+def explained(
+    paths: tuple[str, ...], settings: "Settings", labels: dict[str, str]
+) -> Iterator[tuple["Report", list["Source"]]]:
+    """The report on these paths, or on the ledger if there are none, and its parts. Their stores stay open."""
+    from keepwarm.analysis.explain.sources import opened
+
+    with ExitStack() as stack:
+        with _progress() as progress:
+            result = stack.enter_context(opened(paths, settings, labels, progress))
+        yield result
+
+
 def _explain(
     settings: "Settings", paths: tuple[str, ...], labels: dict[str, str], as_json: bool, html: Path | None, top: int
 ) -> int:
     """Returns the number of misses."""
-    with ExitStack() as stack:
-        ledger = None
-        if paths:
-            from keepwarm.analysis.explain.sources import explain_paths
+    from keepwarm.analysis.advise import QUICK, advise
 
-            with _progress() as progress:
-                report = explain_paths(paths, settings, progress)
-        else:
-            from keepwarm.analysis.explain.ledger import explain_ledger
-            from keepwarm.store.queries import existing_ledger
-
-            ledger = stack.enter_context(existing_ledger(settings.state))
-            with _progress() as progress:
-                report = explain_ledger(ledger, settings.profiles, progress)
-        report = report.only(labels)
+    with explained(paths, settings, labels) as (report, sources):
+        first = advise(sources, report, settings, QUICK).first
         if html:
             from keepwarm.web.html import write_page
 
-            write_page(report, html, ledger=ledger)
+            write_page(report, html, ledger=None if paths else sources[0].ledger)
             click.echo(f"Wrote {html}", err=True)
     if as_json:
-        options.print_json(report.to_json())
+        options.print_json({"first_advice": first} | report.to_json())
     else:
         from keepwarm.analysis.explain.terminal import print_report
 
-        print_report(report, top)
+        print_report(report, top, first.headline if first else "")
     return len(report.misses)
 
 

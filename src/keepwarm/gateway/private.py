@@ -4,12 +4,13 @@ import logging
 import os
 import signal
 import subprocess
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from keepwarm.analysis.advise import NEWEST, advise_ledger
 from keepwarm.api.usage import Usage
 from keepwarm.engine import Engine, Exchange
 from keepwarm.engine.services import Services
@@ -21,6 +22,7 @@ from keepwarm.gateway.logs import configure_logging
 from keepwarm.gateway.workers import warn_of_unknown_upstream
 from keepwarm.settings import Settings, load_settings
 from keepwarm.store.database import open_database
+from keepwarm.text import printable
 
 
 @dataclass
@@ -30,10 +32,12 @@ class _Totals:
     cost: float = 0
     saved: float = 0
     unpriced: int = 0
+    rows: deque[int] = field(default_factory=lambda: deque(maxlen=NEWEST))
 
     def add(self, services: Services, exchange: Exchange) -> Exchange:
         if row := exchange.row:
             self.actions["refreshes" if row.kind == "refresh" else exchange.action] += 1
+            self.rows.append(row.id)
             self.usage += row.usage or Usage()
             self.cost += row.cost_usd or 0
             self.saved += row.saved_usd or 0
@@ -68,8 +72,22 @@ def run_behind_gateway(settings: Settings, program: Sequence[str]) -> tuple[int,
         signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends it to the command too
         signal.signal(signal.SIGTERM, lambda *_: child.terminate())
         status = child.wait()
+    summary = _first_advice(engine, totals.rows) + totals.summary(observed=settings.observe)
     engine.ledger.database.close()
-    return status if status >= 0 else 128 - status, totals.summary(observed=settings.observe)
+    return status if status >= 0 else 128 - status, summary
+
+
+def _first_advice(engine: Engine, rows: Collection[int]) -> str:
+    """On this run's own requests, though others may share the store. The command's status must outlive a failure."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        first = advise_ledger(engine.ledger, engine.settings, rows=rows).first if rows else None
+    except KeyboardInterrupt:
+        return ""
+    except Exception:
+        logging.getLogger("keepwarm").exception("Could not work out the advice.")
+        return ""
+    return f"keepwarm: {printable(first.headline)} `keepwarm advise` has the rest.\n" if first else ""
 
 
 @contextmanager

@@ -8,7 +8,8 @@ from keepwarm.analysis.explain.report import Report
 from keepwarm.analysis.figures import dollars
 
 # A smaller saving is within the error of the estimate, and is not worth anyone's time.
-_WORTHWHILE_SHARE = 0.03
+LEAST_SHARE = 0.03
+_LEAST_SHARE_IF_NOTICED = 0.05  # A change to what the model sees has to be tested, too.
 
 
 class Item(Struct, frozen=True, kw_only=True):
@@ -49,9 +50,30 @@ class Advice(Struct, frozen=True, kw_only=True):
         )
 
     @property
+    def settings(self) -> dict[str, Any]:
+        """All that is advised. Lists of patterns are joined."""
+        merged: dict[str, Any] = {}
+        for name, value in (pair for item in self.advice if item.kind == "setting" for pair in item.settings.items()):
+            merged[name] = tuple(dict.fromkeys((*merged.get(name, ()), *value))) if isinstance(value, tuple) else value
+        return merged
+
+    @property
     def first(self) -> Item | None:
         return self.advice[0] if self.advice else None
 
 
-def is_worthwhile(saves_usd: float, report: Report) -> bool:
-    return saves_usd > _WORTHWHILE_SHARE * (report.cost_usd or 0) > 0
+def setting(title: str, detail: str, catch: str = "", **settings: object) -> Item:
+    """A catch is what changes for the model."""
+    return Item(
+        kind="setting",
+        title=title,
+        detail=detail,
+        catch=catch,
+        changes_what_the_model_sees=bool(catch),
+        settings=settings,
+    )
+
+
+def is_worthwhile(item: Item, report: Report) -> bool:
+    share = _LEAST_SHARE_IF_NOTICED if item.changes_what_the_model_sees else LEAST_SHARE
+    return item.saves_usd > share * (report.cost_usd or 0) > 0

@@ -222,8 +222,7 @@ class Report(Struct):
         if not labels:
             return self
         narrowed = (conversation.only(labels) for conversation in self.conversations)
-        report = Report.of([conversation for conversation in narrowed if conversation.steps])
-        return structs.replace(report, damaged=self.damaged, skipped_files=self.skipped_files)
+        return Report.of([conversation for conversation in narrowed if conversation.steps])
 
     def to_json(self) -> dict[str, Any]:
         """What `explain --json` prints."""

@@ -60,6 +60,8 @@ def unshared(own: Opening, others: Sequence[Opening], paid: Bill, profile: Profi
     if lost < max(_least(profile), _ESTIMATE_ERROR * shared):
         return None
     behind = min(lost, behind) if behind >= _ESTIMATE_ERROR * shared else 0
+    if behind and lost - behind < _least(profile):
+        behind = lost  # What lies in front is too short to be cached alone.
     is_learning = sum(each.front >= front for each in overlaps) <= forgiven
     if is_learning and not (behind or other.was_being_written):
         return None
@@ -94,14 +96,14 @@ def _overlap(own: Opening, other: Opening, profile: Profile) -> _Overlap | None:
     front, behind = _shared_text(own.system, other.system, profile)
     if not same_tools:
         common = {tool.digest for tool in other.tools}
-        tools = _tool_tokens(tuple(tool.definition for tool in own.tools if tool.digest in common), profile)
+        tools = tool_tokens(tuple(tool.definition for tool in own.tools if tool.digest in common), profile)
         return _Overlap(0, tools + front + behind, other)
-    tools = _tool_tokens(tuple(tool.definition for tool in own.tools), profile)
+    tools = tool_tokens(tuple(tool.definition for tool in own.tools), profile)
     return _Overlap(tools + front + other.message_tokens, behind, other)
 
 
 @lru_cache(maxsize=64)
-def _tool_tokens(definitions: tuple[bytes, ...], profile: Profile) -> int:
+def tool_tokens(definitions: tuple[bytes, ...], profile: Profile) -> int:
     return render({"tools": [*map(decode, definitions)], "system": "."}, (), profile).tokens
 
 

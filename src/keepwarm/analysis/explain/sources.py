@@ -2,17 +2,26 @@
 
 import shutil
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from msgspec import structs
 
 from keepwarm.analysis.explain.files import Format, find_files, format_of, records
 from keepwarm.analysis.explain.pauses import price_pauses
-from keepwarm.analysis.explain.report import Damage, ExplainedConversation, Report, Saving
+from keepwarm.analysis.explain.report import Damage, Report
 from keepwarm.analysis.explain.sessions import explain_transcripts
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import Settings
 from keepwarm.text import printable
+
+if TYPE_CHECKING:
+    from keepwarm.analysis.explain.traffic import Traffic
+    from keepwarm.analysis.rehearsal import Past
+    from keepwarm.store.ledger import Ledger
 
 _KNOWN = (
     "keepwarm reads Claude Code transcripts, JSON Lines of requests, HAR files, VCR cassettes, "
@@ -21,13 +30,50 @@ _KNOWN = (
 Progress = Callable[[int, int], None]  # bytes done, of how many
 
 
+class Source(NamedTuple):
+    """Traffic of one kind, explained, with what it takes to rehearse it."""
+
+    kind: Literal["transcripts", "requests", "ledger"]
+    report: Report
+    ledger: "Ledger | None" = None
+    past: Sequence["Past"] = ()  # of a request log
+
+
 def explain_paths(paths: Sequence[str | Path], settings: Settings, progress: Progress | None = None) -> Report:
-    """Raises KeepwarmError for a missing path, for a named file of no known format, and if nothing can be read."""
-    try:
-        with TemporaryDirectory(prefix="keepwarm-") as folder:
-            return _explain([_rereadable(Path(path), Path(folder)) for path in paths], settings, progress)
-    except OSError as error:
-        raise KeepwarmError(printable(f"Cannot read {error.filename or 'the input'}: {error.strerror}.")) from error
+    with opened(paths, settings, {}, progress) as (report, _):
+        return report
+
+
+@contextmanager
+def opened(
+    paths: Sequence[str | Path], settings: Settings, labels: Mapping[str, str], progress: Progress | None = None
+) -> Iterator[tuple[Report, list[Source]]]:
+    """One report on the requests that have these labels, and its parts. With no path, that of keepwarm's own store.
+
+    Raises KeepwarmError for a missing path, for a named file of no known format, and if nothing can be read.
+    """
+    with ExitStack() as stack:
+        try:
+            folder = Path(stack.enter_context(TemporaryDirectory(prefix="keepwarm-")))
+            sources, damaged, skipped = _explain(
+                [_rereadable(Path(p), folder) for p in paths], settings, stack, progress
+            )
+        except OSError as error:
+            raise KeepwarmError(printable(f"Cannot read {error.filename or 'the input'}: {error.strerror}.")) from error
+        sources = [source._replace(report=_with_pauses(source.report.only(labels), settings)) for source in sources]
+        report = _with_pauses(_joined(sources), settings)
+        yield structs.replace(report, damaged=damaged, skipped_files=skipped), sources
+
+
+def _with_pauses(report: Report, settings: Settings) -> Report:
+    return structs.replace(report, pauses=report.pauses or price_pauses(report.conversations, settings.profiles))
+
+
+def _joined(sources: list[Source]) -> Report:
+    if len(sources) == 1:
+        return sources[0].report
+    saving = next((source.report.saving for source in sources if source.report.saving), None)
+    return Report.of([conversation for source in sources for conversation in source.report.conversations], saving)
 
 
 def _rereadable(path: Path, folder: Path) -> Path:
@@ -39,7 +85,12 @@ def _rereadable(path: Path, folder: Path) -> Path:
     return folder / path.name
 
 
-def _explain(paths: list[Path], settings: Settings, progress: Progress | None) -> Report:
+def _explain(
+    paths: list[Path], settings: Settings, stack: ExitStack, progress: Progress | None
+) -> tuple[list[Source], list[Damage], list[str]]:
+    """Also gives the lines and the files that could not be read."""
+    if not paths:
+        return [_explain_store(settings.state, settings, stack, progress)], [], []
     named = find_files(paths)
     files: defaultdict[Format, list[Path]] = defaultdict(list)
     for path in named:
@@ -55,9 +106,11 @@ def _explain(paths: list[Path], settings: Settings, progress: Progress | None) -
             progress(done, total)
 
     conversations, damaged = explain_transcripts(files["transcript"], settings.profiles, advance)
-    skipped, saving = files["unknown"] + files["empty"], None
+    sources = [Source("transcripts", Report.of(conversations))] if conversations else []
+    skipped = files["unknown"] + files["empty"]
     if files["requests"]:
-        logged, damage, saving = _explain_logs(files["requests"], settings, advance)
+        traffic = _explain_logs(files["requests"], settings, advance)
+        logged, damage = traffic.conversations, {name: each for name, each in traffic.damage.items() if each.count}
         read = {conversation.source for conversation in logged}
         for path in files["requests"]:
             name, found_nothing = printable(str(path)), not (logged or conversations)
@@ -65,18 +118,14 @@ def _explain(paths: list[Path], settings: Settings, progress: Progress | None) -
                 why = f" {_first_fault(damage[name])}" if name in damage else ""
                 raise KeepwarmError(f"{name} holds no request to the Messages API.{why} {_KNOWN}.")
             skipped += [path] * (name not in read and name not in damage)
-        conversations += logged
+        sources += [Source("requests", Report.of(logged, traffic.saving), past=traffic.past)] if logged else []
         damaged += damage.values()
-    for path in files["ledger"]:
-        conversations += _explain_store(path, settings)
-    if not (conversations or files["ledger"]):
+    sources += [_explain_store(str(path), settings, stack, None) for path in files["ledger"]]
+    if not sources:
         where = ", ".join(map(str, paths[:3])) + ", ..." * (len(paths) > 3)
         why = f" In {damaged[0].path}: {_first_fault(damaged[0])}" if damaged else ""
         raise KeepwarmError(printable(f"There are no API calls in {where}.{why} {_KNOWN}."))
-    report = Report.of(conversations, saving)
-    report.pauses = price_pauses(conversations, settings.profiles)
-    report.damaged, report.skipped_files = damaged, [printable(str(path)) for path in skipped]
-    return report
+    return sources, damaged, [printable(str(path)) for path in skipped]
 
 
 def _first_fault(damage: Damage) -> str:
@@ -85,21 +134,19 @@ def _first_fault(damage: Damage) -> str:
 
 
 # The engine and the store are slow to import, and transcripts need neither.
-def _explain_logs(
-    paths: list[Path], settings: Settings, advance: Callable[[int], None]
-) -> tuple[list[ExplainedConversation], dict[str, Damage], Saving | None]:
+def _explain_logs(paths: list[Path], settings: Settings, advance: Callable[[int], None]) -> "Traffic":
     from keepwarm.analysis.explain.logs import read_log
     from keepwarm.analysis.explain.traffic import Traffic
 
     traffic = Traffic(settings, advance)
     traffic.damage = {name: Damage(name) for name in (printable(str(path)) for path in paths)}
     traffic.explain(read_log(records(path), traffic.damage[printable(str(path))]) for path in paths)
-    return traffic.conversations, {name: d for name, d in traffic.damage.items() if d.count}, traffic.saving
+    return traffic
 
 
-def _explain_store(path: Path, settings: Settings) -> list[ExplainedConversation]:
+def _explain_store(location: str, settings: Settings, stack: ExitStack, progress: Progress | None) -> Source:
     from keepwarm.analysis.explain.ledger import explain_ledger
     from keepwarm.store.queries import existing_ledger
 
-    with existing_ledger(str(path)) as ledger:
-        return explain_ledger(ledger, settings.profiles).conversations
+    ledger = stack.enter_context(existing_ledger(location))
+    return Source("ledger", explain_ledger(ledger, settings.profiles, progress), ledger)

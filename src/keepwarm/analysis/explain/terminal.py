@@ -1,4 +1,4 @@
-"""Reports for a terminal. Everything from a log goes through `_plain`, so it is neither markup nor control codes."""
+"""Reports for a terminal. Everything from a log goes through `plain`, so it is neither markup nor control codes."""
 
 from rich.console import Console
 from rich.text import Text
@@ -12,18 +12,25 @@ from keepwarm.text import printable, shorten
 _MOST_NOTES = 10
 
 
-def _plain(text: str, style: str = "") -> Text:
+def plain(text: str, style: str = "") -> Text:
     return Text(shorten(printable(text), 600), style)
+
+
+def diff_lines(diff: str) -> list[Text]:
+    return [plain(line, "red" if line.startswith("-") else "green") for line in diff.split("\n") if line]
 
 
 def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
-def print_report(report: Report, top: int) -> None:
+def print_report(report: Report, top: int, advice: str = "") -> None:
     console, usage = Console(highlight=False, soft_wrap=True), report.usage
+    if advice:
+        console.print(plain(f"First: {advice}", "bold cyan"))
+        console.print("`keepwarm advise` has the rest.\n")
     sizes = f"{_count(report.requests, 'request')} in {_count(len(report.conversations), 'conversation')}"
-    console.print(_plain(f"{sizes}: {dollars(report.cost_usd)}", "bold"))
+    console.print(plain(f"{sizes}: {dollars(report.cost_usd)}", "bold"))
     share = f" ({usage.read / usage.prompt:.1%} of input)" if usage.prompt else ""
     console.print(
         f"Tokens: {usage.read:,} read{share}, {usage.written:,} written, "
@@ -56,7 +63,7 @@ def print_report(report: Report, top: int) -> None:
     skipped = [f"Skipped {path}: it holds no API calls in a known format." for path in report.skipped_files]
     for group in (notes, damage, skipped):
         for note in group[:_MOST_NOTES]:
-            console.print(_plain(note, "yellow"))
+            console.print(plain(note, "yellow"))
         if len(group) > _MOST_NOTES:
             console.print(f"... and {len(group) - _MOST_NOTES:,} more like these. --json lists them all.")
 
@@ -71,7 +78,7 @@ def _skipped_lines(damage: Damage) -> str:
 def _print_labels(console: Console, report: Report) -> None:
     table = grid("label", *numbers("requests", "cost", "lost"))
     for total in report.labels[:_MOST_NOTES]:
-        table.add_row(_plain(total.label), f"{total.requests:,}", dollars(total.cost_usd), dollars(total.lost_usd))
+        table.add_row(plain(total.label), f"{total.requests:,}", dollars(total.cost_usd), dollars(total.lost_usd))
     console.print(table)
     if len(report.labels) > _MOST_NOTES:
         console.print(f"... and {len(report.labels) - _MOST_NOTES:,} more. --json lists them all.")
@@ -82,9 +89,8 @@ def _print_miss(console: Console, miss: Miss) -> None:
     title = f"{dollars(miss.cost_usd)}  {miss.cause}{' (inferred)' * miss.inferred}"
     where = f"  {miss.lost_tokens:,} tokens, request {miss.request} of {miss.conversation}"
     labels = "".join(f" {name}={value}" for name, value in miss.labels.items())
-    console.print(_plain(title, "bold") + _plain(where) + _plain(labels, "dim"))
-    diff = [_plain(line, "red" if line.startswith("-") else "green") for line in miss.diff.split("\n") if line]
-    for line in (_plain(miss.detail), *diff, _plain(f"Fix: {miss.fix}", "cyan")):
+    console.print(plain(title, "bold") + plain(where) + plain(labels, "dim"))
+    for line in (plain(miss.detail), *diff_lines(miss.diff), plain(f"Fix: {miss.fix}", "cyan")):
         console.print(Text("  ") + line)
     console.print()
 
@@ -117,7 +123,7 @@ def _print_savings(console: Console, report: Report) -> None:
 def print_what_if(what_if: WhatIf) -> None:
     console = Console(highlight=False, soft_wrap=True)
     sizes = f"{what_if.tokens:,} tokens of context, {what_if.tool_tokens:,} of them tools, {what_if.ttl} lifetime"
-    console.print(_plain(f"{what_if.model}: {sizes}", "bold"), end="\n\n")
+    console.print(plain(f"{what_if.model}: {sizes}", "bold"), end="\n\n")
     table = grid("event", *numbers("without", "over a hit", "with keepwarm"))
     for event in what_if.events:
         table.add_row(event.event, *map(dollars, (event.without_usd, event.extra_usd, event.with_keepwarm_usd)))
@@ -125,4 +131,4 @@ def print_what_if(what_if: WhatIf) -> None:
     console.print("\nEach price is the input of the one request that follows the event.")
     for event in what_if.events:
         if event.note:
-            console.print(_plain(f"{event.event}: {event.note}."))
+            console.print(plain(f"{event.event}: {event.note}."))

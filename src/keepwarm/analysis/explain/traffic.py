@@ -133,7 +133,7 @@ class Traffic:
                 continue
             call = Call(logged.body, logged.headers, name, sent.profile.platform_name, model=logged.model)
             reply = logged.reply if sent.tap.has_content else _as_reply(replies.get(index)) or logged.reply
-            past = sent.past = Past(call, request, sent.profile, now, reply, labels=step.labels)
+            past = sent.past = Past(call, request, sent.profile, now, reply, step)
             outcome = rerun.send(index, past, view)
             may_overlap = sent.paid is None and parent is None and logged.started is not None
             as_sent = workspace.bill(view.prompt, now, may_overlap=may_overlap)
@@ -151,7 +151,7 @@ class Traffic:
                 step.miss, miss.emulated = miss, step.emulated
             workspace.note(account, view, logged.started, paid)
             self._count_saving(sent, step, as_sent, outcome.usage)
-            past.parent, past.tokens = before.past if before else None, paid.first.prompt
+            past.parent = before.past if before else None
             self.past.append(past)
             conversation = self._file(sent, step, before)
             if len(conversation.steps) == 1 or step.changes:

@@ -1,0 +1,121 @@
+"""From explained traffic to advice."""
+
+from collections.abc import Sequence
+
+from msgspec import structs
+
+from keepwarm.analysis.advise import application, signs
+from keepwarm.analysis.advise.items import LEAST_SHARE, Advice, Item, is_worthwhile
+from keepwarm.analysis.advise.sample import Budget
+from keepwarm.analysis.explain.report import Cause, Report
+from keepwarm.analysis.explain.sources import Source
+from keepwarm.api.profiles import Profiles
+from keepwarm.api.usage import cost_usd
+from keepwarm.settings import Settings
+
+# What keepwarm mends by default, on a model that takes tool changes.
+_CARRIED: tuple[Cause, ...] = ("tool_added", "tool_removed", "tool_changed", "tool_order", "first_deferred_tool")
+_TRIED_FOR: set[Cause] = {"expired", *application.MENDABLE}
+
+
+def advise(sources: Sequence[Source], whole: Report, settings: Settings, budget: Budget) -> Advice:
+    """Each source is priced alone, since they share no cache. The same advice from several is added up."""
+    merged: dict[object, Item] = {}
+    rehearsed = 0
+    for source in sources:
+        items, count = _advise_on(source, settings, budget)
+        rehearsed += count
+        for item in items:
+            earlier = merged.get(key := (item.title, *item.settings.items()))
+            merged[key] = structs.replace(item, saves_usd=item.saves_usd + (earlier.saves_usd if earlier else 0))
+    return Advice.of([*merged.values()], whole, rehearsed)
+
+
+def _advise_on(source: Source, settings: Settings, budget: Budget) -> tuple[list[Item], int]:
+    """Also gives the number of requests that were rehearsed."""
+    report, settings = source.report, _in_force(source.report, settings)
+    if source.kind == "ledger" and (item := signs.unknown_upstream(report)):
+        return [item], 0
+    acting = _let_keepwarm_act(source, settings.profiles)
+    left = {total.cause: total.cost_usd or 0 for total in report.causes}
+    items: list[Item] = []
+    rehearsed = 0
+    if source.kind == "transcripts":
+        left = _not_carried(report, settings.profiles)
+        items += [item for item in [signs.keep_alive(report)] if is_worthwhile(item, report)]
+    elif _is_worth_trying(report, settings):
+        from keepwarm.analysis.advise.choosing import choose  # The engine is slow to import.
+
+        input_usd = _input_usd(report, settings.profiles) - (acting.saves_usd if acting else 0)
+        items, left, rehearsed = choose(source, settings, budget, input_usd)
+    items += signs.strip_thinking(report, settings)
+    changes = [*application.lines_to_move(report), *application.remedies(report, left)]
+    changes += signs.shorter_lifetime(report)
+    items += [item for item in changes if is_worthwhile(item, report)]
+    items += application.refusals(report, "refused_references", *["refused_markers"] * (acting is None))
+    # No setting does anything until keepwarm acts.
+    is_needed = any(item.settings for item in items) or any(m.api_reason == "refused_markers" for m in report.misses)
+    if acting and (is_needed or is_worthwhile(acting, report)):
+        items.insert(0, acting)
+    return items, rehearsed
+
+
+def _is_worth_trying(report: Report, settings: Settings) -> bool:
+    """Healthy traffic is not rehearsed, so advice on it takes no time."""
+    lost = sum(total.cost_usd or 0 for total in report.causes if total.cause in _TRIED_FOR)
+    may_defer = not settings.defer and signs.has_many_tools(report)
+    return bool(report.cost_usd) and (may_defer or lost > LEAST_SHARE * (report.cost_usd or 0))
+
+
+def _in_force(report: Report, settings: Settings) -> Settings:
+    """A ledger shows some of the settings that it was written under, which need not be this folder's."""
+    kinds = {change.kind for each in report.conversations for step in each.steps for change in step.changes}
+    shown = structs.replace(
+        settings,
+        keep_alive=settings.keep_alive or any(conversation.refreshes for conversation in report.conversations),
+        history="patient" if "history_held" in kinds else settings.history,
+        defer=settings.defer or ("auto" if "deferral" in kinds else ()),
+    )
+    shown.profiles = settings.profiles
+    return shown
+
+
+def _let_keepwarm_act(source: Source, profiles: Profiles) -> Item | None:
+    """None if it already does. A holdout is left alone, since it is meant to go untouched."""
+    report = source.report
+    if source.kind == "ledger":
+        observed = [conversation for conversation in report.conversations if conversation.arm == "observe"]
+        if not observed:
+            return None
+        saving = sum(conversation.saved_usd or 0 for conversation in observed)
+        title, detail = "Let keepwarm act: stop observing.", f"{len(observed):,} conversations were only observed."
+        return Item(kind="setting", title=title, saves_usd=saving, detail=detail, settings={"observe": False})
+    if source.kind == "requests":
+        saving, detail = report.would_save_usd or 0, "These requests were put through keepwarm's default settings."
+    else:
+        lost = sum(total.cost_usd or 0 for total in report.causes)
+        saving = lost - sum(_not_carried(report, profiles).values()) + signs.hour_would_save_usd(report)
+        detail = f"It carries changes of tools, and chooses lifetimes. {signs.evidence(report, 'expired', *_CARRIED)}"
+    return Item(
+        kind="setting", title="Run behind keepwarm, as with `keepwarm run -- COMMAND`.", saves_usd=saving, detail=detail
+    )
+
+
+def _not_carried(report: Report, profiles: Profiles) -> dict[Cause, float]:
+    """For transcripts, which hold too little of a request to rehearse it."""
+    left: dict[Cause, float] = {}
+    for step in (step for conversation in report.conversations for step in conversation.steps if step.miss):
+        miss = step.miss
+        if miss and not (miss.cause in _CARRIED and profiles.get(step.model).can.tool_changes_by_reference):
+            left[miss.cause] = left.get(miss.cause, 0) + (miss.cost_usd or 0)
+    return left
+
+
+def _input_usd(report: Report, profiles: Profiles) -> float:
+    """The part of the bill that the cache can change."""
+    total = 0.0
+    for step in (step for each in report.conversations for step in each.steps + each.refreshes):
+        model = profiles.get(step.model).model
+        if step.usage and step.cost_usd and (listed := cost_usd(step.usage, model)):
+            total += step.cost_usd * (cost_usd(structs.replace(step.usage, output=0), model) or 0) / listed
+    return total

@@ -1,0 +1,75 @@
+"""Changes in the application, for the losses that no setting mends."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+
+from keepwarm.analysis.advise.items import Item
+from keepwarm.analysis.advise.signs import evidence
+from keepwarm.analysis.explain.report import Cause, Miss, Report
+from keepwarm.api.system import BOUNDARY
+from keepwarm.text import shorten
+
+_AT_MOST = "The saving is what these misses cost, so it is the most that the change can gain."
+# What to do about a cause, and whether the model would notice.
+_REMEDIES: dict[Cause, tuple[str, bool]] = {
+    "system_changed": (f"Move what changes in the system prompt behind a {BOUNDARY} line, or into a message.", True),
+    "history_changed": ("Send earlier messages back as they were, and trim them seldom and all at once.", True),
+    "tool_added": ("Declare every tool from the first request on, deferred if need be.", True),
+    "tool_removed": ("Leave a tool listed once it was offered, and refuse its calls.", True),
+    "tool_changed": ("Keep changing values out of tool definitions.", True),
+    "first_deferred_tool": ("Declare one deferred tool from the first request on.", False),
+    "model_changed": ("Switch models between tasks, or give the work to a subagent.", True),
+    "parameter_changed": ("Keep thinking, effort, tool_choice and the output format fixed in a conversation.", True),
+    "betas_changed": ("Send the same anthropic-beta values from the first request on.", False),
+    "marker_changed": ("Give markers the same lifetime and scope on every request.", False),
+}
+MENDABLE = frozenset(_REMEDIES)
+
+
+def lines_to_move(report: Report) -> Iterator[Item]:
+    """One item for each place where conversations differ ahead of text that they share."""
+    by_place: defaultdict[str, list[Miss]] = defaultdict(list)
+    for miss in report.misses:
+        if miss.behind_tokens:
+            by_place[miss.detail].append(miss)
+    for misses in by_place.values():
+        first, saving = misses[0], sum((m.cost_usd or 0) * m.behind_tokens / m.lost_tokens for m in misses)
+        line = next((each[2:] for each in first.diff.split("\n") if each.startswith("+")), first.diff[2:])
+        if place := re.match(r"system (line \d+|text)", first.detail):
+            title = f'Move "{shorten(line, 80)}" from {place[1]} of the system prompt to its end.'
+            catch = f"Put a {BOUNDARY} line before it. The model reads the same words in another place."
+        else:
+            title, catch = "Give every conversation the same tool definitions.", first.fix
+        detail = f"{len(misses):,} conversations paid for text that another had just sent: {first.detail}."
+        yield _change(title, saving, detail, first.diff, catch, is_noticed=True)
+
+
+def remedies(report: Report, left_usd: Mapping[Cause, float]) -> Iterator[Item]:
+    """`left_usd` is what each cause would still cost once the settings are taken."""
+    for total in report.causes:
+        if total.cause in _REMEDIES:
+            title, is_noticed = _REMEDIES[total.cause]
+            dearest = next(miss for miss in report.misses if miss.cause == total.cause)
+            detail = f"{evidence(report, total.cause)} In the dearest, {dearest.detail}."
+            saving = min(total.cost_usd or 0, left_usd.get(total.cause, 0))
+            yield _change(title, saving, detail, dearest.diff, _AT_MOST, is_noticed=is_noticed)
+
+
+def refusals(report: Report, *topics: str) -> Iterator[Item]:
+    for topic in topics:
+        if misses := [miss for miss in report.misses if miss.api_reason == topic]:
+            detail = f"{len(misses):,} of the requests failed: {misses[0].detail}"
+            yield _change(misses[0].fix, 0, detail, "", "", is_noticed=False)
+
+
+def _change(title: str, saving: float, detail: str, diff: str, catch: str, *, is_noticed: bool) -> Item:
+    return Item(
+        kind="application",
+        title=title,
+        saves_usd=saving,
+        detail=detail,
+        diff=diff,
+        catch=catch,
+        changes_what_the_model_sees=is_noticed,
+    )

@@ -1,0 +1,67 @@
+"""The settings that are worth trying on some traffic, and how each is put to the user."""
+
+from collections.abc import Iterator, Sequence
+
+from keepwarm.analysis.advise.items import Item, setting
+from keepwarm.analysis.advise.patterns import Edit, find_patterns
+from keepwarm.analysis.advise.signs import evidence, has_many_tools, keep_alive
+from keepwarm.analysis.explain.misses import TOOL_CAUSES
+from keepwarm.analysis.explain.report import Report
+from keepwarm.analysis.rehearsal import Past
+from keepwarm.planner.clocks import Times
+from keepwarm.settings import Settings
+
+_DEFAULTS = {"ttl": "auto", "markers": "auto"}
+
+
+def candidates(report: Report, past: Sequence[Past], settings: Settings) -> Iterator[Item]:
+    """The mildest first, since each is judged by what it adds to those that were taken before it."""
+    pinned = {name: value for name, value in _DEFAULTS.items() if getattr(settings, name, value) != value}
+    if settings.instructions == "off":
+        pinned["instructions"] = "safe"
+    for name, value in pinned.items() if report.misses else ():
+        detail = f'Your settings have {name} = "{getattr(settings, name)}".'
+        yield setting(f'Go back to the default, {name} = "{value}".', detail, **{name: value})
+    if not settings.keep_alive and evidence(report, "expired"):
+        yield keep_alive(report)
+    system_misses = evidence(report, "system_changed")
+    declaring = _volatile(system_misses, past, settings) if system_misses else None
+    if declaring:
+        yield declaring
+    if settings.history != "patient" and (detail := evidence(report, "history_changed")):
+        catch = "The model sees what your client has cut for a few more turns, and keepwarm stores message text."
+        yield setting('Set history = "patient".', detail, catch, history="patient")
+    is_older = any(
+        not (each.profile.can.system_messages and each.profile.model.later_system_overrides) for each in past
+    )
+    if (
+        is_older
+        and not getattr(settings, "workarounds", True)
+        and (detail := evidence(report, "system_changed", *TOOL_CAUSES))
+    ):
+        catch = "Changes reach the model in forms that are not the API's own: an invented result, or a tag in a turn."
+        yield setting("Set workarounds = true.", detail, catch, workarounds=True)
+        if declaring:
+            title = f"{declaring.title.removesuffix('.')}, with workarounds = true."
+            yield setting(title, declaring.detail, catch, **declaring.settings, workarounds=True)
+    if not settings.defer and has_many_tools(report):
+        catch = "The model sees only the names of rarely called tools, and must search for one before it calls it."
+        yield setting('Set defer = "auto".', "Requests hold many tools that they do not call.", catch, defer="auto")
+    if settings.instructions != "supersede" and system_misses:
+        catch = "The model sees each earlier system prompt as well as the one that replaces it."
+        yield setting('Set instructions = "supersede".', system_misses, catch, instructions="supersede")
+
+
+def _volatile(misses: str, past: Sequence[Past], settings: Settings) -> Item | None:
+    edits = [
+        Edit(each.parent.request.system.text, each.request.system.text, Times(each.parent.started, each.started))
+        for each in past
+        if each.parent and each.parent.request.system.text != each.request.system.text
+    ]
+    found = find_patterns(edits, settings.volatile)
+    if not found.covered:
+        return None
+    detail = f"{misses} This covers {found.covered:,} of the {found.checked:,} edits of the prompt that were checked."
+    catch = "The model gets that part's new text in a later message, and may still see an earlier text."
+    title = "Declare what changes in the system prompt as volatile."
+    return setting(title, detail, catch, volatile=(*settings.volatile, *found.patterns))

@@ -1,0 +1,150 @@
+"""Advice is judged by taking it: the emulator bills the same application before and after."""
+
+import json
+import subprocess
+import sys
+import tomllib
+from functools import partial
+
+import pytest
+
+from keepwarm.analysis.advise import advise
+from keepwarm.analysis.advise.sample import Budget
+from keepwarm.analysis.explain.sources import opened
+from keepwarm.emulator import Emulator
+from keepwarm.settings import Settings, load_settings
+from tests.analysis.advise import workloads
+from tests.analysis.advise.workloads import played, run, take_the_advice
+from tests.analysis.explain.samples import Session, lines
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("workload", "source", "expected"),
+    [
+        (workloads.gains_tools, "observed", {"observe"}),
+        (workloads.retrieves, "ledger", {"volatile"}),
+        (workloads.slides, "ledger", {"history"}),
+        (workloads.blanks, "recorded", {"history"}),
+        (workloads.pauses, "log", {"keep_alive"}),
+        (workloads.many_tools, "ledger", {"defer"}),
+        (workloads.rewords, "log", {"instructions"}),
+    ],
+)
+def test_the_settings_save_what_was_promised(tmp_path, workload, source, expected):
+    advice, settings, before, after = take_the_advice(workload, tmp_path, source)
+    assert settings.keys() == expected
+    assert advice["saves_usd"] > 0.1 * before
+    assert advice["saves_usd"] == pytest.approx(before - after, abs=0.15 * before)
+    assert advice["advice"][0]["changes_what_the_model_sees"] == (not expected & {"observe", "keep_alive"})
+
+
+@pytest.mark.parametrize("source", workloads.SOURCES)
+def test_healthy_traffic_gets_no_advice(tmp_path, source):
+    via, settings, name = workloads.SOURCES[source]
+    with played(workloads.healthy, tmp_path / "run", via, **settings):
+        path = tmp_path / "run" / name
+    advice = json.loads(run("advise", path, "--json"))
+    assert (advice["advice"], advice["saves_usd"], advice["requests"]) == ([], 0, 15)
+    assert tomllib.loads(run("advise", path, "--toml")) == {}
+    assert "Nothing to change" in run("advise", path)
+
+
+def test_advice_that_was_taken_is_not_given_again(tmp_path):
+    with played(workloads.slides, tmp_path / "run", history="patient"):
+        assert json.loads(run("advise", tmp_path / "run/state.db", "--json"))["advice"] == []
+
+
+def test_the_line_to_move_is_named_and_priced(tmp_path):
+    def moved(world):
+        for number in range(8):
+            system = f"{workloads.RULES}\n__SYSTEM_PROMPT_DYNAMIC_BOUNDARY__\nCustomer: user {number}"
+            workloads.talk(workloads.chat(world, f"user {number}", system=system))
+
+    with played(workloads.name_on_top, tmp_path / "a") as before, played(moved, tmp_path / "b") as after:
+        advice = json.loads(run("advise", tmp_path / "a/state.db", "--json"))
+    [item] = advice["advice"]
+    assert item["title"].startswith('Move "Customer: user')
+    assert (item["kind"], advice["saves_usd"]) == ("application", 0)
+    assert item["saves_usd"] == pytest.approx(before.cost() - after.cost(), rel=0.1)
+    assert run("explain", tmp_path / "a/state.db").startswith(f"First: {item['title']}")
+
+
+def test_a_setting_that_needs_a_named_user_says_so(tmp_path):
+    advice, settings, _, _ = take_the_advice(partial(workloads.retrieves, named=False), tmp_path, "ledger")
+    first = advice["advice"][0]
+    assert "keepwarm-user" in first["title"]
+    assert (first["kind"], [*first["settings"]], settings) == ("application", ["volatile"], {})
+
+
+def test_an_unknown_upstream_comes_before_any_setting(tmp_path):
+    with played(workloads.gains_tools, tmp_path / "run", platform=None):
+        [item] = json.loads(run("advise", tmp_path / "run/state.db", "--json"))["advice"]
+    assert "--platform" in item["title"]
+
+
+def test_stale_thinking_is_advised_after_a_refusal(tmp_path):
+    def edits_under_its_thinking(world):
+        agent = workloads.chat(world, "ann", thinking=True)
+        agent.turn()
+        agent.messages[0]["content"] = "Edited."
+        assert agent.send().status == 400
+
+    with played(edits_under_its_thinking, tmp_path / "run"):
+        assert tomllib.loads(run("advise", tmp_path / "run/state.db", "--toml")) == {"stale_thinking": "strip"}
+
+
+def test_the_toml_keeps_the_present_file(tmp_path):
+    present = "# Ours\nobserve = true\nport = 9\n[models.mine]\nlike = 'claude-opus-5'\n"
+    (tmp_path / "keepwarm.toml").write_text(present)
+    with played(workloads.gains_tools, tmp_path / "run", observe=True):
+        (tmp_path / "new.toml").write_text(text := run("advise", "--state", tmp_path / "run/state.db", "--toml"))
+    settings = load_settings(tmp_path / "new.toml")
+    assert (settings.observe, settings.port, [*settings.models]) == (False, 9, ["mine"])
+    assert "# Ours" in text
+
+
+def test_a_sample_stands_for_the_whole(tmp_path):
+    def many(world):
+        for _ in range(3):
+            workloads.retrieves(world)
+            world.advance(4000)
+
+    with played(many, tmp_path / "run"), opened([tmp_path / "run/state.db"], Settings(), {}) as (report, sources):
+        whole, part = (advise(sources, report, Settings(), Budget(count, 10**9)) for count in (60, 30))
+    assert (whole.rehearsed_requests, part.rehearsed_requests) == (60, 30)
+    assert part.saves_usd == pytest.approx(whole.saves_usd, rel=0.15)
+
+
+def test_transcripts_are_advised_from_their_pauses(tmp_path):
+    session = Session().call(0, 50_000)
+    for turn in range(6):
+        session.now += 400
+        session.call(0, 100_000 + 50_000 * turn)
+    (tmp_path / "session.jsonl").write_text(lines(session.rows))
+    advice = json.loads(run("advise", tmp_path / "session.jsonl", "--json"))
+    assert [item["settings"] for item in advice["advice"]] == [{}, {"keep_alive": True}]
+    assert 0.5 * advice["cost_usd"] < advice["saves_usd"] < 0.75 * advice["cost_usd"]  # A quarter is new text.
+
+
+AGENT = """
+import anthropic
+client = anthropic.Anthropic(api_key="dummy")
+for name in range(6):
+    system = f"Customer: {name}\\n" + "Follow the handbook with care. " * 600
+    turn = {"role": "user", "content": "Hi."}
+    client.messages.create(model="claude-opus-5", max_tokens=9, system=system, messages=[turn])
+"""
+
+
+def test_the_summary_of_a_run_leads_with_the_advice(tmp_path):
+    with Emulator().serve() as url:
+        flags = ["--upstream", url, "--platform", "anthropic", "--state", "state.db"]
+        command = [sys.executable, "-m", "keepwarm", "run", *flags, "--", sys.executable, "-c", AGENT]
+        summary = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    assert summary[-2].startswith('keepwarm: Move "Customer: ')
+    assert summary[-1].startswith("keepwarm: 6 requests")

@@ -1,0 +1,147 @@
+"""Small applications, each with one way of losing money, and the means to bill them under any settings."""
+
+import json
+import tomllib
+from contextlib import contextmanager
+
+from click.testing import CliRunner
+
+from keepwarm.cli import main
+from tests.support.world import OPUS, Agent, World, prose, text, tool
+
+RULES = "\n\n".join(f"Rule {n}: {prose(n, 150)}." for n in range(8))
+
+
+def chat(world, name, model=OPUS, named=True, **options):
+    agent = Agent(world, **{"system": RULES, "model": model, "markers": "system top", "thinking": False} | options)
+    agent.messages[0]["content"] = f"Hello from {name}."
+    agent.headers = {"keepwarm-user": name} if named else {}
+    return agent
+
+
+def talk(agent, words=150):
+    agent.world.advance(10)
+    agent.turn(text(prose(("reply", agent.turns), words)), say=prose(("question", agent.turns), words))
+
+
+def healthy(world, model=OPUS):
+    for name in ("ann", "bo", "cy"):
+        agent = chat(world, name, model)
+        for _ in range(5):
+            talk(agent)
+
+
+def gains_tools(world, model=OPUS):
+    agent = chat(world, "ann", model)
+    for turn in range(12):
+        agent.tools += [tool(f"new{turn}")] * (turn % 3 == 2)
+        world.advance(10)
+        agent.turn(content=prose(turn, 300))
+
+
+def retrieves(world, model=OPUS, named=True):
+    for name in ("ann", "bo"):
+        agent = chat(world, name, model, named)
+        for turn in range(10):
+            memories = "\n".join(f"- {prose((name, turn, n), 12)}" for n in range(4))
+            agent.system = f"{RULES}\n\n# Memories\n{memories}"
+            talk(agent)
+
+
+def slides(world, model=OPUS):
+    agent = chat(world, "ann", model)
+    for turn in range(24):
+        world.advance(10)
+        agent.turn(content=prose(turn, 400))
+        if len(agent.messages) > 13:
+            del agent.messages[1:3]
+
+
+def blanks(world, model=OPUS):
+    agent = chat(world, "ann", model)
+    for turn in range(24):
+        world.advance(10)
+        agent.turn(content=prose(turn, 500))
+        if len(agent.messages) > 14:
+            agent.messages[-13]["content"][0]["content"] = "[cut]"
+
+
+def pauses(world, model=OPUS):
+    agent = chat(world, "ann", model)
+    agent.messages[0]["content"] += prose("document", 6000)
+    for turn in range(12):
+        wait(world, 420 if turn % 2 else 10)
+        agent.turn(content=prose(turn, 300))
+
+
+def many_tools(world, model=OPUS):
+    for name in ("ann", "bo"):
+        agent = chat(world, name, model, tools=[tool(f"t{n}", words=120) for n in range(50)])
+        for _ in range(4):
+            world.advance(10)
+            agent.turn()
+
+
+def rewords(world, model=OPUS):
+    agent = chat(world, "ann", model)
+    agent.messages[0]["content"] += prose("document", 8000)
+    for turn in range(8):
+        agent.system = agent.system.replace("Rule 3", "Third rule") if turn == 5 else agent.system
+        talk(agent)
+
+
+def name_on_top(world, model=OPUS):
+    for number in range(8):
+        talk(chat(world, f"user {number}", model, system=f"Customer: user {number}\n{RULES}"))
+
+
+def wait(world, seconds):
+    for _ in range(seconds // 10):
+        world.advance(10)
+        if world.via != "direct" and world.engine.keep_alive:
+            world.engine.keep_alive.refresh_due()
+
+
+@contextmanager
+def played(workload, folder, via="engine", **settings):
+    """Also writes what was sent and answered to log.jsonl."""
+    folder.mkdir()
+    with World(folder, via, **settings) as world, (folder / "log.jsonl").open("w") as log:
+        post = world.post
+
+        def logged(body, *arguments, headers=None):
+            result = post(body, *arguments, headers=headers)
+            request, response = {"headers": headers, "body": body}, {"status": result.status, "body": result.reply}
+            print(json.dumps({"ts": world.now, "request": request, "response": response}), file=log)
+            return result
+
+        world.post = logged
+        workload(world)
+        log.flush()
+        yield world
+
+
+def run(*arguments):
+    result = CliRunner().invoke(main, [*map(str, arguments)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+SOURCES = {
+    "ledger": ("engine", {}, "state.db"),
+    "observed": ("engine", {"observe": True}, "state.db"),
+    "recorded": ("engine", {"record": True}, "state.db"),
+    "log": ("direct", {}, "log.jsonl"),
+}
+
+
+def take_the_advice(workload, folder, source):
+    """The advice, the settings that `--toml` prints, and the emulator's bills before and after."""
+    via, settings, name = SOURCES[source]
+    with played(workload, folder / "before", via, **settings) as world:
+        before = world.cost()
+    advice = json.loads(run("advise", folder / "before" / name, "--json"))
+    advised = tomllib.loads(run("advise", folder / "before" / name, "--toml"))
+    advised = {key: tuple(value) if isinstance(value, list) else value for key, value in advised.items()}
+    with played(workload, folder / "after", **advised) as world:
+        return advice, advised, before, world.cost()
