@@ -27,7 +27,7 @@ def print_json(value: object) -> None:
     """What `--json` prints is ASCII, so that no control character in a log reaches the terminal."""
     import msgspec
 
-    click.echo(json.dumps(msgspec.to_builtins(value), indent=2))
+    click.echo(msgspec.json.format(json.dumps(msgspec.to_builtins(value)), indent=2))
 
 
 def wanted_labels(given: tuple[str, ...]) -> dict[str, str]:

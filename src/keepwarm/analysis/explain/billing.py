@@ -1,13 +1,14 @@
 """The shape of a logged `usage`, and the price of the tokens that a request should have read."""
 
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Annotated, Any, TypedDict
 
-from msgspec import Meta, convert, structs
+from msgspec import Meta, Raw, Struct, convert, json, structs
 
-from keepwarm.api.bill import Bill
-from keepwarm.api.profiles import Model
-from keepwarm.api.usage import cost_usd
+from keepwarm.api.bill import Bill, Course, price_reply
+from keepwarm.api.profiles import Model, Profiles
+from keepwarm.api.usage import Terms, Usage, cost_usd, terms_of
 
 _Count = Annotated[int, Meta(ge=0, le=2**40)] | None
 
@@ -39,6 +40,60 @@ class LoggedUsage(_Pass, total=False):
     speed: str | None
     inference_geo: str | None
     server_tool_use: _ServerTools | None
+
+
+class _Written(Struct, gc=False):
+    ephemeral_1h_input_tokens: _Count = 0
+
+
+class _Searches(Struct, gc=False):
+    web_search_requests: _Count = 0
+    web_fetch_requests: _Count = 0
+
+
+class _Kind(Struct, gc=False):
+    type: str | None = None
+    model: str | None = None
+
+
+class _Summary(Struct, gc=False):
+    """The top level of a `usage`, and enough of the rest to tell whether that is the whole bill."""
+
+    input_tokens: _Count = 0
+    output_tokens: _Count = 0
+    cache_read_input_tokens: _Count = 0
+    cache_creation_input_tokens: _Count = 0
+    cache_creation: _Written | None = None
+    iterations: tuple[_Kind, ...] | None = None
+    server_tool_use: _Searches | None = None
+    service_tier: str | None = None
+    speed: str | None = None
+    inference_geo: str | None = None
+
+
+_ONE_PASS, _NO_SEARCHES = (None, (), (_Kind("message"),)), (None, _Searches())
+_read_summary, _read_usage = json.Decoder(_Summary).decode, json.Decoder(LoggedUsage).decode
+
+
+def bill_of(source: Raw, model: str, profiles: Profiles, course: Course | None) -> Bill:
+    """Nearly every reply is a single pass, which is priced here in a third of the time that `price_reply` takes."""
+    said = _read_summary(source)
+    if course or said.iterations not in _ONE_PASS or said.server_tool_use not in _NO_SEARCHES:
+        return price_reply(_read_usage(source), model, profiles, course=course)
+    written, lifetimes = said.cache_creation_input_tokens or 0, said.cache_creation
+    long = min(written, lifetimes.ephemeral_1h_input_tokens or 0) if lifetimes else 0
+    read, output = said.cache_read_input_tokens or 0, said.output_tokens or 0
+    usage = Usage(said.input_tokens or 0, read, written - long, long, output)
+    facts, terms = _tariff(profiles, model, said.speed, said.inference_geo, said.service_tier)
+    return Bill(usage, cost_usd(usage, facts, terms), usage, usage, terms, ())
+
+
+@lru_cache(maxsize=64)
+def _tariff(
+    profiles: Profiles, model: str, speed: str | None, geo: str | None, tier: str | None
+) -> tuple[Model, Terms]:
+    profile = profiles.get(model)
+    return profile.model, terms_of(profile, {"speed": speed, "inference_geo": geo, "service_tier": tier})
 
 
 def read_logged_usage(usage: Mapping[str, Any]) -> LoggedUsage | None:

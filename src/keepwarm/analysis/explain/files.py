@@ -5,9 +5,9 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from io import TextIOWrapper
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Literal
 
@@ -108,24 +108,24 @@ def _items(document: Raw) -> list[Raw]:
 
 
 def _lines(path: Path) -> Iterator[bytes]:
-    try:
-        yield from _decoded_lines(path)
-    except (EOFError, zlib.error, gzip.BadGzipFile):
-        yield b"?"  # The archive is cut off or broken here, which counts as a damaged line.
+    return chain.from_iterable(_runs_of_lines(path))
 
 
-def _decoded_lines(path: Path) -> Iterator[bytes]:
+def _runs_of_lines(path: Path) -> Iterator[Iterable[bytes]]:
     with open(path, "rb", buffering=2**17) as stored:
         is_packed = stored.read(2) == _GZIP
         stored.seek(0)
         file = gzip.GzipFile(fileobj=stored) if is_packed else stored
-        encoding = json.detect_encoding(file.read(4))
-        file.seek(len(_BOM) if encoding == "utf-8-sig" else 0)
-        if encoding.startswith("utf-8"):
-            yield from file
-        else:
-            with TextIOWrapper(file, encoding, errors="replace") as text:
-                yield from map(str.encode, text)
+        try:
+            encoding = json.detect_encoding(file.read(4))
+            file.seek(len(_BOM) if encoding == "utf-8-sig" else 0)
+            if encoding.startswith("utf-8") and not is_packed:
+                yield file
+            else:
+                with TextIOWrapper(file, encoding.removesuffix("-sig"), errors="replace") as text:
+                    yield from ([line.encode()] for line in text)
+        except (EOFError, zlib.error, gzip.BadGzipFile):
+            yield [b"?"]  # The archive is cut off or broken here, which counts as a damaged line.
 
 
 def repaired(record: bytes) -> bytes:

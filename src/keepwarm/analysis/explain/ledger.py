@@ -16,7 +16,7 @@ from keepwarm.api.profiles import Profiles
 from keepwarm.planner.lineage import Candidate
 from keepwarm.planner.state import Change, Trace, Turn
 from keepwarm.store.ledger import Ledger, Row
-from keepwarm.store.neighbours import just_before
+from keepwarm.store.neighbours import just_before, with_ids
 
 _LEARNING = 2  # keepwarm marks a prefix once it has seen that several conversations share it.
 _read_trace = msgpack.Decoder(Trace).decode
@@ -29,6 +29,7 @@ def explain_ledger(
     """Every conversation, oldest first, from the rows whose id is greater than `after`."""
     by_conversation: defaultdict[str, list[Row]] = defaultdict(list)
     for row in ledger.rows("id > ?", (after,)):
+        row.trace = None  # It is the bulk of a row, and is read again where it is needed.
         by_conversation[row.conversation].append(row)
     explainer = _Explainer(ledger, profiles)
     conversations = []
@@ -116,12 +117,12 @@ class _Explainer:
     def _parent(self, row: Row) -> tuple[Row | None, Bill | None]:
         if known := self._earlier.get(row.parent):
             return known
-        parent = next(self._ledger.rows("id = ?", (row.parent,)), None)
+        parent = next(iter(with_ids(self._ledger.database, [row.parent or 0])), None)
         return parent, self._bill(parent) if parent else None
 
     def _passed_over(self, row: Row, parent: Row, newest: Row | None) -> Row | None:
         """The request that this one really follows, if an edit left only an older one to be recognised."""
-        end, parents_end = trace_of(row).end, trace_of(parent).end
+        end, parents_end = self._end(row), self._end(parent)
         was_edited = any(change.kind == "history_changed" for change in row.change_list)
         if was_edited and newest and newest.id > parent.id:
             return newest
@@ -132,6 +133,11 @@ class _Explainer:
             if is_kin and other.id > parent.id and trace_of(other).end == end - 2:
                 return other
         return None
+
+    def _end(self, row: Row) -> int:
+        """How many messages it had."""
+        whole = [row] if row.trace else with_ids(self._ledger.database, [row.id])
+        return trace_of(whole[0]).end if whole else 0
 
     def _unshared(self, row: Row, paid: Bill) -> Miss | None:
         profile = self._profiles.get(row.model)

@@ -198,7 +198,6 @@ def _guesses(before: TranscriptCall, call: TranscriptCall, *, shapes_known: bool
         fix = "A new version has new tools and a new prompt. Upgrade between tasks."
         detail = f"Claude Code went from {before.version} to {call.version}"
         yield Finding("system_changed", detail, inferred=True, fix=fix)
-    if before.speed and call.speed and before.speed != call.speed:
-        yield Finding(
-            "parameter_changed", f"speed changed: {before.speed} -> {call.speed}", name="speed", inferred=True
-        )
+    if before.paid.terms.fast != call.paid.terms.fast:
+        detail = f"fast mode was turned {'on' if call.paid.terms.fast else 'off'}"
+        yield Finding("parameter_changed", detail, name="speed", inferred=True)

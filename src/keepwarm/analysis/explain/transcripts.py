@@ -7,7 +7,7 @@ from datetime import datetime
 import msgspec
 from msgspec import Raw, Struct
 
-from keepwarm.analysis.explain.billing import LoggedUsage
+from keepwarm.analysis.explain.billing import LoggedUsage, bill_of
 from keepwarm.analysis.explain.files import BAD_JSON, repaired
 from keepwarm.analysis.explain.misses import Finding
 from keepwarm.analysis.explain.report import Damage
@@ -113,7 +113,6 @@ class TranscriptCall(Struct, gc=False):
     before: "TranscriptCall | None" = None
     events: tuple[Finding, ...] = ()  # logged since the call before
     version: str | None = None
-    speed: str | None = None
     request: str | None = None  # see `Transcript.sent`
     api_reason: str | None = None
     searches_tools: bool = False
@@ -134,7 +133,6 @@ class TranscriptCall(Struct, gc=False):
 # Where a row stands: its thread's subagent, the last call above it, what happened since, and its time if it is input.
 _Place = tuple[str, TranscriptCall | None, tuple[Finding, ...], str | None]
 _read_row = msgspec.json.Decoder(_Row).decode
-_read_usage = msgspec.json.Decoder(LoggedUsage).decode
 _read_shape = msgspec.json.Decoder(Shape).decode
 _read_sent = msgspec.json.Decoder(Sent).decode
 _read_type = msgspec.json.Decoder(_Reason).decode
@@ -259,7 +257,6 @@ class Transcript:
         key = message.id or row.request_id or row.uuid or f"{self.damage.path} {len(self.calls)}"
         call = self.calls.get(key)
         if call is None:
-            usage = _read_usage(message.usage)
             agent, before, events, asked = place
             model = message.model or ""
             call = self.calls[key] = TranscriptCall(
@@ -268,16 +265,15 @@ class Transcript:
                 model,
                 asked,
                 row.timestamp,
-                self._bill(usage, model, message),
+                self._bill(model, message),
                 before,
                 events,
                 row.version,
-                usage.get("speed"),
                 row.request_ref,
             )
             call.had_loaded = before is not None and (before.had_loaded or before.found_tools)
         elif call is not self._last_call or message.usage != self._last_usage:
-            paid = self._bill(_read_usage(message.usage), call.model, message)
+            paid = self._bill(call.model, message)
             call.paid = paid if paid.total.output >= call.paid.total.output else call.paid
         self._last_call, self._last_usage = call, message.usage
         if message.diagnostics and message.diagnostics.cache_miss_reason:
@@ -286,11 +282,11 @@ class Transcript:
             call.searches_tools = True
         return call
 
-    def _bill(self, usage: LoggedUsage, model: str, message: _LoggedMessage) -> Bill:
+    def _bill(self, model: str, message: _LoggedMessage) -> Bill:
         course = None
         if message.stop_reason == "refusal":
             course = Course(refused=True, category=message.stop_details.category if message.stop_details else None)
-        return price_reply(usage, model, self._profiles, course=course)
+        return bill_of(message.usage, model, self._profiles, course)
 
     def _events(self, row: _Row) -> tuple[Finding, ...]:
         attachment = row.attachment
