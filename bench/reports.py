@@ -1,5 +1,7 @@
-"""CPU time of /metrics, compare and the dashboard on large emulated ledgers, and of replay on long conversations."""
+"""Time of usage, /metrics, the dashboard, compare and forget on large emulated ledgers, and of replay."""
 
+import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -8,11 +10,19 @@ from functools import partial
 from pathlib import Path
 
 from keepwarm.analysis.metrics import Metrics
-from keepwarm.store.ledger import COLUMNS
-from keepwarm.web.dashboard import Dashboard
+from keepwarm.analysis.spend.bookkeeper import Bookkeeper
+from keepwarm.web.pages import Pages
 from tests.support.site import Agent, Site, keepwarm, pilot_day
 
-_SHIFTED = {"id": "id + :shift", "parent": "parent + :shift", "conversation": "conversation || :copy"}
+_SEED = 200  # rows
+_DAYS = 60
+_SHIFTED = {
+    "id": "id + :shift",
+    "parent": "parent + :shift",
+    "conversation": "conversation || :copy",
+    "started": "started + :later",
+    "labels": ":labels",
+}
 
 
 def _cpu(work: Callable[[], object]) -> float:
@@ -21,14 +31,18 @@ def _cpu(work: Callable[[], object]) -> float:
     return time.process_time() - began
 
 
-def _grow(site: Site, seed: int, rows: int) -> None:
-    """Copies of the first `seed` rows, as new conversations."""
-    copy = (
-        f"INSERT INTO requests SELECT {', '.join(_SHIFTED.get(c, c) for c in COLUMNS)} FROM requests WHERE id <= {seed}"
-    )
+def _grow(site: Site, rows: int, seconds_per_row: float) -> None:
+    """Copies of the first rows, as later conversations of 40 teams and applications."""
+    columns = [name for (name,) in site.database.rows("SELECT name FROM pragma_table_info('requests')")]
+    values = ", ".join(_SHIFTED.get(column, column) for column in columns)
     with site.database.transaction() as connection:
         last = connection.execute("SELECT MAX(id) FROM requests").fetchone()[0]
-        connection.executemany(copy, [{"shift": shift, "copy": f"{shift:x}"} for shift in range(last, rows, seed)])
+        copies = [
+            {"shift": shift, "copy": f"{shift:x}", "later": shift * seconds_per_row}
+            | {"labels": f'{{"app":"a{number % 5}","team":"t{number % 8}"}}'}
+            for number, shift in enumerate(range(last, rows, _SEED))
+        ]
+        connection.executemany(f"INSERT INTO requests SELECT {values} FROM requests WHERE id <= {_SEED}", copies)
 
 
 def _scan(site: Site) -> None:
@@ -41,32 +55,49 @@ def _scan(site: Site) -> None:
 def _ledger(state: Path, rows: int) -> None:
     conversation = pilot_day(state, conversations=10, steps=19, words=700)[0]
     with closing(Site(state)) as site:
-        _grow(site, 200, rows)
+        _grow(site, rows, _DAYS * 86_400 / rows)
+        site.database.scrub(thorough=False)
         baseline = _cpu(partial(_scan, site))
-        print(f"\n{rows:,} rows; reading them all with no work takes {baseline:.2f} s")
+        print(f"\n{rows:,} rows; reading them all with no work takes {baseline:.2f} s of CPU")
 
         def report(name: str, work: Callable[[], object]) -> None:
             seconds = _cpu(work)
-            print(f"  {name:<44}{seconds:8.3f} s{seconds / baseline:8.2f}x", flush=True)
+            print(f"  {name:<52}{seconds:8.3f} s{seconds / baseline:8.3f}x", flush=True)
 
-        metrics = Metrics(site.ledger, site.settings.profiles, lambda: site.now)
-        report("/metrics, first scrape, all rows from today", metrics.render)
-        _grow(site, 200, rows + 1000)
-        report("/metrics, after 1,000 more", metrics.render)
+        report("adding them all to the totals, once", Bookkeeper(site.ledger, site.settings.profiles).catch_up)
+        report(
+            "usage --by team --by day", lambda: keepwarm("usage", "--state", state, "--by=team", "--by=day", "--csv")
+        )
+        report("/metrics, cold", Metrics(site.ledger, site.settings.profiles).render)
+        pages = Pages(site.ledger, site.settings)
+        report("dashboard, the complete overview, cold", partial(_until_complete, pages, "/"))
+        for path in ("/conversations", "/misses", "/conversation"):
+            report(f"dashboard, {path}", partial(pages.page, path, {"id": conversation}))
+        report("dashboard, /pilot, the first time", partial(_until_complete, pages, "/pilot"))
         report("compare", lambda: keepwarm("compare", state))
-        dashboard = Dashboard(site.ledger, site.settings.profiles)
-        with closing(dashboard.snapshots):
-            report("dashboard, first page (partial)", partial(dashboard.page, "/", {}))
-            report("dashboard, reading the rest", partial(_until_read, dashboard))
-            _grow(site, 200, rows + 2000)
-            report("dashboard, taking in 1,000 more", partial(dashboard.snapshots.latest, 600))
-            for path in ("/", "/conversations", "/conversation", "/tools", "/pilot"):
-                report(f"dashboard, {path}", partial(dashboard.page, path, {"id": conversation}))
+        site.now += (_DAYS + 1) * 86_400
+        _beside(site, "sleep", ["-c", "import time; time.sleep(2)"])
+        for command in (["usage"], ["forget", conversation]):
+            _beside(site, command[0], ["-m", "keepwarm", *command, "--state", str(state)])
 
 
-def _until_read(dashboard: Dashboard) -> None:
-    while dashboard.snapshots.latest().progress is not None:
-        time.sleep(0.2)
+def _until_complete(pages: Pages, path: str) -> None:
+    while 'http-equiv="refresh"' in pages.page(path, {})[1]:
+        pass
+
+
+def _beside(site: Site, name: str, arguments: list[str]) -> None:
+    """How long a request takes while a command runs in another process."""
+    began, longest = time.perf_counter(), 0.0
+    with subprocess.Popen([sys.executable, *arguments], stdout=subprocess.DEVNULL) as command:
+        while command.poll() is None:
+            asked = time.perf_counter()
+            Agent(site, words=5).answer()
+            longest = max(longest, time.perf_counter() - asked)
+            time.sleep(0.01)
+    print(
+        f"  {name}, as a process: {time.perf_counter() - began:.2f} s; the slowest request took {longest * 1000:.0f} ms"
+    )
 
 
 def _replay(state: Path, requests: int) -> None:

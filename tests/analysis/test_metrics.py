@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import httpx2
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -5,11 +7,12 @@ from prometheus_client.parser import text_string_to_metric_families
 from keepwarm.analysis import metrics
 from keepwarm.analysis.pilot import steps
 from keepwarm.analysis.pilot.measures import Histogram
+from keepwarm.analysis.spend import counters
 from keepwarm.emulator import Reply
 from keepwarm.engine import Engine
 from keepwarm.gateway.server import in_thread
 from keepwarm.settings import Settings
-from keepwarm.store.retention import forget
+from keepwarm.store.retention import expire, forget
 from tests.support.site import KEY, MIDNIGHT, MODEL, Agent, tool
 
 
@@ -74,7 +77,7 @@ def test_workers_agree_whenever_they_are_scraped(site, monkeypatch):
     assert total(eager.render(), "task_seconds_count") == 2
     forget(site.database, agent.conversation)
     assert eager.render() == worker(site).render()
-    assert total(eager.render(), "requests_total") == 2
+    assert total(eager.render(), "requests_total") == 10
 
 
 def test_a_row_that_commits_after_a_later_one_is_counted(site):
@@ -87,18 +90,55 @@ def test_a_row_that_commits_after_a_later_one_is_counted(site):
     assert total(scraped.render(), "requests_total") == 3
 
 
-def test_counters_start_again_at_midnight_and_a_task_may_span_it(site):
+def test_counters_never_fall_and_a_task_may_span_midnight(site):
     site.now = MIDNIGHT - 5
-    scraped, agent = worker(site), Agent(site).call(seconds=1).call(seconds=1)
-    assert total(scraped.render(), "requests_total") == 2
+    agent = Agent(site).call(seconds=1).call(seconds=1)
+    agent.tools["search"] = tool("search", 2)
+    pages = [worker(site).render()]
     site.now += 18
+    assert not samples(worker(site).render(), "cache_read_ratio")  # It covers the day so far.
     agent.answer()
-    assert total(scraped.render(), "requests_total") == 1
-    assert total(scraped.render(), "task_seconds_sum") == pytest.approx(20, abs=1)
+    pages.append(worker(site).render())
+    assert total(pages[-1], "task_seconds_sum") == pytest.approx(20, abs=1)
+    assert expire(site.database, 2 * site.now) == 1
+    site.now += 100 * 86400
+    Agent(site).call().answer()
+    pages.append(worker(site).render())
+    assert [total(page, "requests_total") for page in pages] == [2, 3, 5]
+    for before, after in pairwise(map(counted, pages)):
+        assert len(before) > 30 and [key for key in before if after.get(key, -1) < before[key]] == []
+
+
+def counted(page):
+    families = [each for each in text_string_to_metric_families(page.decode()) if each.type != "gauge"]
+    return {(each.name, *sorted(each.labels.items())): each.value for family in families for each in family.samples}
+
+
+def test_a_label_with_endless_values_crowds_out_no_other_and_makes_room_in_time(site, monkeypatch):
+    monkeypatch.setattr(counters, "MAX_LABEL_VALUES", 3)
+    for number in range(8):
+        site.restart(labels=f"team={'ab'[number % 2]},ticket={number},model=m,a.b=1,a-b=2")
+        Agent(site, words=5).answer()
+    page = worker(site).render()
+    assert total(page, "requests_total", team="b", model=MODEL, label_model="m", label_a_DOT_b="1") == 4
+    assert {each.labels["ticket"] for each in samples(page, "requests_total")} == {"0", "1", "2", "(other)"}
+    site.now += 4 * 86400
+    site.restart(labels="ticket=new")
+    Agent(site, words=5).answer()
+    assert total(worker(site).render(), "requests_total", ticket="new") == 1
+
+
+def test_the_number_of_series_is_bounded_whatever_the_labels(site, monkeypatch):
+    monkeypatch.setattr(counters, "MAX_LABEL_SETS", 4)
+    for number in range(40):
+        site.restart(labels=f"a={number % 7},b={number % 6}" + (f",name{number}=x" if number > 20 else ""))
+        Agent(site, words=5).answer()
+    page = worker(site).render()
+    assert total(page, "requests_total") == 40 and len(samples(page, "cost_usd_total")) <= 4 + counters.MAX_LABEL_NAMES
 
 
 def test_labels_are_bounded_and_escaped(site, monkeypatch):
-    monkeypatch.setattr(metrics, "MAX_TOOL_VERSIONS", 3)
+    monkeypatch.setattr(counters, "MAX_TOOL_VERSIONS", 3)
     hostile = 'x"} 1\nkeepwarm_forged 1\\'
     for number in range(6):
         agent = Agent(site, model=f"made-up-{number}").call()

@@ -4,7 +4,7 @@ from contextlib import closing
 import pytest
 
 from keepwarm.analysis.metrics import Metrics
-from keepwarm.web.dashboard import Dashboard
+from keepwarm.web import pages
 from tests.analysis.replay.test_replay import record, replay
 from tests.analysis.test_metrics import total
 from tests.store.cluster import PASSWORD
@@ -12,7 +12,7 @@ from tests.store.conftest import cluster  # noqa: F401
 from tests.support.site import Site, keepwarm
 
 
-def test_every_report_reads_postgresql(cluster):  # noqa: F811
+def test_every_report_reads_postgresql(cluster, monkeypatch):  # noqa: F811
     with closing(Site(cluster.new_store())) as site:
         agent, metrics = record(site), Metrics(site.ledger, site.settings.profiles, lambda: site.now)
         running = agent.open()
@@ -23,9 +23,8 @@ def test_every_report_reads_postgresql(cluster):  # noqa: F811
         compared = keepwarm("compare", site.state, "--json").output
         cost = json.loads(compared)["measures"][0]["second"]["value"]
         assert cost == pytest.approx(sum(row.cost_usd for row in site.ledger.rows())) and PASSWORD not in compared
-        dashboard = Dashboard(site.ledger, site.settings.profiles)
-        with closing(dashboard.snapshots):
-            assert dashboard.snapshots.latest(patience=30).overview.report.requests == 7
-            for path in ("/", "/conversation", "/tools"):
-                status, page = dashboard.page(path, {"id": agent.conversation})
-                assert status == 200 and agent.conversation in page and PASSWORD not in page
+        monkeypatch.setattr(pages, "PATIENCE_SECONDS", 30)
+        live, query = pages.Pages(site.ledger, site.settings), {"id": agent.conversation, "search": "CLAUDE"}
+        for path in ("/", "/conversations", "/conversation", "/tools", "/misses"):
+            status, page = live.page(path, query | {"from": "2026-01-01", "arm": "keepwarm"})
+            assert status == 200 and agent.conversation in page and PASSWORD not in page

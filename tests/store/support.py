@@ -2,6 +2,7 @@ import zlib
 from contextlib import suppress
 
 TABLES = ("requests", "marks", "blobs", "holds", "tool_versions", "tool_owners", "tool_log")
+TABLES += ("conversation_totals", "misses")
 
 
 def counts(database):
@@ -11,7 +12,7 @@ def counts(database):
 def dump(database):
     """Every value in the store, decompressed."""
     values = []
-    for table in (*TABLES, "secrets", "toolbox_conversations", "toolbox_steps"):
+    for table in (*TABLES, "secrets", "toolbox_conversations", "toolbox_steps", "daily_totals", "bookmark"):
         for value in (value for row in database.rows(f"SELECT * FROM {table}") for value in row):
             value = value if isinstance(value, bytes) else str(value).encode()
             with suppress(zlib.error):

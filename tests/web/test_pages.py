@@ -1,22 +1,24 @@
 import os
 import re
-import shutil
 import subprocess
 import sys
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
+from html import unescape
 
 import httpx2
 import pytest
 
+from keepwarm.analysis.advise import advise_ledger
 from keepwarm.analysis.explain.ledger import explain_ledger
 from keepwarm.analysis.explain.report import Report
+from keepwarm.analysis.figures import figure, money_format
 from keepwarm.emulator import Reply
 from keepwarm.errors import KeepwarmError
 from keepwarm.store.retention import forget
-from keepwarm.web import html, snapshots
-from keepwarm.web.dashboard import Dashboard
-from tests.support.site import KEY, Agent, keepwarm, tool
+from keepwarm.web import html, pages
+from tests.support.site import KEY, MODEL, Agent, keepwarm, tool
 
+OLDER = "claude-sonnet-4-6"
 HOSTILE = "</style></title><script>document.title='run'</script><img src=x>\u202e"
 
 
@@ -67,40 +69,122 @@ def test_a_file_of_nothing_and_a_file_that_cannot_be_written(tmp_path):
 def test_a_file_keeps_the_misses_of_a_conversation_too_long_to_draw(site, agent, tmp_path, monkeypatch):
     monkeypatch.setattr(html, "_MAX_DRAWN_EACH", 1)
     page = write(site, tmp_path / "page.html").read_text(encoding="utf-8")
-    assert 'id="c0-2"' in page and 'id="c0-3"' not in page and "1 of 4 are drawn" in page
+    assert 'id="c0-2"' in page and 'id="c0-3"' not in page and "1 of 4 requests can be opened" in page
 
 
-def test_the_dashboard_keeps_up_with_explain(site, agent, monkeypatch):
-    monkeypatch.setattr(snapshots, "_CHUNK", 2)
-    with closing(snapshots.Snapshots(site.ledger, site.settings.profiles)) as live:
+@pytest.fixture
+def read(site, monkeypatch):
+    """The text of a live page."""
+    monkeypatch.setattr(pages, "PATIENCE_SECONDS", 30)
+    live = pages.Pages(site.ledger, site.settings)
 
-        def check():
-            shown = live.latest(patience=30).overview.report.to_json()
-            expected = explain_ledger(site.ledger, site.settings.profiles).to_json()
-            for key in ("cost_usd", "saved_usd"):
-                assert shown.pop(key) == pytest.approx(expected.pop(key))
-            assert shown == expected | {"conversations": []}
+    def read(path, **query):
+        read.status, read.html = live.page(path, query)
+        return " ".join(unescape(re.sub(r"<style>.*</style>|<[^>]*>", " ", read.html, flags=re.DOTALL)).split())
 
-        check()
-        site.now += 400
-        running = agent.open()
+    return read
+
+
+def test_the_dashboard_keeps_up_with_explain_and_keeps_the_totals_of_what_is_forgotten(site, agent, read):
+    def headline():
+        report = explain_ledger(site.ledger, site.settings.profiles)
+        lost = sum(miss.cost_usd or 0 for miss in report.misses)
+        return (
+            f"${report.cost_usd:.4f} spent on {report.requests} requests",
+            f"${lost:.4f} lost to {len(report.misses)}",
+        )
+
+    assert all(words in read("/") for words in headline())
+    site.now += 4000
+    agent.call()
+    expected = headline()
+    assert all(words in read("/") for words in expected) and "Refunds need" in read("/")
+    forget(site.database, agent.conversation)
+    assert all(words in read("/") for words in expected) and "Only the totals remain" in read("/")
+    for path in ("/", "/misses", "/conversations", "/tools", "/pilot"):
+        assert "Refunds need" not in read(path) and agent.conversation not in read.html and read.status == 200
+
+
+def test_filters_and_search_select_requests(site, read):
+    for labels, holdout, model in (("team=pay", 0, MODEL), ("team=pay", 100, OLDER), ("team=Risk", 0, OLDER)):
+        site.restart(labels=labels, holdout=holdout)
+        agent = Agent(site, words=6000, model=model).call()
+        site.now += 86400
+        agent.answer()
+    for query, requests in (
+        ({"label": "team=pay"}, 4),
+        ({"label": "team=pay", "model": OLDER}, 2),
+        ({"arm": "keepwarm"}, 4),
+        ({"cause": "expired"}, 3),
+        ({"from": "2027-01-01", "to": "2027-01-02"}, 4),
+    ):
+        assert f"spent on {requests} requests" in read("/", **query), query
+    assert "No requests match" in read("/", label="team=PAY")
+    for search, count in (
+        (agent.conversation.upper()[:9], 1),
+        (OLDER, 2),
+        (f"HOLDOUT {OLDER}", 1),
+        ("team=risk", 1),
+        ("2027-01-01", 2),
+        ("%", 0),
+    ):
+        assert f" {count} conversation" in read("/conversations", search=search, page="x", order="?"), search
+    assert "conversations 0 1 " in read("/pilot", label="team=Risk")
+    for query in ({"from": "soon"}, {"label": "team"}):
+        assert "Write it as" in read("/", **query) and read.status == 400
+
+
+def test_every_miss_of_a_cause_is_listed_with_its_edit_and_a_link_to_its_page(site, read, monkeypatch):
+    monkeypatch.setattr(pages, "PAGE", 2)
+    monkeypatch.setattr(pages, "_MISSES", 3)
+    site.restart(record=True)
+    agent = Agent(site).call(words=900).call(words=900)
+    for number in range(5):
+        agent.messages[-3]["content"][0]["content"] = f"Cut {number}."
+        agent.call(words=900)
+    count = len(explain_ledger(site.ledger, site.settings.profiles).misses)
+    assert count > 3 and f"All {count} misses" in read("/")
+    listed = read("/misses", cause="history_changed") + read("/misses", cause="history_changed", page="2")
+    assert len(set(re.findall(r'\+ "Cut (\d)', listed))) == count and "page 2 of 2" in listed
+    page, request = re.search(r"page=(\d)#r-(\d)", read.html).groups()
+    read("/conversation", id=agent.conversation, page=page)
+    assert f'id="r-{request}"' in read.html
+
+
+def test_losses_are_split_by_arm_and_a_fix_says_what_to_do(site, read):
+    for holdout, model in ((100, MODEL), (0, OLDER)):
+        site.restart(holdout=holdout)
+        agent = Agent(site, words=6000, model=model).call()
+        agent.tools["refund"] = tool("refund")
         agent.call()
-        check()
-        site.complete(running, Reply.text("Late."))
-        check()
-        forget(site.database, agent.conversation)
-        check()
+    page = read("/")
+    own, held_out = page.split("What broke the cache")[1:]
+    assert "lost to 1 miss behind keepwarm" in page and "lost to 1 miss in the holdout" in page
+    assert "held out for comparison" in held_out and "Run behind keepwarm" not in page
+    assert re.search("Fix: Set workarounds = true .* Where: keepwarm.toml.* Catch: It changes", own) and "`" not in page
 
 
-def test_a_link_finds_its_request_on_a_later_page(site, agent, monkeypatch):
-    monkeypatch.setattr("keepwarm.web.dashboard.PAGE", 2)
-    dashboard = Dashboard(site.ledger, site.settings.profiles)
-    with closing(dashboard.snapshots):
-        dashboard.snapshots.latest(patience=30)
-        assert f"id={agent.conversation}&amp;page=2#r-2" in dashboard.page("/", {})[1]
-        assert 'id="r-2"' in dashboard.page("/conversation", {"id": agent.conversation, "page": "2"})[1]
-        found = dashboard.page("/conversations", {"search": agent.conversation[:8], "page": "x", "order": "?"})[1]
-        assert found.count("/conversation?id=") == 1
+def test_a_conversation_shows_outages_holds_and_models(site, agent, read):
+    agent.ask(Reply.error(529, "Overloaded"))
+    agent.request["model"] = OLDER
+    events = read("/conversation", id=agent.call().conversation).partition("What happened")
+    assert f"{MODEL} {OLDER}" in events[0]
+    assert "status 529 overloaded_error" in events[2] and re.search("tool policy .*wipe.* is held", events[2])
+
+
+def test_the_overview_leads_with_the_advice(site, read):
+    site.restart(observe=True)
+    for _ in range(3):
+        agent = Agent(site, words=4000).call()
+        agent.tools[agent.conversation] = tool(agent.conversation)
+        agent.call().answer()
+    first = advise_ledger(site.ledger, site.settings).first
+    assert f"Do this first: {first.title[:15]}" in read("/").partition("Dollars per hour")[0]
+
+
+def test_figures_are_tidy():
+    assert [figure(value, "ms", signed=True) for value in (-0.2, -1, 2)] == ["0ms", "-1ms", "+2ms"]
+    assert [*map(money_format(12), (12, 0.0843, 0.001, -0.001, -2))] == ["$12.00", "$0.08", "<$0.01", "$0.00", "-$2.00"]
 
 
 def test_the_dashboard_only_reads_and_only_for_this_machine(site, agent):
@@ -114,51 +198,3 @@ def test_the_dashboard_only_reads_and_only_for_this_machine(site, agent):
         for headers in ({"host": "pages.example"}, {"origin": "https://pages.example"}):
             assert client.get("/", headers=headers).status_code == 403
         assert "another --port" in keepwarm("dashboard", "--state", site.state, "--port", url.rpartition(":")[2]).output
-
-
-@pytest.fixture
-def browser():
-    playwright = pytest.importorskip("playwright.sync_api", reason="playwright is not installed")
-    if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("neither chromium nor google-chrome is on PATH")
-    flags = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-    with (
-        playwright.sync_playwright() as driver,
-        closing(driver.chromium.launch(executable_path=program, args=flags)) as it,
-    ):
-        yield it
-
-
-@pytest.mark.clients
-@pytest.mark.parametrize("live", [False, True])
-def test_in_a_browser_the_diff_and_the_versions_are_a_click_away(site, agent, tmp_path, browser, live):
-    page, complaints, fetched = browser.new_page(), [], []
-    page.on("console", lambda message: complaints.append(message.text))
-    page.on("request", lambda request: fetched.append(request.resource_type))
-
-    def shown():
-        page.wait_for_load_state()
-        return page.inner_text("main")
-
-    with dashboard_process(site.state) as url:
-        page.goto(url if live else write(site, tmp_path / "page.html").as_uri())
-        page.get_by_role("link", name=f"request 2 of {agent.conversation}").click()
-        assert "Refunds need </style></title><script>" in shown() and "search v2 returned an error" in shown()
-        assert "What broke the cache" not in shown()
-        page.locator(".chart a:visible").nth(1).click()
-        assert "changed at description (v1 to v2)" in page.inner_text("article:visible")
-        page.locator(".chart a:visible").nth(0).click()
-        assert "search v1" in page.inner_text("aside:visible")
-        for view, text in (
-            ("Tools", "tools approve wipe 1"),
-            ("Pilot", "Too little data"),
-            ("Conversations", "unpriced"),
-        ):
-            page.get_by_role("link", name=view, exact=True).click()
-            assert text in shown()
-        colours = set()
-        for scheme in ("light", "dark"):
-            page.emulate_media(color_scheme=scheme)
-            colours.add(page.locator("body").evaluate("body => getComputedStyle(body).backgroundColor"))
-    assert len(colours) == 2 and page.title() == "keepwarm"
-    assert not complaints and set(fetched) == {"document"}

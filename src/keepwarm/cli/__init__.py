@@ -15,11 +15,12 @@ _COMMANDS = {
     "doctor": "Try each way of carrying a change on your own account.",
     "explain": "Explain every cache miss, in dollars.",
     "advise": "Say what to change next, ranked by what it would save.",
+    "usage": "Say who spent what, by label, model or day.",
     "dashboard": "Browse the ledger in a web page.",
     "compare": "Set two arms or two ledgers side by side.",
     "replay": "Run a recorded conversation again.",
     "tools": "List, approve and roll back tool versions.",
-    "forget": "Delete a conversation from the store.",
+    "forget": "Delete a conversation or a user from the store.",
 }
 
 

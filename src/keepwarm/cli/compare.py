@@ -1,4 +1,6 @@
 import time
+from functools import partial
+from itertools import product
 
 import click
 
@@ -13,6 +15,8 @@ _ARM = click.Choice(["keepwarm", "holdout", "observe"])
 @click.option("--arms", type=(_ARM, _ARM), metavar="ARM ARM", help="Two of keepwarm, holdout and observe.")
 @click.option("--model", help="Only this model's requests.")
 @click.option("--days", type=click.FloatRange(0, min_open=True), metavar="N", help="Only the last N days.")
+@options.label
+@click.option("--sides", nargs=2, metavar="NAME=VALUE NAME=VALUE", help="Two labels to compare, in place of two arms.")
 @options.state
 @options.config
 @options.as_json
@@ -21,6 +25,8 @@ def command(
     arms: tuple[str, str] | None,
     model: str | None,
     days: float | None,
+    only: tuple[str, ...],
+    sides: tuple[str, str] | None,
     state: str | None,
     config: str | None,
     as_json: bool,
@@ -32,29 +38,36 @@ def command(
       keepwarm serve --holdout 20
       keepwarm compare
       keepwarm compare before.db after.db
+      keepwarm compare --label team=pay --sides release=41 release=42
     """
     from rich.console import Console
 
     from keepwarm.analysis.pilot import terminal
     from keepwarm.analysis.pilot.compare import compare
-    from keepwarm.analysis.pilot.reading import Pilot
+    from keepwarm.analysis.pilot.reading import Pilot, has_labels
+    from keepwarm.analysis.pilot.steps import Finished
     from keepwarm.analysis.pilot.tables import tables
     from keepwarm.settings import load_settings
     from keepwarm.store.queries import existing_ledger
 
-    most_ledgers = 0 if state else 1 if arms else 2
+    most_ledgers = 0 if state else 1 if arms or sides else 2
     if len(ledgers) > most_ledgers:
         raise KeepwarmError("Name either two ledgers, or one whose arms are compared.")
     if arms and arms[0] == arms[1]:
         raise KeepwarmError("Name two different arms, such as `--arms holdout keepwarm`.")
+    if sides and (arms or options.wanted_labels(sides[:1]) == options.wanted_labels(sides[1:])):
+        raise KeepwarmError("Name two different labels and no --arms, such as `--sides release=41 release=42`.")
     settings, since, pilots = load_settings(config, state=state), time.time() - days * 86_400 if days else 0, []
 
-    def wants_model(name: str) -> bool:
-        return not model or settings.profiles.get(name).model_id == settings.profiles.get(model).model_id
+    def wants(labels: dict[str, str], step: Finished) -> bool:
+        is_model = not model or settings.profiles.get(step.model).model_id == settings.profiles.get(model).model_id
+        return is_model and has_labels(step, labels)
 
-    for location in ledgers or [settings.state]:
+    for location, side in product(ledgers or [settings.state], sides or [""]):
         with existing_ledger(location) as ledger:
-            pilots.append((ledger.database.name, Pilot(ledger, by_arm=len(ledgers) < 2).read(since, wants_model)))
+            pilot = Pilot(ledger, by_arm=len(ledgers) < 2 and not sides)
+            pilot.read(since, partial(wants, options.wanted_labels((*only, side))))
+            pilots.append((side or ledger.database.name, pilot))
     if len(pilots) == 2:
         comparison = compare(*((name, pilot.samples[""]) for name, pilot in pilots))
     else:

@@ -1,3 +1,5 @@
+import sys
+
 import click
 
 from keepwarm.cli import options
@@ -8,9 +10,9 @@ from keepwarm.cli import options
 @options.state
 @options.config
 def command(port: int, state: str | None, config: str | None) -> None:
-    """Browse the ledger in a web page: what broke the cache, what it cost, and which tools were in force.
+    """Browse the ledger in a web page: who spent what, what broke the cache, and what to change next.
 
-    It only reads, and only this machine can reach it.
+    Nothing can be changed from it, and only this machine can reach it.
 
     \b
     Example:
@@ -23,10 +25,11 @@ def command(port: int, state: str | None, config: str | None) -> None:
     from keepwarm.web.dashboard import serving
 
     settings = load_settings(config, state=state)
+    sys.setswitchinterval(0.0005)  # A page would wait long at each row that it reads, while a job is at work.
     with existing_ledger(settings.state) as ledger, listen_on_loopback(port) as listener:
 
         async def main() -> None:
-            async with serving(ledger, settings.profiles, listener):
+            async with serving(ledger, settings, listener):
                 await until_signalled(lambda: click.echo(f"The dashboard is at {url_of(listener)}"))
 
         run(main())

@@ -6,6 +6,7 @@ from keepwarm.cli import options
 from keepwarm.errors import KeepwarmError
 
 if TYPE_CHECKING:
+    from keepwarm.api.profiles import Profiles
     from keepwarm.store.ledger import Ledger
 
 
@@ -38,20 +39,19 @@ def command(
     settings = load_settings(config, state=state)
     with existing_ledger(settings.state) as ledger:
         if user:
-            _forget_user(
-                ledger, user, [*dict.fromkeys(filter(None, [upstream, settings.upstream, Settings().upstream]))]
-            )
+            upstreams = dict.fromkeys(filter(None, [upstream, settings.upstream, Settings().upstream]))
+            _forget_user(ledger, settings.profiles, user, [*upstreams])
         else:
-            _forget_conversation(ledger, printable(conversation or ""))
+            _forget_conversation(ledger, settings.profiles, printable(conversation or ""))
 
 
-def _forget_conversation(ledger: "Ledger", conversation: str) -> None:
+def _forget_conversation(ledger: "Ledger", profiles: "Profiles", conversation: str) -> None:
     from keepwarm.store import chats
 
     database = ledger.database
     in_toolbox = chats.exists(database, conversation)
     others = chats.sharing_own_tools(database, conversation)
-    count = _erase(ledger, [conversation], conversation)
+    count = _erase(ledger, profiles, [conversation])
     if not (count or in_toolbox):
         raise KeepwarmError(f"There is no conversation {conversation} in {database.name}. Check the id and --state.")
     click.echo(f"Forgot {conversation} and its {count} request{'s' * (count != 1)}.")
@@ -62,7 +62,7 @@ def _forget_conversation(ledger: "Ledger", conversation: str) -> None:
         )
 
 
-def _forget_user(ledger: "Ledger", user: str, upstreams: list[str]) -> None:
+def _forget_user(ledger: "Ledger", profiles: "Profiles", user: str, upstreams: list[str]) -> None:
     from keepwarm.planner.lineage import upstream_secret, user_hash
     from keepwarm.store import users
 
@@ -72,7 +72,7 @@ def _forget_user(ledger: "Ledger", user: str, upstreams: list[str]) -> None:
     hashes = {user_hash(each, user) for each in secrets}
     conversations = users.conversations(database, hashes) + users.conversations_outside_the_ledger(database, hashes)
     users.disown_tools(database, hashes)
-    count = _erase(ledger, conversations, "That user")
+    count = _erase(ledger, profiles, conversations, user)
     caveat = ""
     if older := users.named_without_upstream(database):
         caveat = (
@@ -86,14 +86,14 @@ def _forget_user(ledger: "Ledger", user: str, upstreams: list[str]) -> None:
     click.echo(f"Forgot {many:,} conversation{'s' * (many != 1)} with {count:,} request{'s' * (count != 1)}.{caveat}")
 
 
-def _erase(ledger: "Ledger", conversations: list[str], what: str) -> int:
+def _erase(ledger: "Ledger", profiles: "Profiles", conversations: list[str], user: str | None = None) -> int:
     """The files are scrubbed even if nothing is found, which finishes an earlier run that was cut short."""
-    from keepwarm.store import retention
+    from keepwarm.analysis.spend.erasing import erase
 
-    count = retention.forget(ledger.database, *conversations)
+    count = erase(ledger, profiles, conversations, user)
     if not ledger.database.scrub():
         raise KeepwarmError(
-            f"{what} is out of the store, but another program is reading {ledger.database.name}, so copies "
+            f"It is out of the store, but another program is reading {ledger.database.name}, so copies "
             "remain in its files. Close that program and run this again."
         )
     return count

@@ -1,8 +1,10 @@
-"""What runs beside the requests: retention and keep-alive."""
+"""What runs beside the requests: the totals, retention and keep-alive."""
 
 import logging
+import math
 import threading
 import time
+from collections.abc import Callable
 
 from keepwarm.engine.engine import Engine
 from keepwarm.errors import StoreError
@@ -15,31 +17,40 @@ log = logging.getLogger("keepwarm")
 _DAY_SECONDS = 86400
 _RETENTION_EVERY_SECONDS = 3600
 _LOOK_EVERY_SECONDS = 60
+_COUNT_EVERY_SECONDS = 5
+_COUNT_FOR_SECONDS = 0.5  # at a stretch, so that a long backlog leaves most of the time to requests
+
+# Adds a batch of requests to the totals, and gives the time up to which they are counted. Infinity means all of them.
+Count = Callable[[], float]
 
 
-def start(engine: Engine) -> threading.Event:
+def start(engine: Engine, count: Count = lambda: math.inf) -> threading.Event:
     """Set the returned event to stop."""
     stop = threading.Event()
-    threading.Thread(target=_housekeep, args=(engine, stop), name="keepwarm-store", daemon=True).start()
+    threading.Thread(target=_housekeep, args=(engine, count, stop), name="keepwarm-store", daemon=True).start()
     if engine.keep_alive:
         threading.Thread(target=engine.keep_alive.run, args=(stop,), name="keepwarm-alive", daemon=True).start()
     return stop
 
 
-def _housekeep(engine: Engine, stop: threading.Event) -> None:
-    housekeeping = Housekeeping(engine)
+def _housekeep(engine: Engine, count: Count, stop: threading.Event) -> None:
+    housekeeping = Housekeeping(engine, count)
     while not stop.wait(1):
         housekeeping.run_due()
 
 
 class Housekeeping:
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, count: Count) -> None:
+        self._engine, self._count = engine, count
+        self._next_count, self._counted_until = 0.0, 0.0
         self._next_look, self._scrubbed = 0.0, True
 
     def run_due(self) -> None:
         self._sweep_histories()
-        if time.monotonic() < self._next_look:
+        is_time_to_look = time.monotonic() >= self._next_look
+        if is_time_to_look or time.monotonic() >= self._next_count:
+            self._add_to_totals()
+        if not is_time_to_look:
             return
         every = min(_RETENTION_EVERY_SECONDS, self._engine.settings.retention_days * _DAY_SECONDS / 2)
         self._next_look = time.monotonic() + min(every, _LOOK_EVERY_SECONDS)
@@ -49,6 +60,19 @@ class Housekeeping:
         except StoreError as error:
             log.error("%s", error)
             self._next_look = max(self._next_look, time.monotonic() + 10)
+
+    def _add_to_totals(self) -> None:
+        """Retention spares what is not counted yet, so that the totals outlive it."""
+        began = time.monotonic()
+        try:
+            while (until := self._count()) < math.inf and time.monotonic() - began < _COUNT_FOR_SECONDS:
+                pass
+        except Exception as error:
+            log.error("The totals are behind. %s", error, exc_info=not isinstance(error, StoreError))
+            self._next_count = began + _LOOK_EVERY_SECONDS
+        else:
+            self._counted_until = min(until, self._engine.clock())
+            self._next_count = began + (_COUNT_EVERY_SECONDS if until == math.inf else 0)
 
     def _sweep_histories(self) -> None:
         """Whatever this process's own setting, since the one that stored the text may have stopped."""
@@ -68,7 +92,7 @@ class Housekeeping:
             if kept_for > days * _DAY_SECONDS and not is_default:
                 log.warning("Another process has retention_days = %g, which applies.", kept_for / _DAY_SECONDS)
             with database.patiently(CHORE_SECONDS):
-                count = retention.expire(database, now - kept_for)
+                count = retention.expire(database, min(now - kept_for, self._counted_until))
             if count:
                 log.info("Retention deleted %d idle conversations.", count)
             self._scrubbed = database.scrub(thorough=count > 0)

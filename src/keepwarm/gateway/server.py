@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
+from keepwarm.analysis.spend import counter_of
 from keepwarm.connection import tls_of
 from keepwarm.engine import Engine, background
 from keepwarm.errors import KeepwarmError
@@ -61,7 +62,7 @@ async def serving(engine: Engine, listener: socket.socket) -> AsyncIterator[None
     )
     runner = web.ServerRunner(server, shutdown_timeout=_LAST_WRITE_SECONDS)
     await runner.setup()
-    stop = background.start(engine)
+    stop = background.start(engine, counter_of(engine))
     try:
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
         yield

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import BuiltinMethodType, MethodType
 
 from keepwarm import forks
+from keepwarm.analysis.spend import counter_of
 from keepwarm.api.codec import encode
 from keepwarm.engine import Engine, background
 from keepwarm.settings import Settings
@@ -26,7 +27,7 @@ class Shared:
         self._database = open_database(settings.state)
         weakref.finalize(self, _close, self._database, self._stops).atexit = False
         self.engine = Engine(settings, self._database, clock or time.time)
-        self._housekeeping = background.Housekeeping(self.engine)
+        self._housekeeping = background.Housekeeping(self.engine, counter_of(self.engine))
         self.serves_async = False
         self.warned_of: set[str] = set()  # unknown upstreams
         self._database.close()  # so that a server which forks from C after loading the application inherits nothing
@@ -35,7 +36,7 @@ class Shared:
         """Once in each process, since threads do not survive a fork. Nor might a lock, so there is none."""
         claim = object()
         if self._starters.setdefault(os.getpid(), claim) is claim and self.clock is None:
-            self._stops[os.getpid()] = background.start(self.engine)
+            self._stops[os.getpid()] = background.start(self.engine, counter_of(self.engine))
 
     def refresh_due(self) -> int:
         sent = self.engine.keep_alive.refresh_due() if self.engine.keep_alive else 0

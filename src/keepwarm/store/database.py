@@ -196,6 +196,11 @@ class Database(ABC):
                 connection.execute("INSERT INTO keepwarm_schema VALUES (?)", (version,))
 
 
+def numbers(ids: Iterable[int]) -> str:
+    """For `IN (...)`. Whole numbers go into the SQL as they are, since a thousand parameters outlast the query."""
+    return ",".join([f"{each:d}" for each in ids]) or "0"
+
+
 def open_database(location: str, *, create: bool = True) -> Database:
     """`location` is a path or a postgresql:// URL. Commands that only read pass create=False."""
     database = _backend(location, create)

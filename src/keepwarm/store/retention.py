@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
-from keepwarm.store import blobs, histories, versions
+from keepwarm.store import blobs, histories, totals, versions
 from keepwarm.store.database import Database
 
 _ROWS_AT_ONCE = 500
@@ -88,6 +88,7 @@ def _delete(database: Database, conversations: Sequence[str], idle_since: float)
         )
         if idle:
             theirs = f"FROM requests WHERE conversation IN ({blobs.slots(idle)})"
+            totals.drop_conversations(database, connection, [*idle])
             connection.execute(f"DELETE FROM marks WHERE request IN (SELECT id {theirs})", [*idle])
             connection.execute(f"DELETE {theirs}", [*idle])
             histories.delete(connection, idle)

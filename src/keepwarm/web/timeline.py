@@ -1,23 +1,30 @@
-"""One conversation as a page shows it: a bar for each request, and what lies behind the bar."""
+"""One conversation as a page shows it: the whole run as a chart, and what lies behind each bar."""
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
 from keepwarm.analysis.explain.differences import tool_finding
 from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest
+from keepwarm.api.profiles import Profiles
 from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
 from keepwarm.planner.state import Change
 from keepwarm.store import versions
 from keepwarm.store.ledger import Ledger, Row
-from keepwarm.web.overview import Listed
+from keepwarm.store.spending import Spender
+from keepwarm.web.misses import Misses, ShownMiss
+from keepwarm.web.overview import cells_of, spender_of
 
 PAGE = 200  # requests
 _MAX_TOOLS = 200
 _MAX_CHANGES = 12
+_MAX_COLUMNS = 500
+_MAX_EVENTS = 200
+Happening = Literal["miss", "failure", "policy", "change", "tool error"]
 
 
 class Told(NamedTuple):
@@ -29,12 +36,31 @@ class Told(NamedTuple):
 
 
 class Bar(NamedTuple):
+    """One request, in full."""
+
     number: int
     step: ExplainedRequest
     usage: Usage
     row: Row | None
+    miss: ShownMiss | None
+    failure: str
     changes: list[Told]
     tool_errors: list[tuple[str, str]]  # the tool, and the version that was loaded
+
+
+class Column(NamedTuple):
+    """One request, or the most notable of several where the run is long."""
+
+    number: int
+    usage: Usage
+    happening: Happening | None
+
+
+class Event(NamedTuple):
+    number: int
+    happening: Happening
+    text: str
+    lost_usd: float | None
 
 
 class Stretch(NamedTuple):
@@ -46,31 +72,57 @@ class Stretch(NamedTuple):
 
 
 class Timeline(NamedTuple):
-    listed: Listed
-    bars: list[Bar]
-    stretches: list[Stretch]
+    listed: Spender
+    columns: list[Column]
+    per_column: int
     peak: int
+    events: list[Event]
+    more_events: int
+    stretches: list[Stretch]
+    drawn: set[int]  # the requests that this page has in full
+
+
+_RANKS: tuple[Happening | None, ...] = ("miss", "failure", "policy", "change", "tool error", None)
 
 
 class Timelines:
-    def __init__(self, ledger: Ledger | None) -> None:
-        self._ledger = ledger
+    def __init__(self, ledger: Ledger | None, profiles: Profiles) -> None:
+        self._ledger, self._misses = ledger, Misses(ledger, profiles)
         self._labels: dict[str, str] = {}
 
     def of(self, conversation: ExplainedConversation, numbers: Sequence[int], rows: Sequence[Row] = ()) -> Timeline:
-        """Of the requests with these numbers."""
+        """The chart and the events cover the whole run. The requests with these numbers are there in full."""
         by_id, steps = {row.id: row for row in rows}, conversation.steps
         sets = {id(step.tools): step.tools for step in steps if step.tools}
         known = {tool.digest: tool for tools in sets.values() for tool in tools}
-        bars = []
-        for number in numbers:
-            step = steps[number]
-            row = by_id.get(step.row or 0)
-            changes = [self._tell(change, known) for change in step.changes[:_MAX_CHANGES]]
-            errors = [*self._errors(row, by_id.get(row.parent or 0))] if row else []
-            bars.append(Bar(number, step, step.usage or Usage(), row, changes, errors))
-        stretches = [self._stretch([*alike]) for _, alike in groupby(bars, lambda bar: bar.step.tools)]
-        return Timeline(Listed.of(conversation), bars, stretches, max([1, *(bar.usage.prompt for bar in bars)]))
+        run = [
+            Column(number, step.usage or Usage(), _happening(step, by_id.get(step.row or 0)))
+            for number, step in enumerate(steps)
+        ]
+        per_column = max(1, math.ceil(len(run) / _MAX_COLUMNS))
+        columns = [min(run[at : at + per_column], key=_notability) for at in range(0, len(run), per_column)]
+        notable = sorted((each for each in run if each.happening), key=_notability)
+        listed = sorted(each.number for each in notable[:_MAX_EVENTS])
+        bars = {number: self._bar(number, steps[number], by_id, known) for number in {*numbers, *listed}}
+        alike = groupby((bars[number] for number in numbers), lambda bar: bar.step.tools)
+        return Timeline(
+            spender_of(conversation, cells_of(conversation)),
+            columns,
+            per_column,
+            max([1, *(column.usage.prompt for column in columns)]),
+            [event for number in listed for event in _events(bars[number])],
+            len(notable) - len(listed),
+            [self._stretch([*some]) for _, some in alike],
+            set(numbers),
+        )
+
+    def _bar(self, number: int, step: ExplainedRequest, rows: dict[int, Row], known: dict[str, Tool]) -> Bar:
+        row = rows.get(step.row or 0)
+        policy_first = sorted(step.changes, key=lambda change: change.kind != "policy")
+        changes = [self._tell(change, known) for change in policy_first[:_MAX_CHANGES]]
+        errors = [*self._errors(row, rows.get(row.parent or 0))] if row else []
+        miss = self._misses.show(step.miss, row) if step.miss else None
+        return Bar(number, step, step.usage or Usage(), row, miss, _failure(step, row), changes, errors)
 
     def _label(self, tool: Tool) -> str:
         if tool.digest not in self._labels:
@@ -84,14 +136,17 @@ class Timelines:
         if (comes_or_goes or (old and new)) and (finding := tool_finding(old, new)):
             labels = f" ({self._label(old)} to {self._label(new)})" if old and new else ""
             return Told(finding.detail + labels, change.outcome, finding.diff)
+        if change.kind == "policy":
+            return Told(change.detail, "policy", "")
         words = change.kind.replace("_", " ") + (f": {change.name}" if change.name else "")
+        if change.detail and not change.detail.startswith(("- ", "+ ")) and "\n" not in change.detail:
+            return Told(f"{words} ({change.detail})", change.outcome, "")
         return Told(words, change.outcome, change.detail)
 
     def _errors(self, row: Row, parent: Row | None) -> Iterator[tuple[str, str]]:
-        for name, failed in msgspec.json.decode(row.results):
-            if failed:
-                tools = self._ledger.tools_in_force(parent) if self._ledger and parent else ()
-                yield name, next((self._label(tool) for tool in tools if tool.name == name), "")
+        for name in _failed_tools(row):
+            tools = self._ledger.tools_in_force(parent) if self._ledger and parent else ()
+            yield name, next((self._label(tool) for tool in tools if tool.name == name), "")
 
     def _stretch(self, bars: list[Bar]) -> Stretch:
         step = bars[0].step
@@ -99,3 +154,42 @@ class Timelines:
         tools = sorted(step.tools or (), key=lambda tool: tool.digest not in fresh)[:_MAX_TOOLS]
         shown = [(tool.name, self._label(tool), tool.digest in fresh) for tool in tools]
         return Stretch(bars, None if step.tools is None else len(step.tools), shown)
+
+
+def _failed_tools(row: Row) -> list[str]:
+    return [name for name, failed in msgspec.json.decode(row.results) if failed]
+
+
+def _failure(step: ExplainedRequest, row: Row | None) -> str:
+    if row is None:
+        return "" if step.usage else "it got no answer"
+    if row.status is None:
+        return "it has not finished"
+    return f"status {row.status} {row.error or ''}".strip() if row.status >= 300 or row.error else ""
+
+
+def _happening(step: ExplainedRequest, row: Row | None) -> Happening | None:
+    if step.miss:
+        return "miss"
+    if _failure(step, row):
+        return "failure"
+    if step.changes:
+        return "policy" if any(change.kind == "policy" for change in step.changes) else "change"
+    return "tool error" if row and _failed_tools(row) else None
+
+
+def _notability(column: Column) -> int:
+    return _RANKS.index(column.happening)
+
+
+def _events(bar: Bar) -> Iterator[Event]:
+    changes = [change.text for change in bar.changes if change.outcome != "policy"]
+    if bar.miss:
+        yield Event(bar.number, "miss", bar.miss.miss.detail, bar.miss.miss.cost_usd)
+    elif changes:
+        yield Event(bar.number, "change", changes[0] + f", and {len(changes) - 1} more" * (len(changes) > 1), None)
+    if bar.failure:
+        yield Event(bar.number, "failure", bar.failure, None)
+    yield from (Event(bar.number, "policy", each.text, None) for each in bar.changes if each.outcome == "policy")
+    if bar.tool_errors:
+        yield Event(bar.number, "tool error", f"{' '.join(bar.tool_errors[0])} returned an error", None)

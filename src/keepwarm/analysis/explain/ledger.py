@@ -45,6 +45,15 @@ def explain_conversation(rows: Iterable[Row], ledger: Ledger, profiles: Profiles
     return _Explainer(ledger, profiles).conversation([*rows])
 
 
+def misses_among(wanted: set[int], rows: Iterable[Row], ledger: Ledger, profiles: Profiles) -> dict[int, Miss]:
+    """Of only these requests. `rows`, oldest first, also has what `queries.rows_with_their_past` adds."""
+    explainer, by_conversation = _Explainer(ledger, profiles), defaultdict[str, list[Row]](list)
+    for row in rows:
+        by_conversation[row.conversation].append(row)
+    steps = [step for some in by_conversation.values() for step in explainer.conversation(some, wanted).steps]
+    return {step.row: step.miss for step in steps if step.miss and step.row and step.row in wanted}
+
+
 def trace_of(row: Row) -> Trace:
     return _read_trace(row.trace) if row.trace else Trace()
 
@@ -66,7 +75,7 @@ class _Explainer:
         # An unproven parent is in another conversation, which is explained first.
         self._earlier: dict[int | None, tuple[Row, Bill | None]] = {}
 
-    def conversation(self, rows: list[Row]) -> ExplainedConversation:
+    def conversation(self, rows: list[Row], only: set[int] | None = None) -> ExplainedConversation:
         result = ExplainedConversation(rows[0].conversation, source=self._ledger.database.name, arm=rows[0].arm)
         renewed: dict[int | None, float] = {}  # when a refresh or a later request last read a row's entry
         newest: Row | None = None
@@ -84,14 +93,16 @@ class _Explainer:
             if paid is None:
                 step.miss = refusal(row.miss_reason)
             else:
-                step.miss = self._miss(row, paid, newest, renewed) if row.parent else self._unshared(row, paid)
+                if only is None or row.id in only:
+                    step.miss = self._miss(row, paid, newest, renewed) if row.parent else self._unshared(row, paid)
                 newest = row
             self._earlier[row.id] = row, paid
             result.steps.append(step)
         if saved := [row.saved_usd for row in rows if row.saved_usd is not None]:
             result.saved_usd = sum(saved)
         result.number_misses()
-        self._warn(result, rows)
+        if only is None:
+            self._warn(result, rows)
         return result
 
     def _miss(self, row: Row, paid: Bill, newest: Row | None, renewed: dict[int | None, float]) -> Miss | None:
@@ -130,7 +141,7 @@ class _Explainer:
             return None
         for other in just_before(self._ledger.database, row, sharing.NEIGHBOURS):
             is_kin = other.conversation == row.conversation or other.parent == row.parent
-            if is_kin and other.id > parent.id and trace_of(other).end == end - 2:
+            if is_kin and other.usage and other.id > parent.id and trace_of(other).end == end - 2:
                 return other
         return None
 
@@ -154,6 +165,9 @@ class _Explainer:
         tools, age = tuple(tool for tool in turn.state.tools if not tool.deferred), later.started - row.started
         both_wrote = all(each.write_5m_tokens or each.write_1h_tokens for each in (row, later))
         had_not_begun = age < (row.first_token_ms or row.total_ms or 0) / 1000
+        if row.status is None:  # The totals judge a request when it ends, and its neighbour may end later.
+            both_wrote = bool(row.lifetime and (later.write_5m_tokens or later.write_1h_tokens))
+            had_not_begun = age < (later.first_token_ms or later.total_ms or 0) / 1000
         return sharing.Opening(tools, turn.state.system.text, age, row.lifetime, both_wrote and had_not_begun)
 
     def _bill(self, row: Row) -> Bill | None:

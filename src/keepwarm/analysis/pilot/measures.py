@@ -2,7 +2,7 @@
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, fields
 from itertools import accumulate
 from typing import NamedTuple
@@ -181,6 +181,9 @@ class ToolSets:
         found = bits & self._named.get(name, 0)
         return self.versions[found.bit_length() - 1] if found else ToolVersion(name)
 
+    def mask(self, wanted: Iterable[ToolVersion]) -> int:
+        return sum({1 << self._places[version.digest] for version in wanted})
+
     def having(self, version: ToolVersion) -> set[int]:
         bit = 1 << self._places[version.digest]
         return {bits for bits in self._sets.values() if bits & bit}
@@ -219,6 +222,15 @@ class Measures:
             if sets is None or bits in sets:
                 found[Group(arm, model)].merge(tally)
         return dict(sorted(found.items()))
+
+    def in_force(self, wanted: Iterable[ToolVersion]) -> Iterator[tuple[Group, ToolVersion, Tally]]:
+        """Tallies that add up to the requests which had each of these versions in force."""
+        mask = self.sets.mask(wanted)
+        alike: dict[tuple[Group, int], Tally] = defaultdict(Tally)
+        for (arm, model, bits), tally in self._cells.items():
+            alike[Group(arm, model), bits & mask].merge(tally)
+        for (group, bits), tally in alike.items():
+            yield from ((group, version, tally) for version in self.sets.members(bits))
 
     def changes(self, limit: int) -> list[ToolChange]:
         """Redefinitions, then tools that came or went within a conversation; the newest first."""

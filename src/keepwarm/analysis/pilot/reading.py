@@ -1,12 +1,17 @@
 """Reading one ledger for a comparison."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 from keepwarm.analysis.pilot.compare import Comparison, Sample, compare
 from keepwarm.analysis.pilot.measures import Measures
 from keepwarm.analysis.pilot.steps import Finished, Follower
+from keepwarm.labels import stored_labels
 from keepwarm.store.ledger import Ledger
+
+
+def has_labels(step: Finished, wanted: Mapping[str, str]) -> bool:
+    return not wanted or wanted.items() <= stored_labels(step.labels).items()
 
 
 class Pilot:
@@ -15,9 +20,9 @@ class Pilot:
         self.samples: dict[str, Sample] = defaultdict(Sample)
         self._database, self._by_arm = ledger.database, by_arm
 
-    def read(self, since: float = 0, wants_model: Callable[[str], bool] = lambda model: True) -> "Pilot":
+    def read(self, since: float = 0, wants: Callable[[Finished], bool] = lambda step: True) -> "Pilot":
         for step in Follower(self._database, since).new_steps():
-            if wants_model(step.model):
+            if wants(step):
                 self.add(step)
         return self
 

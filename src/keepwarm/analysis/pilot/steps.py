@@ -12,7 +12,8 @@ from keepwarm.store.database import Database
 
 _BATCH = 500  # Small batches never keep a gateway's event loop waiting for the interpreter.
 _LINKS = 50_000
-_LATE_IDS = 1000  # On PostgreSQL a row can appear after one with a higher id.
+_LATE_IDS = 2000  # On PostgreSQL a row can appear after one with a higher id.
+_LONGEST_SECONDS = 86_400  # A request that has run for longer belonged to a process that died.
 _GOES_ON = (None, "tool_use", "pause_turn", "compaction")
 
 
@@ -53,6 +54,7 @@ class Finished(NamedTuple):
     searches: int
     empty_searches: int
     search_ms: float | None
+    labels: str
     link: Handover
     before: Handover
 
@@ -77,36 +79,50 @@ class Finished(NamedTuple):
 _NO_PARENT = Handover(None, (), None)
 
 
+class Place(Struct):
+    """How far a follower has come."""
+
+    last: int = 0
+    running: dict[int, float] = {}  # requests before that one which had not finished, with their start
+    absent: set[int] = set()
+
+
 class Follower:
     """Reads the requests that started at `since` or later, however they were ordered in finishing."""
 
     def __init__(self, database: Database, since: float = 0) -> None:
         self._database, self._since = database, since
-        self._floor = self._last = max(0, queries.last_id_before(database, since) - _LATE_IDS) if since else 0
+        self._floor = max(0, queries.last_id_before(database, since) - _LATE_IDS) if since else 0
+        self.place = Place(self._floor)
         self._seen = 0
-        self._running: set[int] = set()
-        self._absent: set[int] = set()
         self._links: dict[int, Handover] = {}
 
     def lost_rows(self) -> bool:
         """Whether something that it has read was deleted since."""
-        return queries.count_between(self._database, self._floor, self._last) < self._seen
+        return queries.count_between(self._database, self._floor, self.place.last) < self._seen
 
     def new_steps(self) -> Iterator[Finished]:
-        waiting = sorted(self._running | self._absent)
-        for start in range(0, len(waiting), _BATCH):
-            rows = queries.measured(self._database, waiting[start : start + _BATCH])
-            found = {row[0] for row in rows}
-            self._seen += len(found & self._absent)
-            self._absent -= found
-            self._running -= found
-            yield from self._steps(rows)
-        while rows := queries.measured_after(self._database, self._last, _BATCH):
-            last = rows[-1][0]
-            self._absent.update(range(max(self._last, last - _LATE_IDS) + 1, last))
-            self._absent = {each for each in self._absent if each > last - _LATE_IDS} - {row[0] for row in rows}
-            self._seen, self._last = self._seen + len(rows), last
-            yield from self._steps(rows)
+        has_more = True
+        while has_more:
+            steps, has_more = self.next_batch()
+            yield from steps
+
+    def next_batch(self) -> tuple[list[Finished], bool]:
+        """Some steps, and whether more may follow at once."""
+        place = self.place
+        awaited = queries.finished_among(self._database, [*place.running, *place.absent])
+        fresh = queries.measured_after(self._database, place.last, _BATCH)
+        for request, *_ in awaited:
+            self._seen += request in place.absent
+            place.absent.discard(request)
+            place.running.pop(request, None)
+        if fresh:
+            last, _, started = fresh[-1][:3]
+            skipped = {*range(max(place.last, last - _LATE_IDS) + 1, last)}.difference([row[0] for row in fresh])
+            place.absent = {each for each in place.absent | skipped if each > last - _LATE_IDS}
+            place.running = {each: at for each, at in place.running.items() if at > started - _LONGEST_SECONDS}
+            self._seen, place.last = self._seen + len(fresh), last
+        return [*self._steps(awaited + fresh)], len(fresh) == _BATCH
 
     def _steps(self, rows: list[Any]) -> Iterator[Finished]:
         if len(self._links) > _LINKS:
@@ -116,7 +132,7 @@ class Follower:
             link = self._link(row, before)
             step = tuple.__new__(Finished, (*row, link, before))
             if step.status is None:
-                self._running.add(step.id)
+                self.place.running[step.id] = step.started
             elif step.started >= self._since:
                 yield step
 

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from keepwarm.analysis.figures import Unit, figure
+from keepwarm.analysis.figures import Money, Unit, figure
 from keepwarm.analysis.pilot.measures import PERCENTILES, Calls, Measures, Tally, ToolVersion
 
 MAX_CHANGES = 25
@@ -24,14 +24,16 @@ class Table(NamedTuple):
     def records(self) -> list[dict[str, Any]]:
         return [{column.key: value for column, value in zip(self.columns, row, strict=True)} for row in self.rows]
 
-    def cells(self) -> list[list[str]]:
-        return [[_cell(value, column.unit) for column, value in zip(self.columns, r, strict=True)] for r in self.rows]
+    def cells(self, usd: Money | None = None) -> list[list[str]]:
+        return [
+            [_cell(value, column.unit, usd) for column, value in zip(self.columns, r, strict=True)] for r in self.rows
+        ]
 
 
-def _cell(value: Any, unit: Unit | None) -> str:
+def _cell(value: Any, unit: Unit | None, usd: Money | None) -> str:
     if unit is None:
         return str(value)
-    return " / ".join(figure(each, unit) for each in value) if isinstance(value, list) else figure(value, unit)
+    return " / ".join(figure(each, unit) for each in value) if isinstance(value, list) else figure(value, unit, usd=usd)
 
 
 _GROUP = [Column("arm", "arm"), Column("model", "model")]

@@ -1,0 +1,155 @@
+"""What `usage` and the dashboard ask of the totals. Nothing here writes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from keepwarm.labels import write_labels
+from keepwarm.store.database import Database
+from keepwarm.store.totals import DAY_SECONDS, OF_A_REQUEST, Kind, Sums
+
+Order = Literal["lost", "cost", "recent"]
+_SUMS = ", ".join(f"SUM({name})" for name in Sums._fields)
+_OF_A_MISS = ("COUNT(request)", "COALESCE(SUM(lost_tokens), 0)", "COALESCE(SUM(lost_usd), 0)")
+_SUMS_OF_REQUESTS = ", ".join([*(f"SUM({each})" for each in OF_A_REQUEST), *_OF_A_MISS])
+_ORDERS: dict[Order, str] = {
+    "lost": "SUM(lost_usd) DESC, SUM(misses) DESC, SUM(cost_usd) DESC",
+    "cost": "SUM(cost_usd) DESC",
+    "recent": "MAX(latest) DESC",
+}
+
+
+class Selection(NamedTuple):
+    """Which requests a report is about. An empty field selects all."""
+
+    labels: Mapping[str, str] = {}
+    model: str = ""
+    arm: str = ""
+    cause: str = ""
+    first_day: int | None = None
+    last_day: int | None = None
+
+
+class Spender(NamedTuple):
+    """A conversation's selected requests."""
+
+    id: str
+    latest: float
+    arm: str
+    models: list[str]
+    labels: str
+    sums: Sums
+
+
+def daily(database: Database, selection: Selection, by: Sequence[str] = Kind._fields) -> list[tuple[Kind, Sums]]:
+    """Summed over the fields of Kind that are not in `by`, which come back empty."""
+    where, values = _where(selection)
+    columns = [name if name in by else "0" if name == "day" else "''" for name in Kind._fields]
+    grouped = f"GROUP BY {', '.join(name for name in Kind._fields if name in by)}" if by else ""
+    rows = database.rows(f"SELECT {', '.join(columns)}, {_SUMS} FROM daily_totals WHERE {where} {grouped}", values)
+    return [(Kind(*row[:5]), Sums(*row[5:])) for row in rows if row[5] is not None]
+
+
+def within_a_day(database: Database, selection: Selection, since: float, until: float) -> list[tuple[Kind, Sums]]:
+    """From the requests that the ledger still has, since the totals do not divide a day."""
+    where, values = _where(selection, of_requests=True)
+    query = f"""SELECT labels, model, arm, COALESCE(cause, ''), {_SUMS_OF_REQUESTS}
+        FROM requests LEFT JOIN misses ON request = id
+        WHERE started >= ? AND started < ? AND status IS NOT NULL AND {where} GROUP BY 1, 2, 3, 4"""
+    day = int(since // DAY_SECONDS)
+    return [(Kind(day, *row[:4]), Sums(*row[4:])) for row in database.rows(query, (since, until, *values))]
+
+
+def hourly(database: Database, selection: Selection, since: float) -> list[tuple[int, Sums]]:
+    """By the hour since 1970, from the requests that the ledger still has."""
+    where, values = _where(selection, of_requests=True)
+    query = f"""SELECT CAST(started AS BIGINT) / 3600, {_SUMS_OF_REQUESTS}
+        FROM requests LEFT JOIN misses ON request = id WHERE started >= ? AND status IS NOT NULL
+        AND {where} GROUP BY 1"""
+    return [(row[0], Sums(*row[1:])) for row in database.rows(query, (since, *values))]
+
+
+def requests_kept(database: Database, selection: Selection) -> int:
+    """How many of the counted requests have been neither forgotten nor expired."""
+    return _total(database, "SUM(requests)", *_where(selection))
+
+
+def misses_kept(database: Database, selection: Selection) -> int:
+    return _total(database, "SUM(misses)", *_where(selection))
+
+
+def dearest_misses(database: Database, selection: Selection, limit: int, offset: int = 0) -> list[int]:
+    """Their requests. The cross join makes SQLite start from the misses, which are far fewer."""
+    where, values = _where(selection, of_requests=True)
+    query = f"""SELECT request FROM misses CROSS JOIN requests WHERE id = request AND {where}
+        ORDER BY lost_usd DESC, request DESC LIMIT {limit:d} OFFSET {offset:d}"""
+    return [request for (request,) in database.rows(query, values)]
+
+
+def worst(database: Database, selection: Selection, count: int) -> list[str]:
+    """Conversations that lost much on one day to one cause, which is quicker to find than those that lost most."""
+    return _first_conversations(database, selection, "lost_usd DESC, cost_usd DESC", count)
+
+
+def newest(database: Database, selection: Selection, count: int) -> list[str]:
+    return _first_conversations(database, selection, "latest DESC", count)
+
+
+def _first_conversations(database: Database, selection: Selection, order: str, count: int) -> list[str]:
+    where, values = _where(selection)
+    query = f"SELECT conversation FROM conversation_totals WHERE {where} ORDER BY {order} LIMIT {4 * count:d}"
+    return [*dict.fromkeys(name for (name,) in database.rows(query, values))][:count]
+
+
+def choices(database: Database, limit: int) -> list[list[str]]:
+    """The models, arms, causes and sets of labels that there are to filter by. Of too many, the most used."""
+    query = "SELECT {0} FROM daily_totals WHERE {0} <> '' GROUP BY {0} ORDER BY SUM(requests) DESC LIMIT {1:d}"
+    columns = ("model", "arm", "cause", "labels")
+    return [sorted(value for (value,) in database.rows(query.format(column, limit))) for column in columns]
+
+
+def conversations(
+    database: Database, selection: Selection, words: Sequence[str], order: Order, limit: int, offset: int = 0
+) -> tuple[int, list[Spender]]:
+    """How many match, and one page of them. Each of `words` is a part of an id, model, arm or label, in any case."""
+    where, values = _where(selection)
+    for word in words:
+        text = "LOWER(conversation || ' ' || model || ' ' || arm || ' ' || REPLACE(labels, '\":\"', '='))"
+        where, values = f"{where} AND REPLACE({text}, LOWER(?), '') <> {text}", [*values, word]
+    query = f"""SELECT conversation, COUNT(*) OVER () FROM conversation_totals WHERE {where} GROUP BY conversation
+        ORDER BY {_ORDERS[order]}, conversation LIMIT {limit:d} OFFSET {offset:d}"""
+    found = database.rows(query, values)
+    count = found[0][1] if found else _total(database, "COUNT(DISTINCT conversation)", where, values)
+    return count, spenders(database, selection, [name for name, _ in found])
+
+
+def spenders(database: Database, selection: Selection, names: Sequence[str]) -> list[Spender]:
+    """In the same order. Under a cause, they still have the sums of all their other requests."""
+    where, values = _where(selection._replace(cause=""))
+    query = f"""SELECT latest, arm, model, labels, {", ".join(Sums._fields)} FROM conversation_totals
+        WHERE conversation = ? AND {where} ORDER BY latest"""
+    found = []
+    for name in names:
+        if rows := database.rows(query, (name, *values)):
+            (latest, arm, _, labels), models = rows[-1][:4], [*dict.fromkeys(row[2] for row in rows)]
+            found.append(Spender(name, latest, arm, models, labels, Sums.of(row[4:] for row in rows)))
+    return found
+
+
+def _total(database: Database, expression: str, where: str, values: Sequence[Any]) -> int:
+    return int(database.rows(f"SELECT {expression} FROM conversation_totals WHERE {where}", values)[0][0] or 0)
+
+
+def _where(selection: Selection, *, of_requests: bool = False) -> tuple[str, list[Any]]:
+    tests: list[tuple[str, Any]] = [
+        (f"{name} = ?", value) for name in ("model", "arm", "cause") if (value := getattr(selection, name))
+    ]
+    # Quotes within a value are escaped, so a pair cannot be found inside another. LIKE would ignore case on SQLite.
+    tests += [
+        ("REPLACE(labels, ?, '') <> labels", write_labels(dict([pair]))[1:-1]) for pair in selection.labels.items()
+    ]
+    column, scale = ("started", DAY_SECONDS) if of_requests else ("day", 1)
+    if selection.first_day is not None:
+        tests.append((f"{column} >= ?", selection.first_day * scale))
+    if selection.last_day is not None:
+        tests.append((f"{column} < ?", (selection.last_day + 1) * scale))
+    return " AND ".join(test for test, _ in tests) or "1 = 1", [value for _, value in tests]
