@@ -10,6 +10,8 @@ import argparse
 import csv
 import gzip
 import itertools
+import math
+import random
 import tempfile
 from collections import defaultdict
 from pathlib import Path
@@ -32,6 +34,14 @@ BLOCK = 64  # tokens. The traces compare prompts in blocks of this size.
 # Worked out on all the traces, each request against the one before it.
 REFERENCE_RULES = ("refresh until break-even", "1 hour throughout", "learned rule", "knowing the future")
 REFERENCE = {0.1: (0.97, 0.90, 0.91, 0.83), 0.05: (0.90, 0.86, 0.82, 0.73), 0.025: (0.85, 0.83, 0.71, 0.65)}
+QUICK, LONG, HOURS = (5, 120), (400, 2400), (4000, 10_000)
+HABITS = {
+    "no pauses": [QUICK] * 200,
+    "pauses of 7 to 40 minutes": [LONG] * 200,
+    "pauses of 1 to 3 hours": [HOURS] * 200,
+    "none, then long": [QUICK] * 100 + [LONG] * 100,
+    "long, then none": [LONG] * 100 + [QUICK] * 100,
+}
 
 
 class Step(NamedTuple):
@@ -50,7 +60,21 @@ def read_traces(path: Path, parity: int) -> list[list[Step]]:
             head = int(row["tool_tokens"]) + int(row["system_tokens"])
             traces[int(row["trace"])].append(Step(float(row["t"]), *counts, head))
     distinct = {tuple(steps): number for number, steps in reversed(traces.items())}
-    return [traces[number] for number in sorted(distinct.values()) if number % 2 == parity]
+    chosen = [traces[number] for number in sorted(distinct.values()) if number % 2 == parity]
+    return [[step._replace(at=step.at + n * BETWEEN_STARTS) for step in steps] for n, steps in enumerate(chosen)]
+
+
+def made_up(habits: list[tuple[float, float]], seed: int = 0) -> list[list[Step]]:
+    """One conversation for each habit, which is the range of its pauses in seconds."""
+    rng, traces = random.Random(seed), []
+    for number, pauses in enumerate(habits):
+        at, prompt, steps = number * BETWEEN_STARTS / 3, 0, []
+        for _ in range(rng.randint(3, 12)):
+            shared, prompt = prompt, (prompt or 12_000) + rng.randint(500, 4000)
+            steps.append(Step(at, prompt, 300, shared, 10_000))
+            at += rng.uniform(*pauses)
+        traces.append(steps)
+    return traces
 
 
 class Upstream:
@@ -124,12 +148,17 @@ class Conversation:
         return {"model": MODEL, "max_tokens": 1000, "system": system, "messages": messages}
 
 
-def play(traces: list[list[Step]], upstream: Upstream, send, tick=None, **marker) -> float:
-    """The bill, with whatever is spent in the day after the last request."""
+def play(traces: list[list[Step]], upstream: Upstream, send, tick=None, refreshes: int = 0, **marker) -> float:
+    """The bill, with whatever is spent in the day after the last request. `refreshes` are the client's own."""
     conversations = [Conversation({"type": "ephemeral", **marker}) for _ in traces]
-    events = [(START + n * BETWEEN_STARTS + step.at, n, step) for n, steps in enumerate(traces) for step in steps]
+    events, interval = [], 3570 if marker.get("ttl") == "1h" else 270
+    for number, steps in enumerate(traces):
+        for step, until in zip(steps, [*(later.at for later in steps[1:]), math.inf], strict=True):
+            events.append((step.at, number, step))
+            times = (step.at + count * interval for count in range(1, refreshes + 1))
+            events += [(at, number, None) for at in times if at < until]
     events.sort(key=lambda event: event[0])
-    next_tick = START
+    next_tick, last = START, {}
 
     def wait_until(moment: float) -> None:
         nonlocal next_tick
@@ -138,17 +167,20 @@ def play(traces: list[list[Step]], upstream: Upstream, send, tick=None, **marker
             tick()
         upstream.now = moment
 
-    for moment, number, step in events:
-        wait_until(moment)
-        upstream.output = step.output
-        (conversations[number].call,) = send(conversations[number].request(step))["content"]
+    for at, number, step in events:
+        wait_until(START + at)
+        if step is None:
+            send(last[number] | {"max_tokens": 0})
+            continue
+        upstream.output, last[number] = step.output, conversations[number].request(step)
+        (conversations[number].call,) = send(last[number])["content"]
     wait_until(upstream.now + 86400)
     return upstream.usd
 
 
-def direct(traces: list[list[Step]], prices: Prices, **marker) -> float:
+def direct(traces: list[list[Step]], prices: Prices, **rule) -> float:
     upstream = Upstream(prices)
-    return play(traces, upstream, upstream.answer, **marker)
+    return play(traces, upstream, upstream.answer, **rule)
 
 
 def through_keepwarm(traces: list[list[Step]], prices: Prices, **settings) -> float:
@@ -171,13 +203,37 @@ def prices_at(read: float) -> Prices:
     return Prices(input=4, output=20, cache_write_5m=5, cache_write_1h=8, cache_read=4 * read)
 
 
+def best_fixed(traces: list[list[Step]], prices: Prices) -> tuple[float, float]:
+    """In hindsight: the better lifetime, and the best lifetime and number of refreshes."""
+    plain = min(direct(traces, prices), direct(traces, prices, ttl="1h"))
+    short = [direct(traces, prices, refreshes=count) for count in (1, 2, 4, 6, 8, 12, 24, 36)]
+    return plain, min(plain, *short, *(direct(traces, prices, refreshes=count, ttl="1h") for count in (1, 2, 3)))
+
+
+def print_habits(prices: Prices) -> None:
+    print("Made-up habits, at 0.05x. Each figure is keepwarm's, and then the best fixed rule's in hindsight.")
+    for name, habits in HABITS.items():
+        traces = made_up(habits)
+        plain, best = direct(traces, prices), best_fixed(traces, prices)
+        ours = through_keepwarm(traces, prices), through_keepwarm(traces, prices, keep_alive=True)
+        default, kept_alive = (
+            f"{usd / plain:.3f} / {fixed / plain:.3f}" for usd, fixed in zip(ours, best, strict=True)
+        )
+        print(f"  default {default}   keep-alive {kept_alive}   {name}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, default=DATA)
     parser.add_argument("--odd", action="store_true", help="the traces that the rule was tuned on")
     parser.add_argument("--first", type=int, help="only so many traces")
     parser.add_argument("--read", type=float, action="append", choices=[*REFERENCE], help="the price of a read")
+    parser.add_argument("--only", choices=["traces", "habits"])
     options = parser.parse_args()
+    if options.only != "traces":
+        print_habits(prices_at(0.05))
+    if options.only == "habits":
+        return
     if not options.data.is_file():
         print("Skipped: the recorded timings are absent. Name their file with --data.")
         return
