@@ -130,10 +130,14 @@ class Conversation:
         return (next(self.names) + " abc" * (size // 4))[:size]
 
     def request(self, step: Step) -> dict:
-        if not self.system or step.shared + BLOCK < len(self.system) * TOKENS_PER_BYTE:
-            self.system, self.turns = self.filler(min(step.head, step.prompt)), []
-        while self.turns and self.turns[-1][1] > step.shared + 2 * BLOCK:
+        head, kept = len(self.system) * TOKENS_PER_BYTE, step.shared + 2 * BLOCK
+        if not head or kept < head:  # The head is new. The messages stay as far as they fit.
+            self.system, kept = self.filler(head or min(step.head, step.prompt)), step.prompt
+        while len(self.turns) > 1 and self.turns[-1][1] > kept:
             self.turns.pop()
+        if self.turns and self.turns[0][1] > kept:  # Even the first message has changed.
+            opening = [{"role": "user", "content": [{"type": "text", "text": self.filler(0)}]}]
+            self.turns = [(opening, head)]
         before = self.turns[-1][1] if self.turns else len(self.system) * TOKENS_PER_BYTE
         text = self.filler(step.prompt - before)
         if self.call and self.turns:

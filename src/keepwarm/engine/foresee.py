@@ -2,6 +2,7 @@
 
 import logging
 from math import inf
+from typing import NamedTuple
 
 from msgspec import structs
 
@@ -10,6 +11,7 @@ from keepwarm.engine.values import Exchange, Intent
 from keepwarm.planner import lifetimes
 from keepwarm.planner.outlook import Outlook, outlook_of, with_pauses
 from keepwarm.planner.pauses import LONG, SHORT
+from keepwarm.planner.visits import as_returned_to
 from keepwarm.store import visits
 
 log = logging.getLogger("keepwarm")
@@ -18,11 +20,18 @@ _STALE_AFTER_SHARE = 8  # A sample is read again once an eighth as many requests
 _BUSY_SIZE, _BUSY_SECONDS = 300, 5  # A sample so large is kept so long, however many requests pass.
 
 
+class Application(NamedTuple):
+    app: int
+    credential: int
+    is_named: bool  # by a label
+
+
 def foresee(services: Services, intent: Intent) -> Intent:
     inputs, settings = intent.inputs, services.settings
     if inputs.purpose != "messages":
         return intent
-    outlook = outlook_for(services, inputs.app, intent.owner.credential, "app" in intent.labels, inputs.now)
+    whose = Application(inputs.app, intent.owner.credential, "app" in intent.labels)
+    outlook = outlook_for(services, whose, inputs.now, intent.conversation)
     may_refresh = settings.keep_alive and inputs.now >= services.refreshes_resume_at
     inputs = structs.replace(inputs, outlook=outlook, refresh_cap_usd=settings.keep_alive_cap_usd * may_refresh)
     if (seconds := lifetimes.reach(inputs)) > SHORT:
@@ -44,27 +53,35 @@ def check_lifetime(services: Services, exchange: Exchange) -> Exchange:
     return exchange
 
 
-def outlook_for(services: Services, app: int, credential: int, is_named: bool, now: float) -> Outlook:
-    if is_named:
-        return _learnt(services, "app", app, now, None).outlook
-    account = _learnt(services, "credential", credential, now, None).outlook
-    own = _learnt(services, "app", app, now, account)
+def outlook_for(services: Services, whose: Application, now: float, returning: str | None = None) -> Outlook:
+    """`returning` is the conversation that is going on right now, which the ledger does not show yet."""
+
+    def learnt(by: visits.Whose, key: int, like: Outlook | None) -> Learnt:
+        known = services.learnt.get((by, key))
+        if known is None or _is_stale(known, now):
+            known = _learn(services, visits.sample(services.ledger.database, by, key, now), now, returning, like)
+            services.learnt.put((by, key), known, 1 + known.size // _OWN_EVIDENCE)
+        known.uses += 1
+        return known
+
+    if whose.is_named:
+        return learnt("app", whose.app, None).outlook
+    account = learnt("credential", whose.credential, None).outlook
+    own = learnt("app", whose.app, account)
     if own.size >= _OWN_EVIDENCE:
         return own.outlook
-    tallies = {name: getattr(account, name) for name in ("first", "second", "later", "waits")}
-    return structs.replace(own.outlook, **tallies)
+    return structs.replace(
+        own.outlook, first=account.first, second=account.second, later=account.later, waits=account.waits
+    )
 
 
-def _learnt(services: Services, by: visits.Whose, whose: int, now: float, like: Outlook | None) -> Learnt:
-    learnt, settings = services.learnt.get((by, whose)), services.settings
-    if learnt is None or _is_stale(learnt, now):
-        sample, unbroken = visits.sample(services.ledger.database, by, whose, now)
-        outlook = outlook_of(sample, now)
-        if settings.ttl == "auto" or settings.keep_alive:
-            outlook = with_pauses(outlook, sample, unbroken, now, like)
-        learnt = services.learnt.put((by, whose), Learnt(outlook, len(sample), now), 1 + len(sample) // _OWN_EVIDENCE)
-    learnt.uses += 1
-    return learnt
+def _learn(
+    services: Services, sample: visits.Sample, now: float, returning: str | None, like: Outlook | None
+) -> Learnt:
+    outlook = outlook_of(sample.visits, now)
+    if services.settings.ttl == "auto" or services.settings.keep_alive:
+        outlook = with_pauses(outlook, as_returned_to(sample.visits, returning, now), sample.unbroken, now, like)
+    return Learnt(outlook, len(sample.visits), now)
 
 
 def _is_stale(learnt: Learnt, now: float) -> bool:

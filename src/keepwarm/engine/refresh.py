@@ -13,7 +13,7 @@ from keepwarm.api.usage import Usage
 from keepwarm.api.writing import as_refresh
 from keepwarm.engine.account import first_pass, on_its_terms
 from keepwarm.engine.driver import run_blocking
-from keepwarm.engine.foresee import outlook_for
+from keepwarm.engine.foresee import Application, outlook_for
 from keepwarm.engine.held import Idle
 from keepwarm.engine.transport import Send, Whole
 from keepwarm.engine.values import Exchange, Wire
@@ -92,7 +92,7 @@ def appraise(engine: "Engine", idles: Sequence[Idle], now: float) -> None:
     for idle in idles:
         row = idle.row
         if (outlook := outlooks.get(row.app)) is None:
-            outlook = outlooks[row.app] = outlook_for(engine, row.app, row.credential, idle.is_named, now)
+            outlook = outlooks[row.app] = outlook_for(engine, Application(row.app, row.credential, idle.is_named), now)
         pauses = outlook.head_pauses if idle.is_head else outlook.pauses_at(row.depth)
         at_risk = idle.usage.cached if idle.is_head else idle.usage.cached - _safe_tokens(idle, outlook)
         stake = stake_of(idle, at_risk * (1 if idle.is_head else outlook.kept))

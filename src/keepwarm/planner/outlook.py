@@ -96,7 +96,6 @@ def with_pauses(outlook: Outlook, visits: Sequence[Visit], unbroken: int, now: f
 
     Where the visits say little, the application is taken to be `like` another.
     """
-    visits = seen.as_returned_to(visits)
     shared = seen.shared_tokens(visits)
     pauses = pauses_of(seen.spells(visits, now, shared), like.pauses if like else None)
     return structs.replace(

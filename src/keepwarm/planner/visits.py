@@ -31,9 +31,9 @@ class Visit(NamedTuple):
     is_intact: int = 0  # nothing changed that would have lost the parent's entry
 
 
-def as_returned_to(visits: Sequence[Visit]) -> list[Visit]:
+def as_returned_to(visits: Sequence[Visit], returning: str | None, now: float) -> list[Visit]:
     """`visits` are newest first. One that was tried again or undone is idle only until its conversation goes on."""
-    following: dict[str, float] = {}
+    following = {returning: now}
     result = []
     for visit in visits:
         is_replaced = visit.continued_at is None and visit.conversation in following
