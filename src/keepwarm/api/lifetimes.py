@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from msgspec import structs
+from msgspec import Raw, json, structs
 
 from keepwarm.api.codec import decode, encode, fields_of, hide_surrogates, marker_of, restore_surrogates
 from keepwarm.api.markers import Marker
@@ -33,14 +33,15 @@ def _for_an_hour(control: bytes) -> bytes | None:
 
 def head_alone(wire: bytes) -> bytes | None:
     """A request for the wire's tools, and its system up to the first marker. None if no marker lies there."""
-    fields: dict[str, object] = {}
-    for key, raw in fields_of(hide_surrogates(wire)).items():
-        if key not in ("messages", "cache_control"):
-            fields[key] = decode(raw) if key in ("system", "tools") else raw
-    system, tools = fields.pop("system", None), fields.get("tools")
-    marked = [index for index, block in enumerate(system) if marker_of(block)] if isinstance(system, list) else []
-    if marked and isinstance(system, list):
-        fields["system"] = system[: marked[0] + 1]
-    elif not (isinstance(tools, list) and any(map(marker_of, tools))):
+    fields: dict[str, object] = dict(fields_of(hide_surrogates(wire)))
+    system, tools = (_parts(fields.get(key)) for key in ("system", "tools"))
+    through = next((count for count, block in enumerate(system, 1) if marker_of(decode(block))), 0)
+    if not (through or any(marker_of(decode(tool)) for tool in tools)):
         return None
-    return restore_surrogates(encode(fields | {"messages": [{"role": "user", "content": "."}]}))
+    fields |= {"system": system[:through], "messages": [{"role": "user", "content": "."}], "cache_control": None}
+    return restore_surrogates(encode({key: value for key, value in fields.items() if value not in (None, [])}))
+
+
+def _parts(field: object) -> list[Raw]:
+    """None of a field that is absent, or a string."""
+    return json.decode(field, type=list[Raw]) if isinstance(field, Raw) and bytes(field).startswith(b"[") else []
