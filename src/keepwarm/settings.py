@@ -45,6 +45,8 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
     history: Literal["exact", "patient"] = "exact"
     stale_thinking: Literal["error", "strip"] = "error"
     defer: Literal["auto"] | tuple[str, ...] = ()
+    markers: Literal["auto", "keep"] = "auto"
+    fan_out_wait_seconds: Annotated[float, Meta(ge=0, le=60)] = 3
     observe: bool = False
     holdout: Annotated[float, Meta(ge=0, le=100)] = 0
     record: bool = False

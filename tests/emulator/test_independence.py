@@ -9,4 +9,4 @@ def test_the_emulator_shares_no_code_with_the_reconciler():
     sources = [*package.glob("*.py"), package.parent / "api" / "prompt.py", package.parent / "api" / "cache.py"]
     imported = {name for path in sources for name in re.findall(r"keepwarm\.api\.?(\w*)", path.read_text())}
     assert "prompt" in imported
-    assert imported <= {"prompt", "cache", "profiles", "usage", "limits"}
+    assert imported <= {"prompt", "cache", "profiles", "usage", "limits", "tokens"}

@@ -31,7 +31,7 @@ def test_a_marker_on_a_tool_that_went_inline_moves_to_the_end_of_the_head(world)
     first = agent.turn()
     agent.tools.append(tool("x"))
     second = agent.turn()
-    assert second.hits(first) and count(second) == 1 and second.wire["tools"][2]["cache_control"] == MARK_1H
+    assert second.hits(first) and [t.get("cache_control") for t in second.wire["tools"][:3]] == [None, None, MARK_1H]
 
 
 def test_unknown_marker_keys_are_forwarded_and_never_added(world):
@@ -92,7 +92,12 @@ def test_a_new_conversation_reuses_its_owners_recent_tool_order(world):
     tools = [tool(f"t{n}") for n in range(4)]
     first = Agent(world, tools).turn()
     assert Agent(world, tools[::-1]).turn().hits(first)
-    assert Agent(world, tools[::-1], key="other").turn().wire["tools"][:4] == tools[::-1]
+    assert [each["name"] for each in Agent(world, tools[::-1], key="other").turn().wire["tools"][:4]] == [
+        "t3",
+        "t2",
+        "t1",
+        "t0",
+    ]
 
 
 @pytest.mark.parametrize("markers", ["top", "last"])

@@ -205,7 +205,7 @@ def user_id(user, session):
 
 
 @pytest.mark.parametrize(
-    ("key", "user", "action"), [("rotated", "a", "unchanged"), ("key", "a", "unchanged"), ("key", "b", "rebased")]
+    ("key", "user", "action"), [("rotated", "a", "marked"), ("key", "a", "unchanged"), ("key", "b", "rebased")]
 )
 def test_the_user_id_less_its_session_is_part_of_the_owner(world, key, user, action):
     agent = Agent(world, metadata=user_id("a", "one"))

@@ -83,7 +83,7 @@ def test_changing_system_text_rebases_by_default_and_is_carried_on_request(world
 def test_claude_code_47107_git_status_between_conversations_is_forwarded(world):
     for status in ("(clean)", "M a.py"):
         result = Agent(world, system=f"{prose(0, 900)}\n\ngitStatus: {status}").turn()
-        assert result.wire["system"] == result.sent["system"]
+        assert "".join(block["text"] for block in result.wire["system"]) == result.sent["system"]
 
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "AAAA"}}
@@ -172,7 +172,7 @@ def test_cache_fix_273_no_tool_addition_for_models_that_refuse_it(world, model):
     agent.turn()
     agent.tools.append(tool("x"))
     second = agent.turn()
-    assert len(second.attempts) == 1 and second.wire == second.sent
+    assert len(second.attempts) == 1 and second.is_as_sent
 
 
 def test_pi_9548_never_user_system_user(world, agent):
@@ -220,7 +220,7 @@ def test_bifrost_6406_top_level_key_order_is_the_clients(agent):
 
 
 def test_litellm_38942_deferred_tools_stay_deferred_and_claude_code_91514_nothing_is_touched(world):
-    agent = Agent(world, [tool("t0"), tool("d", defer_loading=True)])
+    agent = Agent(world, [tool("t0"), tool("d", defer_loading=True)], markers="system top")
     agent.betas = [INLINE]
     for _ in range(2):
         result = agent.turn()

@@ -65,7 +65,7 @@ def test_a_cold_cache_is_no_reason_to_rebase_under_thinking(world):
 def test_a_rejected_beta_is_retried_without_and_avoided_for_a_while(worlds):
     world = worlds(emulator=Emulator(rejected_betas=(INLINE,)))
     first = Agent(world).turn()
-    assert (len(first.attempts), first.action, first.wire) == (2, "rebased", first.sent)
+    assert (len(first.attempts), first.action, first.is_as_sent) == (2, "rebased", True)
     assert kinds(world) == ["route_rejected"]
     assert len(Agent(world).turn().attempts) == 1
     assert len(Agent(world, model="claude-opus-5").turn().attempts) == 2
@@ -86,7 +86,7 @@ def test_a_rejected_insertion_is_retried_as_a_rebase(world, message):
     agent.tools.append(tool("x"))
     world.emulator.script(Reply.error(400, message))
     second = agent.turn()
-    assert (len(second.attempts), second.action, second.wire) == (2, "rebased", second.sent)
+    assert (len(second.attempts), second.action, second.is_as_sent) == (2, "rebased", True)
     agent.tools.append(tool("y"))
     assert len(agent.turn().attempts) == 1
 
@@ -97,7 +97,7 @@ def refused_addition(world, message, **options):
     agent.tools.append(tool("x"))
     world.emulator.script(Reply.error(400, message))
     result = agent.turn()
-    assert (len(result.attempts), result.action, result.wire) == (2, "rebased", result.sent)
+    assert (len(result.attempts), result.action, result.is_as_sent) == (2, "rebased", True)
 
 
 def carries(world, **options):
@@ -268,4 +268,4 @@ def test_a_fault_in_keepwarm_forwards_the_request_as_it_came(tmp_path, monkeypat
     monkeypatch.setattr("keepwarm.engine.plan.reconcile", lambda inputs: 1 / 0)
     with World(tmp_path) as world:
         result = Agent(world).turn()
-    assert (result.action, result.wire) == ("passed", result.sent) and "ZeroDivisionError" in caplog.text
+    assert (result.action, result.is_as_sent) == ("passed", True) and "ZeroDivisionError" in caplog.text

@@ -83,7 +83,7 @@ def test_other_arms_go_as_sent(tmp_path, settings):
 def test_a_client_that_respells_nothing_costs_no_query(tmp_path):
     with World(tmp_path) as world:
         world.engine.spellings = None
-        assert Editor(world).chat(3).reason == "no change"
+        assert Editor(world).chat(3).action == "unchanged"
 
 
 def test_strings_and_numbers_keep_their_bytes():

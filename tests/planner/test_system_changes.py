@@ -17,6 +17,10 @@ GIT = (
 )
 
 
+def head_text(result):
+    return "".join(block["text"] for block in result.wire["system"])
+
+
 def change(world, before, after, reply=(), seconds=0, **options):
     agent = Agent(world, system=f"{RULES}\n\n{before}", thinking=False, **options)
     agent.messages[0]["content"] = prose("task", 6000)  # long enough that a rebase costs more than restating
@@ -186,7 +190,7 @@ def test_a_pattern_that_would_never_finish_declares_nothing(worlds):
 @pytest.mark.parametrize("after", ["Be kind.", "Be kind.\nNever refund over $50.", "Never refund.\nBe kind."])
 def test_by_default_a_rule_that_was_removed_reworded_or_moved_is_really_gone(world, after):
     result = change(world, "Be kind.\nNever refund.", after)
-    assert result.action == "rebased" and not result.inserted and result.wire["system"] == result.sent["system"]
+    assert result.action == "rebased" and not result.inserted and head_text(result) == result.sent["system"]
     assert "system line" in result.reason and "supersede" in result.reason
 
 
@@ -247,7 +251,8 @@ def test_supersede_restates_the_whole_prompt(worlds, after):
 
 
 def test_supersede_rebases_when_restating_would_cost_more(worlds):
-    assert change(worlds(instructions="supersede"), "Be kind.", RULES.upper() * 8).action == "rebased"
+    prompt = RULES.upper() * 8
+    assert change(worlds(instructions="supersede"), f"{prompt}\nBe kind.", f"{prompt}\nBe curt.").action == "rebased"
 
 
 def test_off_carries_nothing(worlds):
@@ -272,7 +277,7 @@ def test_replacements_need_a_model_on_which_later_text_overrides(worlds, model, 
 @pytest.mark.parametrize("model", ["claude-haiku-5-5", "claude-sonnet-5-5"])
 def test_no_text_goes_behind_tool_results_on_a_model_that_distrusts_it_there(world, model):
     result = change(world, "Be kind.", "Be kind.\n\nNever refund.", model=model)
-    assert not result.inserted and result.wire["system"] == result.sent["system"]
+    assert not result.inserted and head_text(result) == result.sent["system"]
 
 
 def test_the_same_text_in_other_blocks_is_no_change(world):

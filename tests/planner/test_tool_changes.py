@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.world import INLINE, MARK, PLACEHOLDER, Agent, text, tool
+from tests.support.world import INLINE, MARK, PLACEHOLDER, Agent, text, tool, without_markers
 
 SEARCH = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
 WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
@@ -33,7 +33,7 @@ def resume(agent):
 def test_the_first_request_gains_only_the_placeholder_and_the_beta(agent):
     first = agent.turn()
     assert (first.action, set(first.seen.betas)) == ("new", {INLINE})
-    assert first.wire | {"tools": first.wire["tools"][:-1]} == first.sent
+    assert without_markers(first.wire | {"tools": first.wire["tools"][:-1]}) == without_markers(first.sent)
     assert list(first.wire) == list(first.sent)
     assert names(first)[-1] == PLACEHOLDER
 
@@ -42,7 +42,7 @@ def test_the_first_request_gains_only_the_placeholder_and_the_beta(agent):
     "fields", [{"tools": 0}, {"model": "claude-opus-5", "tool_choice": {"type": "tool", "name": "t0"}}]
 )
 def test_no_placeholder_without_tools_or_with_a_forced_one(world, fields):
-    first = Agent(world, **fields).send(text("ok"))
+    first = Agent(world, markers="system top", **fields).send(text("ok"))
     assert first.seen.raw == json.dumps(first.sent).encode()
     assert not first.seen.betas
 
@@ -99,7 +99,7 @@ def test_by_reference_platforms(worlds, platform):
     ],
 )
 def test_profiles_that_rebase_send_the_clients_own_bytes(worlds, platform, model, why):
-    agent = Agent(worlds(platform=platform), model=model, thinking=False)
+    agent = Agent(worlds(platform=platform), model=model, markers="system top", thinking=False)
     first = agent.turn()
     agent.tools.reverse()
     assert agent.turn().hits(first)
@@ -228,7 +228,7 @@ def test_a_tool_that_becomes_deferred_rebases_so_that_it_can_be_found(world):
     agent.turn()
     agent.tools[2] = tool("x", defer_loading=True)
     second = agent.turn()
-    assert (second.action, second.wire["tools"]) == ("rebased", agent.tools)
+    assert (second.action, second.is_as_sent) == ("rebased", True)
 
 
 def test_the_clients_own_changes_are_never_doubled(agent):
@@ -294,7 +294,7 @@ def test_forcing_a_tool_that_the_head_does_not_offer_rebases(world):
     assert agent.send().action == "unchanged"
     agent.fields["tool_choice"] = {"type": "tool", "name": "x"}
     forced = agent.send()
-    assert (forced.status, forced.action, forced.wire) == (200, "rebased", forced.sent)
+    assert (forced.status, forced.action, forced.is_as_sent) == (200, "rebased", True)
 
 
 def compact(agent, keep=0):
@@ -364,7 +364,7 @@ def test_a_model_or_fallback_that_cannot_take_the_insertions_rebases(world, fiel
     agent.turn()
     agent.fields |= fields
     switched = agent.turn()
-    assert (switched.action, switched.wire, len(switched.attempts)) == ("rebased", switched.sent, 1)
+    assert (switched.action, switched.is_as_sent, len(switched.attempts)) == ("rebased", True, 1)
 
 
 def test_dead_weight_is_dropped_once_it_has_cost_a_rebase_but_never_under_bound_thinking(worlds):
@@ -379,7 +379,7 @@ def test_dead_weight_is_dropped_once_it_has_cost_a_rebase_but_never_under_bound_
 
 
 def test_nearing_the_context_window_forces_a_rebase_even_under_thinking(worlds):
-    agent = Agent(worlds(models={"claude-opus-5-6": {"context_window": 40_000}}))
+    agent = Agent(worlds(models={"claude-opus-5-6": {"context_window": 20_000}}))
     agent.turn()
     results = []
     for version in range(4):

@@ -71,4 +71,4 @@ def test_an_unchanged_request_takes_few_round_trips(cluster, make_world):
         counting.set()
         trips.clear()
         assert agent.turn().action == "unchanged"
-    assert 2 < len(trips) <= 5
+    assert 2 < len(trips) <= 9  # Four ask what a young application does, and what is cached in each world.

@@ -50,6 +50,13 @@ def unmarked(message):
     return message | {"content": [{k: v for k, v in b.items() if k != "cache_control"} for b in blocks(message)]}
 
 
+def without_markers(body):
+    """As text, so that the order of keys counts within tools and messages."""
+    head = {name: unmarked({"content": body[name]}) for name in ("tools", "system") if name in body}
+    rest = {name: body[name] for name in sorted(body) if name != "cache_control"}
+    return json.dumps(rest | head | {"messages": [*map(unmarked, body["messages"])]})
+
+
 @dataclass
 class Result:
     status: int
@@ -64,6 +71,11 @@ class Result:
     seen = property(lambda self: self.attempts[-1])
     wire = property(lambda self: self.seen.body)
     usage = property(lambda self: self.seen.usage)
+
+    @property
+    def is_as_sent(self):
+        """Markers aside."""
+        return without_markers(self.wire) == without_markers(self.sent)
 
     @property
     def inserted(self):

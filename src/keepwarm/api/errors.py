@@ -31,6 +31,7 @@ _FEATURES = {
     "text": re.compile(_SYSTEM_ROLE, re.IGNORECASE),
     "effort": re.compile(rf"messages\.\d+\.output_config|output-config|per-(?:turn|message)|{_SYSTEM_ROLE}"),
     "defer": re.compile("tool_search|defer"),
+    "turn-scoped": re.compile(rf"clear.at|turn-scoped|{_SYSTEM_ROLE}"),
     "markers": re.compile("cache_control"),
 }
 # These are the words in which an upstream says that it lacks a feature, whatever the conversation.

@@ -118,4 +118,4 @@ class Openings:
 
 def weight_of(message: Message, raw: Raw) -> int:
     """The bytes that a Message and its memo entry take, measured on agent traffic."""
-    return 900 + 150 * len(message.blocks) + (len(raw) if message.events else 0)
+    return 1050 + 230 * len(message.blocks) + (len(raw) if message.events else 0)

@@ -59,3 +59,10 @@ def message_markers(request: Request) -> list[Marker]:
         last = first_markable(request, places_backwards(request, len(request.messages))) or (0, 0)
         markers.append(Marker(MESSAGES, *last, "top", encode(control)))
     return markers
+
+
+def sent_markers(request: Request) -> list[Marker]:
+    """All of the client's markers, on its own request."""
+    on_tools = [Marker(TOOLS, index, 0, "explicit", control) for index, control in request.tools.markers]
+    on_system = [Marker(SYSTEM, index, 0, "explicit", control) for index, control in request.system_markers]
+    return [*on_tools, *on_system, *message_markers(request)]

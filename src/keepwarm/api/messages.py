@@ -18,10 +18,14 @@ from keepwarm.api.codec import (
     with_marker,
 )
 from keepwarm.api.spelling import spelling_of
+from keepwarm.api.tokens import MEDIA_TOKENS, text_tokens
 from keepwarm.api.tools import ToolEvent, read_tool_change
 
 THINKING = ("thinking", "redacted_thinking")
 REPLY_SAMPLE = 1000  # characters of a reply that identify it, white space aside
+_MEDIA = ("image", "document")
+_TURN_TOKENS, _RESULT_TOKENS = 3.0, 12
+_CLEARED = bytes(8)  # the key of a message that leaves nothing in the cache
 _UNMARKABLE = (*THINKING, "fallback", "mcp_tool_listing")
 _CLUE_FIELDS = {
     "tool_use": ("id",),
@@ -37,6 +41,8 @@ class Block(Struct, frozen=True, gc=False):
     digest: bytes  # of the message up to and including this block
     position: int  # for the cache's lookback, where a run of tool calls or of results counts once
     markable: bool
+    key: bytes  # like `digest`, but it minds all that the cache does: thinking, and the key order of tool inputs
+    tokens: float  # an estimate for the message up to here
 
 
 class Message(Struct, gc=False):
@@ -58,6 +64,11 @@ class Message(Struct, gc=False):
     server_results: tuple[str, ...] = ()  # and of those that it answers
     ends_in_server_result: bool = False
     effort: str | None = None
+    key: bytes = b""  # that of its last block
+    tokens: float = 0
+    outline: bytes = b""  # its kind, and two bytes of its key: enough to tell later where a history was edited
+    has_image: bool = False
+    turn_scoped: bool = False  # a system message that the model sees only until the next user turn
     notable: bool = False  # has markers, events, listings or an effort
     spelling: bytes = b""  # what the digest ignores and the cache does not
 
@@ -134,6 +145,7 @@ def _read_blocks(message: Message, fields: dict[str, Any], content: list[dict[st
     digest = xxh3_64_digest(canonical({key: value for key, value in fields.items() if value is not None}))
     lasting = fields.get("clear_at") != "next_user_message"
     blocks, markers, position, previous = [], [], 0, None
+    key, tokens, images = digest, _TURN_TOKENS, 0
     for index, block in enumerate(content):
         kind = block["type"]
         if kind == "tool_result" and isinstance(block.get("content"), str):
@@ -141,13 +153,44 @@ def _read_blocks(message: Message, fields: dict[str, Any], content: list[dict[st
         markers += [(index, control, True) for part in _inner_blocks(block) if (control := marker_of(part))]
         if control := marker_of(block):
             markers.append((index, control, False))
-        if kind not in THINKING:
-            said = {key: value for key, value in block.items() if value or key == "input"}
-            digest = xxh3_64_digest(digest + canonical(said))
+        spelled, media = b"", _media_in(block)
+        if kind in THINKING:
+            spelled = str(block.get("signature") or block.get("data")).encode()
+            tokens += text_tokens(str(block.get("thinking", "")).encode())
+        else:
+            said = canonical({name: value for name, value in block.items() if value or name == "input"})
+            digest = xxh3_64_digest(digest + said)
+            spelled = encode(block["input"]) if "input" in block else b""
+            tokens += _tokens(block, said, media)
+        key, images = xxh3_64_digest(key + digest + spelled), images + media
         position += kind != previous or kind not in ("tool_use", "tool_result")
-        blocks.append(Block(digest, position, lasting and kind not in _UNMARKABLE and block.get("text") != ""))
+        markable = lasting and kind not in _UNMARKABLE and block.get("text") != ""
+        blocks.append(Block(digest, position, markable, key, tokens))
         previous = kind
     message.digest, message.blocks, message.markers = digest, tuple(blocks), tuple(markers)
+    message.key, message.tokens, message.turn_scoped = (key, tokens, False) if lasting else (_CLEARED, 0, True)
+    message.has_image = bool(images) and any(
+        part.get("type") == "image" for b in content for part in (b, *_inner_blocks(b))
+    )
+    flags = message.role == "user", message.role == "assistant", message.new_input, bool(images)
+    message.outline = bytes([sum(flag << bit for bit, flag in enumerate(flags))]) + key[:2]
+
+
+def _media_in(block: dict[str, Any]) -> int:
+    """How many images and PDFs it holds."""
+    inner = block.get("content") if block["type"] == "tool_result" else None
+    parts = inner if isinstance(inner, list) else [block]
+    sources = [part.get("source") for part in parts if isinstance(part, dict) and part.get("type") in _MEDIA]
+    return sum(isinstance(source, dict) and source.get("type") not in ("text", "content") for source in sources)
+
+
+def _tokens(block: dict[str, Any], said: bytes, media: int) -> float:
+    if block["type"] == "text":
+        return text_tokens(str(block.get("text")).encode())
+    if block["type"] != "tool_result" or not isinstance(block.get("content"), list):
+        return media * MEDIA_TOKENS or text_tokens(said)
+    texts = [str(part.get("text", "")) for part in block["content"] if isinstance(part, dict)]
+    return _RESULT_TOKENS + media * MEDIA_TOKENS + text_tokens("".join(texts).encode())
 
 
 def _inner_blocks(block: dict[str, Any]) -> list[dict[str, Any]]:
@@ -168,6 +211,15 @@ def blocks_of(source: Json) -> list[Raw]:
 def with_block_marker(source: Json, index: int, control: bytes | None) -> Raw:
     blocks = blocks_of(source)
     blocks[index] = Raw(with_marker(blocks[index], control))
+    return Raw(with_field(source, "content", blocks))
+
+
+def without_inner_markers(source: Json, index: int) -> Raw:
+    blocks = blocks_of(source)
+    block = decode(blocks[index])
+    for part in _inner_blocks(block):
+        marker_of(part)
+    blocks[index] = Raw(encode(block))
     return Raw(with_field(source, "content", blocks))
 
 

@@ -11,6 +11,7 @@ from msgspec import Struct, structs
 INLINE_TOOLS_BETA = "inline-tools-2026-09-15"
 TOOL_CHANGES_BETA = "mid-conversation-tool-changes-2026-07-01"
 EFFORT_BETA = "mid-conversation-output-config-2026-07-01"
+TURN_SCOPED_BETA = "mid-conversation-system-clear-at-2026-08-21"
 MCP_LISTING_BETA = "mcp-client-2026-09-15"
 
 UNKNOWN_PLATFORM = "unknown"

@@ -3,7 +3,6 @@
 `render` is the whole job. Its two halves, `Reading` and `lay_out`, are for callers that hide blocks in between.
 """
 
-import string
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
@@ -12,6 +11,7 @@ from msgspec import Struct
 from xxhash import xxh3_128_digest
 
 from keepwarm.api.profiles import Profile
+from keepwarm.api.tokens import MEDIA_TOKENS, scale_for, text_tokens
 
 Json = dict[str, Any]
 Segment = Literal["tools", "system", "messages"]
@@ -30,13 +30,6 @@ _REPLY_OPENING_TOKENS = 3
 _THINKING_PROMPT_TOKENS = {"enabled": 29, "adaptive": 17}
 _FRAME_TOKENS = {"tool": 12, "tool_use": 40, "tool_result": 16}
 _FORMAT_PROMPT_TOKENS = 140
-_MEDIA_TOKENS = 1600  # an image or a PDF, whatever its size
-
-# Tokens for each byte of a kind, fitted to recorded replies from models that average 4.1 bytes a token.
-_FITTED_BYTES_PER_TOKEN = 4.1
-_SPACE, _LETTER, _SYMBOL = 0.82, 0.058, 0.74
-_LONGEST_WORD, _EXCESS_LETTER = 9, 0.19  # longer runs of letters are not words
-_LETTERS = string.ascii_letters.encode()
 
 _encode = msgspec.json.Encoder().encode
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
@@ -141,7 +134,7 @@ class Reading:
         self._listings = listings or {}
         self._declared = {tool_key(tool): tool for tool in tools}
         self._definitions = dict(self._declared)
-        self._scale = _FITTED_BYTES_PER_TOKEN / profile.model.bytes_per_token
+        self._scale = scale_for(profile)
 
         for index, tool in enumerate(tools):
             if not is_deferred(tool):
@@ -196,12 +189,7 @@ class Reading:
         return block
 
     def _tokens(self, text: bytes) -> float:
-        """An estimate. Bytes alone would be half as much again on plain words, and too few on numbers."""
-        rest = text.translate(None, _LETTERS)
-        letters, spaces = len(text) - len(rest), rest.count(b" ")
-        excess = max(0, letters - _LONGEST_WORD * (len(rest) + 1))
-        tokens = spaces * _SPACE + letters * _LETTER + (len(rest) - spaces) * _SYMBOL + excess * _EXCESS_LETTER
-        return min(tokens, len(text) / 2) * self._scale
+        return text_tokens(text) * self._scale
 
     def _plain(self, source: Json, path: str) -> Json:
         """Without its marker, which is noted, and without nulls, which mean the same as absence."""
@@ -260,7 +248,7 @@ class Reading:
             self.has_images |= kind == "image"
             self.has_citations |= bool((said.get("citations") or {}).get("enabled"))
             if kind != "search_result" and said.get("source", {}).get("type") not in ("text", "content"):
-                return said, _MEDIA_TOKENS
+                return said, MEDIA_TOKENS
         return said, self._tokens(_encode(said))
 
     def _tool_change(self, said: Json, path: str, spellings: list[Any]) -> tuple[Any, float]:

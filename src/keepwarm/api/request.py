@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
+from operator import attrgetter
 from typing import Any, TypeVar
 
 import msgspec
@@ -68,6 +70,11 @@ class Request:
     end: int  # the number of messages, less a trailing assistant turn
     effort: str | None
     thread: str | None  # "create" or "continue", if the server holds the conversation
+    keys: memoryview  # each message's cache key in turn
+    tokens_before: list[float]  # an estimate for the messages before each index
+    cache_salts: tuple[
+        bytes, bytes, bytes
+    ]  # the settings whose change loses the cache from tools, system or messages on
 
     def forget_text(self) -> None:
         """Let go of everything that points into the body."""
@@ -235,6 +242,9 @@ class Reader:
             end,
             _option(fields, "output_config", "effort"),
             str(_option(fields, "thread", "type")) if fields.get("thread") else None,
+            memoryview(b"".join([message.key for message in messages])),
+            [*accumulate([message.tokens for message in messages], initial=0.0)],
+            _cache_salts(fields, has_images=any(map(attrgetter("has_image"), messages))),
         )
 
     def _message(self, raw: Raw, seed: int) -> Message:
@@ -262,6 +272,16 @@ class Reader:
 def _option(fields: dict[str, Any], name: str, key: str) -> Any:
     section = fields.get(name)
     return decode(section[key]) if isinstance(section, dict) and key in section else None
+
+
+def _cache_salts(fields: dict[str, Any], *, has_images: bool) -> tuple[bytes, bytes, bytes]:
+    def raw(name: str, *keys: str) -> bytes:
+        section = fields.get(name)
+        return b" ".join([section.get(key, b"") for key in keys]) if isinstance(section, dict) else b""
+
+    for_all = raw("thinking", "type", "budget_tokens") + raw("output_config", "format")
+    choice = raw("tool_choice", "type", "name", "disable_parallel_tool_use").replace(b'"auto"', b"").strip()
+    return for_all, b"fast" * (fields.get("speed") == "fast"), choice + b"images" * has_images
 
 
 def _read_system(source: str | list[Raw]) -> tuple[System, tuple[tuple[int, bytes], ...]]:

@@ -1,16 +1,27 @@
 """The top-level system prompt."""
 
 import re
+from collections.abc import Iterable
+from typing import Any
 
 from msgspec import Raw, Struct
+from xxhash import xxh3_64_digest
 
 from keepwarm.api.codec import canonical, decode, encode, fingerprint, marker_of, with_field, with_marker
+from keepwarm.api.tokens import text_tokens
 
 BOUNDARY = "__SYSTEM_PROMPT_DYNAMIC_BOUNDARY__"
 BOUNDARY_LINE = re.compile(rf"^[ \t]*{BOUNDARY}[ \t]*\r?$", re.MULTILINE)
 
 # Claude Code's first block. The API discards it, and its text changes from request to request.
 _BILLING = re.compile(rb'"text"\s*:\s*"x-anthropic-billing-header:')
+
+
+class Piece(Struct, frozen=True, gc=False):
+    """One block, as the cache sees it."""
+
+    key: bytes
+    tokens: float
 
 
 class System(Struct, frozen=True):
@@ -21,14 +32,25 @@ class System(Struct, frozen=True):
     extras: bytes = b""  # whatever the blocks hold besides text
     size: int = 0
     shape: int = 0  # of the text without its digits, so that it outlasts most ticks of a clock
+    pieces: tuple[Piece, ...] = ()
 
 
 class Split(Struct, frozen=True):
-    """A system prompt cut at the boundary line."""
+    """A system prompt cut at the boundary line, or where conversations stop agreeing."""
 
     blocks: tuple[bytes, ...]
     origins: tuple[int, ...]  # the client's block that each came from
-    static: int  # how many lie before the line
+    static: int  # how many lie before the last cut
+    pieces: tuple[Piece, ...]
+
+    @classmethod
+    def of(cls, blocks: Iterable[bytes], origins: Iterable[int], static: int) -> "Split":
+        blocks = tuple(blocks)
+        return cls(blocks, tuple(origins), static, tuple(_piece(decode(block)) for block in blocks))
+
+
+def _piece(block: dict[str, Any]) -> Piece:
+    return Piece(xxh3_64_digest(canonical(block)), text_tokens(block["text"].encode()))
 
 
 def is_billing_block(block: Raw) -> bool:
@@ -42,12 +64,12 @@ def read_system(source: str | list[Raw]) -> tuple[System, tuple[tuple[int, bytes
         source = [Raw(encode({"type": "text", "text": source}))] if source else []
     decoded = [decode(block) for block in source]
     markers = tuple((index, control) for index, block in enumerate(decoded) if (control := marker_of(block)))
-    form = fingerprint(canonical(decoded))
+    form, pieces = fingerprint(canonical(decoded)), tuple(map(_piece, decoded))
     text = "\n\n".join(block.pop("text") for block in decoded)
     extras = [{key: value for key, value in block.items() if value and key != "type"} for block in decoded]
     blocks = tuple(with_marker(block, None) for block in source)
     size, shape = sum(map(len, blocks)), fingerprint(text.encode().translate(None, b"0123456789"))
-    return System(blocks, is_string, text, form, canonical([*filter(None, extras)]), size, shape), markers
+    return System(blocks, is_string, text, form, canonical([*filter(None, extras)]), size, shape, pieces), markers
 
 
 def split_at_boundary(system: System) -> Split | None:
@@ -65,4 +87,23 @@ def split_at_boundary(system: System) -> Split | None:
                 pieces.append((with_field(block, "text", part.strip("\r\n")), origin))
             if index == 0 and static is None:
                 static = len(pieces)
-    return Split(tuple(block for block, _ in pieces), tuple(origin for _, origin in pieces), static or 0)
+    return Split.of((block for block, _ in pieces), (origin for _, origin in pieces), static or 0)
+
+
+def split_at(system: System, offsets: tuple[int, ...]) -> Split | None:
+    """Cut at these offsets in `system.text`. No character is lost, and no block is left blank."""
+    blocks: list[bytes] = []
+    origins: list[int] = []
+    static = start = 0
+    for origin, block in enumerate(system.blocks):
+        text, done = decode(block)["text"], 0
+        for cut in (offset - start for offset in offsets):
+            if cut > done and text[done:cut].strip() and text[cut:].strip():
+                blocks.append(with_field(block, "text", text[done:cut]))
+                static, done = len(blocks), cut
+        blocks.append(with_field(block, "text", text[done:]) if done else block)
+        origins += [origin] * (len(blocks) - len(origins))
+        if any(offset - start >= len(text.rstrip()) for offset in offsets):
+            static = len(blocks)
+        start += len(text) + 2  # `system.text` has a blank line between blocks.
+    return Split.of(blocks, origins, static) if static else None

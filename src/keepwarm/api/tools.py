@@ -5,8 +5,10 @@ from typing import Any, Literal
 
 import msgspec
 from msgspec import Raw, Struct
+from xxhash import xxh3_64_digest
 
 from keepwarm.api.codec import Json, canonical, decode, encode, fields_of, fingerprint, marker_of, with_field
+from keepwarm.api.tokens import text_tokens
 
 TOOLSET_PREFIX = "mcp:"
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
@@ -18,6 +20,8 @@ class Tool(Struct, frozen=True, gc=False):
     definition: bytes  # compact, in the client's key order, less its marker
     kind: str  # "custom", or the `type` of a server or built-in tool
     deferred: bool
+    key: bytes = b""  # a short hash of `definition`, since the cache minds the order of keys
+    tokens: float = 0
 
     @property
     def server(self) -> str | None:
@@ -65,7 +69,8 @@ def read_marked_tool(source: Json) -> tuple[Tool, bytes | None]:
         raise TypeError("a tool's name and type must be strings")
     entry, deferred = _without_deferral(entry)
     digest = sha256(canonical(entry)).hexdigest()
-    return Tool(name, digest, msgspec.json.format(bytes(source), indent=-1), kind, deferred), marker
+    compact = msgspec.json.format(bytes(source), indent=-1)
+    return Tool(name, digest, compact, kind, deferred, xxh3_64_digest(compact), 12 + text_tokens(compact)), marker
 
 
 def _without_deferral(entry: dict[str, Any]) -> tuple[dict[str, Any], bool]:

@@ -4,9 +4,9 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from keepwarm.api.codec import decode, encode, fields_of, hide_surrogates, restore_surrogates, with_marker
+from keepwarm.api.codec import decode, encode, fields_of, hide_surrogates, restore_surrogates, with_field, with_marker
 from keepwarm.api.markers import MESSAGES, SYSTEM, TOOLS, Marker, message_markers
-from keepwarm.api.messages import with_block_marker, without_thinking
+from keepwarm.api.messages import with_block_marker, without_inner_markers, without_thinking
 from keepwarm.api.request import Request
 from keepwarm.api.system import Split, System
 from keepwarm.api.tools import Tool
@@ -62,6 +62,11 @@ def system_message(tool_changes: list[dict[str, Any]], statements: tuple[str, ..
     return encode({"role": "system", "content": [*tool_changes, *({"type": "text", "text": s} for s in statements)]})
 
 
+def turn_scoped_message(statements: tuple[str, ...]) -> bytes:
+    """The model sees it until the next user turn. After that it costs nothing, but must still be sent."""
+    return with_field(system_message([], statements), "clear_at", "next_user_message")
+
+
 def effort_directive(effort: str) -> bytes:
     return encode({"role": "system", "content": [], "output_config": {"effort": effort}})
 
@@ -103,7 +108,10 @@ def _messages(request: Request, rewrite: Rewrite, markers: list[Marker]) -> dict
             edits["cache_control"] = control and Raw(control)
         else:
             source = raws.get(marker.entry) or request.history[marker.entry]
-            raws[marker.entry] = with_block_marker(source, marker.block, control)
+            if marker.origin == "deep":
+                raws[marker.entry] = without_inner_markers(source, marker.block)
+            else:
+                raws[marker.entry] = with_block_marker(source, marker.block, control)
     if rewrite.stripped:
         for index, message in enumerate(request.messages):
             if not rewrite.stripped.isdisjoint(message.thinking):

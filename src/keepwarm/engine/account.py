@@ -2,6 +2,7 @@
 
 import logging
 import re
+from functools import partial
 
 from msgspec import structs
 
@@ -12,8 +13,8 @@ from keepwarm.api.usage import Usage, price_factor, read_usage
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Exchange
 from keepwarm.errors import StoreBusy, StoreError
-from keepwarm.planner import savings
 from keepwarm.settings import Settings
+from keepwarm.store.database import Connection
 from keepwarm.store.ledger import Recording, Row
 
 log = logging.getLogger("keepwarm")
@@ -26,6 +27,7 @@ _SHAPING_SETTINGS = (
     "volatile",
     "ttl",
     "defer",
+    "markers",
     "policy",
     "models",
     "platforms",
@@ -35,31 +37,33 @@ _SETBACKS = ("rejected", "missing", "force_rebase", "state_was_lost")
 
 
 def account(services: Services, exchange: Exchange) -> Exchange:
-    row, intent = exchange.row, exchange.intent
+    row = exchange.row
     if row is None or not exchange.reply.usage:
         return exchange
     try:
         row = _billed(row, exchange, services.settings)
     except (TypeError, ValueError, AttributeError, OverflowError):
         return exchange  # A look-alike API's `usage` has another shape.
-    if intent and intent.plan and (usage := row.usage):
-        inputs, plan, live = intent.inputs, intent.plan, intent.arm == "keepwarm"
-        saved = (savings.saved_usd if live else savings.would_have_saved_usd)(inputs, plan, usage)
-        verified = savings.verdict(inputs, plan, first_pass(row)) if live else None
-        row = structs.replace(row, saved_usd=on_its_terms(saved, row, inputs.profile.model), verified=verified)
     return structs.replace(exchange, row=row)
 
 
 def save(services: Services, exchange: Exchange) -> Exchange:
     try:
         if exchange.row:
-            services.ledger.finish(exchange.row, exchange.reply.clues, _recording(exchange, services.settings))
+            recording = _recording(exchange, services.settings)
+            services.ledger.finish(exchange.row, exchange.reply.clues, recording, partial(_update_map, exchange))
     except StoreBusy:
         raise
     except StoreError as error:
         # The row stays unfinished, and the next request can still find it by its weak clue.
         log.error("%s", error)
     return exchange
+
+
+def _update_map(exchange: Exchange, connection: Connection) -> None:
+    if exchange.intent and (prefixes := exchange.intent.prefixes):
+        prefixes.renew(connection, exchange.entries)
+        prefixes.release(connection, exchange.claims)
 
 
 def _billed(row: Row, exchange: Exchange, settings: Settings) -> Row:
@@ -114,5 +118,6 @@ def _recording(exchange: Exchange, settings: Settings) -> Recording | None:
     }
     if exchange.intent:
         headers["setbacks"] = {name: getattr(exchange.intent.inputs, name) for name in _SETBACKS}
+        headers["choices"] = exchange.intent.plan and exchange.intent.plan.choices
     request, wire = (_MCP_TOKEN.sub(rb'\1""', body) for body in (call.body, exchange.wire.body))
     return Recording(encode(headers), request, wire, reply)

@@ -34,6 +34,7 @@ def apply_policy(services: Services, intent: Intent) -> Intent:
 def as_reviewed(services: Services, intent: Intent, review: Review, enforcing: bool) -> Intent:
     if review.replaced or enforcing:
         intent = with_body(services, intent, enforce(intent.inputs.request, review.replaced))
+        intent = structs.replace(intent, original=None)  # What a policy refuses is no saving of keepwarm's.
     if not (review.replaced or review.withdrawn):
         return intent
     inputs = structs.replace(intent.inputs, withdrawn=review.withdrawn, governed=bool(review.replaced))

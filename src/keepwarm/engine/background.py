@@ -9,7 +9,7 @@ from collections.abc import Callable
 from keepwarm.engine.engine import Engine
 from keepwarm.errors import StoreError
 from keepwarm.settings import Settings
-from keepwarm.store import retention
+from keepwarm.store import prefixes, retention
 from keepwarm.store.database import CHORE_SECONDS
 from keepwarm.store.histories import SWEEP_EVERY_SECONDS
 
@@ -55,6 +55,7 @@ class Housekeeping:
         every = min(_RETENTION_EVERY_SECONDS, self._engine.settings.retention_days * _DAY_SECONDS / 2)
         self._next_look = time.monotonic() + min(every, _LOOK_EVERY_SECONDS)
         try:
+            prefixes.sweep(self._engine.ledger.database, self._engine.clock())
             # Under a moved clock, only what is old by both clocks may go.
             self._apply_retention(min(self._engine.clock(), time.time()), every)
         except StoreError as error:

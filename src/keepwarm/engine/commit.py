@@ -1,6 +1,7 @@
 """The last step before sending: a request is stored before the upstream can sign anything over it."""
 
 import logging
+from functools import partial
 
 from keepwarm.api.codec import encode
 from keepwarm.api.request import Request
@@ -12,6 +13,7 @@ from keepwarm.labels import write_labels
 from keepwarm.planner.heads import head_of
 from keepwarm.planner.inputs import Plan
 from keepwarm.planner.lineage import request_clues, user_hash
+from keepwarm.store.database import Connection
 from keepwarm.store.ledger import Row
 from keepwarm.text import printable, shorten
 
@@ -30,11 +32,11 @@ def commit(services: Services, intent: Intent, replaces: Row | None = None) -> E
         clues = request_clues(intent.undeferred or request, intent.owner, proven=bool(match and match.proof))
         if match is None and request.tools.loaded:
             clues.append((intent.owner.head(request), 0))
-        services.ledger.begin(row, plan.turn, clues, match.candidate if match else None)
+        services.ledger.begin(row, plan.turn, clues, match.candidate if match else None, partial(_note, intent, plan))
     if intent.arm == "keepwarm":
         return Exchange(intent.call, Wire(plan.body, plan.betas), plan.action, reason, row, intent)
     reason = f"{intent.arm}: would be {plan.action}: {reason}"
-    return Exchange(intent.call, Wire(request.body, request.betas), "passed", reason, row, intent)
+    return Exchange(intent.call, Wire(intent.as_sent.body, request.betas), "passed", reason, row, intent)
 
 
 def as_it_came(services: Services, call: Call, reason: str, *, stored: bool) -> Exchange:
@@ -61,6 +63,12 @@ def as_refresh(services: Services, call: Call, of: Row) -> Exchange:
     row.labels, row.app, row.credential, row.user_id = of.labels, of.app, of.credential, of.user_id
     services.ledger.begin(row, None, ())
     return Exchange(call, Wire(call.body, call.betas), "unchanged", row.reason, row)
+
+
+def _note(intent: Intent, plan: Plan, connection: Connection, request: int) -> None:
+    """Sightings are stored at once, so that requests which start together see each other."""
+    if intent.prefixes:
+        intent.prefixes.note(connection, plan.sightings, request)
 
 
 def _row(intent: Intent, plan: Plan, reason: str, row_id: int, started: float) -> Row:

@@ -1,6 +1,7 @@
 """The order of sending, retrying, tapping and finishing one request. Every caller gives it a transport."""
 
 import threading
+import time
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -8,6 +9,7 @@ from msgspec import structs
 
 from keepwarm.api.errors import REFUSALS
 from keepwarm.api.searches import SearchHider
+from keepwarm.engine import fan_out
 from keepwarm.engine.call import Call
 from keepwarm.engine.resuming import Resuming
 from keepwarm.engine.tap import Tap
@@ -30,13 +32,20 @@ class Driver:
         self._tap: Tap | None = None  # None until there is an exchange to finish
         self._rewriters: list[Rewriter] = []
         self._finishing = threading.Lock()
+        self._began = 0.0
         self.is_finished = self.at_end = False
 
     async def start(self) -> bytes | None:
         """Raises Refusal if keepwarm answers by itself."""
         try:
             await self._transport.work(self._open, is_planning=True)
+            await self._wait_for_its_turn()
             body = await self._send()
+            self._began = self._engine.clock()
+            if self.exchange.claims and self.response.is_stream and self.response.status < 300:
+                await self._transport.work(
+                    partial(fan_out.let_others_go, self._engine, self.exchange), is_planning=False
+                )
             self._prepare_for_the_reply()
             self._let_go_of_the_request()
             if body is None and self.response.is_stream:
@@ -91,6 +100,14 @@ class Driver:
             headers["keepwarm-recovery"] = "thinking-stripped"
         return headers
 
+    async def _wait_for_its_turn(self) -> None:
+        if keys := fan_out.cold_prefixes(self._engine, self.exchange):
+            deadline = time.monotonic() + self._engine.settings.fan_out_wait_seconds
+            while not await self._transport.work(partial(self._take_turn, keys), is_planning=False):
+                if time.monotonic() >= deadline:
+                    return
+                await self._transport.sleep(fan_out.POLL_SECONDS)
+
     async def _send(self) -> bytes | None:
         """Send until the upstream accepts, or no remedy is left. Gives the body of a refusal, which had to be read."""
         while True:
@@ -117,15 +134,22 @@ class Driver:
             if isinstance(self.response, Resuming) and self.response.unfinished and self._tap:
                 self._tap.see_unfinished(self.response.unfinished)
 
-    # The transport's `work` runs the next three. They keep their own results, since a cancelled task gets none.
+    # The transport's `work` runs the next four. They keep their own results, since a cancelled task gets none.
 
     def _open(self) -> None:
         self.exchange = self._engine.open(self._call)
         self._tap = Tap(records=self._engine.settings.record and self.exchange.row is not None)
 
+    def _take_turn(self, keys: tuple[int, ...]) -> bool:
+        claims = fan_out.take_turn(self._engine, self.exchange, keys)
+        self.exchange = structs.replace(
+            self.exchange, claims=claims or (), waited=self.exchange.waited or claims is None
+        )
+        return claims is not None
+
     def _retry(self, error: bytes) -> bool:
         again = self._engine.retry(self.exchange, self.response.status, error)
-        self.exchange = again or self.exchange
+        self.exchange = structs.replace(again, claims=self.exchange.claims) if again else self.exchange
         return again is not None
 
     def _finish(self, status: int, body: bytes | None = None) -> None:
@@ -134,7 +158,7 @@ class Driver:
                 return
             if body is not None and not self._tap.has_the_body:
                 self._tap.see_body(status, body)
-            self.exchange = self._engine.finish(self._tap.answered(self.exchange, status))
+            self.exchange = self._engine.finish(self._tap.answered(self.exchange, status, self._began))
             self.is_finished = True
         if self._engine.keep_alive and self.exchange.intent and (send := self._transport.for_refreshes()):
             self._engine.keep_alive.hold(self.exchange, send)
@@ -146,7 +170,7 @@ class Driver:
             return
         self._call.body, intent = b"", exchange.intent
         if intent and intent.plan:
-            for request in filter(None, (intent.inputs.request, intent.undeferred)):
+            for request in filter(None, (intent.inputs.request, intent.undeferred, intent.original)):
                 request.forget_text()
             intent = structs.replace(intent, plan=structs.replace(intent.plan, body=b""), patience=None)
         self.exchange = structs.replace(exchange, wire=exchange.wire._replace(body=b""), intent=intent)

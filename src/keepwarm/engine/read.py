@@ -35,4 +35,4 @@ def with_body(services: Services, intent: Intent, body: bytes) -> Intent:
     """For a stage that changes the request itself."""
     call = intent.call
     request = services.reader.read(body, call.betas, seed=intent.owner.credential, model=call.model)
-    return structs.replace(intent, inputs=structs.replace(intent.inputs, request=request))
+    return structs.replace(intent, inputs=structs.replace(intent.inputs, request=request), original=intent.as_sent)

@@ -18,7 +18,7 @@ _spelling_of = attrgetter("spelling")
 
 def keep_first_spelling(services: Services, intent: Intent) -> Intent:
     request, parent = intent.inputs.request, intent.inputs.parent
-    if intent.arm != "keepwarm" or request.thread or intent.inputs.purpose == "count":
+    if request.thread or intent.inputs.purpose == "count":
         return intent
     if parent is None or parent.kinship != "conversation":
         return _noted(intent, b"", 0, request.messages[: request.end])

@@ -53,6 +53,7 @@ class Services:
             settings.instructions,
             compile_patterns(settings.volatile),
             settings.ttl,
+            markers=settings.markers,
             stale_thinking=settings.stale_thinking,
         )
         self.secret = secret = self.ledger.secret()

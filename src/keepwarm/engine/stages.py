@@ -16,6 +16,7 @@ from keepwarm.engine.identify import identify
 from keepwarm.engine.judge_routes import judge_routes
 from keepwarm.engine.label import label
 from keepwarm.engine.log import log_exchange
+from keepwarm.engine.mapping import estimate, open_map
 from keepwarm.engine.patient import hold_back_cuts, keep_history, prolong_history
 from keepwarm.engine.plan import plan
 from keepwarm.engine.respell import keep_first_spelling
@@ -33,13 +34,15 @@ BEFORE_SENDING: tuple[Before, ...] = (
     hold_back_cuts,  # Under patient history, which of the client's cuts can wait?
     keep_first_spelling,  # Did a message come back with its keys in another order?
     foresee,  # What does this application usually do next?
+    open_map,  # What is cached, by this conversation or any other?
     defer,  # Which of its tools wait until the model looks for them? It comes last before `plan`.
     plan,  # What is the cheapest request that means the same?
     keep_history,
 )
 
 AFTER_THE_REPLY: tuple[After, ...] = (
-    account,  # What did it cost, and what did keepwarm save?
+    account,  # What did it cost?
+    estimate,  # What would it have cost without keepwarm?
     save,
     prolong_history,
     judge_routes,  # Does the upstream take what keepwarm adds?

@@ -89,7 +89,7 @@ class Tap:
         self._reader.clues.clear()
         self._hidden_saved = len(hidden)
 
-    def answered(self, exchange: Exchange, status: int) -> Exchange:
+    def answered(self, exchange: Exchange, status: int, began: float) -> Exchange:
         """The exchange with all that was seen of its reply."""
         seen = self._reader
         seen.close()
@@ -107,7 +107,9 @@ class Tap:
         if row and self.hider:
             row = self._with_searches(row, self.hider)
         recorded = None if self._recorded is None else b"".join(self._recorded)
-        reply = Reply(status, seen.model, seen.usage, seen.course, self._clues(exchange), recorded, seen.message_id)
+        reply = Reply(
+            status, seen.model, seen.usage, seen.course, self._clues(exchange), recorded, began, seen.message_id
+        )
         return structs.replace(exchange, row=row, reply=reply)
 
     def _with_searches(self, row: Row, hider: SearchHider) -> Row:
@@ -131,5 +133,5 @@ class Tap:
         prefix = request.prefix(request.end)
         clues = [(intent.owner.strong(clue), prefix) for clue in strong]
         if seen.reply is not None and not seen.has_lasting_clue:
-            clues += text_reply_clues(intent.plan.turn.trace, intent.owner, seen.reply)
+            clues += text_reply_clues(request, intent.plan.turn.trace, intent.owner, seen.reply)
         return clues

@@ -1,5 +1,6 @@
 """The one seam between the driver and the network."""
 
+import time
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
@@ -59,6 +60,9 @@ class Transport:
     async def work(self, work: Callable[[], _T], *, is_planning: bool) -> _T:
         """Run keepwarm's own work, which blocks on the store. It must run to its end, even if the task is cancelled."""
         return work()
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
 
     def status_of(self, error: BaseException) -> int:
         """The status to record for a request that ends in this error."""

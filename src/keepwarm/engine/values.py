@@ -6,13 +6,17 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import Struct
 
 from keepwarm.api.bill import Course
+from keepwarm.api.layout import Layout
+from keepwarm.api.markers import Marker
 from keepwarm.api.request import Request
 from keepwarm.engine.call import Call
+from keepwarm.planner.cache_map import Entry
 from keepwarm.planner.inputs import Action, Inputs, Plan
 from keepwarm.planner.lineage import Clue, Match, Owner
 from keepwarm.planner.recovery import Remedy
 from keepwarm.planner.state import Change
 from keepwarm.store.ledger import Arm, Row
+from keepwarm.store.prefixes import Prefixes
 
 
 class Wire(NamedTuple):
@@ -39,6 +43,13 @@ class Patience(NamedTuple):
     unheld: "Intent | None"  # as it was before cuts were held back, if any are
 
 
+class Direct(NamedTuple):
+    """The request as it would have gone without keepwarm."""
+
+    layout: Layout
+    markers: list[Marker]
+
+
 class Intent(Struct, frozen=True):
     """A request that keepwarm has read, with what the stages so far have found and decided."""
 
@@ -56,6 +67,13 @@ class Intent(Struct, frozen=True):
     remedy: Remedy | None = None  # why it is being sent again
     rewriters: tuple[Callable[[], Rewriter], ...] = ()
     undeferred: Request | None = None  # the request before its tools were deferred
+    original: Request | None = None  # after the policy, if a later stage has changed it
+    prefixes: Prefixes | None = None
+    direct: Direct | None = None
+
+    @property
+    def as_sent(self) -> Request:
+        return self.original or self.inputs.request
 
 
 class Reply(Struct, frozen=True):
@@ -67,6 +85,7 @@ class Reply(Struct, frozen=True):
     course: Course | None = None
     clues: list[Clue] = []  # those that are not stored yet
     recorded: bytes | None = None  # all of it, under `record`
+    began: float = 0  # when the response began
     id: str = ""
 
 
@@ -80,3 +99,7 @@ class Exchange(Struct, frozen=True):
     row: Row | None = None  # None if nothing of it is stored
     intent: Intent | None = None  # None if it goes as it came
     reply: Reply = Reply()
+    claims: tuple[int, ...] = ()  # on cold prefixes, which other requests wait for
+    waited: bool = False  # for another request's claim
+    entries: Mapping[int, Entry] = {}  # what it writes or renews in the cache map
+    renewable: Mapping[int, int] = {}  # the keys that a refresh would renew, with their lifetimes

@@ -88,6 +88,9 @@ class Forwarding(Transport):
         async with shared.in_flight.turn(body):
             return await shared.store.run(work, heavy=True)
 
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
     def status_of(self, error: BaseException) -> int:
         if isinstance(error, Refusal):
             return error.status

@@ -90,6 +90,9 @@ class AsyncChain(SyncChain):
     async def work(self, work: Callable[[], _T], *, is_planning: bool) -> _T:
         return await in_thread(_unforked, work)
 
+    async def sleep(self, seconds: float) -> None:
+        await anyio.sleep(seconds)
+
     def _post(self) -> Callable[[APIRequest], Whole]:
         """Keep-alive runs in a thread, and an async client's connections belong to its loop."""
         call_next, loop = self._call_next, self._loop

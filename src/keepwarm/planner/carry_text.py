@@ -23,6 +23,7 @@ Kind = Literal["clock", "appended", "added", "declared", "edited"]
 class TextChange:
     kind: Kind
     statements: tuple[str, ...]
+    parts: tuple[str, ...] = ()  # those of them that restate a declared part
 
     @property
     def overrides(self) -> bool:
@@ -102,7 +103,8 @@ def _classify(inputs: Inputs, old: str, new: str, times: Times) -> TextChange:
     else:
         kind = "edited"
     if statements := _changed_parts(before, after, old, times):
-        return TextChange("declared" if kind == "edited" else kind, statements)
+        parts = tuple(statement for statement in statements if not statement.startswith(restating.CLOCK))
+        return TextChange("declared" if kind == "edited" else kind, statements, parts)
     if not new.strip():
         raise Rebase("the system prompt was removed")
     return TextChange(kind, (restating.whole_prompt(new),))

@@ -11,9 +11,9 @@ from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
 from keepwarm.planner import wire
 from keepwarm.planner.carry_text import text_in_force
+from keepwarm.planner.edits import rebuilt_blocks
 from keepwarm.planner.forms import Form
 from keepwarm.planner.inputs import Inputs
-from keepwarm.planner.markers import rebuilt_blocks
 from keepwarm.planner.state import Change, Parent, State
 from keepwarm.planner.text_diff import diff
 from keepwarm.text import shorten
@@ -53,7 +53,7 @@ def since(
         changes.append(
             Change("first_deferred_tool", handled if covered else "forwarded", request.tools.deferred[0].name)
         )
-    if before.trace.system_form != request.system.form or "text" in form.carried:
+    if before.trace.system_form != request.system.form or form.carried & {"text", "turn-scoped"}:
         outcome = "waiting" if form.text_waits else handled
         if parent.trusted:
             old = text_in_force(before.state, before.state.insertions, before.trace.compacted_at)
@@ -72,7 +72,9 @@ def since(
 
 def without_particulars(changes: list[Change]) -> list[Change]:
     """For an earlier request that may be someone else's: only the kinds of change, and what this request declares."""
-    return [Change(c.kind, c.outcome, c.name if c.new else "", new=c.new) for c in changes]
+    return [
+        c if c.kind == "markers" else Change(c.kind, c.outcome, c.name if c.new else "", new=c.new) for c in changes
+    ]
 
 
 def obstacles(changes: list[Change]) -> set[str]:
@@ -127,9 +129,25 @@ def _history_change(request: Request, parent: Parent) -> Iterator[Change]:
 def summary(changes: list[Change]) -> str:
     """For the response header and the log, so it quotes no prompt text."""
     signs = {"tool_added": "+", "tool_removed": "-", "tool_changed": "~", "tool_restated": "="}
-    words = [
-        (signs[c.kind] + c.name if c.kind in signs and c.name else f"{c.kind} {c.name}".strip())
-        + {"waiting": " (waits out the paused turn)", "forwarded": " (as sent)"}.get(c.outcome, "")
-        for c in changes
-    ]
+    outcomes = {"waiting": " (waits out the paused turn)", "forwarded": " (as sent)"}
+
+    def named(change: Change) -> str:
+        if change.kind == "markers":
+            return change.detail
+        return (
+            signs[change.kind] + change.name if change.kind in signs and change.name else f"{change.kind} {change.name}"
+        )
+
+    words = [named(change).strip() + outcomes.get(change.outcome, "") for change in changes]
     return ", ".join(words[:8] + ([f"and {len(words) - 8} more"] if len(words) > 8 else []))
+
+
+def standing(state: State) -> str:
+    """For a request that changes nothing, and whose wire differs from it only as its parent's did."""
+    differences = {
+        "what was carried": state.insertions,
+        "the set-up for changes": state.prepared or state.betas,
+        "the cut system prompt": state.split,
+        "thinking left out": state.stripped,
+    }
+    return "repeats " + (" and ".join(name for name, holds in differences.items() if holds) or "the head's first form")

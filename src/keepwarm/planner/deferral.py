@@ -12,10 +12,10 @@ from keepwarm.api.request import Request
 from keepwarm.api.searches import Hidden
 from keepwarm.api.tools import PLACEHOLDER, ToolList
 from keepwarm.planner import hidden_searches, listing
-from keepwarm.planner.budget import price_ratios
 from keepwarm.planner.deferral_state import Catalogue, Deferral, Notice
 from keepwarm.planner.inputs import Inputs
 from keepwarm.planner.placement import open_user_turn
+from keepwarm.planner.prices import price_ratios
 from keepwarm.planner.state import Parent
 
 EVERY_TOOL = ("*",)

@@ -6,13 +6,13 @@ from typing import Any, Literal
 from msgspec import structs
 
 from keepwarm.api.messages import read_message
-from keepwarm.api.profiles import EFFORT_BETA, INLINE_TOOLS_BETA, TOOL_CHANGES_BETA
+from keepwarm.api.profiles import EFFORT_BETA, INLINE_TOOLS_BETA, TOOL_CHANGES_BETA, TURN_SCOPED_BETA
 from keepwarm.api.request import Request
 from keepwarm.api.strict import within_strict_limits
 from keepwarm.api.system import split_at_boundary
 from keepwarm.api.tools import PLACEHOLDER, Tool
-from keepwarm.api.writing import effort_directive, system_message
-from keepwarm.planner import budget
+from keepwarm.api.writing import effort_directive, system_message, turn_scoped_message
+from keepwarm.planner import turn_scoped
 from keepwarm.planner.carry_effort import carry_effort, directs_effort_itself
 from keepwarm.planner.carry_text import TextChange, carry_text, text_in_force
 from keepwarm.planner.carry_tools import Declaration, ToolChanges, absent_servers, carry_tools, declare
@@ -33,13 +33,16 @@ class Form:
     action: Action = "unchanged"
     reason: str = ""
     quote: str = ""
-    markers: Literal["placed", "as sent", "as before"] = "placed"
+    markers: Literal["placed", "on evidence", "as before"] = "placed"
     carried: set[Route] = field(default_factory=set)
     tools: ToolChanges = field(default_factory=ToolChanges)
     text_waits: bool = False
     absent_servers: list[str] = field(default_factory=list)
-    overhead: int = 0
-    carrying_cost: float = 0
+    keeps_thinking: bool = False  # It replays thinking that a rebase would void.
+    is_by_price: bool = False  # It is a rebase that keepwarm chose.
+    text_is_in_force: bool = True  # Lasting text on the wire says all of the client's system prompt.
+    parts: int = 0  # see `Trace`
+    part_changes: int = 0
 
 
 def wire_definitions(state: State) -> list[Tool]:
@@ -59,7 +62,7 @@ def adopt(inputs: Inputs, action: Action, reason: str) -> Form:
         request.tools.loaded, system=request.system, effort=effort, avoided=inputs.missing, **_lasting(inputs)
     )
     wire = declare(request, state, ())
-    return Form(structs.replace(state, tools=wire.fixed, deferred=wire.passing), action, reason, markers="as sent")
+    return Form(structs.replace(state, tools=wire.fixed, deferred=wire.passing), action, reason, markers="on evidence")
 
 
 def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: str = "") -> Form:
@@ -68,7 +71,10 @@ def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: 
     avoided = inputs.parent.turn.state.avoided if inputs.parent else inputs.missing
     effort = request.effort
     betas: list[str] = []
-    prepared = bool(request.tools.loaded) and not request.forced_tool and inputs.may_use("tools", avoided)
+    can_change_tools = bool(request.tools.loaded) and not request.forced_tool and inputs.may_use("tools", avoided)
+    prepared = can_change_tools and _may_go_on(inputs)
+    if turn_scoped.may_be_needed(inputs, avoided):
+        betas.append(TURN_SCOPED_BETA)
     if prepared:
         betas += inputs.late_betas
     if effort and inputs.may_use("effort", avoided) and not directs_effort_itself(request):
@@ -91,6 +97,14 @@ def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: 
         if any(event.compacted and event.name in state.touched for _, event in request.events):
             form.state = structs.replace(form.state, prepared=True)
     return form
+
+
+def _may_go_on(inputs: Inputs) -> bool:
+    """The placeholder is wasted on an application whose conversations all end at their first request."""
+    if inputs.as_before:
+        return inputs.as_before.prepared
+    first = inputs.outlook.first
+    return inputs.parent is not None or inputs.state_was_lost or first.continued > 0 or first.hopeful_chance > 0.05
 
 
 def _lasting(inputs: Inputs) -> dict[str, Any]:
@@ -128,25 +142,26 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
     if text and tail.text is None:
         if text.kind != "clock":
             raise Rebase("the system prompt changed where the API refuses system text, or this model distrusts it")
-        text, form.text_waits = None, True
+        text, form.text_waits, form.text_is_in_force = None, True, False
     effort, directive = carry_effort(inputs, state, insertions, can_speak=tail.effort is not None)
     if effort != state.effort:
         form.state = structs.replace(form.state, effort=effort)
 
     checks_thinking = inputs.profile.model.prefix_check != "none" and not inputs.strip_thinking
-    bound = checks_thinking and request.replays_thinking(state.stripped)
+    bound = form.keeps_thinking = checks_thinking and request.replays_thinking(state.stripped)
     if form.tools.blocks and not (bound or state.prepared or _prepared_by_client(inputs, state)):
         raise Rebase("the tools changed in a conversation that was not set up for tool changes; it is now")
-    if text and not bound:
-        budget.check_restatement(inputs, parent, sum(map(len, text.statements)))
-    _say(inputs, form, tail, text, directive, in_force)
+    form.parts, form.part_changes = turn_scoped.history(parent.turn.trace, text)
+    passing = text if text and turn_scoped.suits(inputs, state, text, form.part_changes) else None
+    _say(inputs, form, tail, None if passing else text, directive, in_force)
+    if passing and tail.text is not None:
+        _say_for_this_turn(inputs, form, tail.text, passing)
+    else:
+        form.parts = 0
     if form.tools.blocks and not within_strict_limits(wire_definitions(form.state), inputs.profile.model):
         raise Rebase("with the tools that were removed or replaced, the strict tools would pass the API's limits")
     if form.state.insertions:
         form.absent_servers = absent_servers(request, wire_definitions(form.state))
-        form.overhead = budget.overhead_tokens(inputs, form.state)
-        budget.check_limits(inputs, parent, form.state, form.overhead)
-        form.carrying_cost = budget.add_carrying_cost(inputs, parent, form.state.insertions, form.overhead, bound=bound)
     form.action = "carried" if form.carried else "unchanged"
     return form
 
@@ -162,9 +177,8 @@ def repeat(inputs: Inputs, parent: Parent) -> Form | None:
     _check_inheritance(inputs, parent, state)
     absent = absent_servers(request, wire_definitions(state))
     reason = "repeats the earlier request"
-    return Form(
-        state, reason=reason, markers="as before", absent_servers=absent, carrying_cost=before.trace.carrying_cost
-    )
+    in_force = not before.trace.parts
+    return Form(state, reason=reason, markers="as before", absent_servers=absent, text_is_in_force=in_force)
 
 
 def _has_deferred(state: State) -> bool:
@@ -200,7 +214,7 @@ def _check_inheritance(inputs: Inputs, parent: Parent, state: State) -> None:
         raise Rebase(f"a definition of {gone[0]} was withdrawn, so its text must leave the request")
     model = inputs.profile.model
     takes_any_text = can.system_messages and model.later_system_overrides and model.heeds_text_after_tool_results
-    if takes_any_text and can.inline_tool_definitions and can.per_message_effort:
+    if takes_any_text and can.turn_scoped_system and can.inline_tool_definitions and can.per_message_effort:
         return
     for insertion in state.insertions:
         events, message = insertion.message.events, insertion.message
@@ -209,6 +223,7 @@ def _check_inheritance(inputs: Inputs, parent: Parent, state: State) -> None:
             can.system_messages,
             can.tool_changes_by_reference or not events,
             can.inline_tool_definitions or not any(event.tool for event in events),
+            can.turn_scoped_system or not message.turn_scoped,
             can.per_message_effort or not message.effort,
             model.later_system_overrides or not insertion.replaces,
             model.heeds_text_after_tool_results or follows_new_input,
@@ -247,6 +262,15 @@ def _say(inputs: Inputs, form: Form, tail: Tail, text: TextChange | None, effort
             form.carried.add("text")
     if said:
         form.state = structs.replace(state, insertions=state.insertions + tuple(said))
+
+
+def _say_for_this_turn(inputs: Inputs, form: Form, at: int, text: TextChange) -> None:
+    said = structs.replace(
+        _insertion(inputs.request, at, turn_scoped_message(text.statements)), replaces=True, withdraws=True
+    )
+    form.state = structs.replace(form.state, insertions=(*form.state.insertions, said))
+    form.carried.add("turn-scoped")
+    form.text_is_in_force = False
 
 
 def _insertion(request: Request, at: int, source: bytes) -> Insertion:

@@ -4,15 +4,18 @@ from typing import Literal
 
 from msgspec import Struct
 
+from keepwarm.api.layout import At, Layout
+from keepwarm.api.markers import Marker
 from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
+from keepwarm.planner.cache_map import CacheMap, Entry, NothingKnown, View, Warm, World
 from keepwarm.planner.declared_parts import Pattern
 from keepwarm.planner.deferral_state import Deferral
 from keepwarm.planner.outlook import Outlook
 from keepwarm.planner.state import Change, Kept, Parent, Route, Spelling, Turn
 
-Action = Literal["new", "unchanged", "carried", "rebased", "passed"]
+Action = Literal["new", "unchanged", "marked", "carried", "rebased", "passed"]
 
 
 class Options(Struct, frozen=True):
@@ -20,6 +23,16 @@ class Options(Struct, frozen=True):
     volatile: tuple[Pattern, ...] = ()
     ttl: Literal["auto", "5m", "1h"] = "auto"  # only planner/lifetimes.py reads it
     stale_thinking: Literal["error", "strip"] = "error"
+    markers: Literal["auto", "keep"] = "auto"
+
+
+class Choices(Struct, frozen=True):
+    """What a plan owed to other conversations. A recording keeps it, so that a replay can make the same plan."""
+
+    markers: list[Marker]
+    cuts: tuple[int, ...] = ()
+    rebase: str = ""  # the reason, if it rebased by price
+    prepared: bool = True
 
 
 class Inputs(Struct, frozen=True):
@@ -49,6 +62,10 @@ class Inputs(Struct, frozen=True):
     sent_forms: tuple[int, ...] = ()  # see `Trace.sent_forms`
     lines_added: int = 0
     refresh_cap_usd: float = 0  # what keep-alive could spend on a pause after this request
+    cache: CacheMap = NothingKnown()
+    world: World = "wire"
+    uncut: bool = False  # Its thinking was refused with the system prompt cut, so it may have been made without.
+    as_before: Choices | None = None
 
     @property
     def depth(self) -> int:
@@ -61,6 +78,7 @@ class Inputs(Struct, frozen=True):
             "tools": can.system_messages and can.tool_changes_by_reference,
             "text": can.system_messages,
             "effort": can.system_messages and can.per_message_effort,
+            "turn-scoped": can.system_messages and can.turn_scoped_system,
             "markers": self.profile.platform_name != UNKNOWN_PLATFORM,
         }[route]
         return able and route not in self.rejected and route not in avoided
@@ -77,6 +95,18 @@ class Inputs(Struct, frozen=True):
         return "this model or platform, or a fallback model, cannot take it mid-conversation"
 
 
+class Forecast(Struct, frozen=True):
+    """What the cache map expects of the wire."""
+
+    layout: Layout
+    markers: list[Marker]
+    view: View
+    warm: Warm  # what it will read
+    run: tuple[float | None, At]
+    claims: tuple[int, ...]  # the keys of large cold prefixes, which other requests may be about to write too
+    reads_its_parent: bool
+
+
 class Plan(Struct, frozen=True):
     body: bytes
     betas: tuple[str, ...]
@@ -89,8 +119,9 @@ class Plan(Struct, frozen=True):
     carried: frozenset[Route] = frozenset()  # routes that say something new in this request
     inserted_at: tuple[int, ...] = ()  # indexes in the wire's `messages`
     overhead_tokens: int = 0  # estimated
-    unaffected_tokens: int = 0  # estimated: what the cache would have kept of a change sent directly
-    expects_hit: bool = False  # nothing but a carried change stands between this request and its parent's entry
+    forecast: Forecast | None = None
+    sightings: dict[int, Entry] = {}
+    choices: Choices | None = None
 
 
 class Rebase(Exception):

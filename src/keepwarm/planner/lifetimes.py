@@ -6,9 +6,9 @@ from typing import NamedTuple
 from keepwarm.api.lifetimes import for_an_hour, is_open, is_own
 from keepwarm.api.markers import Marker
 from keepwarm.planner import heads
-from keepwarm.planner.budget import price_ratios
 from keepwarm.planner.inputs import Inputs
 from keepwarm.planner.pauses import LEAD_SECONDS, LONG, SHORT, SMALLEST_STAKE_TOKENS, Pauses
+from keepwarm.planner.prices import price_ratios
 from keepwarm.planner.refreshes import Stake, cost_of_idling, expected_gain
 
 _ENOUGH_RETURNS = 3
@@ -62,16 +62,6 @@ def reach(inputs: Inputs) -> int:
         while pauses.returns >= _ENOUGH_RETURNS and expected_gain(pauses, lifetime, stake, allowance, seconds) > 0:
             seconds, allowance = seconds + lifetime - LEAD_SECONDS, allowance - stake.refresh
     return seconds
-
-
-def after_placing(inputs: Inputs, markers: list[Marker], *, extends: bool) -> list[Marker]:
-    """`choose`, for markers in any order, with the parent's entry as the one that can be read."""
-    parent, size = inputs.parent, _size(inputs)
-    readable = Readable(0, 0, size)
-    if parent and parent.warm and parent.usage and extends:
-        readable = Readable(parent.turn.trace.lifetime, parent.usage.cached, size)
-    chosen = choose(inputs, sorted(markers), readable)
-    return markers if chosen == sorted(markers) else chosen
 
 
 def _may_learn(inputs: Inputs) -> bool:

@@ -50,6 +50,9 @@ class Owner:
     def weak(self, prefix: int) -> int:
         return keyed(self.secret, b"weak %d %d" % (self.user or self.credential, prefix))
 
+    def recent(self, reply: int) -> int:
+        return keyed(self.secret, b"recent %d %d" % (self.user or self.credential, reply))
+
     def head(self, request: Request) -> int:
         return keyed(self.secret, b"head %d %d %d" % (self.credential, self.user, request.tools.content))
 
@@ -117,9 +120,16 @@ def request_clues(request: Request, owner: Owner, *, proven: bool) -> list[Clue]
     return [(key, variant) for variant in _variants(request)[: 1 if proven else None]]
 
 
-def text_reply_clues(trace: Trace, owner: Owner, reply: int) -> list[Clue]:
-    """The shorter prefix finds the parent of a client that rebuilds its last block on every turn."""
-    return [(owner.weak(spot.prefix), reply) for spot in trace.tail[:2]]
+def text_reply_clues(request: Request, trace: Trace, owner: Owner, reply: int) -> list[Clue]:
+    """The shorter prefix is for a client that rebuilds its last block, and the newest turns for one that edits more."""
+    newest = [(owner.recent(reply), variant) for variant in _newest_turns(request, request.end)]
+    return [*((owner.weak(spot.prefix), reply) for spot in trace.tail[:2]), *newest]
+
+
+def _newest_turns(request: Request, end: int) -> tuple[int, int]:
+    """The message before a reply, and the reply before that. A window keeps the first, and a reminder the second."""
+    earlier = (m.clues[0] if m.clues else m.reply for m in reversed(request.messages[:end]) if m.role == "assistant")
+    return fingerprint(request.messages[end - 1].digest) if end else 0, next(earlier, 0)
 
 
 def find_parent(request: Request, owner: Owner, index: Index, now: float, *, any_user: bool = False) -> Match | None:
@@ -128,12 +138,14 @@ def find_parent(request: Request, owner: Owner, index: Index, now: float, *, any
     token = request.follows
     if token and (match := search.by_strong_clue(fingerprint(str(token).encode()), request.end)):
         return match
-    for position in islice(_assistant_turns(request), _MAX_TURNS_SEARCHED):
+    for count, position in enumerate(islice(_assistant_turns(request), _MAX_TURNS_SEARCHED)):
         message = request.messages[position]
         for clue in dict.fromkeys((*message.clues[:-3:-1], *message.thinking[-1:], *message.clues[:1])):
             if match := search.by_strong_clue(clue, position):
                 return match
         if match := search.by_weak_clue(position):
+            return match
+        if count == 0 and not message.clues and (match := search.by_newest_turns(position)):
             return match
     return None
 
@@ -178,9 +190,20 @@ class _Search:
         if len(found) >= MAX_CANDIDATES:
             for variant in (message.reply, *_variants(request)):
                 found += self.index.with_clue(key, variant)
-        found = [c for c in {c.id: c for c in found}.values() if self._may_have_said(c, position)]
+        return self._among([c for c in {c.id: c for c in found}.values() if self._may_have_said(c, position)], position)
+
+    def by_newest_turns(self, position: int) -> Match | None:
+        """For a history that was edited further back. It is trusted no more than any other reply of text alone."""
+        key = self.owner.recent(self.request.messages[position].reply)
+        for variant in _newest_turns(self.request, position):
+            if found := [c for c in self.index.with_clue(key, variant) if c.latest or self.owner.user]:
+                return self._among(found, position)
+        return None
+
+    def _among(self, found: list[Candidate], position: int) -> Match | None:
         if not found:
             return None
+        message = self.request.messages[position]
         candidate = max(found, key=self._rank(message)) if len(found) > 1 else found[0]
         proof = candidate.trace.proof if self._shows(candidate.trace.proof) else 0
         ours = self._same_owner(candidate) or (self._same_user(candidate) and bool(proof))
@@ -223,7 +246,7 @@ class _Search:
         if turn.trace.system_form == self.request.system.form:
             return True
         earlier = text_in_force(turn.state, turn.state.insertions, turn.trace.compacted_at)
-        times = Times(turn.trace.started or candidate.warm_at, self.now)
+        times = Times(turn.trace.text_stated or candidate.warm_at, self.now)
         return withdraws_nothing(earlier, self.request.system.text, times)
 
     def _may_have_said(self, candidate: Candidate, position: int) -> bool:

@@ -1,68 +1,51 @@
-"""Cache markers: keep the client's, move those that became illegal or useless, and put free slots to use."""
+"""Cache markers: read what is warm, write what will be read, and pay for nothing else.
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+A write pays if the next request reads it about one time in four. So the tail is marked unless the conversation is
+likely to end or to be edited, a head is marked if others have it too, and a marker inside what is written is free.
+"""
+
+from dataclasses import dataclass, field
 from itertools import islice
 
 from msgspec import structs
 
-from keepwarm.api.limits import LOOKBACK, MAX_MARKERS
+from keepwarm.api.layout import INSERTED, NOWHERE, At, Layout
+from keepwarm.api.limits import MAX_MARKERS
 from keepwarm.api.markers import (
     CONTROLS,
     MESSAGES,
     SYSTEM,
     TOOLS,
     Marker,
-    Place,
     first_markable,
     message_markers,
     places_backwards,
 )
 from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
-from keepwarm.planner import lifetimes
-from keepwarm.planner.budget import price_ratios
+from keepwarm.planner import edits, lifetimes
+from keepwarm.planner.cache_map import LONG, SHORT, Entry, View, key_in
 from keepwarm.planner.inputs import Inputs
-from keepwarm.planner.state import Parent, Spot, State
+from keepwarm.planner.prices import price_ratios
+from keepwarm.planner.state import Habit, Parent, State
 
-_TAIL_BLOCKS = 6
+_FEWEST_CONTINUED = 3  # conversations, before a first request is marked on the strength of them
+_LIKELY = 0.6
 
 
 @dataclass(slots=True)
 class Marking:
     markers: list[Marker]
-    self_marked: bool = False
-    credit: float = 0
-
-
-def spots(request: Request, places: Iterator[Place]) -> tuple[Spot, ...]:
-    return tuple(Spot(index, block, request.prefix_through(index, block)) for index, block in places)
-
-
-def tail_spots(request: Request) -> tuple[Spot, ...]:
-    return spots(request, islice(places_backwards(request, request.end), _TAIL_BLOCKS))
-
-
-def entry_spots(request: Request, markers: list[Marker]) -> tuple[Spot, ...]:
-    places = sorted({(marker.entry, marker.block) for marker in markers if marker.section == MESSAGES})
-    return spots(request, iter([at for at in places if request.messages[at[0]].role != "system"] or places))
+    notes: list[str] = field(default_factory=list)  # what differs from the client's markers, and why
+    self_marked: bool = False  # The tail's marker is keepwarm's.
+    sightings: dict[int, Entry] = field(default_factory=dict)
 
 
 def repeated(parent: Parent, theirs: list[Marker]) -> Marking:
     """The parent's markers, unless the client has since marked the part of the reply that it sends back."""
     trace = parent.turn.trace
     fresh = any(m.section == MESSAGES and m.entry >= trace.end and m.origin != "top" for m in theirs)
-    return Marking(theirs if fresh or not trace.markers else list(trace.markers), trace.self_marked, trace.credit)
-
-
-def rebuilt_blocks(request: Request, parent: Parent) -> int | None:
-    """How many of the parent's last blocks the client did not keep. None if the history changed further back."""
-    tail = parent.turn.trace.tail
-    return next((count for count, spot in enumerate(tail) if _holds(request, spot)), None if tail else 0)
-
-
-def _holds(request: Request, spot: Spot) -> bool:
-    return request.prefix_through(spot.message, spot.block) == spot.prefix >= 0  # -1 is a block that does not exist
+    return Marking(theirs if fresh or not trace.markers else list(trace.markers), self_marked=trace.self_marked)
 
 
 def client_markers(request: Request, state: State, tools: tuple[Tool, ...]) -> list[Marker]:
@@ -81,148 +64,208 @@ def client_markers(request: Request, state: State, tools: tuple[Tool, ...]) -> l
     return [*moved.values(), *message_markers(request)]
 
 
-def place(inputs: Inputs, state: State, markers: list[Marker], *, extends: bool) -> Marking:
-    """`extends` says that the wire's head and parameters are the parent's, so that its entries can be read."""
-    request, parent = inputs.request, inputs.parent
-    marking = Marking(markers, credit=_credit(inputs))
-    if inputs.purpose != "messages" or not inputs.may_use("markers", state.avoided) or len(markers) > MAX_MARKERS:
-        return marking
-    slots = _Slots(inputs, state, markers)
-    unmarked = not markers
-    rebuilt = rebuilt_blocks(request, parent) if parent else None
-    if unmarked and parent and _worth_marking(inputs, parent, marking.credit, extends and rebuilt is not None):
-        marking.self_marked = True
-        slots.mark_the_end(rebuilt or 0)
-    if any(marker.section == MESSAGES for marker in markers):
-        if inputs.side_request:
-            slots.spare_the_tail()
-        slots.end_on_the_clients_block()
-        if parent and extends:
-            slots.reach(next((s for s in reversed(parent.turn.trace.entries) if _holds(request, s)), None))
-        if rebuilt and not marking.self_marked:
-            slots.add(first_markable(request, islice(places_backwards(request, request.end), rebuilt, None)))
-    shared_lately = parent is None or parent.warm or bool(parent.usage and parent.usage.read)
-    if state.split and state.split.static and (not unmarked or marking.self_marked or shared_lately):
-        slots.add((state.split.static - 1, 0), SYSTEM)
-    return marking
+def within_the_limit(inputs: Inputs, theirs: list[Marker]) -> Marking:
+    """The API refuses a fifth marker. The oldest in the messages go first, since later ones cover them."""
+    excess = len(theirs) - MAX_MARKERS
+    if excess <= 0 or inputs.options.markers == "keep":
+        return Marking(list(theirs))
+    dropped = sorted(sorted(theirs)[:-1], key=lambda marker: marker.section != MESSAGES)[:excess]
+    kept = list(theirs)
+    for marker in dropped:
+        kept.remove(marker)
+    return Marking(kept, [f"dropped {excess} beyond the API's four"])
 
 
-def _credit(inputs: Inputs) -> float:
-    if inputs.parent is None:
-        return 0
-    trace, usage = inputs.parent.turn.trace, inputs.parent.usage
-    if not (trace.self_marked and usage):
-        return trace.credit
-    read, write = price_ratios(inputs.profile, trace.lifetime)
-    return trace.credit + usage.read * (1 - read) - usage.written * (write - 1)
+class Placer:
+    """Decides the markers of one request. `view` must have looked up the prefixes that it might read."""
 
+    def __init__(
+        self, inputs: Inputs, state: State, layout: Layout, view: View, theirs: list[Marker], habit: Habit | None
+    ) -> None:
+        self._inputs, self._state, self._layout, self._view, self._habit = inputs, state, layout, view, habit
+        self._request, self._warm = inputs.request, view.deepest().at
+        self._marking = within_the_limit(inputs, theirs)
+        self._markers, self._needed = self._marking.markers, set[At]()
+        self._may_drop = inputs.options.markers != "keep"
+        read, write = price_ratios(inputs.profile, SHORT)
+        self._break_even = (write - 1) / (1 - read)
 
-def _worth_marking(inputs: Inputs, parent: Parent, credit: float, extends: bool) -> bool:
-    """For a client that sets no markers. After a write that went unread, only earlier savings can pay for another."""
-    trace = parent.turn.trace
-    if parent.age >= lifetimes.usual(inputs):
-        return False
-    if not extends:  # it may well miss again, so this write must be paid for already
-        premium = price_ratios(inputs.profile, lifetimes.usual(inputs))[1] - 1
-        return credit >= premium * inputs.profile.tokens(len(inputs.request.body))
-    never_read = trace.credit < 0 and parent.usage is not None and not parent.usage.read
-    return credit >= 0 or (trace.self_marked and not never_read)
+    def place(self, *, speculates: bool) -> Marking:
+        """Without `speculates`, a marker is added only on the evidence of other requests."""
+        if len(self._markers) > MAX_MARKERS:
+            return self._marking
+        shared = self._shared()
+        self._settle_the_tail(shared)
+        self._end_on_the_clients_block()
+        if shared != NOWHERE:
+            self._add(shared, "what other requests share", is_needed=True)
+        self._reach_what_is_warm()
+        self._mark_the_head(speculates=speculates)
+        return self._marking
 
+    def _shared(self) -> At:
+        """The longest cold prefix that another request has had lately, and a sighting of this one's."""
+        inputs, layout, request = self._inputs, self._layout, self._request
+        if self._warm[0] == MESSAGES and inputs.parent:
+            return NOWHERE
+        # One-shot calls may also share a document or examples, up to their last block, or be alike in everything.
+        last_blocks = islice(places_backwards(request, request.end), 0 if inputs.parent else 2)
+        ends = [(MESSAGES, *place) for place in last_blocks if request.messages[place[0]].blocks[place[1]].markable]
+        places = {*ends, layout.end_of_head, layout.end_of_tools, *self._cuts()}
+        keys = {at: key_in("seen", layout.key(at)) for at in places if at > self._warm and layout.is_cacheable(at)}
+        found, recently = inputs.cache.find(keys.values()), inputs.now - lifetimes.usual(inputs)
+        # A sighting's note counts the requests in its unbroken run.
+        counts = {at: e.note if (e := found.get(key)) and e.since > recently else 0 for at, key in keys.items()}
+        self._marking.sightings = {keys[at]: Entry(inputs.now + LONG, inputs.now, n + 1) for at, n in counts.items()}
+        # The parent's own sighting is no sign of others, and after a write that nobody read it takes one more.
+        own = inputs.parent is not None and inputs.parent.turn.trace.started > recently
+        seen = [at for at, count in counts.items() if count > own + self._view.went_unread(at)]
+        # A cut is made only where another conversation agreed.
+        return max([*seen, *(at for at in self._cuts() if at in keys and self._state.cuts)], default=NOWHERE)
 
-@dataclass(slots=True)
-class _Slots:
-    inputs: Inputs
-    state: State
-    markers: list[Marker]
+    def _cuts(self) -> list[At]:
+        split = self._state.split
+        return [(SYSTEM, split.static - 1, 0)] if split and split.static else []
 
-    def add(self, place: Place | None, section: int = MESSAGES, like: Marker | None = None) -> bool:
-        if place is None or len(self.markers) >= MAX_MARKERS:
+    def _settle_the_tail(self, shared: At) -> None:
+        inputs, request, layout = self._inputs, self._request, self._layout
+        last_turn = next((i for i in reversed(range(request.end)) if request.messages[i].role != "system"), 0)
+        on_the_tail = [m for m in self._markers if m.section == MESSAGES and m.entry >= last_turn]
+        marks_messages = any(layout.place_of(m) > max(self._warm, layout.end_of_head) for m in self._markers)
+        will_last = edits.chance_of_no_edit(request, self._habit) > self._break_even
+        lasting = edits.last_lasting(request, self._habit)
+
+        if inputs.side_request and on_the_tail:
+            earlier = first_markable(request, places_backwards(request, last_turn))
+            self._drop(on_the_tail, "on a side request's last turn")
+            if earlier:
+                self._add((MESSAGES, *earlier), "the turn before it", on_the_tail[-1].control, is_needed=True)
+            return
+        caches_history = bool(on_the_tail) or marks_messages or self._is_worth_marking()
+        if not will_last and self._may_drop:
+            changes_its_head = self._habit and self._habit.kind == edits.HEAD
+            keep_through = max(lasting, shared, self._warm, *([] if changes_its_head else [layout.end_of_head]))
+            doomed = [m for m in self._markers if layout.place_of(m) > keep_through]
+            self._drop(doomed, "on text that this client keeps changing")
+        elif on_the_tail and self._may_drop and self._will_end(on_the_tail):
+            doomed = [m for m in on_the_tail if layout.place_of(m) > max(shared, self._warm)]
+            self._drop(doomed, "on the end of a conversation that is unlikely to go on")
+        elif will_last and not on_the_tail and not inputs.side_request and self._is_worth_marking():
+            self._marking.self_marked = self._mark_the_end()
+        self._needed.update(layout.place_of(m) for m in self._markers if m in on_the_tail)
+        if caches_history and lasting > self._warm:
+            self._add(lasting, "the last block that this client will not edit", is_needed=True)
+
+    def _will_end(self, on_the_tail: list[Marker]) -> bool:
+        """It overrules the client, so it takes clear evidence."""
+        chance = self._inputs.outlook.at(self._inputs.depth).hopeful_chance
+        return chance < self._break_even / 2 and not any(marker.is_long for marker in on_the_tail)
+
+    def _is_worth_marking(self) -> bool:
+        """For a client that leaves its newest turn unmarked."""
+        inputs, parent = self._inputs, self._inputs.parent
+        tally = inputs.outlook.at(inputs.depth)
+        if tally.continued >= _FEWEST_CONTINUED and tally.cautious_chance > _LIKELY:
+            return True
+        if parent is None:
+            return tally.continued >= _FEWEST_CONTINUED and tally.cautious_chance > self._break_even
+        if parent.age >= lifetimes.reach(inputs) or tally.hopeful_chance < self._break_even:
             return False
-        key = (section, *place)
-        if any(self._key(marker) == key for marker in self.markers):
+        # Many conversations stop at their second request, so only the first two get the benefit of the doubt.
+        has_doubt = tally.continued + tally.ended + tally.pending < 2
+        if inputs.depth == 2 and not has_doubt and tally.cautious_chance < self._break_even:
             return False
-        # One-hour markers must all come before five-minute ones.
-        if any(marker.is_long for marker in self.markers if self._key(marker) > key):
-            ttl = "1h"
-        elif any(not marker.is_long for marker in self.markers if self._key(marker) < key):
-            ttl = "5m"
-        else:
-            ttl = "1h" if like and like.is_long else "5m"
-        self.markers.append(Marker(2 if section == MESSAGES else 1, *place, "own", CONTROLS[ttl]))
+        # After a write that went unread, only earlier savings can pay for another.
+        trace = parent.turn.trace
+        if self._habit and self._habit.kind == edits.HEAD and self._habit.outcomes[-1]:
+            return trace.credit >= self._break_even * self._layout.tokens
+        return trace.credit >= 0 or (trace.self_marked and self._warm[0] == MESSAGES)
+
+    def _mark_the_end(self) -> bool:
+        request = self._request
+        last = first_markable(request, places_backwards(request, len(request.messages)))
+        if last is None or not self._add((MESSAGES, *last), "the newest turn", is_needed=True):
+            return False
+        if self._inputs.profile.platform.automatic_caching and len(self._markers) < MAX_MARKERS:
+            # The top-level form needs no message rewritten, and also covers what keepwarm has put after it.
+            self._markers[-1] = structs.replace(self._markers[-1], origin="top")
+            self._needed.add(self._layout.place_of(self._markers[-1]))
         return True
 
-    def _key(self, marker: Marker) -> tuple[int, ...]:
-        key = (marker.section, marker.entry, marker.block)
-        return (*key, 1) if marker.origin == "top" and self._ends_in_insertion() else key
-
-    def _ends_in_insertion(self) -> bool:
-        request = self.inputs.request
-        return any(i.at == len(request.messages) and i.message.blocks for i in self.state.insertions[-2:])
-
-    def mark_the_end(self, rebuilt: int) -> None:
-        request = self.inputs.request
-        last = first_markable(request, islice(places_backwards(request, len(request.messages)), rebuilt, None))
-        if last and not rebuilt and self.inputs.profile.platform.automatic_caching:
-            self.markers.append(Marker(2, *last, "top", CONTROLS["5m"]))
-        else:
-            self.add(last)
-
-    def spare_the_tail(self) -> None:
-        request = self.inputs.request
-        last = max((i for i, m in enumerate(request.messages) if m.role != "system"), default=0)
-        moved = [marker for marker in self.markers if marker.section == MESSAGES and marker.entry >= last]
-        if not moved or any(marker.origin == "deep" for marker in moved):
-            return
-        self.markers[:] = [marker for marker in self.markers if marker not in moved]
-        place = first_markable(request, places_backwards(request, last))
-        if place and not any(self._key(marker) == (MESSAGES, *place) for marker in self.markers):
-            self.markers.append(Marker(2, *place, "explicit", moved[-1].control))
-
-    def end_on_the_clients_block(self) -> None:
+    def _end_on_the_clients_block(self) -> None:
         """An entry that ends on a system message is reported never to be matched once the conversation grows."""
-        request, last = self.inputs.request, max(self.markers, key=self._key, default=None)
+        request, last = self._request, max(self._markers, key=self._layout.place_of, default=None)
         if last is None or last.section != MESSAGES:
             return
-        on_insertion = last.origin == "top" and self._ends_in_insertion()
+        on_insertion = self._layout.place_of(last) == self._layout.end
         if not (on_insertion or request.messages[last.entry].role == "system"):
             return
         spoken = (p for p in places_backwards(request, last.entry + 1) if request.messages[p[0]].role != "system")
-        if (
-            not self.add(first_markable(request, spoken), like=last)
-            and on_insertion
-            and len(self.markers) >= MAX_MARKERS
-        ):
-            self.markers.remove(last)
-            if not any(self._key(marker) == (MESSAGES, last.entry, last.block) for marker in self.markers):
-                self.markers.append(structs.replace(last, origin="explicit"))
-
-    def reach(self, entry: Spot | None) -> None:
-        """Put a marker on the parent's entry if no other marker looks back that far."""
-        if entry is None:
+        place = first_markable(request, spoken)
+        if place is None:
             return
-        place = (entry.message, entry.block)
-        later = [m for m in self.markers if m.section == MESSAGES and (m.entry, m.block) >= place]
-        if not later or any(self._distance(place, marker) < LOOKBACK for marker in later):
+        if len(self._markers) < MAX_MARKERS:
+            self._add((MESSAGES, *place), "the block before a system message", CONTROLS["1h" if last.is_long else "5m"])
+        elif on_insertion:
+            self._markers.remove(last)
+            self._add((MESSAGES, *place), "the block before a system message", last.control)
+        self._needed.add((MESSAGES, *place))
+
+    def _reach_what_is_warm(self) -> None:
+        """A marker looks back only 20 positions."""
+        layout, warm = self._layout, self._warm
+        later = sorted(at for at in map(layout.place_of, self._markers) if at >= warm)
+        if warm == NOWHERE or (later and layout.reaches(later[0], warm)):
             return
-        last = max(later, key=self._key)
-        if len(self.markers) >= MAX_MARKERS:
-            we_caused_it = any(entry.message < insertion.at <= last.entry for insertion in self.state.insertions)
-            spare = [m for m in self.markers if m.origin == "own" or (we_caused_it and m.origin == "explicit")]
-            if spare := [marker for marker in spare if marker is not last]:
-                # Least useful first: an earlier message marker, then the front of the head, which the next one covers.
-                self.markers.remove(min(spare, key=lambda m: (m.origin != "own", m.section != MESSAGES, m)))
-        self.add(place)
+        if warm[2] == INSERTED:  # Only a top-level marker can fall there, so mark the block after it, or else before.
+            after = first_markable(self._request, ((warm[1], n) for n in range(self._blocks_in(warm[1]))))
+            before = first_markable(self._request, places_backwards(self._request, warm[1]))
+            if (place := after or before) is None:
+                return
+            warm = (MESSAGES, *place)
+        self._add(warm, "what is already cached", is_needed=True)
 
-    def _distance(self, start: Place, marker: Marker) -> int:
-        request = self.inputs.request
-        collapses = self.inputs.profile.platform.collapses_tool_runs
+    def _blocks_in(self, index: int) -> int:
+        return len(self._request.messages[index].blocks) if index < len(self._request.messages) else 0
 
-        def position(index: int, block: int) -> int:
-            return request.messages[index].blocks[block].position if collapses and block >= 0 else block + 1
+    def _mark_the_head(self, *, speculates: bool) -> None:
+        """These cost nothing inside what is written, and let other conversations, or an edited one, read the head."""
+        layout, parent = self._layout, self._inputs.parent
+        shared_lately = parent is None or parent.warm or bool(parent.usage and parent.usage.read)
+        for at in self._cuts() if shared_lately or self._markers else ():
+            if at > self._warm and not self._state.cuts:
+                self._add(at, "the part before the boundary line")
+        written_through = max(map(layout.place_of, self._markers), default=NOWHERE)
+        for at in (*self._cuts(), layout.end_of_head, layout.end_of_tools) if speculates else ():
+            if self._warm < at < written_through:
+                self._add(at, "the head, for other conversations")
 
-        between = range(start[0], min(marker.entry, start[0] + LOOKBACK + 1))
-        whole = sum(max(1, position(index, len(request.messages[index].blocks) - 1)) for index in between)
-        until = len(request.messages) if marker.origin == "top" else marker.entry
-        recent = self.state.insertions[-2 * LOOKBACK :]
-        inserted = sum(max(1, len(i.message.blocks)) for i in recent if start[0] < i.at <= until)
-        return whole + inserted + position(marker.entry, marker.block) - position(*start)
+    def _add(self, at: At, what: str, control: bytes = CONTROLS["5m"], *, is_needed: bool = False) -> bool:
+        layout = self._layout
+        if at == NOWHERE or not layout.is_cacheable(at):
+            return False
+        if is_needed:
+            self._needed.add(at)
+        if at in map(layout.place_of, self._markers):
+            return False
+        if len(self._markers) >= MAX_MARKERS and not (is_needed and self._make_room()):
+            return False
+        self._markers.append(Marker(at[0], layout.marker_entry(at), at[2], "own", control))
+        self._marking.notes.append(f"marked {what}")
+        return True
+
+    def _make_room(self) -> bool:
+        """Least useful first: an earlier message's marker, then the front of the head, which the next one covers."""
+        layout = self._layout
+        spare = [
+            m for m in self._markers if layout.place_of(m) not in self._needed and (self._may_drop or m.origin == "own")
+        ]
+        if spare:
+            self._drop([min(spare, key=lambda m: (m.origin != "own", m.section != MESSAGES, m))], "that added nothing")
+        return bool(spare)
+
+    def _drop(self, markers: list[Marker], why: str) -> None:
+        for marker in markers:
+            self._markers.remove(marker)
+        if any(marker.origin != "own" for marker in markers):
+            self._marking.notes.append(f"dropped a marker {why}")

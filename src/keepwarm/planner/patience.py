@@ -8,9 +8,9 @@ from keepwarm.api.cuts import is_cut, is_subsequence
 from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.messages import Message
 from keepwarm.api.request import Request
-from keepwarm.planner.budget import price_ratios
 from keepwarm.planner.changes import obstacles
 from keepwarm.planner.inputs import Inputs, Plan
+from keepwarm.planner.prices import price_ratios
 from keepwarm.planner.state import Parent
 
 _MOST_GROWTH = 1.9  # The promise is twice the client's prompt, and sizes are estimates.
@@ -83,18 +83,19 @@ def newest_input(sent: Request, count: int, own: Request, seen: int) -> tuple[in
 
     That is not old content, and held back it would pile up.
     """
-    start, own_start = _after_last_reply(sent, count), _after_last_reply(own, seen)
+    start, own_start = _start_of_last_input(sent, count), _start_of_last_input(own, seen)
     before, after = sent.messages[start:count], own.messages[own_start:seen]
     follows_the_same_reply = start == own_start == 0 or (
         start and own_start and sent.messages[start - 1].digest == own.messages[own_start - 1].digest
     )
-    was_said = any(message.new_input or message.role == "system" for message in before)
-    differs = [message.digest for message in before] != [message.digest for message in after]
-    return (start, own_start) if after and follows_the_same_reply and was_said and differs else None
+    said, still_said = ([m.digest for m in side if m.new_input or m.role == "system"] for side in (before, after))
+    return (start, own_start) if after and follows_the_same_reply and said != still_said else None
 
 
-def _after_last_reply(request: Request, count: int) -> int:
-    return next((index + 1 for index in reversed(range(count)) if request.messages[index].role == "assistant"), 0)
+def _start_of_last_input(request: Request, count: int) -> int:
+    """The tool calls that it led to belong to the same turn."""
+    last = next((index for index in reversed(range(count)) if request.messages[index].new_input), count)
+    return next((index + 1 for index in reversed(range(last)) if request.messages[index].role == "assistant"), 0)
 
 
 def measure(inputs: Inputs, patient: Request, seen: int) -> Sizes:

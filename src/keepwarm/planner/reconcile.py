@@ -1,15 +1,24 @@
-"""The one entry point: (parent, request, profile, settings) to (wire request, next state, changes)."""
+"""The planner's one entry point: from a request, its parent and the cache map to the wire and the next state."""
+
+from itertools import islice
 
 from msgspec import structs
 
-from keepwarm.api.markers import Marker, lifetime
-from keepwarm.api.profiles import EFFORT_BETA
-from keepwarm.api.tools import PLACEHOLDER, Tool
-from keepwarm.planner import changes, lifetimes, markers, wire
-from keepwarm.planner.forms import UNPROVEN, Form, adopt, begin, extend, repeat, withdrawn_from
-from keepwarm.planner.inputs import Inputs, Plan, Rebase
-from keepwarm.planner.offering import Offering, last_definitions, replay, wanted_by
-from keepwarm.planner.state import Parent, Route, State, Trace, Turn
+from keepwarm.api.markers import MESSAGES, Marker, lifetime, places_backwards
+from keepwarm.api.profiles import EFFORT_BETA, TURN_SCOPED_BETA
+from keepwarm.api.request import Request
+from keepwarm.api.tools import PLACEHOLDER
+from keepwarm.planner import changes, edits, lifetimes, markers, wire
+from keepwarm.planner.cache_map import LONG, Entry, key_in
+from keepwarm.planner.choosing import Choice, Laid, choose
+from keepwarm.planner.forms import UNPROVEN, withdrawn_from
+from keepwarm.planner.inputs import Choices, Forecast, Inputs, Plan
+from keepwarm.planner.offering import last_definitions, replay, wanted_by
+from keepwarm.planner.prices import price_ratios
+from keepwarm.planner.state import Change, Habit, Parent, Route, Spot, State, Trace, Turn
+
+_TAIL_BLOCKS = 6
+_WORTH_WAITING_TOKENS = 2000
 
 
 def reconcile(inputs: Inputs) -> Plan:
@@ -19,106 +28,140 @@ def reconcile(inputs: Inputs) -> Plan:
         return plan
     # The parent may be another person's, so nothing of it may reach a header, a log or this conversation's rows.
     changed = changes.without_particulars(plan.changes) if parent.kinship == "owner" else []
-    reason = UNPROVEN if plan.action == "rebased" else changes.summary(changed) or "no change"
     is_retry = inputs.force_rebase or inputs.state_was_lost
-    return structs.replace(plan, changes=changed, quote="", reason=plan.reason if is_retry else reason)
+    reason = plan.reason if is_retry or not plan.changes else changes.summary(changed) or "no change"
+    return structs.replace(
+        plan, changes=changed, quote="", reason=UNPROVEN if plan.action == "rebased" and not is_retry else reason
+    )
 
 
 def _plan(inputs: Inputs) -> Plan:
     request, parent = inputs.request, inputs.parent
     wanted = wanted_by(request, parent.turn.state.touched if parent else {}, inputs.withdrawn)
-    form = _decide(inputs, wanted)
-    tools = wire.declared_tools(inputs, form.state)
-    theirs = markers.client_markers(request, form.state, tools)
-    state = _completed(inputs, form.state, theirs)
-    threaded = form.action == "passed"
-    betas = request.betas if threaded else wire.betas(inputs, state)
+    choice = choose(inputs, wanted)
+    form, tools, betas, theirs, _, _ = choice.laid
+    parameters = changes.parameters(request, theirs)
+    state = form.state if parameters == form.state.parameters else structs.replace(form.state, parameters=parameters)
+
+    if inputs.deferral is not state.deferral:
+        state = structs.replace(state, deferral=inputs.deferral)
 
     offered, declared = tuple(wanted.offered.values()), last_definitions(request)
     if parent and (offered, declared) == (parent.turn.offered, parent.turn.declared):
         offered, declared = parent.turn.offered, parent.turn.declared
     changed = changes.since(inputs, parent, form, state, offered, betas) if parent else []
-    obstacles = changes.obstacles(changed)
-    extends = form.action in ("unchanged", "carried") and obstacles <= {"history_changed", "marker_changed"}
+    habit, lesson = _habit(inputs, choice)
+    marking = _marking(inputs, choice.laid, habit)
+    forecast = _forecast(inputs, choice, marking.markers)
+    moved = sorted(marking.markers) != sorted(theirs)
+    if moved:
+        changed.append(Change("markers", "applied", detail=", ".join(marking.notes) or "set their lifetime"))
+    trace = _trace(inputs, choice, state, marking, forecast, habit)
 
-    if form.markers == "as sent":
-        marking = markers.Marking(theirs)
-    elif form.markers == "as before" and parent:
-        marking = markers.repeated(parent, theirs)
-    else:
-        marking = markers.place(inputs, state, list(theirs), extends=extends)
-        marking.markers = lifetimes.after_placing(inputs, marking.markers, extends=extends)
-    moved = marking.markers != theirs
-
+    body = (
+        request.body
+        if form.action == "passed"
+        else wire.body(inputs, state, tools, marking.markers, form.absent_servers)
+    )
+    goes_as_sent = body is request.body and betas is request.betas
+    said = changes.summary(changed)
     plan = Plan(
-        body=request.body if threaded else wire.body(inputs, state, tools, marking.markers, form.absent_servers),
+        body=body,
         betas=betas,
-        turn=Turn(state, offered, declared, _trace(inputs, form, state, tools, marking, moved)),
-        action=form.action,
-        reason=form.reason or changes.summary(changed) or "no change",
+        turn=Turn(state, offered, declared, trace),
+        action="marked" if moved and form.action == "unchanged" else form.action,
+        reason="; ".join(filter(None, [form.reason, changed[-1].detail if moved else ""])) if form.reason else said,
         changes=changed,
         quote=form.quote,
         carried=frozenset(form.carried),
-        overhead_tokens=form.overhead,
-        expects_hit=bool(parent and parent.warm and extends and not obstacles and not inputs.strip_thinking),
+        overhead_tokens=choice.overhead,
+        forecast=forecast,
+        sightings=choice.sightings | marking.sightings | lesson,
+        choices=Choices(marking.markers, state.cuts, form.reason if form.is_by_price else "", state.prepared),
     )
-    goes_as_sent = plan.body is request.body and betas is request.betas
-    return plan if goes_as_sent else _with_additions(inputs, plan, moved)
+    if not plan.reason:
+        plan = structs.replace(plan, reason="no change" if goes_as_sent else changes.standing(state))
+    return plan if goes_as_sent else _with_additions(plan, moved)
 
 
-def _decide(inputs: Inputs, wanted: Offering) -> Form:
-    request, parent = inputs.request, inputs.parent
-    if request.thread:
-        return adopt(inputs, "passed", "a thread, which the server holds")
-    if inputs.purpose == "count" and not inputs.profile.platform.counts_deferred_tools and request.tools.loaded:
-        return adopt(inputs, "passed", "as sent: this platform cannot count a request with deferred tools")
-    if inputs.state_was_lost:
-        return begin(inputs, wanted, "rebased", "its state was lost, so it is sent as keepwarm would have begun it")
+def _habit(inputs: Inputs, choice: Choice) -> tuple[Habit | None, dict[int, Entry]]:
+    """How this conversation's client edits its history, and what that teaches the application's other conversations."""
+    parent, key = inputs.parent, key_in("habit", inputs.app)
     if parent is None:
-        if inputs.purpose == "batch":
-            return adopt(inputs, "new", "as sent: no later request could find a batch item's state")
-        if any(m.role == "assistant" and (m.clues or i < request.end) for i, m in enumerate(request.messages)):
-            return adopt(inputs, "new", "adopted as sent: the conversation began without keepwarm")
-        return begin(
-            inputs, wanted, "rebased" if inputs.force_rebase else "new", inputs.force_rebase or "first request"
-        )
-    if parent.bypassed or parent.turn.trace.head_unknown:
-        return adopt(inputs, "rebased", "adopted as sent: the conversation went on without keepwarm")
-    try:
-        if inputs.force_rebase:
-            raise Rebase(inputs.force_rebase)
-        form = repeat(inputs, parent) or extend(inputs, parent, wanted)
-        if inputs.purpose == "count" and form.absent_servers:
-            raise Rebase("count_tokens refuses the stand-in for a removed MCP server")
-        return form
-    except Rebase as rebase:
-        return begin(inputs, wanted, "rebased", str(rebase), rebase.quote)
+        known = inputs.cache.find([key]).get(key)
+        return edits.from_note(known.note if known and known.expires > inputs.now else 0), {}
+    laid = choice.laid
+    # A head that comes back, as when a router alternates between two, finds its entries again.
+    head_changed = laid.form.action == "rebased" and laid.view.deepest().at[0] != MESSAGES and not laid.form.is_by_price
+    habit = edits.learn(inputs.request, parent, choice.edited_at, head_changed=head_changed)
+    note, before = edits.as_note(habit), edits.as_note(parent.turn.trace.habit)
+    return habit, {key: Entry(inputs.now + LONG, inputs.now, note)} if note != before or (
+        note and inputs.depth < 4
+    ) else {}
+
+
+def _marking(inputs: Inputs, laid: Laid, habit: Habit | None) -> markers.Marking:
+    form, _, _, theirs, layout, view = laid
+    if inputs.as_before:
+        return markers.Marking(inputs.as_before.markers)
+    if form.action == "passed":
+        return markers.Marking(theirs)
+    if form.markers == "as before" and inputs.parent:
+        return markers.repeated(inputs.parent, theirs)
+    if inputs.purpose != "messages" or not inputs.may_use("markers", form.state.avoided):
+        return markers.within_the_limit(inputs, theirs)
+    placer = markers.Placer(inputs, form.state, layout, view, theirs, habit)
+    minds_its_own_head = any(marker.section != MESSAGES for marker in theirs)
+    speculates = form.markers == "placed" and inputs.profile.known and not (inputs.force_rebase or minds_its_own_head)
+    marking, warm = placer.place(speculates=speculates), view.deepest()
+    readable = lifetimes.Readable(warm.lifetime, round(layout.tokens_at(warm.at)), round(layout.tokens))
+    marking.markers = lifetimes.choose(inputs, sorted(marking.markers), readable)
+    return marking
+
+
+def _forecast(inputs: Inputs, choice: Choice, placed: list[Marker]) -> Forecast:
+    layout, view, parent = choice.laid.layout, choice.laid.view, inputs.parent
+    warm = view.deepest()
+    later = [at for at in map(layout.place_of, placed) if at >= warm.at]
+    builds_on_a_shorter_life = warm.lifetime < LONG and any(m.is_long and layout.place_of(m) > warm.at for m in placed)
+    if warm.lifetime and (builds_on_a_shorter_life or not (later and layout.reaches(min(later), warm.at))):
+        warm = view.read_by(placed)
+    # A request that goes on from its own history has little that others could be writing.
+    least = layout.tokens_at(warm.at) + _WORTH_WAITING_TOKENS
+    cold = [at for at in later if layout.tokens_at(at) >= least] if warm.at[0] != MESSAGES else []
+    reads_its_parent = parent is not None and parent.usage is not None and bool(parent.usage.cached and warm.lifetime)
+    return Forecast(layout, placed, view, warm, choice.run, tuple({*map(view.key, cold)}), reads_its_parent)
 
 
 def _continue_thread(inputs: Inputs, parent: Parent) -> Plan:
     """Only the new messages are here. Absent tools are no removal."""
     request, before = inputs.request, parent.turn
     now = replay({tool.name: tool for tool in before.declared}, (event for _, event in request.events), before.offered)
-    trace = structs.replace(before.trace, end=0, tail=(), entries=(), proof=parent.proof)
+    trace = structs.replace(before.trace, end=0, tail=(), entries=(), outline=b"", proof=parent.proof)
     turn = Turn(before.state, tuple(now.offered.values()), tuple(now.known.values()), trace)
     changed = [*changes.tool_changes(before.offered, turn.offered, {}, "forwarded")]
     return Plan(request.body, request.betas, turn, "passed", "a thread, which the server holds", changed)
 
 
-def _completed(inputs: Inputs, state: State, theirs: list[Marker]) -> State:
-    if inputs.strip_thinking:
-        replayed = {clue for message in inputs.request.messages for clue in message.thinking}
-        state = structs.replace(state, stripped=state.stripped | replayed)
-    if inputs.deferral is not state.deferral:
-        state = structs.replace(state, deferral=inputs.deferral)
-    parameters = changes.parameters(inputs.request, theirs)
-    return state if parameters == state.parameters else structs.replace(state, parameters=parameters)
+def _spots(request: Request, places: list[tuple[int, int]]) -> tuple[Spot, ...]:
+    return tuple([Spot(index, block, request.prefix_through(index, block)) for index, block in places])
+
+
+def _credit(inputs: Inputs, marking: markers.Marking, forecast: Forecast) -> float:
+    credit = inputs.parent.turn.trace.credit if inputs.parent else 0
+    if not marking.self_marked:
+        return credit
+    usage = forecast.layout.bill(marking.markers, forecast.layout.tokens_at(forecast.warm.at))
+    read, write = price_ratios(inputs.profile, lifetime(marking.markers))
+    return credit + usage.read * (1 - read) - usage.written * (write - 1)
 
 
 def _trace(
-    inputs: Inputs, form: Form, state: State, tools: tuple[Tool, ...], marking: markers.Marking, moved: bool
+    inputs: Inputs, choice: Choice, state: State, marking: markers.Marking, forecast: Forecast, habit: Habit | None
 ) -> Trace:
-    request, threaded = inputs.request, form.action == "passed"
+    request, parent, (form, tools, _, theirs, _, _) = inputs.request, inputs.parent, choice.laid
+    threaded, moved = form.action == "passed", sorted(marking.markers) != sorted(theirs)
+    marked = sorted({(marker.entry, marker.block) for marker in marking.markers if marker.section == MESSAGES})
     entries = request.tools.entries
     pinned = tools[: len(entries)] != entries or any(t.name != PLACEHOLDER.name for t in tools[len(entries) :])
     pinned = pinned or state.split is not None or state.system.form != request.system.form
@@ -126,17 +169,17 @@ def _trace(
     altered = rewritten or (not threaded and (state.prepared or bool(state.stripped)))
     return Trace(
         end=request.end,
-        tail=markers.tail_spots(request),
-        entries=markers.entry_spots(request, marking.markers),
+        tail=_spots(request, [*islice(places_backwards(request, request.end), _TAIL_BLOCKS)]),
+        entries=_spots(request, marked),
         markers=tuple(marking.markers) if moved else (),
         lifetime=lifetime(marking.markers),
         tools_form=request.tools.form,
         system_form=request.system.form,
         altered=altered,
         rewritten_from=_rewritten_from(inputs, state, rewritten, altered),
-        carrying_cost=form.carrying_cost,
+        carrying_cost=choice.carrying_cost,
         self_marked=marking.self_marked,
-        credit=marking.credit,
+        credit=_credit(inputs, marking, forecast),
         compacted_at=request.compacted_at,
         started=inputs.now,
         spelling=inputs.spelling,
@@ -145,6 +188,12 @@ def _trace(
         depth=inputs.depth,
         sent_forms=inputs.sent_forms,
         lines_added=inputs.lines_added,
+        outline=edits.outline(request),
+        habit=habit,
+        run_began=choice.run.began or inputs.now,
+        text_stated=parent.turn.trace.text_stated if parent and not form.text_is_in_force else inputs.now,
+        parts=form.parts,
+        part_changes=form.part_changes,
         proof=inputs.parent.proof if inputs.parent else 0,
         head_unknown=request.thread == "continue",
     )
@@ -170,21 +219,17 @@ def _rewritten_from(inputs: Inputs, state: State, rewritten: bool, altered: bool
     return request.end if rewritten else None
 
 
-def _with_additions(inputs: Inputs, plan: Plan, markers_moved: bool) -> Plan:
-    request, state = inputs.request, plan.turn.state
+def _with_additions(plan: Plan, markers_moved: bool) -> Plan:
+    state = plan.turn.state
     used: dict[Route, object] = {
         "tools": state.prepared,
         "effort": EFFORT_BETA in state.betas,
         "text": any(insertion.patch for insertion in state.insertions),
+        "turn-scoped": TURN_SCOPED_BETA in state.betas,
         "markers": markers_moved or state.split,
     }
-    unaffected = 0
-    if plan.changes and not any("tool" in change.kind or change.kind == "betas_changed" for change in plan.changes):
-        kept = sum(len(tool.definition) for tool in request.tools.loaded)
-        unaffected = inputs.profile.tokens(kept + (0 if "text" in plan.carried else request.system.size))
     return structs.replace(
         plan,
         added=frozenset(route for route, in_use in used.items() if in_use),
         inserted_at=tuple(insertion.at + count for count, insertion in enumerate(state.insertions)),
-        unaffected_tokens=unaffected,
     )

@@ -36,7 +36,7 @@ def remedy(inputs: Inputs, plan: Plan, complaint: Complaint) -> Remedy | None:
     if "beta" in complaint.words.lower() and plan.betas != request.betas:
         if any(beta in complaint.words for beta in request.betas):
             return None
-        named = named or plan.added & {"tools", "effort"}
+        named = named or plan.added & {"tools", "effort", "turn-scoped"}
     if named:
         return _rebase(inputs, named, "named" if complaint.says_unsupported else "suspect")
     if complaint.message is not None:
@@ -61,6 +61,9 @@ def _for_stale_thinking(inputs: Inputs, plan: Plan) -> Remedy | None:
     if history_is_unknown and not inputs.state_was_lost:
         note = Change("state_lost", "rebased", detail="its thinking was refused as sent")
         return Remedy(structs.replace(inputs, state_was_lost=True), note)
+    if inputs.state_was_lost and plan.turn.state.cuts and not inputs.uncut:
+        note = Change("state_lost", "rebased", detail="its thinking was refused as sent")
+        return Remedy(structs.replace(inputs, uncut=True), note)
     start = plan.turn.trace.rewritten_from
     signed_over_a_rewrite = start is not None and request.replays_thinking(plan.turn.state.stripped, start)
     if request.wants_thinking_errors or not (signed_over_a_rewrite or inputs.options.stale_thinking == "strip"):

@@ -12,7 +12,7 @@ from keepwarm.api.tools import PLACEHOLDER, Tool
 from keepwarm.api.usage import Usage
 from keepwarm.planner.deferral_state import Deferral
 
-Route = Literal["tools", "text", "effort", "markers", "defer"]
+Route = Literal["tools", "text", "effort", "markers", "turn-scoped", "defer"]
 # How much an earlier request has in common with this one: its conversation, only its owner, or not even that.
 Kinship = Literal["conversation", "owner", "stranger"]
 Patch = tuple[tuple[int, int, tuple[str, ...]], ...]  # replace lines [start:end] of the system prompt
@@ -48,6 +48,7 @@ class State(Struct, frozen=True):
     touched: dict[str, str] = {}  # tools that keepwarm changed, with the client's own last change of each
     parameters: dict[str, str] = {}  # the client's, of those that the cache depends on
     deferral: Deferral | None = None  # if keepwarm defers its tools
+    cuts: tuple[int, ...] = ()  # where `split` was made, if other conversations and no boundary line showed that
 
 
 class Spot(Struct, frozen=True, array_like=True, gc=False):
@@ -73,6 +74,14 @@ class Kept(Struct, frozen=True, array_like=True):
     holding_cost: float = 0  # since the last cut, in uncached tokens
 
 
+class Habit(Struct, frozen=True, array_like=True, gc=False):
+    """How a client edits its history: it changes the `count`th newest message of one kind. See `edits.py`."""
+
+    kind: int
+    counts: tuple[int, ...]  # at the last few edits
+    outcomes: tuple[bool, ...]  # whether it did, the last few times that there was such a message
+
+
 class Trace(Struct, array_like=True):
     """The small part that differs on every request. It is stored by position: only ever append fields."""
 
@@ -88,12 +97,18 @@ class Trace(Struct, array_like=True):
     rewritten_from: int | None = None  # thinking from this message on was signed over insertions or pinned forms
     carrying_cost: float = 0  # what carrying has cost since the last rebase, in uncached tokens
     self_marked: bool = False  # the client set no markers and keepwarm did
-    credit: float = 0  # what those markers have saved before this request, in uncached tokens
+    credit: float = 0  # what those markers have saved so far, in uncached tokens
     compacted_at: int = -1
     head_unknown: bool = False  # it continued a thread that began without keepwarm
     started: float = 0  # Unix time
     app: int = 0
     depth: int = 0
+    outline: bytes = b""  # of its newest messages
+    habit: Habit | None = None
+    run_began: float = 0  # when the conversation last found its cache cold
+    text_stated: float = 0  # when the client last sent the system text that is in force, less turn-scoped messages
+    parts: int = 0  # a hash of what it said of the declared parts, if that was turn-scoped
+    part_changes: int = 0  # one bit for each recent request, the newest lowest: whether a declared part changed
     spelling: Spelling = Spelling()
     kept: Kept = Kept()
     sent_forms: tuple[int, ...] = ()  # of the client's tools and system, if a stage changed them before planning
@@ -127,8 +142,8 @@ class Parent(Struct, frozen=True):
     proof: int = 0  # see `Trace.proof`
 
     def times(self, now: float) -> tuple[float, float]:
-        """When it was made, and now."""
-        return self.turn.trace.started or now - self.age, now
+        """When the system text in force was last sent, and now."""
+        return self.turn.trace.text_stated or now - self.age, now
 
     @property
     def warm(self) -> bool:

@@ -1,7 +1,7 @@
 """The ledger: one row per request, which is also how the next request finds its state."""
 
 import secrets
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
@@ -13,7 +13,7 @@ from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
 from keepwarm.errors import StoreError
 from keepwarm.planner.lineage import MAX_CANDIDATES, Candidate, Clue
-from keepwarm.planner.state import Change, Trace, Turn
+from keepwarm.planner.state import Change, State, Trace, Turn
 from keepwarm.store import blobs
 from keepwarm.store.blobs import Node
 from keepwarm.store.database import Connection, Database
@@ -174,11 +174,25 @@ class Ledger:
         query = "SELECT MAX(id) FROM requests WHERE conversation = ? AND kind <> 'refresh'"
         return bool(self.database.rows(query, (row.conversation,))[0][0] == row.id)
 
+    def state_of(self, request: int) -> State | None:
+        found = self.database.rows("SELECT state FROM requests WHERE id = ? AND state IS NOT NULL", (request,))
+        return self._turns.state(found[0][0]) if found else None
+
     def turn(self, candidate: Candidate) -> Turn:
         return Turn(self._turns.state(candidate.state), *self._turns.tools(candidate.offered), candidate.trace)
 
-    def begin(self, row: Row, turn: Turn | None, clues: Sequence[Clue], parent: Candidate | None = None) -> None:
-        """Store a request before it is forwarded, or again when its plan has changed. Sets `row.id`."""
+    def begin(
+        self,
+        row: Row,
+        turn: Turn | None,
+        clues: Sequence[Clue],
+        parent: Candidate | None = None,
+        also: Callable[[Connection, int], None] | None = None,
+    ) -> None:
+        """Store a request before it is forwarded, or again when its plan has changed. Sets `row.id`.
+
+        `also` writes more in the same transaction.
+        """
         roots: list[Node] = []
         if turn:
             before = self.turn(parent) if parent and parent.conversation == row.conversation else None
@@ -204,6 +218,8 @@ class Ledger:
             request = row.id or stored.fetchall()[0][0]
             self._hold(connection, row, roots)
             _add_clues(connection, request, clues)
+            if also:
+                also(connection, request)
         row.id = request
 
     def _hold(self, connection: Connection, row: Row, roots: Sequence[Node]) -> None:
@@ -216,13 +232,21 @@ class Ledger:
             self.database.lock(connection, row.conversation)
             _add_clues(connection, row.id, clues)
 
-    def finish(self, row: Row, clues: Sequence[Clue] = (), recording: Recording | None = None) -> None:
+    def finish(
+        self,
+        row: Row,
+        clues: Sequence[Clue] = (),
+        recording: Recording | None = None,
+        also: Callable[[Connection], None] | None = None,
+    ) -> None:
         tree = recording and blobs.branch([blobs.text(part, b'"role"') for part in recording])
         row.recording = tree.digest if tree else None
         with self.database.transaction(checked=False) as connection:
             self.database.lock(connection, row.conversation)
             finished = connection.execute(_FINISH, _outcome_of(row))
             _add_clues(connection, row.id, clues)
+            if also:
+                also(connection)
             if tree and finished.rowcount:  # else it was forgotten meanwhile
                 self._hold(connection, row, [tree])
             if row.kind == "refresh" and row.read_tokens:

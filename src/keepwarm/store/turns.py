@@ -27,6 +27,7 @@ class _Flags(msgspec.Struct, omit_defaults=True):
     tool_betas: tuple[str, ...] = ()
     avoided: frozenset[Route] = frozenset()
     parameters: dict[str, str] = {}
+    cuts: tuple[int, ...] = ()
 
 
 class _StoredInsertion(msgspec.Struct, array_like=True):
@@ -70,7 +71,7 @@ def _write_split(split: Split | None) -> Node:
 
 def _read_split(node: Node) -> Split | None:
     header, blocks = _read_blocks(node)
-    return Split(blocks, tuple(header[0]), header[1]) if header else None
+    return Split.of(blocks, *header) if header else None
 
 
 def _write_insertions(insertions: tuple[Insertion, ...]) -> Node:

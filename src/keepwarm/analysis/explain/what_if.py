@@ -9,6 +9,7 @@ from keepwarm.api.profiles import Profile
 from keepwarm.api.request import Reader
 from keepwarm.api.usage import Usage, cost_usd
 from keepwarm.errors import KeepwarmError
+from keepwarm.planner.changes import obstacles
 from keepwarm.planner.declared_parts import compile_patterns
 from keepwarm.planner.inputs import Inputs, Options, Plan
 from keepwarm.planner.reconcile import reconcile
@@ -82,7 +83,7 @@ def what_if(settings: Settings, model: str, tokens: int, tool_tokens: int) -> Wh
     for name, change in _CHANGES.items():
         without = rewrite if "tools" in change else price(tool_tokens, tokens - tool_tokens)
         plan = _reconciled(settings, profile, change, tokens)
-        if plan.expects_hit:
+        if plan.action != "rebased" and not obstacles(plan.changes):
             note = "with the tools in another order, while the cache is warm" if name == "resume" else ""
             events.append(event(name, without, price(tokens, _NEW_TOKENS if plan.overhead_tokens else 0), note))
         else:

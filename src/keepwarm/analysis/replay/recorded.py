@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from keepwarm.engine import Wire
 from keepwarm.errors import KeepwarmError, StoreError
+from keepwarm.planner.inputs import Choices
 from keepwarm.planner.state import Route
 from keepwarm.store import blobs, queries
 from keepwarm.store.ledger import Ledger, Row
@@ -35,6 +36,7 @@ class Envelope(Struct):
     names_user: bool = False  # in a header, whose value is not kept
     flushes: bool = False
     setbacks: Setbacks = Setbacks()
+    choices: Choices | None = None
     settings: dict[str, Any] = {}  # those that shape a wire request
 
 

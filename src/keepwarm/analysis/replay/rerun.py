@@ -6,6 +6,7 @@ from msgspec import structs
 
 from keepwarm.analysis.rehearsal import Rehearsal
 from keepwarm.analysis.replay.recorded import Recorded
+from keepwarm.api.codec import decode, encode
 from keepwarm.api.tools import Tool
 from keepwarm.engine import Call, Exchange, Intent, endpoint_of
 from keepwarm.engine.apply_policy import apply_policy, as_reviewed
@@ -59,6 +60,12 @@ class Rerun:
         ledger.begin(copy, None, ())
         ledger.finish(copy)
 
+    def _is_as_recorded(self, settings: Settings) -> bool:
+        """Choices that were made under other settings, or for other tools, do not carry over."""
+        then = self._recorded.envelope.settings
+        now = decode(encode({name: getattr(settings, name) for name in then}))
+        return now == then and not (self._forced_arm or self._swapped)
+
     def _as_ruled(self, services: Services, intent: Intent) -> Intent:
         """The rulings of the time, whatever the policy and the operators say today."""
         row, wanted = self._recorded.row, definitions(intent.inputs.request)[0]
@@ -89,6 +96,7 @@ class Rerun:
             parent=parent,
             recent_head=head if same_tools and parent is None else (),
             late_betas=envelope.late_betas,
+            as_before=envelope.choices if self._is_as_recorded(services.settings) else None,
             **structs.asdict(envelope.setbacks),
         )
         intent = structs.replace(intent, inputs=inputs, arm=arm)

@@ -1,0 +1,168 @@
+"""A request as the prompt cache sees it, worked out from digests: a key and a size for any prefix, and its bill.
+
+`prompt.py` does the same from the text, for the emulator. The two share no keys, so that one can judge the other.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+from keepwarm.api.codec import fingerprint
+from keepwarm.api.limits import LOOKBACK
+from keepwarm.api.markers import MESSAGES, SYSTEM, TOOLS, Marker
+from keepwarm.api.messages import Message
+from keepwarm.api.profiles import Profile
+from keepwarm.api.request import Request
+from keepwarm.api.system import Piece
+from keepwarm.api.tokens import scale_for
+from keepwarm.api.tools import Tool
+from keepwarm.api.usage import Usage
+
+# A section, an entry in it and a block in that, as in a Marker. It names the prefix that ends there.
+At = tuple[int, int, int]
+INSERTED = -1  # as a block: the end of the messages that keepwarm put before this one
+NOWHERE: At = (-1, 0, 0)
+_KEY_BYTES = 8
+
+
+class Head(NamedTuple):
+    tools: Sequence[Tool]  # deferred ones too
+    system: Sequence[Piece]
+    betas: Sequence[str]
+    effort: str | None
+
+
+class Layout:
+    """`inserted` holds keepwarm's messages, each after the index of the client's message that it precedes."""
+
+    def __init__(
+        self,
+        request: Request,
+        profile: Profile,
+        head: Head,
+        inserted: Sequence[tuple[int, Message]] = (),
+        stripped: int = 0,
+    ) -> None:
+        self._request, self._profile, self._scale = request, profile, scale_for(profile)
+        self._tools = [tool for tool in head.tools if not tool.deferred]
+        self._system, model, defers = head.system, profile.model, len(self._tools) < len(head.tools)
+        for_all, for_system, for_messages = request.cache_salts
+        self._salt = repr((profile.model_id, sorted(head.betas), head.effort or model.default_effort, defers, for_all))
+        self._hidden = model.tool_prompt_tokens * bool(head.tools) + model.deferred_prompt_tokens * defers
+        self._tool_tokens = self._hidden + self._scale * sum([tool.tokens for tool in self._tools])
+        self._system_tokens = [*accumulate([self._scale * p.tokens for p in head.system], initial=self._tool_tokens)]
+        self._tools_key = self._key_of_tools(len(self._tools))
+        self._before_system = b"%d %b" % (self._tools_key, for_system)
+        system_keys = b"".join([piece.key for piece in head.system])
+        self._before_messages = b"%d %d %b" % (fingerprint(self._before_system + system_keys), stripped, for_messages)
+
+        lasting = [(at, message) for at, message in inserted if not message.turn_scoped]
+        self._inserted, self._inserted_at = lasting, [at for at, _ in lasting]
+        self._inserted_keys = b"".join([at.to_bytes(4) + message.key for at, message in lasting])
+        self._inserted_tokens = [*accumulate([message.tokens for _, message in lasting], initial=0.0)]
+        # A turn-scoped message is billed only until the next user turn, and is never cached.
+        newest = [message for at, message in inserted[-3:] if at >= request.end] + request.messages[-2:]
+        passing = sum([message.blocks[-1].tokens for message in newest if message.turn_scoped and message.blocks])
+        self.end: At = (MESSAGES, len(request.messages), INSERTED)
+        self.tokens = self.tokens_at(self.end) + self._scale * passing
+        self.end_of_tools: At = (TOOLS, len(self._tools) - 1, 0) if self._tools else NOWHERE
+        self.end_of_head: At = (SYSTEM, len(head.system) - 1, 0) if head.system else self.end_of_tools
+        self._tool_positions = [index for index, tool in enumerate(head.tools) if not tool.deferred]
+
+    def _key_of_tools(self, count: int) -> int:
+        return fingerprint(self._salt.encode() + b"".join([tool.key for tool in self._tools[:count]]))
+
+    def key(self, at: At) -> int:
+        section, entry, block = at
+        if section == TOOLS:
+            return self._tools_key if entry == len(self._tools) - 1 else self._key_of_tools(entry + 1)
+        if section == SYSTEM:
+            return fingerprint(self._before_system + b"".join([piece.key for piece in self._system[: entry + 1]]))
+        inserted = self._inserted_keys[: bisect_right(self._inserted_at, entry) * (_KEY_BYTES + 4)]
+        last = b"" if block == INSERTED else self._request.messages[entry].blocks[block].key
+        return fingerprint(b"".join([self._before_messages, inserted, self._request.keys[: entry * _KEY_BYTES], last]))
+
+    def tokens_at(self, at: At) -> float:
+        """An estimate."""
+        section, entry, block = at
+        if section == MESSAGES:
+            last = 0 if block == INSERTED else self._request.messages[entry].blocks[block].tokens
+            inserted = self._inserted_tokens[bisect_right(self._inserted_at, entry)]
+            return self._system_tokens[-1] + self._scale * (self._request.tokens_before[entry] + inserted + last)
+        if section == SYSTEM:
+            return self._system_tokens[entry + 1]
+        if section == TOOLS and at != self.end_of_tools:
+            return self._hidden + self._scale * sum([tool.tokens for tool in self._tools[: entry + 1]])
+        return self._tool_tokens if section == TOOLS else 0
+
+    def is_cacheable(self, at: At) -> bool:
+        """The API leaves a prefix below the model's minimum uncached. Sizes are estimates, so a near miss counts."""
+        return self.tokens_at(at) >= 0.85 * self._profile.model.min_cacheable_tokens
+
+    def place_of(self, marker: Marker) -> At:
+        """A top-level marker falls on the last block that can take it, which may be in a message of keepwarm's."""
+        if marker.section == TOOLS:
+            return TOOLS, max(0, bisect_right(self._tool_positions, marker.entry) - 1), 0
+        if marker.origin == "top" and self.ends_in_insertion:
+            return self.end
+        if marker.section == MESSAGES and marker.block >= len(self._request.messages[marker.entry].blocks):
+            return MESSAGES, marker.entry, INSERTED  # The request has no block at all that can take it.
+        return marker.section, marker.entry, marker.block
+
+    def marker_entry(self, at: At) -> int:
+        """The inverse of `place_of`, since a marker counts deferred tools too."""
+        return self._tool_positions[at[1]] if at[0] == TOOLS else at[1]
+
+    @property
+    def ends_in_insertion(self) -> bool:
+        return any(at == self.end[1] and message.blocks for at, message in self._inserted[-2:])
+
+    def in_reach(self, marker: At) -> Iterator[At]:
+        """The prefixes that a marker here can read, nearest first. It looks back 20 positions, its own included."""
+        steps = 0
+        for place, distance in self._backwards(marker):
+            if (steps := steps + distance) >= LOOKBACK:
+                return
+            yield place
+
+    def reaches(self, marker: At, at: At) -> bool:
+        return next((place for place in self.in_reach(marker) if place <= at), None) == at
+
+    def _backwards(self, start: At) -> Iterator[tuple[At, int]]:
+        """Each prefix from `start` back, with how many positions it lies before the last one given."""
+        section, entry, block = start
+        distance, messages = 0, self._request.messages
+        collapses = self._profile.platform.collapses_tool_runs
+        for index in range(entry, -1, -1) if section == MESSAGES else ():
+            last = block if index == entry else len(messages[index].blocks) - 1
+            for number in range(last, -1, -1) if last >= 0 and not messages[index].turn_scoped else ():
+                yield (MESSAGES, index, number), distance
+                blocks = messages[index].blocks
+                distance = 0 if collapses and number and blocks[number].position == blocks[number - 1].position else 1
+            if self._inserted:
+                mine = self._inserted[
+                    bisect_right(self._inserted_at, index - 1) : bisect_right(self._inserted_at, index)
+                ]
+                if mine:
+                    yield (MESSAGES, index, INSERTED), distance
+                    distance = sum(max(1, len(message.blocks)) for _, message in mine)
+        for section_before, count in ((SYSTEM, len(self._system)), (TOOLS, len(self._tools))):
+            last = entry if section == section_before else count - 1
+            for index in range(last, -1, -1) if section >= section_before else ():
+                yield (section_before, index, 0), distance
+                distance = 1
+
+    def bill(self, markers: Sequence[Marker], read: float) -> Usage:
+        """The prompt's usage, if `read` tokens of it come from the cache. All up to the last marker is written."""
+        cached = through_1h = read
+        for marker in markers:
+            if self.is_cacheable(at := self.place_of(marker)):
+                cached = max(cached, self.tokens_at(at))
+                through_1h = max(through_1h, self.tokens_at(at)) if marker.is_long else through_1h
+        sizes = max(0, self.tokens - cached), read, cached - through_1h, through_1h - read
+        return Usage(*map(round, sizes))
+
+
+def as_sent(request: Request, profile: Profile) -> Layout:
+    return Layout(request, profile, Head(request.tools.entries, request.system.pieces, request.betas, request.effort))

@@ -1,0 +1,53 @@
+"""Requests that start together on one large cold prefix would each pay to write it, so all but the first wait.
+
+An entry can be read only once its writer's response has begun. The first request claims its prefixes in the cache
+map, where every worker sees that, and gives them up when its response begins or it fails.
+"""
+
+import logging
+
+from keepwarm.engine.services import Services
+from keepwarm.engine.values import Exchange
+from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.planner.cache_map import SHORT, Entry, key_in
+
+log = logging.getLogger("keepwarm")
+POLL_SECONDS = 0.025
+
+
+def cold_prefixes(services: Services, exchange: Exchange) -> tuple[int, ...]:
+    intent = exchange.intent
+    may_wait = intent and intent.prefixes and intent.arm == "keepwarm" and services.settings.fan_out_wait_seconds
+    return intent.plan.forecast.claims if may_wait and intent and intent.plan and intent.plan.forecast else ()
+
+
+def take_turn(services: Services, exchange: Exchange, keys: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The claims that it now holds, or None if it should wait. It stops waiting as soon as it can read something."""
+    assert exchange.intent and exchange.intent.prefixes
+    prefixes, now = exchange.intent.prefixes, services.clock()
+    claims = tuple(key_in("claim", key) for key in keys)
+    try:
+        live = {key for key, entry in prefixes.find([*keys, *claims]).items() if entry.expires > now}
+        if not live.isdisjoint(keys):
+            return ()
+        is_first = live.isdisjoint(claims) and prefixes.claim(claims, now, services.settings.fan_out_wait_seconds)
+        return claims if is_first else None
+    except StoreBusy:
+        raise
+    except StoreError:
+        return ()
+
+
+def let_others_go(services: Services, exchange: Exchange) -> None:
+    """For a stream that has begun. A whole reply or a failure lets them go as it is saved."""
+    assert exchange.intent and exchange.intent.prefixes
+    prefixes, started = exchange.intent.prefixes, exchange.intent.inputs.now
+    written = dict.fromkeys(cold_prefixes(services, exchange), Entry(started + SHORT, services.clock(), SHORT))
+    try:
+        with services.ledger.database.transaction(checked=False) as connection:
+            prefixes.renew(connection, written)
+            prefixes.release(connection, exchange.claims)
+    except StoreBusy:
+        raise
+    except StoreError as error:
+        log.error("%s", error)

@@ -1,0 +1,99 @@
+"""The stages that connect a request to the cache map: they give the planner the map, and keep it up to date."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+from msgspec import structs
+
+from keepwarm.api.bill import read_passes
+from keepwarm.api.layout import as_sent
+from keepwarm.api.markers import sent_markers
+from keepwarm.api.usage import STANDARD, Usage
+from keepwarm.engine.account import first_pass
+from keepwarm.engine.services import Services
+from keepwarm.engine.values import Direct, Exchange, Intent
+from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.planner.cache_map import Entry, View, World
+from keepwarm.planner.direct_bill import Bill, saved_usd
+from keepwarm.planner.inputs import Forecast
+from keepwarm.planner.state import State
+from keepwarm.store.ledger import Ledger
+from keepwarm.store.prefixes import Prefixes
+
+_HIT_SHARE = 0.5  # of what the map expects to be read; a route that fails loses nearly all of it
+
+
+class _Map:
+    def __init__(self, prefixes: Prefixes, ledger: Ledger) -> None:
+        self._prefixes, self._ledger = prefixes, ledger
+
+    def find(self, keys: Iterable[int], /) -> Mapping[int, Entry]:
+        return self._prefixes.find(keys)
+
+    def state_of(self, request: int, /) -> State | None:
+        return self._ledger.state_of(request)
+
+
+def open_map(services: Services, intent: Intent) -> Intent:
+    inputs = intent.inputs
+    if inputs.purpose != "messages" or inputs.request.thread:
+        return intent
+    account = b"%d %b" % (intent.owner.credential, inputs.profile.model_id.encode(errors="replace"))
+    prefixes = Prefixes(services.ledger.database, intent.owner.secret, account)
+    world: World = "wire" if intent.arm == "keepwarm" else "tried"
+    inputs = structs.replace(inputs, cache=_Map(prefixes, services.ledger), world=world)
+    direct = Direct(as_sent(intent.as_sent, inputs.profile), sent_markers(intent.as_sent))
+    return structs.replace(intent, inputs=inputs, prefixes=prefixes, direct=direct)
+
+
+def estimate(services: Services, exchange: Exchange) -> Exchange:
+    """What the request saved, and the entries that it leaves in both worlds."""
+    row, intent = exchange.row, exchange.intent
+    if row and row.kind == "refresh":
+        return structs.replace(exchange, row=structs.replace(row, saved_usd=row.cost_usd and -row.cost_usd))
+    if not (row and intent and intent.direct and intent.plan and intent.plan.forecast and (real := first_pass(row))):
+        return exchange
+    try:
+        return _estimated(services, exchange, intent, intent.plan.forecast, real)
+    except StoreBusy:
+        raise
+    except StoreError:
+        return exchange  # The next stage meets the same fault, and reports it.
+
+
+def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast: Forecast, real: Usage) -> Exchange:
+    row, plan, inputs, began = exchange.row, intent.plan, intent.inputs, exchange.reply.began
+    assert row and plan and intent.direct
+    is_live, (layout, markers) = intent.arm == "keepwarm", intent.direct
+    # A request that waited for another would not have waited without keepwarm, so it would have come too early.
+    ready_by = inputs.now - 1e-6 if exchange.waited else inputs.now
+    direct_view = View(inputs.cache, "direct", layout, inputs.now, *forecast.run, ready_by)
+    wire_view, wire_warm = forecast.view, forecast.warm
+    if forecast.claims:
+        waits = services.settings.fan_out_wait_seconds
+        wire_view = View(inputs.cache, inputs.world, forecast.layout, inputs.now, *forecast.run, inputs.now + waits)
+        wire_warm = wire_view.read_by(forecast.markers)
+    direct_warm = direct_view.read_by(markers)
+    wire = Bill(forecast.layout, forecast.markers, forecast.layout.tokens_at(wire_warm.at))
+    direct = Bill(layout, markers, layout.tokens_at(direct_warm.at))
+
+    model, terms = inputs.profile.model, read_passes(row.passes)[0].terms if row.passes else STANDARD
+    if is_live:
+        saved = saved_usd(wire, direct, real, model, terms, alike=not (plan.carried or exchange.waited))
+    else:
+        lost = saved_usd(direct, wire, real, model, terms, alike=True)
+        saved = lost and -lost
+    verified: Literal["hit", "miss"] | None = None
+    if is_live and plan.carried and forecast.reads_its_parent:
+        verified = "hit" if real.read * wire.layout.tokens >= _HIT_SHARE * wire.read * real.prompt else "miss"
+
+    honours_1h = bool(real.write_1h or not real.written or not (wire if is_live else direct).usage.write_1h)
+    caches_nothing = (wire if is_live else direct).usage.cached and not real.cached
+    row = structs.replace(row, saved_usd=saved, verified=verified)
+    if caches_nothing:
+        return structs.replace(exchange, row=row)
+    kept = wire_view.kept_by(wire.markers, wire_warm, honours_1h=honours_1h)
+    entries = wire_view.renewed(kept, began)
+    entries |= direct_view.renewed(direct_view.kept_by(markers, direct_warm, honours_1h=honours_1h), began)
+    renewable = {wire_view.key(at): seconds for at, seconds in kept.items()}
+    return structs.replace(exchange, row=row, entries=entries, renewable=renewable)

@@ -1,0 +1,167 @@
+"""Listing the faithful forms of a request, each laid against the cache map, and taking the cheapest."""
+
+from typing import NamedTuple
+
+from msgspec import structs
+
+from keepwarm.api.layout import INSERTED, NOWHERE, At, Head, Layout, as_sent
+from keepwarm.api.markers import MESSAGES, SYSTEM, Marker, lifetime, message_markers
+from keepwarm.api.system import split_at
+from keepwarm.api.tools import Tool
+from keepwarm.planner import edits, markers, prices, sharing, wire
+from keepwarm.planner.cache_map import SHORT, Entry, View
+from keepwarm.planner.forms import Form, adopt, begin, extend, repeat
+from keepwarm.planner.inputs import Inputs, Rebase
+from keepwarm.planner.limits import check_limits
+from keepwarm.planner.offering import Offering
+from keepwarm.planner.state import Parent
+
+_NEGLIGIBLE_TOKENS = 1000  # Less dead weight than this is never worth a miss.
+
+
+class Run(NamedTuple):
+    """A conversation's unbroken run of reads: when it began, and how much of this request the last read covered."""
+
+    began: float | None = None
+    through: At = NOWHERE
+
+
+class Laid(NamedTuple):
+    """A form, with what it puts on the wire and what is warm of that."""
+
+    form: Form
+    tools: tuple[Tool, ...]
+    betas: tuple[str, ...]
+    theirs: list[Marker]  # the client's markers
+    layout: Layout
+    view: View
+
+
+class Choice(NamedTuple):
+    laid: Laid
+    edited_at: int | None
+    run: Run
+    overhead: int = 0  # how many more tokens it has than the client's request
+    carrying_cost: float = 0
+    sightings: dict[int, Entry] = {}  # noqa: RUF012
+
+
+def choose(inputs: Inputs, wanted: Offering) -> Choice:
+    parent = inputs.parent
+    edited_at = edits.first_edit(inputs.request, parent) if parent else None
+    run = _run(inputs, parent, edited_at) if parent else Run()
+
+    def with_new_head(form: Form) -> Choice:
+        sightings = _cut(inputs, form)
+        return Choice(_lay(inputs, form, edited_at, run), edited_at, run, sightings=sightings)
+
+    form = _only_form(inputs, wanted)
+    if form or parent is None:
+        return with_new_head(form or begin(inputs, wanted, "new", "first request"))
+    try:
+        form = repeat(inputs, parent) or extend(inputs, parent, wanted)
+        if inputs.purpose == "count" and form.absent_servers:
+            raise Rebase("count_tokens refuses the stand-in for a removed MCP server")
+        laid, overhead = _lay(inputs, form, edited_at, run), 0
+        if form.state.insertions:
+            overhead = max(0, round(laid.layout.tokens - as_sent(inputs.request, inputs.profile).tokens))
+        if overhead and form.markers != "as before":
+            check_limits(inputs, parent, form.state, overhead)
+    except Rebase as rebase:
+        return with_new_head(begin(inputs, wanted, "rebased", str(rebase), rebase.quote))
+
+    carried = Choice(laid, edited_at, run, overhead, parent.turn.trace.carrying_cost)
+    # Valid thinking outranks price, and a request that the API compares with an earlier one has no choice.
+    is_free_to_rebase = not form.keeps_thinking and form.markers != "as before" and inputs.purpose == "messages"
+    is_unmapped = parent.warm and not parent.turn.trace.run_began  # It was stored before there was a cache map.
+    if is_unmapped or not is_free_to_rebase or overhead < (prices.LEAST_GAIN if form.carried else _NEGLIGIBLE_TOKENS):
+        return carried
+    rebased = with_new_head(begin(inputs, wanted, "rebased", ""))
+    caches_messages = bool(message_markers(inputs.request)) or parent.turn.trace.self_marked
+    both = (prices.Priced(each.layout, each.view.deepest()) for each in (laid, rebased.laid))
+    verdict = prices.compare(inputs, *both, paid=carried.carrying_cost, caches_messages=caches_messages)
+    if inputs.as_before:
+        verdict = prices.Verdict(inputs.as_before.rebase)
+    if verdict.rebase:
+        rebased.laid.form.reason, rebased.laid.form.is_by_price = verdict.rebase, True
+        return rebased
+    return carried._replace(carrying_cost=verdict.carrying_cost, sightings=verdict.sightings)
+
+
+def _only_form(inputs: Inputs, wanted: Offering) -> Form | None:
+    """For a request that cannot extend a parent. None if it can, or if it begins a conversation."""
+    request, parent = inputs.request, inputs.parent
+    if request.thread:
+        return adopt(inputs, "passed", "a thread, which the server holds")
+    if inputs.purpose == "count" and not inputs.profile.platform.counts_deferred_tools and request.tools.loaded:
+        return adopt(inputs, "passed", "as sent: this platform cannot count a request with deferred tools")
+    if inputs.state_was_lost:
+        return begin(inputs, wanted, "rebased", "its state was lost, so it is sent as keepwarm would have begun it")
+    if parent is None and inputs.purpose == "batch":
+        return adopt(inputs, "new", "as sent: no later request could find a batch item's state")
+    if parent is None and any(
+        m.role == "assistant" and (m.clues or i < request.end) for i, m in enumerate(request.messages)
+    ):
+        return adopt(inputs, "new", "adopted as sent: the conversation began without keepwarm")
+    if parent and (parent.bypassed or parent.turn.trace.head_unknown):
+        return adopt(inputs, "rebased", "adopted as sent: the conversation went on without keepwarm")
+    return begin(inputs, wanted, "rebased", inputs.force_rebase) if inputs.force_rebase else None
+
+
+def _cut(inputs: Inputs, form: Form) -> dict[int, Entry]:
+    """Cut a new head's system prompt where other conversations stop agreeing with it. Gives its sightings."""
+    request, parent, state = inputs.request, inputs.parent, form.state
+    if state.split or form.action == "passed" or not inputs.may_use("markers", state.avoided):
+        return {}
+    # Thinking is signed over the blocks of the system prompt, so a prompt that it was made under must stay as it was.
+    same_prompt = parent is not None and parent.turn.state.system.form == request.system.form
+    if inputs.as_before:
+        cuts = sharing.Cuts(inputs.as_before.cuts)
+    elif parent and same_prompt and not parent.bypassed:
+        cuts = sharing.Cuts(parent.turn.state.cuts)
+    elif inputs.purpose != "messages" or (form.markers == "on evidence" and request.replays_thinking()):
+        cuts = sharing.Cuts()
+    else:
+        # One edit of one conversation's prompt says nothing of where the next will be.
+        habit = parent.turn.trace.habit if parent else None
+        cuts = sharing.find_cuts(inputs, anew=parent is None or bool(habit and habit.kind == edits.HEAD))
+    if cuts.offsets and not inputs.uncut and (split := split_at(request.system, cuts.offsets)):
+        form.state = structs.replace(state, split=split, cuts=cuts.offsets)
+    return cuts.sightings
+
+
+def _run(inputs: Inputs, parent: Parent, edited_at: int | None) -> Run:
+    """It must hold in both worlds, so it ends at any pause or change that would break it without keepwarm."""
+    request, trace = inputs.request, parent.turn.trace
+    same_head = (trace.tools_form, trace.system_form) == (request.tools.form, request.system.form)
+    is_unbroken = inputs.now - trace.started < max(lifetime(message_markers(request)), SHORT) and trace.lifetime
+    if not (same_head and is_unbroken and trace.run_began):
+        return Run()
+    return Run(trace.run_began, (MESSAGES, trace.end if edited_at is None else edited_at, INSERTED))
+
+
+def _lay(inputs: Inputs, form: Form, edited_at: int | None, run: Run) -> Laid:
+    request, state, parent = inputs.request, form.state, inputs.parent
+    if inputs.strip_thinking:
+        replayed = {clue for message in request.messages for clue in message.thinking}
+        state = form.state = structs.replace(state, stripped=state.stripped | replayed)
+    tools = wire.declared_tools(inputs, state)
+    betas = request.betas if form.action == "passed" else wire.betas(inputs, state)
+    head = Head(tools, (state.split or state.system).pieces, betas, state.effort)
+    inserted = [(insertion.at, insertion.message) for insertion in state.insertions]
+    layout = Layout(request, inputs.profile, head, inserted, len(state.stripped))
+    theirs = markers.client_markers(request, state, tools)
+
+    view = View(inputs.cache, inputs.world, layout, inputs.now, *run)
+    likely = [layout.end_of_tools, *((SYSTEM, index, 0) for index in range(len(head.system))[-6:])]
+    likely += map(layout.place_of, theirs)
+    if parent:
+        trace = parent.turn.trace
+        likely += [(MESSAGES, spot.message, spot.block) for spot in trace.entries if edits.holds(request, spot)]
+        if edited_at is None and any(at == trace.end for at, _ in inserted[-4:]) and trace.end <= len(request.messages):
+            likely.append((MESSAGES, trace.end, INSERTED))
+    view.look_up(likely)
+    if edited_at is not None or view.deepest().at[0] != MESSAGES:
+        last_shared = len(request.messages) if edited_at is None else min(edited_at, len(request.messages))
+        view.look_up({*layout.in_reach(layout.end), *layout.in_reach((MESSAGES, last_shared, INSERTED))})
+    return Laid(form, tools, betas, theirs, layout, view)

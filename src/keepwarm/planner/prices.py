@@ -1,0 +1,71 @@
+"""Whether to carry or to rebase, where both are faithful. Prices are in uncached tokens."""
+
+from typing import NamedTuple
+
+from keepwarm.api.layout import Layout
+from keepwarm.api.profiles import Profile
+from keepwarm.planner.cache_map import SHORT, Entry, Warm, key_in
+from keepwarm.planner.inputs import Inputs
+
+# A rebase must gain more than this, since sizes are estimates and a rebase may cost the model its earlier thinking.
+LEAST_GAIN = 250
+
+
+class Priced(NamedTuple):
+    layout: Layout
+    warm: Warm
+
+
+class Verdict(NamedTuple):
+    rebase: str = ""  # the reason, if a rebase is cheaper
+    carrying_cost: float = 0  # what carrying has cost this conversation since its last rebase
+    sightings: dict[int, Entry] = {}  # noqa: RUF012
+
+
+def price_ratios(profile: Profile, lifetime: int) -> tuple[float, float]:
+    """A read and a write, each against an uncached token."""
+    prices = profile.model.prices
+    if prices is None or not prices.input:
+        return 0.1, 2 if lifetime > SHORT else 1.25
+    write = prices.cache_write_1h if lifetime > SHORT else prices.cache_write_5m
+    return prices.cache_read / prices.input, write / prices.input
+
+
+def compare(inputs: Inputs, carried: Priced, rebased: Priced, *, paid: float, caches_messages: bool) -> Verdict:
+    """`paid` is what carrying has cost so far. Without `caches_messages`, insertions are paid in full every time."""
+    lifetime = carried.warm.lifetime or SHORT
+    read, write = price_ratios(inputs.profile, lifetime)
+
+    def now(form: Priced, warm_tokens: float) -> float:
+        return warm_tokens * read + (form.layout.tokens - warm_tokens) * write
+
+    def head(form: Priced) -> float:
+        return form.layout.tokens_at(form.layout.end_of_head)
+
+    rebased_warm = rebased.layout.tokens_at(rebased.warm.at)
+    carrying, rebasing = now(carried, carried.layout.tokens_at(carried.warm.at)), now(rebased, rebased_warm)
+    in_head = head(carried) - head(rebased)
+    in_messages = carried.layout.tokens - rebased.layout.tokens - in_head
+    each_request = max(0, in_head * read + in_messages * (read if caches_messages else 1))
+    to_come = each_request * inputs.outlook.requests_to_come(inputs.depth)
+
+    if carrying + to_come > rebasing + LEAST_GAIN:
+        if not carried.warm.lifetime:
+            return Verdict("the cache is cold, so dropping what was carried is free")
+        if rebased_warm >= head(rebased):
+            return Verdict("the new head is already cached, so a rebase costs less than carrying")
+        return Verdict("carrying this for the rest of the conversation would cost more than a rebase")
+    # Going on until carrying has cost as much as a rebase is at worst twice the best in hindsight.
+    if paid > max(0, rebasing - carrying) + 4 * LEAST_GAIN:
+        return Verdict("what is carried has cost more than one rebase")
+    # The same holds across conversations, which can all read the new head once one of them has written it.
+    writing_the_head = max(0, head(rebased) - rebased_warm) * (write - read)
+    wasted = carrying + to_come - (rebasing - writing_the_head)
+    if wasted <= LEAST_GAIN or not writing_the_head:
+        return Verdict("", paid + each_request)
+    key = key_in("carried", rebased.layout.key(rebased.layout.end_of_head))
+    before = inputs.cache.find([key]).get(key)
+    by_others = before.note if before and before.expires > inputs.now else 0
+    if by_others and by_others + wasted >= writing_the_head:
+        return Verdict("other conversations have carried the same change, so its head is written once for all")
+    return Verdict("", paid + each_request, {key: Entry(inputs.now + lifetime, inputs.now, by_others + round(wasted))})

@@ -1,0 +1,55 @@
+"""What a new head has in common with other conversations' heads, found by sightings in the cache map."""
+
+from typing import NamedTuple
+
+from keepwarm.api.codec import fingerprint
+from keepwarm.api.tokens import scale_for, text_tokens
+from keepwarm.planner.cache_map import LONG, Entry, key_in
+from keepwarm.planner.inputs import Inputs
+from keepwarm.planner.text_diff import shared_length
+
+THIS_REQUEST = -1  # as a sighting's note: the store puts the request's id there
+_FIRST_OPENING, _OPENINGS_GROW_BY = 256, 2  # characters
+_LEAST_GAIN_TOKENS, _LEAST_GAIN_SHARE = 200, 0.05
+_CUT_BITS = 31
+
+
+class Cuts(NamedTuple):
+    offsets: tuple[int, ...] = ()  # in the system prompt's text, each just after a line break
+    sightings: dict[int, Entry] = {}  # noqa: RUF012
+
+
+def find_cuts(inputs: Inputs, *, anew: bool) -> Cuts:
+    """Where the system prompt stops agreeing with the one most like it. Only a length is taken from that one.
+
+    Without `anew`, it makes only cuts that the other has too.
+    """
+    request, now = inputs.request, inputs.now
+    text, tools = request.system.text, request.tools.content
+    if len(text) <= _FIRST_OPENING:
+        return Cuts()
+    whole = key_in("prompt", tools, request.system.form)
+    if (same := inputs.cache.find([whole]).get(whole)) and same.expires > now:
+        # Its entries are warm in the blocks that it was cut into.
+        offsets = tuple(filter(None, divmod(same.note, 1 << _CUT_BITS)))
+        return Cuts(offsets, {whole: Entry(now + LONG, now, same.note)} if now - same.since > 60 else {})
+    lengths = [_FIRST_OPENING * _OPENINGS_GROW_BY**n for n in range((len(text) // _FIRST_OPENING).bit_length())]
+    openings = [key_in("opening", tools, fingerprint(text[:length].encode())) for length in lengths]
+    found = inputs.cache.find(openings)
+    nearest = next((found[key].note for key in reversed(openings) if key in found and found[key].expires > now), None)
+    other = inputs.cache.state_of(nearest) if nearest is not None else None
+    offsets = _cuts_beside(inputs, other.system.text, other.cuts, anew=anew) if other else ()
+    note = sum(offset << _CUT_BITS * index for index, offset in enumerate(reversed(offsets)))
+    sightings = dict.fromkeys(openings, Entry(now + LONG, now, THIS_REQUEST)) | {whole: Entry(now + LONG, now, note)}
+    return Cuts(offsets, sightings)
+
+
+def _cuts_beside(inputs: Inputs, other: str, its_cuts: tuple[int, ...], *, anew: bool) -> tuple[int, ...]:
+    """The other's cuts as far as the two agree, since those prefixes are warm, and a later one if that gains enough."""
+    text = inputs.request.system.text
+    shared = text.rfind("\n", 0, min(shared_length(text, other), len(text.rstrip()))) + 1
+    kept = tuple(offset for offset in its_cuts if offset <= shared)
+    start = kept[-1] if kept else 0
+    gain = scale_for(inputs.profile) * text_tokens(text[start:shared].encode())
+    is_worth_a_write = gain >= _LEAST_GAIN_TOKENS and shared - start >= _LEAST_GAIN_SHARE * start
+    return (*kept[:1], shared) if anew and is_worth_a_write else kept
