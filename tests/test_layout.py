@@ -10,7 +10,18 @@ from pathlib import Path
 import keepwarm
 
 PACKAGE = Path(keepwarm.__file__).parent
-PURE = {"bisect", "collections", "dataclasses", "difflib", "fnmatch", "functools", "hashlib", "itertools", "math"}
+PURE = {
+    "bisect",
+    "collections",
+    "dataclasses",
+    "difflib",
+    "fnmatch",
+    "functools",
+    "hashlib",
+    "itertools",
+    "math",
+    "operator",
+}
 PURE |= {"datetime", "dateutil", "msgspec", "re", "regex", "string", "typing", "xxhash"}
 CACHE_MODEL = {f"keepwarm.api.{name}" for name in ("prompt", "cache", "profiles", "usage", "limits", "text", "tokens")}
 

@@ -8,7 +8,7 @@ import pytest
 from msgspec import structs
 
 from keepwarm.api import history
-from keepwarm.planner import changes, forms, markers, reconcile, wire
+from keepwarm.planner import changes, choosing, forms, markers, wire
 from keepwarm.planner.inputs import Rebase
 from tests.support import promises
 from tests.support.fleets import EVERYWHERE, Fleet, generate, played
@@ -117,12 +117,14 @@ def _drops_from_carried_text(words, write=wire.body):
     return broken
 
 
-def _trusts_any_parent(inputs, parent, wanted, extend=reconcile.extend):
+def _trusts_any_parent(inputs, parent, wanted, extend=choosing.extend):
     return extend(inputs, structs.replace(parent, trusted=True), wanted)
 
 
-def _five_markers(inputs, state, theirs, extends):
-    return markers.Marking(theirs + [markers.Marker(0, n, 0, "own", b'{"type":"ephemeral"}') for n in range(4)])
+def _five_markers(placer, speculates):
+    return markers.Marking(
+        [markers.Marker(0, n, 0, "own", b'{"type":"ephemeral"}') for n in range(4)] + placer._markers
+    )
 
 
 ADDITION, COMMIT = written("append", thinking=True), written("commit", boundary=True)
@@ -138,15 +140,15 @@ BREAKS = {
         *("append_only", "not recorded", written("add", "nothing")),
         *(forms, "surviving", lambda *_: ()),
     ),
-    "it always rebases": ("append_only", "no cause", written("add"), reconcile, "extend", _always_rebases),
-    "it always rebases on a clock": ("append_only", "no cause", TICK, reconcile, "extend", _always_rebases),
-    "it always rebases on new text": ("append_only", "no cause", ADDITION, reconcile, "extend", _always_rebases),
-    "a fifth marker is added": ("never_worse", "refused", written("nothing"), markers, "place", _five_markers),
+    "it always rebases": ("append_only", "no cause", written("add"), choosing, "extend", _always_rebases),
+    "it always rebases on a clock": ("append_only", "no cause", TICK, choosing, "extend", _always_rebases),
+    "it always rebases on new text": ("append_only", "no cause", ADDITION, choosing, "extend", _always_rebases),
+    "a fifth marker is added": ("never_worse", "refused", written("nothing"), markers.Placer, "place", _five_markers),
     "markers are dropped": (
         *("never_worse", "cost more", written(*["nothing"] * 4)),
-        *(markers, "place", lambda *_, **__: markers.Marking([])),
+        *(markers.Placer, "place", lambda *_, **__: markers.Marking([])),
     ),
-    "any parent is trusted": ("private", "canary", BRANCH, reconcile, "extend", _trusts_any_parent),
+    "any parent is trusted": ("private", "canary", BRANCH, choosing, "extend", _trusts_any_parent),
     "changes are not recorded": ("accounted", "not in the ledger", written("add"), changes, "since", lambda *_: []),
 }
 

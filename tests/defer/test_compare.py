@@ -41,4 +41,4 @@ def test_search_time_runs_from_the_search_to_the_first_output(worlds, monkeypatc
         watching.hider.chunk(chunk, is_last=False)
         watching.see_chunk(chunk)
     exchange = Exchange(None, Wire(b"", ()), row=Row(conversation="c", started=0))
-    assert watching.answered(exchange, 200).row.search_ms == events
+    assert watching.answered(exchange, 200, 0).row.search_ms == events
