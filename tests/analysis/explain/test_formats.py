@@ -54,6 +54,28 @@ def invocations(log, streamed=False):
         }
 
 
+def conversed(log):
+    def blocks(content):
+        def block(each):
+            if each["type"] == "tool_use":
+                return {"toolUse": {"toolUseId": each["id"], "name": each["name"], "input": each["input"]}}
+            return {"toolResult": {"toolUseId": each["tool_use_id"], "content": [{"text": each["content"]}]}}
+
+        return [{"text": content}] if isinstance(content, str) else [*map(block, content)]
+
+    for record in invocations(log):
+        body, reply = record["input"]["inputBodyJson"], record["output"]["outputBodyJson"]
+        messages = [{"role": each["role"], "content": blocks(each["content"])} for each in body["messages"]]
+        messages[-1]["content"].append({"cachePoint": {"type": "default"}})
+        tools = [{"toolSpec": {"name": t["name"], "inputSchema": {"json": t["input_schema"]}}} for t in body["tools"]]
+        names = {"input": "input", "output": "output", "cacheReadInput": "cache_read_input"}
+        names["cacheWriteInput"] = "cache_creation_input"
+        usage = {f"{theirs}Tokens": reply["usage"][f"{ours}_tokens"] for theirs, ours in names.items()}
+        sent = {"messages": messages, "system": blocks(body["system"]), "toolConfig": {"tools": tools}}
+        said = {"output": {"message": {"content": blocks(reply["content"])}}, "usage": usage}
+        yield record | {"operation": "Converse", "input": {"inputBodyJson": sent}, "output": {"outputBodyJson": said}}
+
+
 def with_usage(log, rewrite):
     log = copy.deepcopy(log)
     for entry in log:
@@ -78,6 +100,7 @@ WRITERS = {
     "JSON cassette": lambda log: json.dumps(dict(reversed(cassette(log).items())), indent=4),
     "bedrock": lambda log: lines(invocations(log)),
     "bedrock stream": lambda log: lines(invocations(log, streamed=True)),
+    "bedrock converse": lambda log: lines(conversed(log)),
     "openai usage": lambda log: with_usage(log, openai),
 }
 
@@ -100,12 +123,10 @@ def test_what_a_log_does_not_say_is_emulated_and_never_free(explain, log):
 
 
 def test_bedrock_lines_without_a_messages_request_are_refused_by_name(cli, tmp_path, log):
-    first = next(invocations(log))
-    for change, words in (({"operation": "Converse"}, "Converse"), ({"input": {"inputBodyS3Path": "s3://b"}}, "in S3")):
-        (tmp_path / "log.json").write_text(lines([first | change]))
-        result = cli(tmp_path / "log.json")
-        assert result.exit_code == 1
-        assert words in result.output
+    (tmp_path / "log.json").write_text(lines([next(invocations(log)) | {"input": {"inputBodyS3Path": "s3://b"}}]))
+    result = cli(tmp_path / "log.json")
+    assert result.exit_code == 1
+    assert "put the request in S3" in result.output
 
 
 def test_a_folder_with_a_cut_archive_and_other_yaml(cli, tmp_path):

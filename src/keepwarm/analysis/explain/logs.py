@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Raw
 
+from keepwarm.analysis.explain import converse
 from keepwarm.analysis.explain.files import repaired
 from keepwarm.analysis.explain.prompts import MALFORMED
 from keepwarm.analysis.explain.report import Damage
@@ -92,15 +93,14 @@ def _read_record(record: bytes) -> Logged | None:
 def _read_invocation(record: dict[str, Raw]) -> Logged | None:
     """A line of Bedrock's model invocation log. Other makers' models are left out."""
     model, sent = _value(record, "modelId"), fields_of(record["input"])
-    if (_value(record, "operation") or "").startswith("Converse"):
-        raise _Unexplainable("a Converse call is not in the format of the Messages API")
+    is_converse = (_value(record, "operation") or "").startswith("Converse")
     if "inputBodyJson" not in sent:
         raise _Unexplainable("Bedrock put the request in S3 (inputBodyS3Path), or did not log it")
     body = _unquoted(sent["inputBodyJson"])
-    fields = fields_of(body)
-    if "anthropic_version" not in fields and "claude" not in model:
+    if "anthropic_version" not in fields_of(body) and "claude" not in model:
         return None
-    headers = _headers({"anthropic-beta": _value(fields, "anthropic_beta") or []})
+    body = encode(converse.as_request(decode(body))) if is_converse else body
+    headers = _headers({"anthropic-beta": _value(fields_of(body), "anthropic_beta") or []})
     logged = Logged(body, headers, _seconds(_value(record, "timestamp")), model=model)
     logged.host = f"bedrock-runtime.{_value(record, 'region') or 'us-east-1'}.amazonaws.com"
     output = fields_of(record["output"]) if _value(record, "output") else {}
@@ -108,7 +108,9 @@ def _read_invocation(record: dict[str, Raw]) -> Logged | None:
         logged.status = 500  # The log has neither the status nor the words.
     elif reply := output.get("outputBodyJson"):
         logged.status, logged.reply = 200, _unquoted(reply)
-        if logged.reply.startswith(b"["):
+        if is_converse:
+            logged.reply = encode(converse.as_reply(decode(logged.reply)))
+        elif logged.reply.startswith(b"["):
             logged.reply = b"".join(b"data: %b\n\n" % encode(decode(event)) for event in items_of(logged.reply))
     return logged
 
