@@ -17,7 +17,7 @@ USUAL = [
     "emulator",
     "calibration",
 ]
-LONG = ["faults", "scale"]
+LONG = ["crowd", "faults", "scale"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--long", action="store_true", help="also the fault drills and the soak: Linux and PostgreSQL")
