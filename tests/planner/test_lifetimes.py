@@ -108,9 +108,10 @@ def test_a_fixed_ttl_leaves_the_clients_markers_alone(worlds):
     assert not chat(world, 0, turns=1)[0].write_1h
 
 
-def test_a_job_every_twenty_minutes_gets_a_lasting_head_and_a_short_tail(world):
+@pytest.mark.parametrize("markers", ["system last", "top", ""])
+def test_a_job_every_twenty_minutes_gets_a_lasting_head_and_a_short_tail(world, markers):
     for number in range(7):
-        agent = Agent(world, markers="system last")
+        agent = Agent(world, markers=markers)
         agent.messages = [{"role": "user", "content": prose(number, 2000)}]
         usage = agent.turn().usage
         world.advance(1200)
@@ -132,3 +133,37 @@ def test_it_stops_asking_an_upstream_that_writes_five_minutes(worlds, caplog):
     teach(world)
     assert world.emulator.asked == 1
     assert caplog.text.count("does not honour 1-hour") == 1
+
+
+def fleet(world, markers, pauses):
+    """Conversations with one head, a new one every two minutes. Their pauses are in minutes."""
+    waiting, results = [], []
+    for minute in range(130):
+        if minute < 60 and minute % 2 == 0:
+            agent = Agent(world, markers=markers)
+            agent.messages, agent.result_words = [{"role": "user", "content": f"{minute} {prose(1, 2000)}"}], 200
+            waiting.append((minute, agent))
+        for _, agent in [each for each in waiting if each[0] == minute]:
+            results.append(agent.turn())
+            if agent.turns <= len(pauses):
+                waiting.append((minute + pauses[agent.turns - 1], agent))
+        world.advance(60)
+        if world.via != "direct" and world.engine.keep_alive:
+            world.engine.keep_alive.refresh_due()
+    return results
+
+
+def test_a_head_that_a_busy_fleet_keeps_warm_is_upgraded_once(world):
+    results = fleet(world, "top", (1, 12, 1, 12, 12))
+    assert results[-1].usage.write_1h
+    assert sum(not result.usage.read for result in results) == 2
+
+
+@pytest.mark.parametrize("settings", [{}, {"keep_alive": True}, {"keep_alive": True, "ttl": "5m"}])
+def test_the_reported_saving_is_the_difference_between_two_bills(worlds, settings):
+    world, direct = worlds(**settings), worlds(via="direct")
+    for each in (world, direct):
+        fleet(each, "system last", (1, 12, 8, 20))
+    saved = direct.cost() - world.cost()
+    assert saved > 0.1 * direct.cost()
+    assert sum(row.saved_usd for row in world.ledger.rows()) == pytest.approx(saved, abs=0.02 * direct.cost())

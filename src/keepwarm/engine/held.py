@@ -1,14 +1,16 @@
 """The idle prompts that keep-alive may refresh. They and their credentials stay in memory only, within a bound."""
 
 import zlib
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
+from math import inf
 
 from keepwarm.api.profiles import Model
 from keepwarm.api.usage import Usage
 from keepwarm.engine.call import Call
 from keepwarm.engine.transport import Send
 from keepwarm.store.ledger import Row
+from keepwarm.store.prefixes import Prefixes
 
 MAX_HELD_BYTES = 256 * 2**20
 _OVERHEAD_BYTES = 8192  # of the row, the headers and the rest
@@ -29,8 +31,11 @@ class Idle:
     lifetime: int  # as the upstream granted it
     expires: float
     allowance: float  # what refreshes may still cost, in dollars
+    prefixes: Prefixes | None
+    entries: Mapping[int, int]  # of the cache map, which a refresh renews, with their lifetimes
     is_packed: bool = False
     gain: float = 0  # expected of the next refresh, in dollars
+    appraised_at: float = -inf
     is_claimed: bool = False  # a refresh is under way
 
     @property

@@ -17,9 +17,11 @@ from keepwarm.engine.foresee import Application, outlook_for
 from keepwarm.engine.held import Idle
 from keepwarm.engine.transport import Send, Whole
 from keepwarm.engine.values import Exchange, Wire
+from keepwarm.planner.cache_map import Entry
+from keepwarm.planner.heads import count_in_head
 from keepwarm.planner.outlook import Outlook
 from keepwarm.planner.pacing import Pace
-from keepwarm.planner.pauses import LONG, SHORT, SMALLEST_STAKE_TOKENS
+from keepwarm.planner.pauses import SHORT, SMALLEST_STAKE_TOKENS
 from keepwarm.planner.refreshes import Stake, expected_gain, stake_usd
 from keepwarm.settings import Settings
 from keepwarm.store import refreshes
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
 _TRY_LATER = (429, 503, 529)
 _USUAL_WAIT_SECONDS = 5  # where a refusal does not say
 _LONGEST_WAIT_SECONDS = 3600
+_APPRAISE_EVERY_SECONDS = 60
+_ROOM_FOR_ERROR = 1.5  # of an estimate of tokens
 
 
 class Outcome(NamedTuple):
@@ -52,26 +56,28 @@ def conversation_of(exchange: Exchange, send: Send, settings: Settings) -> Idle 
     row = exchange.row
     if not (row and row.lifetime and (usage := first_pass(row))) or usage.cached < SMALLEST_STAKE_TOKENS:
         return None
-    lifetime = SHORT if usage.write_5m else row.lifetime
+    lifetime = SHORT if usage.write_5m else min(exchange.renewable.values(), default=row.lifetime)
     return _idle(exchange, send, settings, exchange.wire.body, usage, lifetime, is_head=False)
 
 
 def head_of(exchange: Exchange, send: Send, settings: Settings, held: Idle | None) -> Idle | None:
     """None unless other conversations have the same head. `held` is what is held of it so far."""
     row, intent = exchange.row, exchange.intent
-    if not (row and intent and row.head_lifetime and (usage := first_pass(row)) and usage.cached):
+    if not (row and intent and intent.plan and (forecast := intent.plan.forecast) and (usage := first_pass(row))):
         return None
     is_shared = held or (row.depth == 1 and usage.read) or row.head in intent.inputs.outlook.shared_heads
-    if not is_shared or row.head_tokens < SMALLEST_STAKE_TOKENS:
+    if not is_shared or min(row.head_tokens, usage.cached) < SMALLEST_STAKE_TOKENS:
         return None
-    # Reading an entry renews it for its own lifetime, whatever the marker asks.
-    lifetime = LONG if usage.write_1h else SHORT if not usage.read else held.lifetime if held else row.head_lifetime
-    if lifetime == LONG and not (usage.write_1h or held):
-        return None  # Nothing shows which it is.
+    # A conversation that is under way may have left its head unmarked, and renews it all the same.
+    markers = sorted(forecast.markers)
+    keys = [forecast.view.key(forecast.layout.place_of(marker)) for marker in markers[: count_in_head(markers)]]
+    entries = {key: exchange.renewable[key] for key in keys if key in exchange.renewable}
+    if not (entries := entries or (dict(held.entries) if held else {})):
+        return None
     body, is_packed = (held.body, held.is_packed) if held else (head_alone(exchange.wire.body), False)
-    size = Usage(read=min(row.head_tokens, usage.cached))
+    size, lifetime = Usage(read=min(row.head_tokens, usage.cached)), [*entries.values()][-1]
     idle = _idle(exchange, send, settings, body, size, lifetime, is_head=True) if body else None
-    return replace(idle, is_packed=is_packed) if idle else None
+    return replace(idle, entries=entries, is_packed=is_packed) if idle else None
 
 
 def _idle(
@@ -80,17 +86,33 @@ def _idle(
     row, intent = exchange.row, exchange.intent
     if not (row and intent and intent.inputs.request.can_be_refreshed):
         return None
+    row = structs.replace(row, trace=None)
     renews = structs.replace(row, lifetime=lifetime, id=0 if is_head else row.id)
-    call = replace(exchange.call, body=b"", headers={"anthropic-beta": ",".join(exchange.wire.betas)}, refreshes=renews)
-    model, is_named, cap = intent.inputs.profile.model, "app" in intent.labels, settings.keep_alive_cap_usd
-    return Idle(row, is_head, is_named, call, send, body, model, usage, lifetime, row.started + lifetime, cap)
+    headers = {"anthropic-beta": ",".join(exchange.wire.betas)}
+    return Idle(
+        row=row,
+        is_head=is_head,
+        is_named="app" in intent.labels,
+        call=replace(exchange.call, body=b"", headers=headers, refreshes=renews),
+        send=send,
+        body=body,
+        model=intent.inputs.profile.model,
+        usage=usage,
+        lifetime=lifetime,
+        expires=row.started + lifetime,
+        allowance=settings.keep_alive_cap_usd,
+        prefixes=intent.prefixes,
+        entries=exchange.renewable,
+    )
 
 
 def appraise(engine: "Engine", idles: Sequence[Idle], now: float) -> None:
-    """Set the gain of each, by what is known now."""
+    """Set the gain of each, by what is known now, unless that was done a moment ago."""
     outlooks: dict[int, Outlook] = {}
     for idle in idles:
-        row = idle.row
+        if abs(now - idle.appraised_at) < _APPRAISE_EVERY_SECONDS:
+            continue
+        row, idle.appraised_at = idle.row, now
         if (outlook := outlooks.get(row.app)) is None:
             outlook = outlooks[row.app] = outlook_for(engine, Application(row.app, row.credential, idle.is_named), now)
         pauses = outlook.head_pauses if idle.is_head else outlook.pauses_at(row.depth)
@@ -108,7 +130,8 @@ def _safe_tokens(idle: Idle, outlook: Outlook) -> int:
     if row.head_lifetime > idle.lifetime and row.model not in outlook.short_only:
         return max(row.head_tokens, outlook.shared_tokens)
     # What new conversations find warm is safe only as far as it is the head, which is refreshed by itself.
-    return min(row.head_tokens, outlook.shared_tokens) if row.head_lifetime else 0
+    is_head_alone = outlook.shared_tokens <= _ROOM_FOR_ERROR * row.head_tokens
+    return outlook.shared_tokens if is_head_alone else row.head_tokens
 
 
 def stake_of(idle: Idle, at_risk: float) -> Stake | None:
@@ -152,6 +175,10 @@ def send(engine: "Engine", idle: Idle, body: bytes, pace: Pace) -> Outcome:
     if not (done and done.usage and done.usage.read and not done.usage.written):
         return Outcome("ended", was_taken=response.status < 400)
     idle.expires = done.started + idle.lifetime
+    if idle.prefixes:
+        renewed_entries = {key: Entry(done.started + life, done.started, life) for key, life in idle.entries.items()}
+        with database.transaction(checked=False) as connection:
+            idle.prefixes.renew(connection, renewed_entries)
     return Outcome("renewed", was_taken=True)
 
 

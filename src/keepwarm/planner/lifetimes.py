@@ -53,6 +53,11 @@ def usual(inputs: Inputs) -> int:
     return SHORT
 
 
+def usual_for_head(inputs: Inputs) -> int:
+    """The same for a marker on the head, which may outlast the rest."""
+    return LONG if _may_learn(inputs) and _head_should_last(inputs) else usual(inputs)
+
+
 def reach(inputs: Inputs) -> int:
     """For how many seconds such an entry would stay warm, with the refreshes that it would get."""
     lifetime, size = usual(inputs), _size(inputs)
@@ -83,8 +88,12 @@ def _lasting(inputs: Inputs, markers: list[Marker], readable: Readable) -> int:
     may_last = len(markers) > in_head and not (would_rewrite or inputs.side_request)
     if may_last and _tail_should_last(inputs, readable.prompt_tokens, _ALREADY_PAID if is_its_own else 0):
         return len(markers)
+    return in_head if in_head and _head_should_last(inputs) else 0
+
+
+def _head_should_last(inputs: Inputs) -> bool:
     size = inputs.profile.tokens(heads.whole_size(inputs.request))
-    return in_head if in_head and _pays(inputs, inputs.outlook.head_pauses, size, size) else 0
+    return _pays(inputs, inputs.outlook.head_pauses, size, size)
 
 
 def _tail_should_last(inputs: Inputs, size: int, paid: float = 0) -> bool:

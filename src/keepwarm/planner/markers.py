@@ -113,7 +113,7 @@ class Placer:
         ends = [(MESSAGES, *place) for place in last_blocks if request.messages[place[0]].blocks[place[1]].markable]
         places = {*ends, layout.end_of_head, layout.end_of_tools, *self._cuts()}
         keys = {at: key_in("seen", layout.key(at)) for at in places if at > self._warm and layout.is_cacheable(at)}
-        found, recently = inputs.cache.find(keys.values()), inputs.now - lifetimes.usual(inputs)
+        found, recently = inputs.cache.find(keys.values()), inputs.now - lifetimes.usual_for_head(inputs)
         # A sighting's note counts the requests in its unbroken run.
         counts = {at: e.note if (e := found.get(key)) and e.since > recently else 0 for at, key in keys.items()}
         self._marking.sightings = {keys[at]: Entry(inputs.now + LONG, inputs.now, n + 1) for at, n in counts.items()}
@@ -215,7 +215,10 @@ class Placer:
         """A marker looks back only 20 positions."""
         layout, warm = self._layout, self._warm
         later = sorted(at for at in map(layout.place_of, self._markers) if at >= warm)
-        if warm == NOWHERE or (later and layout.reaches(later[0], warm)):
+        # A shared prefix that is about to be rewritten for an hour needs a marker, or it would never get that entry.
+        is_shared = not (self._inputs.parent and self._inputs.parent.warm)
+        is_upgraded = is_shared and self._view.deepest().lifetime < lifetimes.usual(self._inputs)
+        if warm == NOWHERE or (later and layout.reaches(later[0], warm) and not is_upgraded):
             return
         if warm[2] == INSERTED:  # Only a top-level marker can fall there, so mark the block after it, or else before.
             after = first_markable(self._request, ((warm[1], n) for n in range(self._blocks_in(warm[1]))))

@@ -6,9 +6,11 @@ from math import ceil
 
 from keepwarm.planner.pauses import LEAD_SECONDS
 
-MOST_AT_ONCE = 64
+MOST_AT_ONCE = 100
 EARLIEST_SECONDS = 200  # before expiry. Any earlier, and a refresh would be due again almost at once.
 _SAFETY_SECONDS = 3
+_USUAL_LATENCY_SECONDS = 2
+_SLACK = 1.3  # An upstream slows down under a crowd.
 _LONGEST_MARGIN_SECONDS = 100
 _SLOWEST_LOOKS_SECONDS = 90
 
@@ -43,7 +45,7 @@ class Pace:
 
     def backlog(self, seconds_left: Sequence[float]) -> int:
         """How many of these, soonest first, must start now for the rest to be done in time."""
-        each = (2 if self.latency is None else self.latency) / MOST_AT_ONCE
+        each = _SLACK * (_USUAL_LATENCY_SECONDS if self.latency is None else self.latency) / MOST_AT_ONCE
         if not each:
             return 0
         spare = self.lead - LEAD_SECONDS / 4

@@ -17,7 +17,7 @@ class Visit(NamedTuple):
     started: float
     continued_at: float | None  # when the first request that went on from it began
     depth: int  # 1 for a conversation's first request
-    tokens: int  # that it left in the cache, or of its prompt if it cached nothing
+    tokens: int  # of its prompt
     read: int = 0
     warm_until: float = 0  # with its refreshes
     conversation: str = ""

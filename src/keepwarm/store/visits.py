@@ -11,16 +11,18 @@ Whose = Literal["app", "credential"]
 # The age at which each stretch of time begins, and how many of its requests are read.
 _STRETCHES = ((0, 300), (SHORT, 300), (900, 300), (1800, 300), (LONG, 600), (3 * LONG, 2200))
 _OLDEST_SECONDS = 14 * 86400
+_UNMARKED_TOKENS = 256  # With more uncached than this, the end of the prompt had no marker.
 
 
 def _tokens(row: str) -> str:
-    return f"COALESCE(NULLIF({row}.read_tokens + {row}.write_5m_tokens + {row}.write_1h_tokens, 0), {row}.input_tokens)"
+    return f"{row}.input_tokens + {row}.read_tokens + {row}.write_5m_tokens + {row}.write_1h_tokens"
 
 
 def _warm_until(row: str) -> str:
     """Outside keepwarm's own arm, `lifetime` is only what it would have asked for."""
     is_short = f"{row}.write_5m_tokens > 0 OR ({row}.arm <> 'keepwarm' AND {row}.lifetime > 0)"
-    return f"{row}.warm_at + CASE WHEN {is_short} THEN {SHORT} ELSE {row}.lifetime END"
+    has_no_entry = f"{row}.input_tokens > {_UNMARKED_TOKENS}"
+    return f"{row}.warm_at + CASE WHEN {has_no_entry} THEN 0 WHEN {is_short} THEN {SHORT} ELSE {row}.lifetime END"
 
 
 _HONOURED = f"""
