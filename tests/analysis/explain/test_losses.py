@@ -113,7 +113,7 @@ def new_call_ids(agent):
         call["content"][0]["id"] = result["content"][0]["tool_use_id"] = f"toolu_{uuid.uuid4().hex}"
 
 
-@pytest.mark.parametrize("edit", [move_the_reminder, new_call_ids])
+@pytest.mark.parametrize("edit", [slide, move_the_reminder, new_call_ids])
 def test_a_client_that_edits_its_history_on_every_turn(observed, reports, edit):
     agent = Agent(calls_tools=edit is new_call_ids, **observed).mark_system()
     for _ in range(12):
