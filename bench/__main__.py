@@ -7,6 +7,7 @@ import sys
 USUAL = [
     "cost",
     "idle",
+    "advise",
     "gateway",
     "middleware",
     "growth",

@@ -188,6 +188,8 @@ def _trace(
         depth=inputs.depth,
         sent_forms=inputs.sent_forms,
         lines_added=inputs.lines_added,
+        is_by_price=form.is_by_price,
+        head_is_unmarked=all(marker.section == MESSAGES for marker in theirs),
         outline=edits.outline(request),
         habit=habit,
         run_began=choice.run.began or inputs.now,

@@ -113,6 +113,8 @@ class Trace(Struct, array_like=True):
     kept: Kept = Kept()
     sent_forms: tuple[int, ...] = ()  # of the client's tools and system, if a stage changed them before planning
     lines_added: int = 0  # by that stage, at the start of the system prompt
+    is_by_price: bool = False  # it was a rebase that keepwarm chose
+    head_is_unmarked: bool = False  # by the client
 
 
 class Turn(Struct, frozen=True):

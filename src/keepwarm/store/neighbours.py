@@ -1,6 +1,4 @@
-"""Rows that explaining a request calls for: those just before it in its workspace, and others by their ids."""
-
-from collections.abc import Sequence
+"""The requests that came just before one, in the same workspace. They show what it could have read."""
 
 from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.store.database import Database
@@ -18,8 +16,3 @@ def just_before(database: Database, row: Row, count: int) -> list[Row]:
     since = row.started - LIFETIME_SECONDS["1h"]
     found = database.rows(_BEFORE, (row.credential, row.started, since, row.id, row.model, count))
     return [Row(**dict(zip(COLUMNS, values, strict=True))) for values in found]
-
-
-def with_ids(database: Database, ids: Sequence[int]) -> list[Row]:
-    query = f"SELECT {', '.join(COLUMNS)} FROM requests WHERE id IN ({', '.join('?' * len(ids))}) ORDER BY id"
-    return [Row(**dict(zip(COLUMNS, values, strict=True))) for values in database.rows(query, ids)] if ids else []

@@ -137,7 +137,7 @@ def test_a_carried_change_is_no_miss_and_a_rebase_names_its_setting(through, cli
     assert "supersede" in miss["fix"]
     assert report["saved_usd"] > 0
     conversation = explain_conversation(ledger.conversation(miss["conversation"]), ledger, SETTINGS.profiles)
-    assert [(change.kind, change.outcome) for change in conversation.steps[3].changes] == [("tool_changed", "carried")]
+    assert ("tool_changed", "carried") in [(change.kind, change.outcome) for change in conversation.steps[3].changes]
     assert json.loads(cli(tmp_path / "state.db", "--json").stdout) == report
 
 

@@ -24,7 +24,7 @@ def candidates(report: Report, past: Sequence[Past], settings: Settings) -> Iter
         yield setting(f'Go back to the default, {name} = "{value}".', detail, **{name: value})
     if not settings.keep_alive and evidence(report, "expired"):
         yield keep_alive(report)
-    system_misses = evidence(report, "system_changed")
+    system_misses = evidence(report, "system_changed", "rebased")
     declaring = _volatile(system_misses, past, settings) if system_misses else None
     if declaring:
         yield declaring
@@ -47,9 +47,9 @@ def candidates(report: Report, past: Sequence[Past], settings: Settings) -> Iter
     if not settings.defer and has_many_tools(report):
         catch = "The model sees only the names of rarely called tools, and must search for one before it calls it."
         yield setting('Set defer = "auto".', "Requests hold many tools that they do not call.", catch, defer="auto")
-    if settings.instructions != "supersede" and system_misses:
+    if settings.instructions != "supersede" and (detail := evidence(report, "system_changed")):
         catch = "The model sees each earlier system prompt as well as the one that replaces it."
-        yield setting('Set instructions = "supersede".', system_misses, catch, instructions="supersede")
+        yield setting('Set instructions = "supersede".', detail, catch, instructions="supersede")
 
 
 def _volatile(misses: str, past: Sequence[Past], settings: Settings) -> Item | None:

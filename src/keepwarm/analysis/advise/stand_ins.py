@@ -26,7 +26,7 @@ from keepwarm.planner.carry_text import text_in_force
 from keepwarm.planner.state import Turn
 from keepwarm.settings import Settings
 from keepwarm.store.ledger import Ledger, Row
-from keepwarm.store.neighbours import with_ids
+from keepwarm.store.queries import rows_by_id
 
 _FILLER = "some words, and more "
 _FRAME_TOKENS = {"text": 4, "tool_use": 50, "tool_result": 20}
@@ -52,7 +52,7 @@ class _History(NamedTuple):
 def recall(steps: Sequence[ExplainedRequest], ledger: Ledger, settings: Settings) -> list[Past]:
     """Oldest first. Requests that were not answered, or that keepwarm could not read, are left out."""
     by_row = {step.row: step for step in steps if step.row and step.usage}
-    rows = with_ids(ledger.database, sorted(by_row))
+    rows = [*rows_by_id(ledger, by_row).values()]
     turn_of, reader = turn_reader(ledger), Reader()
     children = {row.parent: row for row in reversed(rows)}
     # The ledger does not say where its requests went, and this process may have been told of no upstream.

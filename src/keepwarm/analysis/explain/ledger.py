@@ -8,7 +8,16 @@ from msgspec import json, msgpack, structs
 
 from keepwarm.analysis.explain import hazards, sharing
 from keepwarm.analysis.explain.differences import first_line, tool_finding
-from keepwarm.analysis.explain.misses import CAUSES, TOOL_CAUSES, Finding, Gap, diagnose, may_have_missed, refusal
+from keepwarm.analysis.explain.misses import (
+    CAUSES,
+    TOOL_CAUSES,
+    WORTH_A_MARKER,
+    Finding,
+    Gap,
+    diagnose,
+    may_have_missed,
+    refusal,
+)
 from keepwarm.analysis.explain.pauses import price_pauses
 from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest, Miss, Report
 from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
@@ -16,7 +25,8 @@ from keepwarm.api.profiles import Profiles
 from keepwarm.planner.lineage import Candidate
 from keepwarm.planner.state import Change, Trace, Turn
 from keepwarm.store.ledger import Ledger, Row
-from keepwarm.store.neighbours import just_before, with_ids
+from keepwarm.store.neighbours import just_before
+from keepwarm.store.queries import rows_by_id
 
 _LEARNING = 2  # keepwarm marks a prefix once it has seen that several conversations share it.
 _read_trace = msgpack.Decoder(Trace).decode
@@ -121,19 +131,21 @@ class _Explainer:
         warm_at = renewed.get(parent.id, parent.started)
         if newest and newest.id > parent.id and (newest.read_tokens or 0) >= before.last.cached:
             warm_at = max(warm_at, newest.started)  # A rewind finds its entry renewed by what went on from it.
-        gap = Gap(before.last, row.started - warm_at, parent.lifetime)
+        gap = Gap(before.last, row.started - warm_at, parent.lifetime, by_keepwarm=row.arm == "keepwarm")
+        if gap.by_keepwarm and before.last.input >= WORTH_A_MARKER:
+            gap = structs.replace(gap, ended_in_passing_text=bool(self._trace(parent).parts))
         findings = [*self._findings(parent, row), *findings]
         return diagnose(gap, paid, self._profiles.get(row.model).model, findings, row.miss_reason)
 
     def _parent(self, row: Row) -> tuple[Row | None, Bill | None]:
         if known := self._earlier.get(row.parent):
             return known
-        parent = next(iter(with_ids(self._ledger.database, [row.parent or 0])), None)
+        parent = rows_by_id(self._ledger, [row.parent or 0]).get(row.parent or 0)
         return parent, self._bill(parent) if parent else None
 
     def _passed_over(self, row: Row, parent: Row, newest: Row | None) -> Row | None:
         """The request that this one really follows, if an edit left only an older one to be recognised."""
-        end, parents_end = self._end(row), self._end(parent)
+        end, parents_end = self._trace(row).end, self._trace(parent).end
         was_edited = any(change.kind == "history_changed" for change in row.change_list)
         if was_edited and newest and newest.id > parent.id:
             return newest
@@ -145,10 +157,8 @@ class _Explainer:
                 return other
         return None
 
-    def _end(self, row: Row) -> int:
-        """How many messages it had."""
-        whole = [row] if row.trace else with_ids(self._ledger.database, [row.id])
-        return trace_of(whole[0]).end if whole else 0
+    def _trace(self, row: Row) -> Trace:
+        return trace_of(row if row.trace else rows_by_id(self._ledger, [row.id]).get(row.id, row))
 
     def _unshared(self, row: Row, paid: Bill) -> Miss | None:
         profile = self._profiles.get(row.model)
@@ -168,7 +178,9 @@ class _Explainer:
         if row.status is None:  # The totals judge a request when it ends, and its neighbour may end later.
             both_wrote = bool(row.lifetime and (later.write_5m_tokens or later.write_1h_tokens))
             had_not_begun = age < (later.first_token_ms or later.total_ms or 0) / 1000
-        return sharing.Opening(tools, turn.state.system.text, age, row.lifetime, both_wrote and had_not_begun)
+        overlapped = both_wrote and had_not_begun and row is not later
+        was_being_written = overlapped and (row.arm == "keepwarm" or not trace_of(row).head_is_unmarked)
+        return sharing.Opening(tools, turn.state.system.text, age, row.lifetime, was_being_written)
 
     def _bill(self, row: Row) -> Bill | None:
         if (usage := row.usage) is None:
@@ -207,12 +219,10 @@ class _Explainer:
             yield finding
         if live and row.action == "rebased":
             # A rebase that the client's change forced is blamed on that change.
-            was_forced = any(change.outcome == "rebased" for change in row.change_list) and not _by_price(row.reason)
+            # Rows of 0.1.0 show a choice only in their reason.
+            was_chosen = self._trace(row).is_by_price or row.reason.startswith("what is carried")
+            was_forced = any(change.outcome == "rebased" for change in row.change_list) and not was_chosen
             yield Finding("rebased", f"keepwarm rebased: {row.reason}", weak=was_forced)
-
-
-def _by_price(reason: str) -> bool:
-    return reason.startswith("what is carried")
 
 
 def _describe(change: Change, before: Turn | None, after: Turn | None) -> Finding | None:

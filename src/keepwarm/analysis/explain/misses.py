@@ -55,6 +55,7 @@ _FIXES_ON_OLDER_MODELS: dict[Cause, str] = FIXES | {
     "first_deferred_tool": "Declare one deferred tool from the first request on, or upgrade to a client that does.",
     "system_changed": "Keep the system prompt fixed, and put what changes in a user turn.",
 }
+_STILL_LEARNING = "keepwarm marks a history once it expects it to be read again. A marker of your own says so at once."
 _REFUSALS: dict[str | None, tuple[str, str]] = {
     "refused_thinking": (
         "thinking that no longer fits the prompt before it",
@@ -95,6 +96,8 @@ class Gap(Struct, frozen=True, gc=False):
     lifetime: int
     seen: bool = True  # the prompts were compared, so no findings means no change
     summed: bool = False  # a server tool ran, so `before` may be an average of several passes
+    by_keepwarm: bool = False  # keepwarm chose the markers, and leaves out those that it expects to go unread
+    ended_in_passing_text: bool = False  # a turn-scoped message, which is never cached and is gone now
 
 
 def lost_tokens(before: Usage, now: Usage) -> int:
@@ -113,7 +116,7 @@ def diagnose(
     before, now = gap.before, paid.first
     findings = sorted(findings, key=_rank)
     changes = [finding for finding in findings if not finding.weak]
-    lost = lost_tokens(before, now)
+    lost, least = lost_tokens(before, now), max(WORTH_A_MARKER, model.min_cacheable_tokens)
     if lost > (0 if changes and gap.seen else NOISE_TOKENS):
         blamed = _blame(gap, now, findings, api_reason)
         # A prompt that extends another cannot be shorter, so then the earlier figures were a sum of several passes.
@@ -122,9 +125,12 @@ def diagnose(
             return None
     elif emulated and changes and not before.cached:
         blamed = structs.replace(changes[0], detail=f"{changes[0].detail} (nothing was cached yet)")
-    elif (lost := _resent_uncached(gap, now)) >= max(WORTH_A_MARKER, model.min_cacheable_tokens):
+    elif gap.by_keepwarm and changes and (lost := min(before.prompt, now.prompt) - now.read) >= least:
+        blamed = _blame(gap, now, findings, api_reason)
+    elif (lost := _resent_uncached(gap, now)) >= least:
         where = "no marker covered the last" if before.cached else "no marker cached the"
         blamed = Finding("no_marker", f"{where} {before.input:,} tokens of the request before", inferred=not gap.seen)
+        blamed = structs.replace(blamed, fix=_STILL_LEARNING) if gap.by_keepwarm else blamed
     else:
         return None
     return structs.replace(priced_miss(blamed, lost, paid, model), api_reason=api_reason, emulated=emulated)
@@ -159,7 +165,7 @@ def _rank(finding: Finding) -> tuple[bool, int]:
 def _resent_uncached(gap: Gap, now: Usage) -> int:
     """Tokens that both requests left uncached, close enough together for a marker to have paid."""
     would_have_expired = (gap.idle or 0) >= LIFETIME_SECONDS["5m"]
-    sizes_are_comparable = not gap.summed and now.prompt >= gap.before.prompt
+    sizes_are_comparable = not (gap.summed or gap.ended_in_passing_text) and now.prompt >= gap.before.prompt
     if would_have_expired or not sizes_are_comparable:
         return 0
     return gap.before.prompt - now.cached

@@ -201,6 +201,9 @@ class Traffic:
             idle,
             LIFETIME_SECONDS.get(old.ttl or "", 0),
             summed=bool(_SERVER_CALL.search(before.logged.reply)),
+            ended_in_passing_text=bool(old.history)
+            and old.history[-1].role == "system"
+            and not old.history[-1].markable,
         )
         miss = step.miss = diagnose(
             gap, sent.paid, sent.profile.model, findings, sent.tap.miss_reason, emulated=step.emulated
