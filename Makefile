@@ -11,7 +11,7 @@ demo: .venv/has-test
 test: .venv/has-test
 	$(BIN)/pytest -q -n auto
 
-test-clients: .venv/has-all
+test-clients: .venv/has-all .venv/has-litellm
 	$(BIN)/pytest -q -n auto -m clients
 
 # The tests again, with each direct dependency at its lower bound.
@@ -43,6 +43,12 @@ $(BIN)/python:
 
 $(BIN)/uv: | $(BIN)/python
 	$(BIN)/python -m pip install -q uv
+
+# The proxy pins its dependencies, so it gets an environment of its own.
+.venv/has-litellm: | $(BIN)/uv
+	$(UV) venv -q --clear --python $(BIN)/python .venv/litellm
+	$(UV) pip install -q --python .venv/litellm 'litellm[proxy]==1.108.22'
+	touch $@
 
 .venv/has-test: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e '.[test]'
