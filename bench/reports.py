@@ -70,7 +70,9 @@ def _ledger(state: Path, rows: int) -> None:
         )
         report("/metrics, cold", Metrics(site.ledger, site.settings.profiles).render)
         pages = Pages(site.ledger, site.settings)
-        report("dashboard, the complete overview, cold", partial(_until_complete, pages, "/"))
+        pages.page("/absent", {})  # as the dashboard does when it starts
+        report("dashboard, all of the overview's figures, cold", partial(pages.page, "/", {}))
+        report("dashboard, until its advice follows", partial(_until_complete, pages, "/"))
         for path in ("/conversations", "/misses", "/conversation"):
             report(f"dashboard, {path}", partial(pages.page, path, {"id": conversation}))
         report("dashboard, /pilot, the first time", partial(_until_complete, pages, "/pilot"))
@@ -83,7 +85,7 @@ def _ledger(state: Path, rows: int) -> None:
 
 def _until_complete(pages: Pages, path: str) -> None:
     while 'http-equiv="refresh"' in pages.page(path, {})[1]:
-        pass
+        time.sleep(3)
 
 
 def _beside(site: Site, name: str, arguments: list[str]) -> None:

@@ -41,9 +41,9 @@ def number_of(database: Database, row: Row) -> int:
     return int(database.rows(query, (row.conversation, row.id))[0][0])
 
 
-def deletions(database: Database) -> int:
-    """A number that changes whenever conversations are deleted, and seldom otherwise."""
-    return int(database.rows("SELECT epoch FROM tool_epoch")[0][0])
+def last_forgetting(database: Database) -> float:
+    found = database.rows("SELECT began FROM chores WHERE name = 'forget'")
+    return found[0][0] if found else 0
 
 
 def conversations_starting(database: Database, start: str) -> list[str]:

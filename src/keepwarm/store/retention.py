@@ -10,6 +10,7 @@ from keepwarm.store.database import Database
 _ROWS_AT_ONCE = 500
 _CONVERSATIONS_AT_ONCE = 20
 _KEEP = "keep "  # begins the name of a row of `chores` that says when some process last had that retention
+_NOTE = "INSERT INTO chores VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET began = excluded.began"
 _NOTED_EVERY_SECONDS = 3600
 _OUTDATED_SECONDS = 7 * 86400
 _PAUSE_SECONDS = 0.02  # lets waiting writers in
@@ -22,6 +23,8 @@ def forget(database: Database, *conversations: str) -> int:
         time.sleep(_PAUSE_SECONDS if start else 0)
         count += sum(_delete(database, conversations[start : start + _CONVERSATIONS_AT_ONCE], math.inf).values())
     versions.prune(database, conversations)
+    with database.transaction() as connection:  # so that a dashboard drops what it has worked out from them
+        connection.execute(_NOTE, ("forget", time.time()))
     return count
 
 
@@ -44,9 +47,7 @@ def agree(database: Database, seconds: float, now: float, *, is_default: bool) -
     noted = dict(database.rows("SELECT name, began FROM chores WHERE name LIKE ?", (_KEEP + "%",)))
     if now - noted.get(name, -math.inf) >= _NOTED_EVERY_SECONDS:
         with database.transaction() as connection:
-            connection.execute(
-                "INSERT INTO chores VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET began = excluded.began", (name, now)
-            )
+            connection.execute(_NOTE, (name, now))
             if not is_default:
                 connection.execute(
                     "DELETE FROM chores WHERE name LIKE ? AND began < ?", (_KEEP + "%", now - _OUTDATED_SECONDS)

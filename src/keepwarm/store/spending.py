@@ -8,6 +8,7 @@ from keepwarm.store.database import Database
 from keepwarm.store.totals import DAY_SECONDS, OF_A_REQUEST, Kind, Sums
 
 Order = Literal["lost", "cost", "recent"]
+_LATEST = 20_000
 _SUMS = ", ".join(f"SUM({name})" for name in Sums._fields)
 _OF_A_MISS = ("COUNT(request)", "COALESCE(SUM(lost_tokens), 0)", "COALESCE(SUM(lost_usd), 0)")
 _SUMS_OF_REQUESTS = ", ".join([*(f"SUM({each})" for each in OF_A_REQUEST), *_OF_A_MISS])
@@ -87,17 +88,21 @@ def dearest_misses(database: Database, selection: Selection, limit: int, offset:
 
 def worst(database: Database, selection: Selection, count: int) -> list[str]:
     """Conversations that lost much on one day to one cause, which is quicker to find than those that lost most."""
-    return _first_conversations(database, selection, "lost_usd DESC, cost_usd DESC", count)
+    where, values = _where(selection)
+    query = f"SELECT conversation FROM conversation_totals WHERE misses > 0 AND {where} ORDER BY lost_usd DESC"
+    return _first_distinct(database, query, values, count)
 
 
 def newest(database: Database, selection: Selection, count: int) -> list[str]:
-    return _first_conversations(database, selection, "latest DESC", count)
+    """Among the latest requests, so that a selection of few does not make it read them all."""
+    where, values = _where(selection._replace(cause=""), of_requests=True)
+    query = f"""SELECT conversation FROM requests WHERE id > (SELECT MAX(id) FROM requests) - {_LATEST} AND {where}
+        ORDER BY id DESC"""
+    return _first_distinct(database, query, values, count)
 
 
-def _first_conversations(database: Database, selection: Selection, order: str, count: int) -> list[str]:
-    where, values = _where(selection)
-    query = f"SELECT conversation FROM conversation_totals WHERE {where} ORDER BY {order} LIMIT {4 * count:d}"
-    return [*dict.fromkeys(name for (name,) in database.rows(query, values))][:count]
+def _first_distinct(database: Database, query: str, values: Sequence[Any], count: int) -> list[str]:
+    return [*dict.fromkeys(name for (name,) in database.rows(f"{query} LIMIT {20 * count:d}", values))][:count]
 
 
 def choices(database: Database, limit: int) -> list[list[str]]:

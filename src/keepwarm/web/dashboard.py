@@ -27,6 +27,7 @@ _HEADERS = {
 class Dashboard:
     def __init__(self, ledger: Ledger, settings: Settings) -> None:
         self._pages, self._local = Pages(ledger, settings), Settings(host=LOOPBACK)
+        self._pages.page("/absent", {})  # Compiling the templates would take half of the first page's time.
 
     async def handle(self, request: web.BaseRequest) -> web.Response:
         # Browsers follow links to the dashboard, so of the gateway's checks only those on Host and Origin apply.

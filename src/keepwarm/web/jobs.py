@@ -3,7 +3,8 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from keepwarm.analysis.advise import Advice, advise_ledger
@@ -20,7 +21,6 @@ from keepwarm.store.totals import DAY_SECONDS
 
 log = logging.getLogger("keepwarm")
 _T = TypeVar("_T")
-_QUICK_ADVICE_ROWS = 1000
 _RESTS = 10  # The advice is worked out again only after this many times as long as it took.
 
 
@@ -30,7 +30,7 @@ class Job(Generic[_T]):
     def __init__(self, work: Callable[[], _T]) -> None:
         self._work, self._lock = work, threading.Lock()
         self._thread: threading.Thread | None = None
-        self._result: _T | None = None
+        self.result: _T | None = None
         self.problem = ""
 
     def latest(self, patience: float) -> _T | None:
@@ -41,11 +41,11 @@ class Job(Generic[_T]):
                 self._thread.start()
             thread = self._thread
         thread.join(patience)
-        return self._result
+        return self.result
 
     def _run(self) -> None:
         try:
-            self._result, self.problem = self._work(), ""
+            self.result, self.problem = self._work(), ""
         except StoreError as error:
             self.problem = str(error)
         except Exception:
@@ -54,26 +54,28 @@ class Job(Generic[_T]):
 
 
 class Adviser:
-    """The first advice is on few requests, so that the first page has some."""
+    """The advice takes a second or two on any ledger, since it rehearses a sample of the requests."""
 
-    def __init__(self, ledger: Ledger, settings: Settings) -> None:
-        self._ledger, self._settings = ledger, settings
-        self._advice: Advice | None = None
-        self._basis: tuple[int, int] | None = None
+    def __init__(self, ledger: Ledger, settings: Settings, labels: Mapping[str, str]) -> None:
+        self._advise = partial(advise_ledger, ledger, settings, labels=labels)
+        self._database, self._job = ledger.database, Job(self._work)
+        self._basis = (-1, 0.0)  # of the last advice: the newest request, and when something was last forgotten
         self._rest_until = 0.0
 
-    def __call__(self) -> Advice:
-        database, began = self._ledger.database, time.monotonic()
-        first, last = queries.id_range(database)
-        basis = last, queries.deletions(database)
-        if self._advice and self._basis and basis[1] != self._basis[1]:
-            self._advice = None  # It may quote what has been forgotten.
-        if self._advice is None and last - first >= _QUICK_ADVICE_ROWS:
-            self._advice, self._basis = advise_ledger(self._ledger, self._settings, _QUICK_ADVICE_ROWS), (0, basis[1])
-        elif self._advice is None or (basis != self._basis and began >= self._rest_until):
-            self._advice, self._basis = advise_ledger(self._ledger, self._settings), basis
-            self._rest_until = began + _RESTS * (time.monotonic() - began)
-        return self._advice
+    def latest(self, patience: float) -> tuple[Advice | None, str]:
+        """With the problem, if there is one. It waits only if there is no advice yet."""
+        forgotten = queries.last_forgetting(self._database)
+        is_usable = self._job.result is not None and self._basis[1] == forgotten  # It may quote what was forgotten.
+        is_current = self._basis[0] == queries.id_range(self._database)[1] or time.monotonic() < self._rest_until
+        if not (is_usable and is_current):
+            self._job.latest(0 if is_usable else patience)
+        return self._job.result if self._basis[1] == forgotten else None, self._job.problem
+
+    def _work(self) -> Advice:
+        began, basis = time.monotonic(), (queries.id_range(self._database)[1], queries.last_forgetting(self._database))
+        self._job.result = advice = self._advise()
+        self._basis, self._rest_until = basis, began + _RESTS * (time.monotonic() - began)
+        return advice
 
 
 class Measured(NamedTuple):

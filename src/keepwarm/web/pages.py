@@ -3,10 +3,11 @@
 import math
 import time
 from collections.abc import Container, Mapping
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, get_args
 from urllib.parse import urlencode
 
+from keepwarm.analysis.advise import Advice
 from keepwarm.analysis.explain.ledger import explain_conversation
 from keepwarm.analysis.explain.report import Notice
 from keepwarm.analysis.figures import money_format
@@ -30,6 +31,7 @@ from keepwarm.web.overview import EXAMPLES, Overview
 from keepwarm.web.timeline import PAGE, Timeline, Timelines
 
 PATIENCE_SECONDS = 0.5
+_ADVICE_SECONDS, _SMALL_LEDGER = 10, 20_000  # Only a small ledger's first page waits for the advice.
 _LISTED, _MISSES = 100, 100  # on one page
 _HOURLY_DAYS, _HOURLY_REQUESTS = 3, 100_000  # Hours are summed from the requests themselves.
 _CHECKED, _CHECKED_ROWS = 10, 200  # The newest conversations are checked for warnings, by their first requests.
@@ -74,20 +76,21 @@ class Pages:
         self._ledger, self._database, self._profiles = ledger, ledger.database, settings.profiles
         self._bookkeeper = Bookkeeper(ledger, settings.profiles)
         self._misses = Misses(ledger, settings.profiles)
-        self._counting, self._advice = Job(self._bookkeeper.catch_up), Job(Adviser(ledger, settings))
+        self._counting = Job(self._bookkeeper.catch_up)
+        self._advising = lru_cache(8)(lambda labels: Adviser(ledger, settings, dict(labels)))
         self._measuring = lru_cache(4)(lambda given: Job(Measurer(ledger, filters.selection_of(dict(given)))))
 
     def page(self, path: str, query: Mapping[str, str]) -> tuple[int, str]:
-        view, status, given = path.removeprefix("/") or "overview", 200, filters.given(query)
+        view, given = path.removeprefix("/") or "overview", filters.given(query)
         try:
-            values = self._values(view, query, given)
+            return 200, self._render(view, given, self._values(view, query, given))
         except KeepwarmError as error:
             status = 503 if isinstance(error, StoreError) else 400 if isinstance(error, filters.BadFilter) else 404
-            view, values, given = "problem", {"problem": str(error)}, {}
+            return status, self._render("problem", {}, {"problem": str(error)})
+
+    def _render(self, view: str, given: dict[str, str], values: dict[str, Any]) -> str:
         values = {"waiting": "", "notes": [], "taken": time.time(), "choices": None} | values
-        return status, render(
-            "live.html", view=view, links=_Links(given), given=given, store=self._database.name, **values
-        )
+        return render("live.html", view=view, links=_Links(given), given=given, store=self._database.name, **values)
 
     def _values(self, view: str, query: Mapping[str, str], given: dict[str, str]) -> dict[str, Any]:
         number, selection = query.get("page", ""), filters.selection_of(given)
@@ -134,10 +137,14 @@ class Pages:
             "worst": spending.spenders(self._database, selection, spending.worst(self._database, selection, 5)),
             "caveats": caveats(overview.total),
             "warnings": self._warnings(selection),
-            # It comes last, since a thread at work slows the rest.
-            "advice": self._advice.latest(PATIENCE_SECONDS),
-            "advice_problem": self._advice.problem,
+            # The template asks for it last, since a thread at work slows the rest.
+            "get_advice": partial(self._advice, selection),
         }
+
+    def _advice(self, selection: Selection) -> tuple[Advice | None, str]:
+        first, last = queries.id_range(self._database)
+        adviser: Adviser = self._advising(tuple(sorted(selection.labels.items())))
+        return adviser.latest(_ADVICE_SECONDS if last - first < _SMALL_LEDGER else 0)
 
     def _chart(self, selection: Selection) -> Chart | None:
         days = [(kind.day, sums) for kind, sums in spending.daily(self._database, selection, ("day",))]

@@ -51,6 +51,7 @@ CREATE TABLE conversation_totals (
     lost_usd DOUBLE PRECISION NOT NULL,
     PRIMARY KEY (conversation, day, kind)
 ) {clustered};
+CREATE INDEX conversation_totals_lost ON conversation_totals (lost_usd) WHERE misses > 0;
 -- The requests that missed the cache. What differed is worked out again when it is shown.
 CREATE TABLE misses (request BIGINT PRIMARY KEY, cause TEXT NOT NULL, lost_tokens BIGINT NOT NULL, lost_usd DOUBLE PRECISION NOT NULL) {clustered};
 CREATE INDEX misses_cause ON misses (cause, lost_usd);
