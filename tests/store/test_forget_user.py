@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 
+from keepwarm import Toolbox
 from keepwarm.engine import Call, Whole, run_blocking
 from keepwarm.store import retention
 from tests.store.support import dump
@@ -42,6 +43,24 @@ def test_a_user_is_erased_on_every_upstream_and_nobody_else(state):
         assert {row.conversation for row in site.ledger.rows()} == {kept.call().conversation}
         again = keepwarm("forget", "--user", "alice", "--state", state)
         assert again.exit_code == 1 and "no conversation of that user" in again.output
+
+
+def test_a_tool_that_a_toolbox_added_for_the_user_goes_too(tmp_path):
+    state = str(tmp_path / "state.db")
+    with closing(Site(state)) as site, Toolbox(state=state) as box:
+        for user in ("alice", "bob"):
+
+            def pay(amount: int) -> str: ...
+
+            pay.__doc__ = f"Pay from the account of {user}."
+            chat = box.conversation(f"chat-{len(user)}")
+            chat.add(pay)
+            agent = Agent(site, metadata={"user_id": user})
+            agent.tools = {each["name"]: each for each in chat.tools(agent.messages)}
+            agent.answer()
+        keepwarm("forget", "--user", "alice", "--state", state)
+        left = dump(site.database)
+    assert b"alice" not in left and b"chat-5" not in left and b"account of bob" in left and b"chat-3" in left
 
 
 def test_rows_that_name_no_upstream_are_found_once_it_is_given(tmp_path):

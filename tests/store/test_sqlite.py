@@ -2,6 +2,8 @@ import random
 import re
 import sqlite3
 import stat
+import subprocess
+import sys
 import threading
 import time
 from contextlib import closing
@@ -11,7 +13,7 @@ import pytest
 
 from keepwarm.engine import background
 from keepwarm.errors import StoreError
-from keepwarm.store import retention, sqlite
+from keepwarm.store import retention, sqlite, strays
 from keepwarm.store.database import open_database
 from keepwarm.store.ledger import Ledger, Row
 from tests.gateway.support import until
@@ -106,6 +108,34 @@ def test_no_copy_stays_behind_where_a_row_used_to_be(tmp_path):
             retention._delete(database, [f"c{n}" for n in order[start : start + 20]], 1)
         assert database.scrub()
         assert {int(n) for n in re.findall(rb"canary(\d+)_", files(tmp_path))} == set(order[3000:])
+
+
+WRITER = """
+import random, sys
+from keepwarm.store.database import open_database
+from keepwarm.store.ledger import Ledger, Row
+ledger, chance = Ledger(open_database(sys.argv[1])), random.Random(1)
+rows = [Row(conversation=f"c{chance.random()}", started=0, reason="r" * chance.randrange(6000)) for _ in range(1500)]
+for n, row in enumerate(rows):
+    ledger.begin(row, None, [(chance.getrandbits(60), 0)])
+    rows[n // 2].error = "e" * chance.randrange(300)
+    ledger.finish(rows[n // 2])
+print(sum(len(row.reason) + len(row.error or "") for row in rows))
+"""
+
+
+def test_scrubbing_beside_another_process_that_writes_harms_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "_PAGES_AT_ONCE", 20)
+    cleared, clear = [], strays.Pages.clear
+    monkeypatch.setattr(strays.Pages, "clear", lambda pages, numbers: cleared.append(clear(pages, numbers)))
+    with closing(open_database(path := str(tmp_path / "state.db"))) as database:
+        with subprocess.Popen([sys.executable, "-c", WRITER, path], stdout=subprocess.PIPE) as writer:
+            while writer.poll() is None:
+                database.scrub()
+                time.sleep(0.02)
+            written = int(writer.stdout.read())
+        assert cleared and database.rows("PRAGMA integrity_check") == [("ok",)]
+        assert sum(len(row.reason) + len(row.error or "") for row in Ledger(database).rows()) == written
 
 
 def test_scrubbing_says_when_a_reader_is_in_the_way(make_world, monkeypatch):

@@ -142,7 +142,7 @@ def test_every_miss_of_a_cause_is_listed_with_its_edit_and_a_link_to_its_page(si
     for number in range(5):
         agent.messages[-3]["content"][0]["content"] = f"Cut {number}."
         agent.call(words=900)
-    count = len(explain_ledger(site.ledger, site.settings.profiles).misses)
+    count = sum(miss.cause == "history_changed" for miss in explain_ledger(site.ledger, site.settings.profiles).misses)
     assert count > 3 and f"All {count} misses" in read("/")
     listed = read("/misses", cause="history_changed") + read("/misses", cause="history_changed", page="2")
     assert len(set(re.findall(r'\+ "Cut (\d)', listed))) == count and "page 2 of 2" in listed

@@ -46,12 +46,14 @@ def command(
 
 
 def _forget_conversation(ledger: "Ledger", profiles: "Profiles", conversation: str) -> None:
+    from keepwarm.analysis.spend.erasing import erase
     from keepwarm.store import chats
 
     database = ledger.database
     in_toolbox = chats.exists(database, conversation)
     others = chats.sharing_own_tools(database, conversation)
-    count = _erase(ledger, profiles, [conversation])
+    count = erase(ledger, profiles, [conversation])
+    _scrub(ledger)
     if not (count or in_toolbox):
         raise KeepwarmError(f"There is no conversation {conversation} in {database.name}. Check the id and --state.")
     click.echo(f"Forgot {conversation} and its {count} request{'s' * (count != 1)}.")
@@ -63,6 +65,7 @@ def _forget_conversation(ledger: "Ledger", profiles: "Profiles", conversation: s
 
 
 def _forget_user(ledger: "Ledger", profiles: "Profiles", user: str, upstreams: list[str]) -> None:
+    from keepwarm.analysis.spend.erasing import erase
     from keepwarm.planner.lineage import upstream_secret, user_hash
     from keepwarm.store import users
 
@@ -71,8 +74,9 @@ def _forget_user(ledger: "Ledger", profiles: "Profiles", user: str, upstreams: l
     secrets = [*users.upstream_secrets(database), *(upstream_secret(secret, url) for url in spellings)]
     hashes = {user_hash(each, user) for each in secrets}
     conversations = users.conversations(database, hashes) + users.conversations_outside_the_ledger(database, hashes)
+    count = erase(ledger, profiles, conversations, user)
     users.disown_tools(database, hashes)
-    count = _erase(ledger, profiles, conversations, user)
+    _scrub(ledger)
     caveat = ""
     if older := users.named_without_upstream(database):
         caveat = (
@@ -86,14 +90,10 @@ def _forget_user(ledger: "Ledger", profiles: "Profiles", user: str, upstreams: l
     click.echo(f"Forgot {many:,} conversation{'s' * (many != 1)} with {count:,} request{'s' * (count != 1)}.{caveat}")
 
 
-def _erase(ledger: "Ledger", profiles: "Profiles", conversations: list[str], user: str | None = None) -> int:
-    """The files are scrubbed even if nothing is found, which finishes an earlier run that was cut short."""
-    from keepwarm.analysis.spend.erasing import erase
-
-    count = erase(ledger, profiles, conversations, user)
+def _scrub(ledger: "Ledger") -> None:
+    """It runs even if nothing was found, which finishes an earlier run that was cut short."""
     if not ledger.database.scrub():
         raise KeepwarmError(
             f"It is out of the store, but another program is reading {ledger.database.name}, so copies "
             "remain in its files. Close that program and run this again."
         )
-    return count

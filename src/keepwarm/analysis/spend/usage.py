@@ -106,7 +106,7 @@ def caveats(total: Sums) -> list[str]:
             "Give its prices under [models] in keepwarm.toml."
         )
     if (unknown := total.unestimated - total.unpriced) > 0:
-        notes.append(f"The saving on {unknown:,} of the requests is unknown. keepwarm 0.1.0 did not store a true one.")
+        notes.append(f"The saving on {unknown:,} of the requests is unknown, as for all that keepwarm 0.1.0 stored.")
     return notes
 
 
