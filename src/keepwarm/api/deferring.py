@@ -44,10 +44,7 @@ class Additions(Struct):
 def write_deferred(request: Request, tools: bytes, listing: str, additions: Mapping[int, Additions]) -> bytes:
     """`tools` has no markers. The client's first goes on the listing, which ends what stands for its tools."""
     control = next((control for _, control in request.tools.markers), None)
-    theirs = request.fields.get("system") or []
-    theirs = [Raw(text_block(theirs))] if isinstance(theirs, str) else theirs
-    billing = 1 if request.billing else 0
-    system = [*theirs[:billing], Raw(with_marker(text_block(listing), control)), *theirs[billing:]]
+    system = request.system_with_first(with_marker(text_block(listing), control))
     fields = request.fields | {"tools": Raw(tools), "system": system}
     if additions:
         changed = {index: _with_additions(request.history[index], added) for index, added in additions.items()}

@@ -46,6 +46,9 @@ class Capabilities(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     tool_search: bool = False  # it takes deferred tools, and references that load them
     on_demand_compaction: bool = False  # a request can ask for a summary, by `compaction`
     threads: bool = False  # the server can hold the history
+    # The next two are used only under `workarounds`.
+    invented_tool_results: bool = False  # the result of a call that it never made can load a deferred tool
+    tagged_system_text: bool = False  # it obeys an announced tag in the user turn, at least as well as a system message
 
 
 class Model(Capabilities, frozen=True, kw_only=True):

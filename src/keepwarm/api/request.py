@@ -80,6 +80,13 @@ class Request:
         """Let go of everything that points into the body."""
         self.body, self.fields, self.history, self.billing = b"", {}, History([]), None
 
+    def system_with_first(self, block: bytes) -> list[Raw]:
+        """`system` with one more block at its start, but behind a billing block, which must stay first."""
+        theirs = self.fields.get("system") or []
+        theirs = [Raw(encode({"type": "text", "text": theirs}))] if isinstance(theirs, str) else theirs
+        billing = 1 if self.billing else 0
+        return [*theirs[:billing], Raw(block), *theirs[billing:]]
+
     def option(self, name: str, key: str) -> Any:
         """One key of a top-level object, or None."""
         return _option(self.fields, name, key)

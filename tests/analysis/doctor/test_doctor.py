@@ -15,6 +15,7 @@ from tests.emulator.talk import BY_REFERENCE, INLINE
 from tests.middleware.agent import MODEL, TOOLS, Agent, assert_kept_warm, connect
 
 KNOWN = ("--platform", "anthropic")
+TURN_SCOPED = "mid-conversation-system-clear-at-2026-08-21"
 
 
 @pytest.fixture(autouse=True)
@@ -71,7 +72,8 @@ def test_each_route_is_tried_as_keepwarm_sends_it_with_the_real_usage():
     assert [results(data, "inline", True)[step] for step in changes] == ["kept"] * 5
     assert [results(data, "inline", False)[step] for step in changes] == ["missed"] * 4 + ["kept"]
     for trial, entry in zip(data["trials"], emulator.requests, strict=True):
-        assert entry.betas == {"plain": set(), "inline": {INLINE}, "by reference": {BY_REFERENCE}}[trial["form"]]
+        betas = {"plain": set(), "inline": {INLINE}, "by reference": {BY_REFERENCE}, "turn-scoped": {TURN_SCOPED}}
+        assert entry.betas == betas[trial["form"]]
         assert (b"keepwarm_placeholder" in entry.raw) == trial["placeholder"]
         carried = trial["step"] in ("add", "redefine", "remove", "system text")
         assert (entry.body["messages"][-1]["role"] == "system") == carried
@@ -113,6 +115,24 @@ def test_a_model_without_system_messages_is_left_as_it_is(model):
     assert results(data, "plain", False)["no change"] == "kept"
     assert results(data, "plain", False)["system text"] in ("ignored", "refused")
     assert data["overrides"] == ""
+
+
+def test_turn_scoped_text_is_tried_and_turned_off_where_it_is_refused():
+    sound = results(report(Emulator(), *KNOWN), "turn-scoped", False)
+    assert (sound["system text"], sound["cleared"]) == ("kept", "kept")
+    data = report(Emulator(rejected_betas=(TURN_SCOPED,)), *KNOWN)
+    assert data["overrides"] == '[platforms."anthropic"]\nturn_scoped_system = false\n'
+
+
+def test_the_workarounds_are_tried_and_turned_off_where_they_fail():
+    emulator, model = Emulator(), ("--model", "claude-sonnet-4-6")
+    data = report(emulator, *KNOWN, *model)
+    assert results(data, "invented result", True)["add"] == results(data, "tagged text", False)["system text"] == "kept"
+    assert "extra" in emulator.requests[-4].offered
+    deaf = Emulator("foundry-azure")  # It takes no deferred tools.
+    deaf.responder = lambda _: Reply.text(HEAD_WORD)
+    offered = report(deaf, *KNOWN, *model)["overrides"]
+    assert "invented_tool_results = false\ntagged_system_text = false" in offered
 
 
 def test_an_unknown_upstream_that_ignores_system_messages_is_granted_nothing():

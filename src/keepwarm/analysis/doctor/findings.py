@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from keepwarm.analysis.doctor.trials import HEAD_WORD, LATE_WORD, Form, Trial, TrialStep
+from keepwarm.analysis.doctor.trials import HEAD_WORD, LATE_WORD, WITH_THE_PLACEHOLDER, Form, Trial, TrialStep
 from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.usage import Usage
 from keepwarm.errors import KeepwarmError
@@ -30,7 +30,7 @@ class TrialResult:
 
 def examine(trials: list[Trial], send: Callable[[Trial], TrialAnswer]) -> Iterator[TrialResult]:
     """A conversation whose first request is refused goes no further."""
-    first = control = TrialAnswer()
+    first = control = previous = TrialAnswer()
     for trial in trials:
         if first.refusal is not None and trial.step != "first request":
             continue
@@ -41,7 +41,10 @@ def examine(trials: list[Trial], send: Callable[[Trial], TrialAnswer]) -> Iterat
             control = answer
         if answer.refusal is not None and trial.form == "plain" and trial.step in ("first request", "no change"):
             raise KeepwarmError(f"The upstream refuses even an ordinary request: {answer.refusal}. Check --model.")
-        yield TrialResult(trial, answer, _verdict(trial.step, answer, first.usage, control.usage))
+        verdict = _verdict(trial.step, answer, first.usage, control.usage)
+        is_still_billed = trial.step == "cleared" and answer.usage.prompt >= previous.usage.prompt
+        yield TrialResult(trial, answer, "ignored" if is_still_billed and verdict != "refused" else verdict)
+        previous = answer
 
 
 def _verdict(step: TrialStep, answer: TrialAnswer, first: Usage, control: Usage) -> Verdict:
@@ -69,6 +72,12 @@ def overrides(findings: list[TrialResult], profile: Profile, host: str) -> str:
     found = {"system_messages": tools or text, "tool_changes_by_reference": tools, "inline_tool_definitions": inline}
     if any(f.verdict == "refused" for f in findings if (f.trial.form, f.trial.step) == ("plain", "deferred load")):
         found["tool_search"] = False
+    if text:  # Without system text there is none for one turn either.
+        found["turn_scoped_system"] = _works(findings, "turn-scoped", "system text", "cleared")
+    # A workaround is turned on only where the real thing fails.
+    invented, tagged = _works(findings, "invented result", "add"), _works(findings, "tagged text", "system text")
+    found["invented_tool_results"] = None if invented and tools is not False else invented
+    found["tagged_system_text"] = None if tagged and text is not False else tagged
 
     model: dict[str, Any] = {}
     platform: dict[str, Any] = {}
@@ -99,12 +108,12 @@ def _works(findings: list[TrialResult], form: Form, *steps: TrialStep) -> bool |
     verdicts = {
         finding.verdict
         for finding in findings
-        if (finding.trial.form, finding.trial.placeholder) == (form, form != "plain")
+        if (finding.trial.form, finding.trial.placeholder) == (form, form in WITH_THE_PLACEHOLDER)
         and finding.trial.step in ("first request", *steps)
     }
     if verdicts & {"refused", "ignored", "missed"}:
         return False
-    return None if "uncached" in verdicts else True
+    return None if "uncached" in verdicts or not verdicts else True
 
 
 def _toml(value: object) -> str:

@@ -11,7 +11,7 @@ from keepwarm.api.usage import total_usd
 
 _MEANINGS = {
     "missed": "missed: the cache was lost. keepwarm sends the placeholder, so misses without one change no setting.",
-    "ignored": "ignored: the upstream answered 200, but the change did not reach the model.",
+    "ignored": "ignored: the upstream answered 200, but the change did not reach the model, or was never cleared.",
     "uncached": "uncached: even an unchanged prompt was not read from the cache, so the change could not be judged.",
 }
 

@@ -5,6 +5,7 @@ from typing import Any, Literal, get_args
 
 from msgspec import structs
 
+from keepwarm.api import workarounds
 from keepwarm.api.codec import decode, encode
 from keepwarm.api.profiles import Capabilities, Profile
 from keepwarm.api.request import Reader
@@ -14,14 +15,23 @@ from keepwarm.planner.inputs import Inputs, Plan
 from keepwarm.planner.reconcile import reconcile
 from keepwarm.planner.state import Parent
 
-Form = Literal["plain", "inline", "by reference"]  # A plain trial has no beta and no placeholder.
-TrialStep = Literal["first request", "no change", "add", "redefine", "remove", "deferred load", "system text"]
+# A plain trial has no beta and no placeholder.
+Form = Literal["plain", "inline", "by reference", "turn-scoped", "invented result", "tagged text"]
+TrialStep = Literal[
+    "first request", "no change", "add", "redefine", "remove", "deferred load", "system text", "cleared"
+]
 
 _CHANGES: dict[Form, tuple[TrialStep, ...]] = {
     "plain": ("system text", "deferred load"),
     "inline": ("add", "redefine", "remove", "deferred load", "system text"),
     "by reference": ("add", "remove"),
+    "turn-scoped": ("system text", "cleared"),
+    "invented result": ("add",),
+    "tagged text": ("system text",),
 }
+_NATIVE_TOOL_CHANGES = ("inline", "by reference")
+WITH_THE_PLACEHOLDER = (*_NATIVE_TOOL_CHANGES, "invented result")
+_TURN_SCOPED_BETA = "mid-conversation-system-clear-at-2026-08-21"
 HEAD_WORD, LATE_WORD = "heron", "walrus"  # A reply with only the first shows that the model missed the second.
 _LARGEST_CACHE_MINIMUM = 4096
 _HIDDEN_TOKENS = 800  # the API's own tool prompt, at its longest
@@ -43,17 +53,28 @@ def plan_trials(model: str, profile: Profile, nonce: str) -> list[Trial]:
     padding = "This text only fills the cache. " * (minimum // 6)
     trials = []
     for form, changes in _CHANGES.items():
+        if not _is_worth_trying(profile, form):
+            continue
         allowing = _allowing(profile, form)
-        for placeholder in (False,) if form == "plain" else (True, False):
+        for placeholder in (True, False) if form in _NATIVE_TOOL_CHANGES else (form in WITH_THE_PLACEHOLDER,):
             system = f"Check {nonce}, {form}, {placeholder}.\n\n{padding}\n\nOne code word is {HEAD_WORD}."
+            system = f"{workarounds.ANNOUNCEMENT}\n\n{system}" if form == "tagged text" else system
             parent = None
             steps: tuple[TrialStep, ...] = ("first request", "no change", *changes)
             for step in steps:
                 request = Reader().read(encode({"model": model} | _wanted(step, system)))
                 plan = reconcile(Inputs(request, parent, allowing))
                 parent = parent or Parent(plan.turn, echo=1, trusted=True, bypassed=False, age=0, usage=None)
-                trials.append(Trial(form, placeholder, step, _body(plan, placeholder, step), plan.betas))
+                betas = (_TURN_SCOPED_BETA,) if form == "turn-scoped" else plan.betas
+                trials.append(Trial(form, placeholder, step, _body(plan, form, placeholder, step), betas))
     return trials
+
+
+def _is_worth_trying(profile: Profile, form: Form) -> bool:
+    """A workaround is for a model that lacks the real thing, or is known to do as well without it."""
+    if form == "invented result":
+        return not profile.model.tool_changes_by_reference
+    return form != "tagged text" or profile.model.tagged_system_text or not profile.model.system_messages
 
 
 def most_usd(trials: list[Trial], profile: Profile, upstream: str) -> float | None:
@@ -70,19 +91,35 @@ def most_tokens(trial: Trial) -> Usage:
 def _allowing(profile: Profile, form: Form) -> Profile:
     can = Capabilities(
         system_messages=True,
-        tool_changes_by_reference=form != "plain",
+        tool_changes_by_reference=form in _NATIVE_TOOL_CHANGES,
         inline_tool_definitions=form == "inline",
         tool_search=True,
     )
     return structs.replace(profile, can=can)
 
 
-def _body(plan: Plan, placeholder: bool, step: TrialStep) -> dict[str, Any]:
+def _body(plan: Plan, form: Form, placeholder: bool, step: TrialStep) -> dict[str, Any]:
     body: dict[str, Any] = decode(plan.body)
-    if step == "system text":
+    tools = [tool for tool in body["tools"] if tool["name"] != PLACEHOLDER.name]
+    if step in ("system text", "cleared"):
         # Written here, since the reconciler would restate the first code word too, or find a rebase cheaper.
-        body["messages"].append({"role": "system", "content": [_text(f"Another code word is {LATE_WORD}.")]})
-    return body | {"tools": [tool for tool in body["tools"] if placeholder or tool["name"] != PLACEHOLDER.name]}
+        body["messages"] += _system_text(form, step)
+    elif (form, step) == ("invented result", "add"):
+        tools[-1]["defer_loading"] = True
+        body["messages"] += map(decode, workarounds.invented_exchange("load_doctor", [tools[-1]["name"]]))
+    return body | {"tools": [*tools, *[decode(PLACEHOLDER.definition)] * placeholder]}
+
+
+def _system_text(form: Form, step: TrialStep) -> list[dict[str, Any]]:
+    said = f"Another code word is {LATE_WORD}."
+    if form == "tagged text":
+        return [decode(workarounds.tagged_message([said]))]
+    if form != "turn-scoped":
+        return [{"role": "system", "content": [_text(said)]}]
+    # It is longer than the turns that follow, so the prompt shrinks once it is cleared.
+    scoped = {"role": "system", "content": [_text(said + " This text is for one turn." * 20)]}
+    later = [{"role": role, "content": [_text("OK.")]} for role in ("assistant", "user")]
+    return [scoped | {"clear_at": "next_user_message"}, *later * (step == "cleared")]
 
 
 def _tool(name: str, subject: str = "an order") -> dict[str, Any]:
