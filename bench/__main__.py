@@ -14,6 +14,7 @@ USUAL = [
     "explain",
     "reports",
     "toolbox",
+    "defer",
     "search",
     "emulator",
     "calibration",
