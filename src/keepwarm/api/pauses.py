@@ -38,7 +38,7 @@ class Joiner:
         """These bytes of a part, as they belong in the one stream."""
         data = self._framing.whole_events(data, is_last)
         self._stream.append(data)
-        if not self._content and _IN_EVERY_PAUSE not in data:
+        if not self._content and data.find(_IN_EVERY_PAUSE) < 0:
             return data
         return b"".join([self._joined(source, event) for source, event in read_events(data)])
 

@@ -48,6 +48,15 @@ class ReplyTap:
     def read_error(self, body: bytes) -> None:
         self._read(body)
 
+    def can_skip(self, chunk: bytes) -> bool:
+        """Whether it is whole lines from the middle of a block, which `feed` would learn nothing from."""
+        if self._partial or not self._wake_on or chunk[-1:] != b"\n":
+            return False
+        for needle in self._wake_on:  # noqa: SIM110 - This runs for every event, and a generator takes twice as long.
+            if chunk.find(needle) >= 0:
+                return False
+        return True
+
     def feed(self, chunk: bytes) -> None:
         end = chunk.rfind(b"\n") + 1
         if not end:

@@ -33,6 +33,7 @@ class Driver:
         self._rewriters: list[Rewriter] = []
         self._finishing = threading.Lock()
         self._began = 0.0
+        self._may_skip = False  # Nothing needs the bytes from the middle of a block.
         self.is_finished = self.at_end = False
 
     async def start(self) -> bytes | None:
@@ -65,8 +66,11 @@ class Driver:
         """It may be empty. What the next request needs of it is stored before the client gets it."""
         chunk, tap = await self.response.read_chunk(), self._tap
         self.at_end, shown = self.response.at_end, chunk
+        if self._may_skip and tap and tap.can_skip(chunk):
+            return chunk
         for rewriter in self._rewriters:
             shown = rewriter.chunk(shown, is_last=self.at_end)
+        self._may_skip = not self._engine.settings.record and all(map(_is_idle, self._rewriters))
         if tap and chunk and not self.is_finished:
             tap.see_chunk(chunk)
             if tap.is_complete or (self.at_end and tap.has_failed):
@@ -174,6 +178,10 @@ class Driver:
                 request.forget_text()
             intent = structs.replace(intent, plan=structs.replace(intent.plan, body=b""), patience=None)
         self.exchange = structs.replace(exchange, wire=exchange.wire._replace(body=b""), intent=intent)
+
+
+def _is_idle(rewriter: Rewriter) -> bool:
+    return isinstance(rewriter, SearchHider) and not rewriter.has_searched
 
 
 def run_blocking(engine: "Engine", call: Call, send: Send) -> tuple[Driver, bytes]:

@@ -21,6 +21,7 @@ log = logging.getLogger("keepwarm")
 class Tap:
     def __init__(self, *, records: bool) -> None:
         self._reader = BillTap()
+        self.can_skip = self._reader.can_skip
         self._began = time.monotonic()
         self._first_token_ms: float | None = None
         self._first_output_ms: float | None = None
