@@ -11,6 +11,7 @@ from keepwarm.api.messages import THINKING
 
 _IN_EVERY_SEARCH = b"tool_search_tool"
 _RESULT = "tool_search_tool_result"
+_SUMMARY = "summary"  # A signed compaction block, which the client puts in front of a turn that it keeps.
 _LONGEST_QUERY = 200
 
 # A place in an assistant turn: how many thinking, text and other blocks of the client's come before it. They are
@@ -60,13 +61,17 @@ def _hidden(place: Place, block: dict[str, Any]) -> Hidden:
 def _past(place: Place, kind: object) -> Place:
     """The place after one more block of this type."""
     thinking, text, other = place
+    if kind == _SUMMARY:
+        return place
     if kind in THINKING:
         return thinking + 1, text, other
     return (thinking, text + 1, other) if kind == "text" else (thinking, text, other + 1)
 
 
 def _kind(block: Json) -> Any:
-    return decode(fields_of(block)["type"])
+    fields = fields_of(block)
+    kind = decode(fields["type"])
+    return _SUMMARY if kind == "compaction" and decode(fields.get("signature", b"null")) else kind
 
 
 def place_after(blocks: Iterable[Raw]) -> Place:
