@@ -35,6 +35,12 @@ def nine_changes(number):
     return tools[::-1] if stage >= 6 else tools, prompt(day=1 + (stage >= 3), memory=stage >= 7)
 
 
+def added_only(number):
+    """The changes among those nine that `workarounds` can carry on any model."""
+    stage = number // 6
+    return CATALOGUE[: 46 if stage >= 8 else 41 if stage >= 1 else 40], prompt(day=1 + (stage >= 3), memory=stage >= 7)
+
+
 def ten_of_sixty(number):
     return random.Random(number).sample(CATALOGUE, 10), prompt()
 
@@ -43,9 +49,9 @@ def clock_every_turn(number):
     return CATALOGUE[:40], prompt(clock=f" 10:{number:02}")
 
 
-def run(wants, model, via, thinking=True):
+def run(wants, model, via, thinking=True, **settings):
     """The cost in dollars, and the first and last prompt sizes. An agent that gets the thinking 400 drops its own."""
-    with tempfile.TemporaryDirectory() as folder, World(Path(folder), via) as world:
+    with tempfile.TemporaryDirectory() as folder, World(Path(folder), via, **settings) as world:
         agent = Agent(world, model=model, markers="tools system last", thinking=thinking)
         agent.messages[0]["content"], agent.result_words = prose("task", 15_500), 800
         sizes = []
@@ -72,6 +78,13 @@ def long_runs():
             )
 
 
+def with_workarounds():
+    for model, wants in (("claude-sonnet-5", added_only), ("claude-sonnet-5", nine_changes), (MODELS[1], nine_changes)):
+        baseline = run(no_change, model, "direct")[0]
+        off, on = (run(wants, model, "engine", workarounds=allowed)[0] / baseline for allowed in (False, True))
+        print(f"{model} {wants.__name__}: {off:.3f}x no change, and {on:.3f}x with workarounds")
+
+
 def generated(count):
     ratios = {}
     for seed in range(count):
@@ -93,6 +106,7 @@ def generated(count):
 def main(fleets=1000):
     print("All figures are emulated.")
     long_runs()
+    with_workarounds()
     generated(fleets)
 
 

@@ -47,6 +47,7 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
     defer: Literal["auto"] | tuple[str, ...] = ()
     markers: Literal["auto", "keep"] = "auto"
     fan_out_wait_seconds: Annotated[float, Meta(ge=0, le=60)] = 3
+    workarounds: bool = False
     observe: bool = False
     holdout: Annotated[float, Meta(ge=0, le=100)] = 0
     record: bool = False

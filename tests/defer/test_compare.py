@@ -7,7 +7,7 @@ import pytest
 from keepwarm.api.searches import SearchHider
 from keepwarm.engine import Exchange, Wire, tap
 from keepwarm.store.ledger import Row
-from tests.defer.support import PATTERNS, Shopper, call, catalogue, find_and_call, search
+from tests.defer.support import PATTERNS, Shopper, call, catalogue, find_and_call, item, search
 from tests.support.site import keepwarm
 from tests.support.world import text
 
@@ -26,6 +26,21 @@ def test_compare_shows_the_searches_beside_the_saving(worlds):
     assert lines["search time before first output"] == (0, None, "too little data")
     assert lines["cost per conversation"][2] == "better"
     assert "2.00" in keepwarm("compare", deferring.settings.state).output
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(("count", "markers"), [(200, "tools system last"), (200, ""), (3, "top")])
+def test_the_reported_saving_is_the_difference_of_two_bills(worlds, stream, count, markers):
+    """With three tools, the searches cost more than deferral saves."""
+    direct, kept = worlds(via="direct"), worlds(defer=PATTERNS)
+    for world in (direct, kept):
+        shopper = Shopper(world, catalogue(count), stream=stream, markers=markers)
+        for step in range(6):
+            searches = world is kept and step % 2 == 0
+            shopper.turn(*[search(f"item{step // 2}")] * searches, call(item(step // 2)))
+    saved, reported = direct.cost() - kept.cost(), sum(row.saved_usd for row in kept.ledger.rows())
+    assert reported == pytest.approx(saved, abs=0.05 * direct.cost())
+    assert (reported < 0) == (saved < 0) == (count == 3)
 
 
 @pytest.mark.parametrize(("opening", "events"), [((), 6), ((text("Looking."),), 0)])

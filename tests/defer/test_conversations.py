@@ -207,7 +207,7 @@ def test_a_conversation_stays_deferred_when_the_setting_goes(worlds, world, shop
 def test_a_client_that_defers_for_itself_is_left_alone(world, own):
     result = Shopper(world, tools=catalogue() + own).turn()
     assert item(1) in result.seen.offered
-    assert result.wire["system"] == result.sent["system"]
+    assert "tool search" not in json.dumps(result.wire["system"])
 
 
 @pytest.mark.parametrize(

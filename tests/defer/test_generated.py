@@ -71,7 +71,9 @@ def assert_faithful(result):
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DEFER_SEEDS", "12"))))
 def test_a_generated_conversation(worlds, seed):
     chance = random.Random(seed)
-    world = worlds(defer=("mcp__*",), ttl="5m", platform=chance.choice(["anthropic", "vertex"]))
+    world = worlds(
+        defer=("mcp__*",), ttl="5m", workarounds=seed % 2 == 1, platform=chance.choice(["anthropic", "vertex"])
+    )
     model, markers = chance.choice(MODELS), chance.choice(["top", "tools system last", "system two"])
     shopper = Shopper(world, catalogue(20), model=model, markers=markers, thinking=chance.random() < 0.7)
     shopper.headers, shopper.betas = {"keepwarm-user": "ann"}, ["compact-2026-09-04"] * (model == OPUS)

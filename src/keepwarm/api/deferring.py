@@ -68,10 +68,13 @@ def known_as(rewritten: Request, original: Request, additions: Mapping[int, Addi
 
     So digests ignore keepwarm's blocks, as they do thinking.
     """
-    for index, added in additions.items():
-        theirs, ours = original.messages[index], rewritten.messages[index]
+    if not additions and rewritten.digests == original.digests:
+        return
+    for index, (theirs, ours) in enumerate(zip(original.messages, rewritten.messages, strict=True)):
+        if theirs.digest == ours.digest and index not in additions:
+            continue
         digests = [block.digest for block in theirs.blocks]
-        for position, _ in reversed(added.blocks):
+        for position, _ in reversed(additions.get(index, Additions()).blocks):
             digests.insert(position, digests[position - 1] if position else ours.blocks[0].digest)
         blocks = tuple(structs.replace(b, digest=digest) for b, digest in zip(ours.blocks, digests, strict=True))
         as_theirs: dict[str, Any] = {"digest": theirs.digest, "clues": theirs.clues, "new_input": theirs.new_input}

@@ -61,6 +61,13 @@ class Layout:
         self._inserted, self._inserted_at = lasting, [at for at, _ in lasting]
         self._inserted_keys = b"".join([at.to_bytes(4) + message.key for at, message in lasting])
         self._inserted_tokens = [*accumulate([message.tokens for _, message in lasting], initial=0.0)]
+        # A reference to a deferred tool stands for its whole definition.
+        references = [(2 * index + 1, event) for index, event in request.events]
+        references += [(2 * at, event) for at, message in lasting for event in message.events]
+        sizes = {tool.name: tool.tokens for tool in head.tools if tool.deferred} if references else {}
+        loads = sorted((at, sizes.get(e.name, 0)) for at, e in references if e.kind != "remove" and not e.tool)
+        self._loaded_at = [at for at, _ in loads]
+        self._loaded_tokens = [*accumulate([tokens for _, tokens in loads], initial=0.0)]
         # A turn-scoped message is billed only until the next user turn, and is never cached.
         newest = [message for at, message in inserted[-3:] if at >= request.end] + request.messages[-2:]
         passing = sum([message.blocks[-1].tokens for message in newest if message.turn_scoped and message.blocks])
@@ -89,6 +96,7 @@ class Layout:
         if section == MESSAGES:
             last = 0 if block == INSERTED else self._request.messages[entry].blocks[block].tokens
             inserted = self._inserted_tokens[bisect_right(self._inserted_at, entry)]
+            inserted += self._loaded_tokens[bisect_right(self._loaded_at, 2 * entry + (block != INSERTED))]
             return self._system_tokens[-1] + self._scale * (self._request.tokens_before[entry] + inserted + last)
         if section == SYSTEM:
             return self._system_tokens[entry + 1]

@@ -121,6 +121,10 @@ class Request:
         return self.option("thinking", "type") not in ("disabled", "between_tools")
 
     @property
+    def has_thinking_budget(self) -> bool:
+        return bool(self.option("thinking", "type") == "enabled")
+
+    @property
     def wants_thinking_errors(self) -> bool:
         """The client has asked for a 400 when its thinking no longer fits the prompt."""
         binding = self.option("thinking", "block_binding")
@@ -129,10 +133,9 @@ class Request:
     @property
     def can_be_refreshed(self) -> bool:
         """The API refuses `max_tokens: 0` with these, and taking them out would name another cache entry."""
-        has_thinking_budget = self.option("thinking", "type") == "enabled"
         is_constrained = self.option("output_config", "format") or self.option("tool_choice", "type") in ("any", "tool")
         is_special = self.thread or self.fields.get("compaction") or self.repeat_token
-        return not (has_thinking_budget or is_constrained or is_special)
+        return not (self.has_thinking_budget or is_constrained or is_special)
 
     @property
     def max_tokens(self) -> int:

@@ -62,6 +62,7 @@ def gateway(command: _F) -> _F:
             callback=lambda _, __, given: "auto" if given == ("auto",) else given or None,
             help="Load these tools only when the model searches for them. May be repeated.",
         ),
+        flag("--workarounds", "Carry added tools and system text on models that lack the API's own forms."),
         flag("--observe", "Change nothing; record what would have been carried and saved."),
         click.option("--holdout", type=float, metavar="PERCENT", help="Leave this share of conversations untouched."),
         flag("--record", "Also store message bodies and replies, for `keepwarm replay`."),

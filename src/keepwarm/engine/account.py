@@ -27,6 +27,7 @@ _SHAPING_SETTINGS = (
     "volatile",
     "ttl",
     "defer",
+    "workarounds",
     "markers",
     "policy",
     "models",

@@ -29,7 +29,7 @@ def commit(services: Services, intent: Intent, replaces: Row | None = None) -> E
     if intent.call.endpoint == "messages":
         row = _row(intent, plan, reason, *((replaces.id, replaces.started) if replaces else (0, services.clock())))
         row.head, row.head_tokens, row.head_lifetime = head_of(intent.inputs, plan.turn)
-        clues = request_clues(intent.undeferred or request, intent.owner, proven=bool(match and match.proof))
+        clues = request_clues(intent.unprefaced or request, intent.owner, proven=bool(match and match.proof))
         if match is None and request.tools.loaded:
             clues.append((intent.owner.head(request), 0))
         services.ledger.begin(row, plan.turn, clues, match.candidate if match else None, partial(_note, intent, plan))

@@ -4,17 +4,12 @@ from functools import partial
 
 from msgspec import structs
 
-from keepwarm.api.deferring import (
-    deferred_definition,
-    known_as,
-    search_tool,
-    tool_list,
-    write_deferred,
-)
+from keepwarm.api.deferring import deferred_definition, search_tool, tool_list, write_deferred
 from keepwarm.api.errors import THREADS_ARE_OFF, Complaint
 from keepwarm.api.searches import Hidden, SearchHider
 from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.engine.call import Refusal
+from keepwarm.engine.preface import DEFERRAL_NOTE, is_bound_without, with_preface
 from keepwarm.engine.read import with_body
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Intent
@@ -25,15 +20,19 @@ from keepwarm.planner.recovery import Remedy
 from keepwarm.planner.state import Change
 from keepwarm.store import searches
 
-_NOTE = "deferral"
 _DAY = 86400
 
 
 def defer(services: Services, intent: Intent) -> Intent:
     inputs = intent.inputs
-    if not (services.settings.defer or (inputs.parent and inputs.parent.turn.state.deferral)):
+    was_deferred = bool(inputs.parent and inputs.parent.turn.state.deferral)
+    if not (services.settings.defer or was_deferred):
         return intent
-    if intent.arm != "keepwarm" or not deferral.is_possible(inputs) or deferral.is_bound_as_sent(inputs):
+    if (
+        intent.arm != "keepwarm"
+        or not deferral.is_possible(inputs)
+        or is_bound_without(inputs, parent_had_it=was_deferred)
+    ):
         return intent
     earlier = deferral.inherited(inputs)
     state = earlier or _begin(services, intent)
@@ -47,19 +46,6 @@ def defer(services: Services, intent: Intent) -> Intent:
     if inputs.purpose == "count" and not inputs.profile.platform.counts_deferred_tools:
         return _as_countable(services, intent, state, deferred)
     return _rewritten(services, intent, state, deferred, _notes(earlier, state, len(deferred)))
-
-
-def undeferred(intent: Intent) -> Intent:
-    """As it was before this stage, for planning again."""
-    if intent.undeferred is None:
-        return intent
-    return structs.replace(
-        intent,
-        inputs=structs.replace(intent.inputs, request=intent.undeferred, deferral=None, sent_forms=(), lines_added=0),
-        undeferred=None,
-        notes=tuple(note for note in intent.notes if note.kind != _NOTE),
-        rewriters=tuple(make for make in intent.rewriters if getattr(make, "func", None) is not SearchHider),
-    )
 
 
 def without_deferral(intent: Intent, complaint: Complaint) -> Remedy | None:
@@ -138,14 +124,10 @@ def _rewritten(
     request = intent.inputs.request
     added = deferral.additions(request, state)
     body = write_deferred(request, _tools(services, intent, state, deferred), state.catalogue.listing, added)
-    inputs = with_body(services, intent, body).inputs
-    known_as(inputs.request, request, added)
-    forms = request.tools.form, request.system.form
-    lines = state.catalogue.listing.count("\n") + 2
+    intent = with_preface(services, intent, body, state.catalogue.listing, added)
     return structs.replace(
         intent,
-        inputs=structs.replace(inputs, deferral=state, recent_head=(), sent_forms=forms, lines_added=lines),
-        undeferred=request,
+        inputs=structs.replace(intent.inputs, deferral=state, recent_head=()),
         notes=(*intent.notes, *notes),
         rewriters=(partial(SearchHider, hidden_searches.place_of_the_reply(request)), *intent.rewriters),
     )
@@ -180,4 +162,4 @@ def _notes(earlier: Deferral | None, state: Deferral, deferred: int) -> list[Cha
         if state.notices and state.notices[-1] not in earlier.notices:
             news = state.notices[-1]
             said.append(f"{len(news.arrived)} deferred tools arrived and {len(news.left)} left")
-    return [Change(_NOTE, "applied", detail=detail) for detail in said]
+    return [Change(DEFERRAL_NOTE, "applied", detail=detail) for detail in said]

@@ -174,7 +174,7 @@ class Driver:
             return
         self._call.body, intent = b"", exchange.intent
         if intent and intent.plan:
-            for request in filter(None, (intent.inputs.request, intent.undeferred, intent.original)):
+            for request in filter(None, (intent.inputs.request, intent.unprefaced, intent.original)):
                 request.forget_text()
             intent = structs.replace(intent, plan=structs.replace(intent.plan, body=b""), patience=None)
         self.exchange = structs.replace(exchange, wire=exchange.wire._replace(body=b""), intent=intent)

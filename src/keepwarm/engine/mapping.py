@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import structs
 
-from keepwarm.api.bill import read_passes
+from keepwarm.api.bill import Pass, read_passes
 from keepwarm.api.layout import as_sent
 from keepwarm.api.markers import sent_markers
 from keepwarm.api.usage import STANDARD, Usage
@@ -13,11 +13,13 @@ from keepwarm.engine.account import first_pass
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Direct, Exchange, Intent
 from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.planner import search_bill
 from keepwarm.planner.cache_map import Entry, View, World
 from keepwarm.planner.direct_bill import Bill, saved_usd
-from keepwarm.planner.inputs import Forecast
+from keepwarm.planner.inputs import Forecast, Inputs
 from keepwarm.planner.state import State
-from keepwarm.store.ledger import Ledger
+from keepwarm.store import searches
+from keepwarm.store.ledger import Ledger, Row
 from keepwarm.store.prefixes import Prefixes
 
 _HIT_SHARE = 0.5  # of what the map expects to be read; a route that fails loses nearly all of it
@@ -61,6 +63,13 @@ def estimate(services: Services, exchange: Exchange) -> Exchange:
         return exchange  # The next stage meets the same fault, and reports it.
 
 
+def _before_the_searches(row: Row, inputs: Inputs, first: Usage) -> search_bill.Searched:
+    if not row.hidden:
+        return search_bill.Searched(first, 0)
+    passes = read_passes(row.passes) if row.passes else [Pass(row.model, first)]
+    return search_bill.split(passes, searches.unpack(row.hidden), inputs.request.tools, inputs.profile)
+
+
 def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast: Forecast, real: Usage) -> Exchange:
     row, plan, inputs, began = exchange.row, intent.plan, intent.inputs, exchange.reply.began
     assert row and plan and intent.direct
@@ -78,7 +87,12 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
     direct = Bill(layout, markers, layout.tokens_at(direct_warm.at))
 
     model, terms = inputs.profile.model, read_passes(row.passes)[0].terms if row.passes else STANDARD
-    if is_live:
+    if inputs.deferral:
+        # The server caches up to each search result by itself, so only a cold cache says anything of the other world.
+        real, searches_usd = _before_the_searches(row, inputs, real)
+        saved = saved_usd(wire, direct, real, model, terms, alike=not (real.read or plan.carried), as_billed=True)
+        saved = None if saved is None else saved - searches_usd
+    elif is_live:
         saved = saved_usd(wire, direct, real, model, terms, alike=not (plan.carried or exchange.waited))
     else:
         lost = saved_usd(direct, wire, real, model, terms, alike=True)

@@ -3,7 +3,9 @@
 from msgspec import structs
 
 from keepwarm.api.errors import Complaint, read_complaint
-from keepwarm.engine.defer import defer, undeferred, without_deferral
+from keepwarm.engine.announce import announce
+from keepwarm.engine.defer import defer, without_deferral
+from keepwarm.engine.preface import without_prefaces
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Intent
 from keepwarm.planner.inputs import Plan
@@ -21,7 +23,7 @@ def plan_again(services: Services, intent: Intent, status: int, error: bytes) ->
     while refused and intent.plan and (cure := _cure(intent, intent.plan, complaint)):
         lasting = cure if cure.without else intent.remedy
         amended = structs.replace(intent, inputs=cure.inputs, notes=(*intent.notes, cure.note), remedy=lasting)
-        intent = plan(services, defer(services, undeferred(amended)))
+        intent = plan(services, defer(services, announce(services, without_prefaces(amended))))
         if intent.plan and (intent.plan.body, intent.plan.betas) != (refused.body, refused.betas):
             return intent
     return None

@@ -54,6 +54,7 @@ class Services:
             compile_patterns(settings.volatile),
             settings.ttl,
             markers=settings.markers,
+            workarounds=settings.workarounds,
             stale_thinking=settings.stale_thinking,
         )
         self.secret = secret = self.ledger.secret()

@@ -9,6 +9,7 @@ for one request, if the store was busy the first time. To change the reply, it a
 from collections.abc import Callable
 
 from keepwarm.engine.account import account, save
+from keepwarm.engine.announce import announce
 from keepwarm.engine.apply_policy import apply_policy
 from keepwarm.engine.defer import defer
 from keepwarm.engine.foresee import check_lifetime, foresee
@@ -35,7 +36,8 @@ BEFORE_SENDING: tuple[Before, ...] = (
     keep_first_spelling,  # Did a message come back with its keys in another order?
     foresee,  # What does this application usually do next?
     open_map,  # What is cached, by this conversation or any other?
-    defer,  # Which of its tools wait until the model looks for them? It comes last before `plan`.
+    announce,  # Under `workarounds`, may system text come in a tag?
+    defer,  # Which of its tools wait until the model looks for them? No later stage may rewrite the request.
     plan,  # What is the cheapest request that means the same?
     keep_history,
 )

@@ -17,6 +17,7 @@ from keepwarm.planner.inputs import Inputs
 from keepwarm.planner.placement import open_user_turn
 from keepwarm.planner.prices import price_ratios
 from keepwarm.planner.state import Parent
+from keepwarm.planner.workarounds import forgets_its_thinking
 
 EVERY_TOOL = ("*",)
 WORTH_DEFERRING_TOKENS = 8_000  # Under "auto", fewer cost less to read from the cache than to search.
@@ -45,14 +46,6 @@ def holds_tools_back(request: Request) -> bool:
     """Whether the client has deferred tools of its own that it has not offered, which a search would find."""
     offered = {event.name: event.kind != "remove" for _, event in request.events}
     return any(not offered.get(tool.name) for tool in request.tools.deferred)
-
-
-def is_bound_as_sent(inputs: Inputs) -> bool:
-    """Whether its thinking was, as far as keepwarm knows, signed over the client's own tools."""
-    parent, checks = inputs.parent, inputs.profile.model.prefix_check != "none"
-    if inputs.state_was_lost or not checks or (parent and parent.turn.state.deferral and not parent.bypassed):
-        return False
-    return inputs.request.replays_thinking(parent.turn.state.stripped if parent else frozenset())
 
 
 def is_worth_beginning(inputs: Inputs, names: Collection[str], least_tokens: int) -> bool:
@@ -135,9 +128,7 @@ def _news(
     if at is None or (notices and notices[-1].at == at):
         return
     message = request.messages[at]
-    # Some models forget their thinking at user text, and with it the cache. A tool result is not user text.
-    forgets = not inputs.profile.model.keeps_earlier_thinking and request.replays_thinking()
-    is_in_result = forgets and not message.new_input and not message.events
+    is_in_result = forgets_its_thinking(inputs, at) and not message.events  # A tool result is not user text.
     yield Notice(at, request.prefix(at + 1), message.digest, listing.notice(arrived, left), is_in_result, arrived, left)
 
 

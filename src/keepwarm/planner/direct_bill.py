@@ -28,10 +28,13 @@ class Bill(NamedTuple):
         return self.layout.bill(self.markers, self.read)
 
 
-def saved_usd(sent: Bill, other: Bill, real: Usage, model: Model, terms: Terms, *, alike: bool) -> float | None:
+def saved_usd(
+    sent: Bill, other: Bill, real: Usage, model: Model, terms: Terms, *, alike: bool, as_billed: bool = False
+) -> float | None:
     """The other world's bill less that of the one that was `sent`, whose prompt was billed as `real`.
 
     `alike` says that whatever surprised the map in one world would have happened in the other too.
+    `as_billed` takes `real` at its word, for a wire whose reads the map knows only roughly.
     """
     real, expected = structs.replace(real, output=0), sent.usage
     if not (real.prompt and expected.prompt):
@@ -45,7 +48,7 @@ def saved_usd(sent: Bill, other: Bill, real: Usage, model: Model, terms: Terms, 
     elif is_surprised and alike:
         most = other.layout.bill(other.markers, 0).cached
         other = other._replace(read=min(real.read / scale, most if surprise > 0 else other.read))
-    bills = [_scaled(other.usage, scale), real if is_surprised else _scaled(expected, scale)]
+    bills = [_scaled(other.usage, scale), real if is_surprised or as_billed else _scaled(expected, scale)]
     if expected.write_1h and real.written and not real.write_1h:  # The upstream does not honour one hour.
         bills = [Usage(each.input, each.read, each.written) for each in bills]
     theirs, ours = (cost_usd(each, model, terms) for each in bills)

@@ -11,8 +11,9 @@ from keepwarm.api.request import Request
 from keepwarm.api.strict import within_strict_limits
 from keepwarm.api.system import split_at_boundary
 from keepwarm.api.tools import PLACEHOLDER, Tool
+from keepwarm.api.workarounds import tagged_message
 from keepwarm.api.writing import effort_directive, system_message, turn_scoped_message
-from keepwarm.planner import turn_scoped
+from keepwarm.planner import turn_scoped, workarounds
 from keepwarm.planner.carry_effort import carry_effort, directs_effort_itself
 from keepwarm.planner.carry_text import TextChange, carry_text, text_in_force
 from keepwarm.planner.carry_tools import Declaration, ToolChanges, absent_servers, carry_tools, declare
@@ -88,7 +89,7 @@ def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: 
     form = Form(_declared(inputs, state, wire, keep_deferred=prepared), action, reason, quote)
     if request.events:
         # The history may hold what the client no longer wants: a loaded tool, or our changes in a compaction block.
-        tail = find_tail(request, inputs.parent, inputs.profile.model)
+        tail = workarounds.tail_for(inputs, find_tail(request, inputs.parent, inputs.profile.model))
         try:
             form.tools = carry_tools(inputs, state, wire, wanted, can_speak=tail.tools is not None)
         except Rebase:
@@ -130,7 +131,7 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
         state = structs.replace(state, insertions=insertions)
     form = Form(_declared(inputs, state, wire, keep_deferred=state.prepared and _has_deferred(state)))
     _check_inheritance(inputs, parent, form.state)
-    tail = find_tail(request, parent, inputs.profile.model)
+    tail = workarounds.tail_for(inputs, find_tail(request, parent, inputs.profile.model))
     in_force = text_in_force(state, insertions, request.compacted_at)
     try:
         form.tools = carry_tools(inputs, state, wire, wanted, can_speak=tail.tools is not None)
@@ -212,11 +213,12 @@ def _check_inheritance(inputs: Inputs, parent: Parent, state: State) -> None:
             raise Rebase(UNPROVEN)
     if inputs.withdrawn and (gone := withdrawn_from(inputs, state)):
         raise Rebase(f"a definition of {gone[0]} was withdrawn, so its text must leave the request")
+    workarounds.check_inheritance(inputs, state.insertions)
     model = inputs.profile.model
     takes_any_text = can.system_messages and model.later_system_overrides and model.heeds_text_after_tool_results
     if takes_any_text and can.turn_scoped_system and can.inline_tool_definitions and can.per_message_effort:
         return
-    for insertion in state.insertions:
+    for insertion in (each for each in state.insertions if each.message.role == "system"):
         events, message = insertion.message.events, insertion.message
         follows_new_input = request.messages[_last_spoken(request, insertion.at)].new_input if insertion.patch else True
         can_take_it = (
@@ -239,6 +241,9 @@ def _last_spoken(request: Request, before: int) -> int:
 def _say(inputs: Inputs, form: Form, tail: Tail, text: TextChange | None, effort: str | None, in_force: str) -> None:
     request, state, tools = inputs.request, form.state, form.tools
     said: list[Insertion] = []
+    if text and inputs.tags_text and tail.text is not None:  # It continues the user's turn, so it comes first.
+        said.append(_restating(inputs, form, text, in_force, tail.text, tagged_message(text.statements)))
+        text = None
     if effort and tail.effort is not None:
         said.append(_insertion(request, tail.effort, effort_directive(effort)))
         state = structs.replace(state, betas=tuple(dict.fromkeys([*state.betas, EFFORT_BETA])))
@@ -254,14 +259,20 @@ def _say(inputs: Inputs, form: Form, tail: Tail, text: TextChange | None, effort
         )
         form.carried.add("tools")
     at = tail.text if text else tail.tools
-    if (tools.blocks or text) and at is not None:
-        said.append(_insertion(request, at, system_message(tools.blocks, text.statements if text else ())))
-        if text:
-            patch = patch_between(in_force, request.system.text)
-            said[-1] = structs.replace(said[-1], patch=patch, replaces=text.overrides, withdraws=text.withdraws)
-            form.carried.add("text")
+    if text and at is not None:
+        said.append(_restating(inputs, form, text, in_force, at, system_message(tools.blocks, text.statements)))
+    elif tools.blocks and at is not None and inputs.invents_results:
+        said += [_insertion(request, at, source) for source in workarounds.loading(request, at, tools.names)]
+    elif tools.blocks and at is not None:
+        said.append(_insertion(request, at, system_message(tools.blocks, ())))
     if said:
         form.state = structs.replace(state, insertions=state.insertions + tuple(said))
+
+
+def _restating(inputs: Inputs, form: Form, text: TextChange, in_force: str, at: int, source: bytes) -> Insertion:
+    form.carried.add("text")
+    said, patch = _insertion(inputs.request, at, source), patch_between(in_force, inputs.request.system.text)
+    return structs.replace(said, patch=patch, replaces=text.overrides, withdraws=text.withdraws)
 
 
 def _say_for_this_turn(inputs: Inputs, form: Form, at: int, text: TextChange) -> None:

@@ -24,6 +24,7 @@ class Options(Struct, frozen=True):
     ttl: Literal["auto", "5m", "1h"] = "auto"  # only planner/lifetimes.py reads it
     stale_thinking: Literal["error", "strip"] = "error"
     markers: Literal["auto", "keep"] = "auto"
+    workarounds: bool = False
 
 
 class Choices(Struct, frozen=True):
@@ -61,6 +62,7 @@ class Inputs(Struct, frozen=True):
     deferral: Deferral | None = None  # `request` has already been rewritten by it
     sent_forms: tuple[int, ...] = ()  # see `Trace.sent_forms`
     lines_added: int = 0
+    announcement: str = ""  # of the tag for system text; `request` already has it
     refresh_cap_usd: float = 0  # what keep-alive could spend on a pause after this request
     cache: CacheMap = NothingKnown()
     world: World = "wire"
@@ -72,13 +74,28 @@ class Inputs(Struct, frozen=True):
         """1 for the first request of a conversation that keepwarm sees."""
         return max(self.parent.turn.trace.depth, 1) + 1 if self.parent else 1
 
+    @property
+    def tags_text(self) -> bool:
+        """System text goes in a tag in the user turn."""
+        return bool(self.announcement) and self.profile.can.tagged_system_text
+
+    @property
+    def invents_results(self) -> bool:
+        """An added tool is loaded by an invented result, whose turn would lack the thinking that a budget demands."""
+        can = self.profile.can
+        if not (self.options.workarounds and can.invented_tool_results):
+            return False
+        if can.system_messages and can.tool_changes_by_reference:
+            return False
+        return not self.request.has_thinking_budget
+
     def may_use(self, route: Route, avoided: frozenset[Route]) -> bool:
         can = self.profile.can
         able = {
-            "tools": can.system_messages and can.tool_changes_by_reference,
-            "text": can.system_messages,
+            "tools": (can.system_messages and can.tool_changes_by_reference) or self.invents_results,
+            "text": can.system_messages or self.tags_text,
             "effort": can.system_messages and can.per_message_effort,
-            "turn-scoped": can.system_messages and can.turn_scoped_system,
+            "turn-scoped": can.system_messages and can.turn_scoped_system and not self.tags_text,
             "markers": self.profile.platform_name != UNKNOWN_PLATFORM,
         }[route]
         return able and route not in self.rejected and route not in avoided

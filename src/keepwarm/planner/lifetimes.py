@@ -129,7 +129,8 @@ def _allowance(inputs: Inputs, own: int) -> float:
 
 
 def _size(inputs: Inputs) -> int:
-    return inputs.profile.tokens(len(inputs.request.body))
+    unseen = sum([len(tool.definition) for tool in inputs.request.tools.deferred])
+    return inputs.profile.tokens(len(inputs.request.body) - unseen)
 
 
 def _block(marker: Marker) -> tuple[float, ...]:

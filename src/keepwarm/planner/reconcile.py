@@ -43,8 +43,8 @@ def _plan(inputs: Inputs) -> Plan:
     parameters = changes.parameters(request, theirs)
     state = form.state if parameters == form.state.parameters else structs.replace(form.state, parameters=parameters)
 
-    if inputs.deferral is not state.deferral:
-        state = structs.replace(state, deferral=inputs.deferral)
+    if inputs.deferral is not state.deferral or inputs.announcement != state.announcement:
+        state = structs.replace(state, deferral=inputs.deferral, announcement=inputs.announcement)
 
     offered, declared = tuple(wanted.offered.values()), last_definitions(request)
     if parent and (offered, declared) == (parent.turn.offered, parent.turn.declared):

@@ -48,6 +48,7 @@ class State(Struct, frozen=True):
     touched: dict[str, str] = {}  # tools that keepwarm changed, with the client's own last change of each
     parameters: dict[str, str] = {}  # the client's, of those that the cache depends on
     deferral: Deferral | None = None  # if keepwarm defers its tools
+    announcement: str = ""  # of the tag for system text, at the start of `system`
     cuts: tuple[int, ...] = ()  # where `split` was made, if other conversations and no boundary line showed that
 
 

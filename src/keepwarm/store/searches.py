@@ -12,7 +12,7 @@ _DAY = 86400
 _OLDEST_DAYS = 14
 _SAMPLE = 5000  # requests
 _OF_THE_APP = "FROM requests WHERE app = ? AND started >= ?"
-_read_hidden = msgpack.Decoder(tuple[Hidden, ...]).decode
+unpack = msgpack.Decoder(tuple[Hidden, ...]).decode
 _read_results = msgspec.json.Decoder(list[tuple[str, bool]]).decode
 
 Cutoff = tuple[float, int]  # the start and the id of the first request that is too new to count
@@ -31,7 +31,7 @@ def keep(database: Database, request: int, hidden: list[Hidden]) -> None:
 def hidden_by(database: Database, request: int) -> tuple[Hidden, ...]:
     rows = database.rows("SELECT hidden FROM requests WHERE id = ? AND hidden IS NOT NULL", (request,))
     try:
-        return _read_hidden(rows[0][0]) if rows else ()
+        return unpack(rows[0][0]) if rows else ()
     except msgspec.DecodeError as error:
         raise StoreError(f"The store is damaged: {error}. Restore a backup.") from error
 

@@ -27,6 +27,7 @@ class _Flags(msgspec.Struct, omit_defaults=True):
     tool_betas: tuple[str, ...] = ()
     avoided: frozenset[Route] = frozenset()
     parameters: dict[str, str] = {}
+    announcement: str = ""
     cuts: tuple[int, ...] = ()
 
 

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from keepwarm.api import workarounds
 from keepwarm.api.codec import decode, encode
-from keepwarm.api.profiles import Capabilities, Profile
+from keepwarm.api.profiles import TURN_SCOPED_BETA, Capabilities, Profile
 from keepwarm.api.request import Reader
 from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.api.usage import Usage, cost_usd, terms_of, total_usd
@@ -31,7 +31,6 @@ _CHANGES: dict[Form, tuple[TrialStep, ...]] = {
 }
 _NATIVE_TOOL_CHANGES = ("inline", "by reference")
 WITH_THE_PLACEHOLDER = (*_NATIVE_TOOL_CHANGES, "invented result")
-_TURN_SCOPED_BETA = "mid-conversation-system-clear-at-2026-08-21"
 HEAD_WORD, LATE_WORD = "heron", "walrus"  # A reply with only the first shows that the model missed the second.
 _LARGEST_CACHE_MINIMUM = 4096
 _HIDDEN_TOKENS = 800  # the API's own tool prompt, at its longest
@@ -65,7 +64,7 @@ def plan_trials(model: str, profile: Profile, nonce: str) -> list[Trial]:
                 request = Reader().read(encode({"model": model} | _wanted(step, system)))
                 plan = reconcile(Inputs(request, parent, allowing))
                 parent = parent or Parent(plan.turn, echo=1, trusted=True, bypassed=False, age=0, usage=None)
-                betas = (_TURN_SCOPED_BETA,) if form == "turn-scoped" else plan.betas
+                betas = (TURN_SCOPED_BETA,) if form == "turn-scoped" else plan.betas
                 trials.append(Trial(form, placeholder, step, _body(plan, form, placeholder, step), betas))
     return trials
 
