@@ -1,7 +1,9 @@
 """A clock of the application's own, and `refresh_due`."""
 
 import asyncio
+import gc
 import threading
+import weakref
 
 import anthropic
 import httpx2
@@ -95,3 +97,15 @@ def test_an_async_client_is_refreshed_from_a_thread_and_never_deadlocks(tmp_path
 def test_a_clock_must_be_a_function(tmp_path):
     with pytest.raises(SettingsError, match="clock must be a function"):
         keepwarm.Middleware(state=tmp_path / "state.db", clock=12.5)
+
+
+def test_keep_alive_holds_the_wire_but_not_the_applications_own_request(tmp_path):
+    class Text(str):
+        pass
+
+    host, text = Host(tmp_path), Text(prose("a", 3000))
+    messages, kept = [{"role": "user", "content": text}], weakref.ref(text)
+    host.client.messages.create(model=OPUS, max_tokens=9, cache_control=MARK, messages=messages)
+    del text, messages
+    gc.collect()
+    assert kept() is None and host.refresh_after(280) == 1

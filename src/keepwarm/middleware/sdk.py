@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from math import isfinite
+from types import CellType
 from typing import Any
 
 import httpx2
@@ -37,11 +38,23 @@ def client_of(call_next: Callable[..., Any]) -> Any:
     The SDK has no public route to it: a middleware's request has a path but no base URL, and nothing names the cloud.
     """
     while inspect.isfunction(call_next):
-        cells = dict(zip(call_next.__code__.co_freevars, call_next.__closure__ or (), strict=True))
+        cells = _cells(call_next)
         if "self" in cells and hasattr(client := cells["self"].cell_contents, "base_url"):
             return client
         call_next = cells["call_next"].cell_contents if "call_next" in cells else None  # type: ignore[assignment]
     return None
+
+
+def _cells(function: Callable[..., Any]) -> dict[str, CellType]:
+    if not inspect.isfunction(function):
+        return {}
+    return dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+
+
+def without_request(call_next: Callable[[APIRequest], Any]) -> Callable[[APIRequest], Any]:
+    """The rest of the chain. The SDK's link to it holds the whole request, which keep-alive must not keep in memory."""
+    cells = _cells(call_next)
+    return cells["call_next"].cell_contents if cells.keys() == {"call_next", "req"} else call_next
 
 
 def _cloud_platform(client: Any) -> str | None:

@@ -64,7 +64,7 @@ class SyncChain(Transport):
         return send
 
     def _post(self) -> Callable[[APIRequest], Whole]:
-        call_next = self._call_next
+        call_next = sdk.without_request(self._call_next)
 
         def post(request: APIRequest) -> Whole:
             http = _http(call_next(request))
@@ -95,7 +95,7 @@ class AsyncChain(SyncChain):
 
     def _post(self) -> Callable[[APIRequest], Whole]:
         """Keep-alive runs in a thread, and an async client's connections belong to its loop."""
-        call_next, loop = self._call_next, self._loop
+        call_next, loop = sdk.without_request(self._call_next), self._loop
 
         async def post(request: APIRequest, asked: float) -> Whole:
             if time.monotonic() - asked > LEAD_SECONDS / 2:
