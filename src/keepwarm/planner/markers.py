@@ -97,6 +97,7 @@ class Placer:
         shared = self._shared()
         self._settle_the_tail(shared)
         self._end_on_the_clients_block()
+        self._cover_a_workaround()
         if shared != NOWHERE:
             self._add(shared, "what other requests share", is_needed=True)
         self._reach_what_is_warm()
@@ -210,6 +211,17 @@ class Placer:
             self._markers.remove(last)
             self._add((MESSAGES, *place), "the block before a system message", last.control)
         self._needed.add((MESSAGES, *place))
+
+    def _cover_a_workaround(self) -> None:
+        """It is an ordinary user turn, so it can be cached at once. Only a top-level marker can fall on it."""
+        layout, said = self._layout, self._state.insertions
+        if not (said and said[-1].message.role == "user" and self._inputs.profile.platform.automatic_caching):
+            return
+        last = max(self._markers, key=layout.place_of, default=None)
+        is_on_the_tail = last and last.section == MESSAGES and last.entry + 1 == said[-1].at == layout.end[1]
+        if last and is_on_the_tail and last.origin != "top" and (len(self._markers) < MAX_MARKERS or self._make_room()):
+            self._markers.append(structs.replace(last, origin="top", control=CONTROLS["1h" if last.is_long else "5m"]))
+            self._needed.add(layout.end)
 
     def _reach_what_is_warm(self) -> None:
         """A marker looks back only 20 positions."""
