@@ -121,10 +121,10 @@ def _trusts_any_parent(inputs, parent, wanted, extend=choosing.extend):
     return extend(inputs, structs.replace(parent, trusted=True), wanted)
 
 
-def _five_markers(placer, speculates):
-    return markers.Marking(
-        [markers.Marker(0, n, 0, "own", b'{"type":"ephemeral"}') for n in range(4)] + placer._markers
-    )
+def _five_markers(*arguments, write=wire.body):
+    body = json.loads(write(*arguments))
+    body["system"] = [{"type": "text", "text": f"Rule {n}", "cache_control": {"type": "ephemeral"}} for n in range(5)]
+    return json.dumps(body).encode()
 
 
 ADDITION, COMMIT = written("append", thinking=True), written("commit", boundary=True)
@@ -143,7 +143,7 @@ BREAKS = {
     "it always rebases": ("append_only", "no cause", written("add"), choosing, "extend", _always_rebases),
     "it always rebases on a clock": ("append_only", "no cause", TICK, choosing, "extend", _always_rebases),
     "it always rebases on new text": ("append_only", "no cause", ADDITION, choosing, "extend", _always_rebases),
-    "a fifth marker is added": ("never_worse", "refused", written("nothing"), markers.Placer, "place", _five_markers),
+    "a fifth marker is added": ("never_worse", "refused", written("nothing"), wire, "body", _five_markers),
     "markers are dropped": (
         *("never_worse", "cost more", written(*["nothing"] * 4)),
         *(markers.Placer, "place", lambda *_, **__: markers.Marking([])),

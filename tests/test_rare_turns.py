@@ -37,7 +37,7 @@ def test_forcing_a_tool_that_was_carried_puts_it_in_the_head(world):
     assert agent.turn().action == "carried"
     agent.fields["tool_choice"] = {"type": "tool", "name": "late"}
     result = agent.turn({"type": "tool_use", "name": "late", "input": {}})
-    assert tool("late") in result.wire["tools"]
+    assert "late" in [each["name"] for each in result.wire["tools"] if not each.get("defer_loading")]
     assert len(result.attempts) == 1
 
 
@@ -46,6 +46,7 @@ def test_the_static_part_is_still_marked_after_a_restart(world):
     agent.system += f"\n{BOUNDARY}\nBranch: main"
     agent.turn()
     world.restart()
+    world.advance(400)
     static, _ = agent.turn().wire["system"]
     assert "cache_control" in static
 

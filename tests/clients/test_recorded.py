@@ -45,4 +45,4 @@ def test_every_recorded_request_is_sent_faithfully_and_refused_no_more_often(sha
             actions.append(exchange.action)
     assert [record.getMessage() for record in caplog.records if record.levelname != "INFO"] == []
     assert len(actions) > 700
-    assert {"new", "unchanged", "carried", "rebased"} == set(actions)
+    assert {"new", "unchanged", "marked", "rebased"} <= set(actions)

@@ -110,7 +110,7 @@ def test_other_paths_pass_through(gateway, upstream, method, path, body):
 @pytest.mark.parametrize("encoding", CODECS)
 def test_compressed_bodies(gateway, upstream, encoding):
     headers, plain = HEADERS | {"content-encoding": encoding}, CODECS[encoding](json.dumps(HELLO).encode())
-    request = Agent(gateway, system="x" * 3_000_000).request()
+    request = Agent(gateway, system="x" * 3_000_000, markers="system top").request()
     upstream.script += [lambda h: h.reply()] * 2
     for body in (plain, CODECS[encoding](json.dumps(request).encode())):
         assert gateway.ask(body, headers).headers["keepwarm-action"] == "new"

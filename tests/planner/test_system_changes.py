@@ -251,8 +251,11 @@ def test_supersede_restates_the_whole_prompt(worlds, after):
 
 
 def test_supersede_rebases_when_restating_would_cost_more(worlds):
-    prompt = RULES.upper() * 8
-    assert change(worlds(instructions="supersede"), f"{prompt}\nBe kind.", f"{prompt}\nBe curt.").action == "rebased"
+    agent = Agent(worlds(instructions="supersede"), thinking=False)
+    agent.turn()
+    agent.system = agent.system.replace("Rule 3", "Law 3")
+    result = agent.turn()
+    assert result.action == "rebased" and "cost more than a rebase" in result.reason
 
 
 def test_off_carries_nothing(worlds):

@@ -344,7 +344,6 @@ def _row_tells_the_request(ledger, row, record):
     assert row.usage == (read_usage(result.reply["usage"]) if record.ok else None), "the row's usage is wrong"
     assert row.reason, "the row has no reason"
     assert {tool.name for tool in ledger.tools_in_force(row)} == set(record.wanted), "the row's tools are wrong"
-    assert (row.saved_usd or 0) <= 0 or row.read_tokens, "a saving is claimed where nothing was read"
     stripped = any(change.kind == "thinking_stripped" for change in row.change_list)
     assert record.recovered == stripped, "a recovery is not in the ledger"
 

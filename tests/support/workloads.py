@@ -325,11 +325,11 @@ HISTORIES = {
 }
 
 
-def generate(seed):
+def generate(seed, most_lines=12_000):
     """A fleet of 1 to 200 conversations on prompts of 1,000 to 200,000 tokens."""
     choose = random.Random(seed)
-    lines = round(15 * 190 ** choose.random() ** 2)
-    size = min(round(200 ** choose.random()), max(1, 12_000 // lines))
+    lines = min(round(15 * 190 ** choose.random() ** 2), most_lines // 4)
+    size = min(round(200 ** choose.random()), max(1, most_lines // lines))
     style = choose.choice(["", "", "top", "top", "last", "system", "system last", "tools system last", "top 1h"])
     prompts = choose.choice(["shared", "shared", "named", "private"])
     change = choose.choice(

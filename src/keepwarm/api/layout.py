@@ -15,7 +15,7 @@ from keepwarm.api.messages import Message
 from keepwarm.api.profiles import Profile
 from keepwarm.api.request import Request
 from keepwarm.api.system import Piece
-from keepwarm.api.tokens import scale_for
+from keepwarm.api.tokens import MEDIA_TOKENS, scale_for
 from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
 
@@ -94,10 +94,12 @@ class Layout:
         """An estimate."""
         section, entry, block = at
         if section == MESSAGES:
-            last = 0 if block == INSERTED else self._request.messages[entry].blocks[block].tokens
-            inserted = self._inserted_tokens[bisect_right(self._inserted_at, entry)]
-            inserted += self._loaded_tokens[bisect_right(self._loaded_at, 2 * entry + (block != INSERTED))]
-            return self._system_tokens[-1] + self._scale * (self._request.tokens_before[entry] + inserted + last)
+            request = self._request
+            last = None if block == INSERTED else request.messages[entry].blocks[block]
+            text = request.tokens_before[entry] + self._inserted_tokens[bisect_right(self._inserted_at, entry)]
+            text += self._loaded_tokens[bisect_right(self._loaded_at, 2 * entry + (block != INSERTED))]
+            media = request.media_before[entry] + (last.media if last else 0) if request.media_before else 0
+            return self._system_tokens[-1] + self._scale * (text + (last.tokens if last else 0)) + MEDIA_TOKENS * media
         if section == SYSTEM:
             return self._system_tokens[entry + 1]
         if section == TOOLS and at != self.end_of_tools:

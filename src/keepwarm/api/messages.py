@@ -18,7 +18,7 @@ from keepwarm.api.codec import (
     with_marker,
 )
 from keepwarm.api.spelling import spelling_of
-from keepwarm.api.tokens import MEDIA_TOKENS, text_tokens
+from keepwarm.api.tokens import text_tokens
 from keepwarm.api.tools import ToolEvent, read_tool_change
 
 THINKING = ("thinking", "redacted_thinking")
@@ -42,7 +42,8 @@ class Block(Struct, frozen=True, gc=False):
     position: int  # for the cache's lookback, where a run of tool calls or of results counts once
     markable: bool
     key: bytes  # like `digest`, but it minds all that the cache does: thinking, and the key order of tool inputs
-    tokens: float  # an estimate for the message up to here
+    tokens: float  # an estimate for the message up to here, images and PDFs aside
+    media: int  # how many of those it has up to here
 
 
 class Message(Struct, gc=False):
@@ -67,6 +68,7 @@ class Message(Struct, gc=False):
     key: bytes = b""  # that of its last block
     tokens: float = 0
     outline: bytes = b""  # its kind, and two bytes of its key: enough to tell later where a history was edited
+    media: int = 0
     has_image: bool = False
     turn_scoped: bool = False  # a system message that the model sees only until the next user turn
     notable: bool = False  # has markers, events, listings or an effort
@@ -165,10 +167,11 @@ def _read_blocks(message: Message, fields: dict[str, Any], content: list[dict[st
         key, images = xxh3_64_digest(key + digest + spelled), images + media
         position += kind != previous or kind not in ("tool_use", "tool_result")
         markable = lasting and kind not in _UNMARKABLE and block.get("text") != ""
-        blocks.append(Block(digest, position, markable, key, tokens))
+        blocks.append(Block(digest, position, markable, key, tokens, images))
         previous = kind
     message.digest, message.blocks, message.markers = digest, tuple(blocks), tuple(markers)
     message.key, message.tokens, message.turn_scoped = (key, tokens, False) if lasting else (_CLEARED, 0, True)
+    message.media = images
     message.has_image = bool(images) and any(
         part.get("type") == "image" for b in content for part in (b, *_inner_blocks(b))
     )
@@ -188,9 +191,9 @@ def _tokens(block: dict[str, Any], said: bytes, media: int) -> float:
     if block["type"] == "text":
         return text_tokens(str(block.get("text")).encode())
     if block["type"] != "tool_result" or not isinstance(block.get("content"), list):
-        return media * MEDIA_TOKENS or text_tokens(said)
+        return 0 if media else text_tokens(said)
     texts = [str(part.get("text", "")) for part in block["content"] if isinstance(part, dict)]
-    return _RESULT_TOKENS + media * MEDIA_TOKENS + text_tokens("".join(texts).encode())
+    return _RESULT_TOKENS + text_tokens("".join(texts).encode())
 
 
 def _inner_blocks(block: dict[str, Any]) -> list[dict[str, Any]]:

@@ -12,7 +12,6 @@ import httpx2
 
 from keepwarm.engine import Driver
 from keepwarm.engine.transport import run_now
-from keepwarm.middleware import sdk
 from keepwarm.middleware.transport import SyncChain
 from keepwarm.store.ledger import CLIENT_HUNG_UP
 
@@ -39,7 +38,7 @@ class Stream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
     @property
     def _latest(self) -> httpx2.Response:
         """A paused turn that the driver resumed has had more than one response."""
-        return sdk.http_of(self._transport.answer) or self._source
+        return self._transport.http or self._source
 
     @property
     def elapsed(self) -> timedelta:

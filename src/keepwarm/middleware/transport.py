@@ -24,6 +24,7 @@ class SyncChain(Transport):
     """`answer` is what the chain last returned, which the caller gets in the end."""
 
     answer: Any = None
+    http: httpx2.Response | None = None  # the upstream's own response in that
 
     def __init__(
         self,
@@ -41,7 +42,7 @@ class SyncChain(Transport):
         return self._request if self._untouchable else sdk.rewritten(self._request, *wire, self._as_bytes)
 
     def _response(self, kind: type["_Sync"]) -> Response:
-        http = sdk.http_of(self.answer)
+        http = self.http = sdk.http_of(self.answer)
         return kind(http, is_stream=self._request.stream and http.is_success) if http else Whole(200, b"")
 
     async def send(self, wire: Wire) -> Response:

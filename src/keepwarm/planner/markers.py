@@ -86,6 +86,8 @@ class Placer:
         self._request, self._warm = inputs.request, view.deepest().at
         self._marking = within_the_limit(inputs, theirs)
         self._markers, self._needed = self._marking.markers, set[At]()
+        # The client's choice of an hour holds for keepwarm's markers too, even if its own marker is dropped.
+        self._long_through = max((layout.place_of(marker) for marker in theirs if marker.is_long), default=NOWHERE)
         self._may_drop = inputs.options.markers != "keep"
         read, write = price_ratios(inputs.profile, SHORT)
         self._break_even = (write - 1) / (1 - read)
@@ -206,7 +208,7 @@ class Placer:
         if place is None:
             return
         if len(self._markers) < MAX_MARKERS:
-            self._add((MESSAGES, *place), "the block before a system message", CONTROLS["1h" if last.is_long else "5m"])
+            self._add((MESSAGES, *place), "the block before a system message")
         elif on_insertion:
             self._markers.remove(last)
             self._add((MESSAGES, *place), "the block before a system message", last.control)
@@ -255,7 +257,7 @@ class Placer:
             if self._warm < at < written_through:
                 self._add(at, "the head, for other conversations")
 
-    def _add(self, at: At, what: str, control: bytes = CONTROLS["5m"], *, is_needed: bool = False) -> bool:
+    def _add(self, at: At, what: str, control: bytes | None = None, *, is_needed: bool = False) -> bool:
         layout = self._layout
         if at == NOWHERE or not layout.is_cacheable(at):
             return False
@@ -265,6 +267,7 @@ class Placer:
             return False
         if len(self._markers) >= MAX_MARKERS and not (is_needed and self._make_room()):
             return False
+        control = control or CONTROLS["1h" if at <= self._long_through else "5m"]
         self._markers.append(Marker(at[0], layout.marker_entry(at), at[2], "own", control))
         self._marking.notes.append(f"marked {what}")
         return True

@@ -55,7 +55,9 @@ def _plan(inputs: Inputs) -> Plan:
     forecast = _forecast(inputs, choice, marking.markers)
     moved = sorted(marking.markers) != sorted(theirs)
     if moved:
-        changed.append(Change("markers", "applied", detail=", ".join(marking.notes) or "set their lifetime"))
+        changed.append(
+            Change("markers", "applied", detail=", ".join(dict.fromkeys(marking.notes)) or "set their lifetime")
+        )
     trace = _trace(inputs, choice, state, marking, forecast, habit)
 
     body = (

@@ -95,7 +95,7 @@ def test_a_holdout_replays_as_it_ran_or_as_keepwarm_would_have_run_it(site):
 
 
 def test_pauses_refreshes_outages_and_gaps_are_kept(site):
-    site.restart(record=True)
+    site.restart(record=True, ttl="5m")
     agent = Agent(site).call(seconds=400).call(seconds=280)
     refresh = Row(conversation=agent.conversation, parent=2, started=site.now, kind="refresh", status=200)
     site.ledger.begin(refresh, None, ())

@@ -1,0 +1,210 @@
+"""Costs of whole fleets and of edited histories, each held against a direct bill and a hand-written one."""
+
+import json
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from keepwarm.emulator import Emulator, Reply
+from keepwarm.store import prefixes
+from tests.support import workloads
+from tests.support.scenarios import BOUNDARY
+from tests.support.workloads import FLEETS, HISTORIES, Site, generate, manual, marked, price_of_learning, run, says
+from tests.support.world import MARK, OPUS, Agent, prose, text, tool
+
+SONNET = "claude-sonnet-4-6"
+
+
+def bills(workload, model=OPUS, replicas=1, **options):
+    """The direct bill and keepwarm's, whose reported saving must be true."""
+    direct, kept = run(workload, model, 0, **options).cost, run(workload, model, replicas, **options)
+    assert kept.reported_saving == pytest.approx(direct - kept.cost, abs=0.05 * direct)
+    return direct, kept.cost
+
+
+@pytest.mark.parametrize(
+    ("name", "most"),
+    [("all gain the same 60 tools", 1.3), ("all gain the same manual", 1.2), ("a router narrows 150 tools to 3", 1.02)],
+)
+def test_a_change_that_everybody_makes_is_written_once(name, most):
+    direct, kept = bills(FLEETS[name], replicas=3, size=16)
+    assert kept <= most * direct
+
+
+@pytest.mark.parametrize("model", [OPUS, SONNET])
+@pytest.mark.parametrize("name", ["unmarked one-shot calls", "a name ends the prompt", "two unmarked requests each"])
+def test_what_can_be_shared_is(name, model):
+    _, kept = bills(FLEETS[name], model, 3, size=30)
+    assert kept <= 1.3 * run(FLEETS[name], model, by_hand=True, size=30).cost
+
+
+def test_conversations_of_two_requests_that_run_together_pay_for_few_writes():
+    def workload(site):
+        replies = [site.ask(manual(n, 20), [says(n)]) for n in range(40)]
+        for n, reply in enumerate(replies):
+            site.ask(manual(n, 20), [says(n), reply, says((n, 2))])
+
+    direct, kept = bills(workload)
+    assert kept <= 1.02 * direct
+
+
+@pytest.mark.parametrize("name", [name for name in HISTORIES if name != "retrieval that is not declared"])
+def test_an_edited_history_costs_about_what_the_best_markers_would(name):
+    _, kept = bills(HISTORIES[name])
+    assert kept <= 1.15 * run(HISTORIES[name], by_hand=True).cost
+
+
+@pytest.mark.parametrize("name", ["all gain one tool", "unmarked one-shot calls", "a reminder leads the last message"])
+def test_observing_reports_what_keepwarm_would_save_and_changes_nothing(name):
+    workload = (FLEETS | HISTORIES)[name]
+    direct, kept = bills(workload, size=12)
+    observed = run(workload, observe=True, size=12)
+    assert observed.cost == pytest.approx(direct, rel=0.005)
+    assert observed.reported_saving == pytest.approx(direct - kept, abs=0.05 * direct)
+
+
+@pytest.mark.parametrize("seed", range(1000, 1012))
+def test_a_generated_fleet_costs_no_more_than_direct_and_reports_its_true_saving(seed):
+    workload = generate(seed, most_lines=1500)
+    with Site(replicas=0) as site:
+        workload(site)
+        learning = price_of_learning(site)
+    direct, kept = bills(workload, replicas=2)
+    assert kept <= 1.02 * direct + learning
+
+
+def test_a_loss_is_reported_as_one():
+    def workload(site):
+        for n in range(2):
+            site.ask(manual("app", 40), [says(n)])
+
+    direct, kept = run(workload, replicas=0), run(workload)
+    assert kept.reported_saving == pytest.approx(direct.cost - kept.cost, rel=0.05) and kept.reported_saving < 0
+
+
+def test_a_cut_prompt_keeps_every_character_and_quotes_nobody_else():
+    with Site() as site:
+        for name in ("Ada", "Bo", "Cy"):
+            system = f"{manual('app', 40)}\nThe customer is {name}.\n"
+            site.ask(system, [says(name)], user=name)
+            assert "".join(block["text"] for block in workloads.blocks({"content": site.last.wire["system"]})) == system
+        assert site.last.usage.read and "Bo" not in f"{site.last.seen.raw} {site.last.headers}"
+
+
+def test_another_account_shares_nothing(world):
+    for key in ("one", "other"):
+        assert not Agent(world, markers="", key=key).turn().usage.written
+
+
+def test_a_window_is_one_conversation():
+    with Site() as site:
+        HISTORIES["a window of 8 turns"](site)
+        assert len({row.conversation for row in site.worlds[0].ledger.rows()}) == 1
+
+
+def test_an_applications_later_conversations_know_where_it_edits():
+    with Site() as site:
+        for name in ("first", "second"):
+            history, written = [says(name, 2000)], []
+            for turn in range(7):
+                note = text(f"<reminder>{turn}</reminder>")
+                sent = [*history[:-1], {"role": "user", "content": [note, text(history[-1]["content"])]}]
+                history += [site.ask(manual("app", 20), sent, cache_control=MARK), says((name, turn))]
+                written.append(site.last.usage.written)
+    assert written[0] < 100 and sum(written) <= site.last.usage.cached
+
+
+def test_retrieved_text_neither_piles_up_nor_stays_visible():
+    with Site() as site:
+        HISTORIES["retrieval after the boundary line"](site)
+        wire = site.last.wire
+    lasting = [m for m in wire["messages"][:-1] if m.get("clear_at") != "next_user_message"]
+    assert json.dumps([wire["system"], lasting]).count("passage-") == 1 and "passage-39" in str(wire["messages"][-1])
+
+
+def test_a_large_part_is_restated_through_a_turns_tool_calls_and_lasts_once_it_has_settled(world):
+    agent, found = Agent(world), prose("found", 600)
+    rules, agent.system = agent.system, f"{agent.system}\n{BOUNDARY}\nnothing yet"
+    results = [agent.turn(text("Hello."))]
+    agent.system = f"{rules}\n{BOUNDARY}\n{found}"
+    results += [agent.turn(), agent.turn(text("Done.")), agent.turn(text("Done.")), agent.turn(text("Done."))]
+    assert [[bool(m.get("clear_at")) for m in r.inserted] for r in results[1:]] == [
+        [True],
+        [True, True],
+        [True, True, False],
+        [True, True, False],
+    ]
+    assert all(found in result.said and len(result.attempts) == 1 for result in results[1:])
+
+
+def test_markers_keep_forbids_moving_and_dropping(worlds):
+    with Site(markers="keep") as site:
+        HISTORIES["four markers that never move"](site)
+        assert site.last.wire == site.last.sent
+    with Site(markers="keep") as site, pytest.raises(AssertionError, match="maximum of 4"):
+        HISTORIES["markers that are never taken off"](site)
+
+
+def test_a_fifth_marker_inside_a_tool_result_is_dropped(agent):
+    for turn in range(6):
+        assert len(agent.turn(content=[text(prose(turn, 50), cache_control=MARK)]).attempts) == 1
+
+
+def test_the_action_and_the_ledger_say_when_a_marker_was_added(world):
+    agent = Agent(world, tools=0, markers="")
+    agent.turn(text("Hello."))
+    result, row = agent.turn(text("Sure.")), [*world.ledger.rows()][-1]
+    assert (result.action, row.action, [change.kind for change in row.change_list]) == ("marked", "marked", ["markers"])
+
+
+def test_losing_the_map_costs_only_money(world, agent):
+    agent.turn()
+    agent.tools.append(tool("x"))
+    before = agent.turn()
+    prefixes.sweep(world.ledger.database, world.now + 10_000)
+    assert world.ledger.database.rows("SELECT COUNT(*) FROM prefixes") == [(0,)]
+    assert agent.turn().hits(before)
+
+
+def fan_out(world, keys=("key",) * 6, **fields):
+    def ask(n):
+        body = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", 60)), "messages": [says(n)], **fields}
+        headers = {"x-api-key": keys[n], "anthropic-version": "2023-06-01"}
+        return world.send("/v1/messages", headers, json.dumps(body).encode())[0]
+
+    with ThreadPoolExecutor(len(keys)) as workers:
+        return [*workers.map(ask, range(len(keys)))]
+
+
+def writes(world):
+    return sum(bool(entry.usage and entry.usage.written) for entry in world.emulator.requests)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("via", ["gateway", "middleware"])
+def test_a_cold_fan_out_writes_once(worlds, via, stream):
+    world = worlds(via=via, emulator=Emulator(latency_seconds=0.2), fan_out_wait_seconds=30)
+    assert fan_out(world, stream=stream) == [200] * 6 and writes(world) == 1
+
+
+def test_a_fan_out_does_not_wait_for_a_request_that_failed(worlds):
+    world = worlds(emulator=Emulator(latency_seconds=0.1), fan_out_wait_seconds=60)
+    world.emulator.script(Reply.error(529, "Overloaded"))
+    began = time.monotonic()
+    assert sorted(fan_out(world)) == [200] * 5 + [529] and writes(world) == 1
+    assert time.monotonic() - began < 50
+
+
+@pytest.mark.parametrize(("keys", "wait"), [(("one", "other"), 60), (("key", "key"), 0.05), (("key", "key"), 0)])
+def test_nor_for_another_account_or_longer_than_the_setting(worlds, keys, wait):
+    world, together = worlds(fan_out_wait_seconds=wait), threading.Barrier(2, timeout=20)
+    handle = world.emulator.handle
+
+    def when_both_have_come(*request):
+        together.wait()
+        return handle(*request)
+
+    world.emulator.handle = when_both_have_come
+    assert fan_out(world, keys) == [200, 200]
