@@ -58,7 +58,7 @@ def outlook_for(services: Services, whose: Application, now: float, returning: s
 
     def learnt(by: visits.Whose, key: int, like: Outlook | None) -> Learnt:
         known = services.learnt.get((by, key))
-        if known is None or _is_stale(known, now):
+        if known is None or _is_stale(known, now, has_stand_in=like is not None):
             known = _learn(services, visits.sample(services.ledger.database, by, key, now), now, returning, like)
             services.learnt.put((by, key), known, 1 + known.size // _OWN_EVIDENCE)
         known.uses += 1
@@ -84,7 +84,9 @@ def _learn(
     return Learnt(outlook, len(sample.visits), now)
 
 
-def _is_stale(learnt: Learnt, now: float) -> bool:
+def _is_stale(learnt: Learnt, now: float, *, has_stand_in: bool) -> bool:
     age = abs(now - learnt.at)
-    is_used_up = learnt.uses * _STALE_AFTER_SHARE >= learnt.size
+    # While its account stands in for an application, that is read again only as its requests double.
+    share = 1 if has_stand_in and learnt.size < _OWN_EVIDENCE else _STALE_AFTER_SHARE
+    is_used_up = learnt.uses * share >= learnt.size
     return age > SHORT or (is_used_up and (learnt.size < _BUSY_SIZE or age >= _BUSY_SECONDS))

@@ -98,11 +98,12 @@ def with_pauses(outlook: Outlook, visits: Sequence[Visit], unbroken: int, now: f
     """
     shared = seen.shared_tokens(visits)
     pauses = pauses_of(seen.spells(visits, now, shared), like.pauses if like else None)
+    like_first, like_later = (like.first_pauses, like.later_pauses) if like else (pauses, pauses)
     return structs.replace(
         outlook,
         pauses=pauses,
-        first_pauses=pauses_of(seen.spells([visit for visit in visits if visit.depth == 1], now, shared), pauses),
-        later_pauses=pauses_of(seen.spells(visits, now, shared, from_depth=2), pauses),
+        first_pauses=pauses_of(seen.spells([visit for visit in visits if visit.depth == 1], now, shared), like_first),
+        later_pauses=pauses_of(seen.spells(visits, now, shared, from_depth=2), like_later),
         head_pauses=pauses_of(seen.head_spells(visits[:unbroken], now)),
         kept=seen.kept_share(visits, shared),
         shared_tokens=shared,

@@ -54,9 +54,10 @@ class Pauses(Struct, frozen=True):
 
 def pauses_of(spells: Sequence[Spell], like: Pauses | None = None) -> Pauses:
     """`spells` are newest first. Where they say little, the result is as `like`, or else as is usual."""
-    if not spells and like:
-        return like
-    spells = _since_habits_changed(spells)
+    return _estimate(_since_habits_changed(spells), like) if spells else like or UNKNOWN
+
+
+def _estimate(spells: Sequence[Spell], like: Pauses | None) -> Pauses:
     typical = sum(spell.tokens for spell in spells) / len(spells) if spells else 1
     came_back, at_risk = _counts(spells, typical)
     usual = like.chances if like else _USUAL + (0,) * (len(at_risk) - _FIRST_HOUR)
@@ -133,4 +134,4 @@ def _at_each_expiry(idle: list[float], lifetime: int) -> tuple[float, ...]:
     return tuple(shares)
 
 
-UNKNOWN = pauses_of(())
+UNKNOWN = _estimate((), None)

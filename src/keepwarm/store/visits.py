@@ -1,5 +1,6 @@
 """Samples of the ledger, from which an application's habits are learnt."""
 
+from itertools import pairwise
 from math import inf
 from typing import Literal, NamedTuple
 
@@ -10,6 +11,7 @@ from keepwarm.store.database import Database
 Whose = Literal["app", "credential"]
 # The age at which each stretch of time begins, and how many of its requests are read.
 _STRETCHES = ((0, 300), (SHORT, 300), (900, 300), (1800, 300), (LONG, 600), (3 * LONG, 2200))
+_FEW = 50  # An application with fewer requests is read in one query.
 _OLDEST_SECONDS = 14 * 86400
 _UNMARKED_TOKENS = 256  # With more uncached than this, the end of the prompt had no marker.
 
@@ -48,20 +50,19 @@ class Sample(NamedTuple):
 
 def sample(database: Database, by: Whose, whose: int, now: float) -> Sample:
     """The newest requests of each age. A busy application's very newest are too young to show who comes back."""
-    query, visits, unbroken = _STRETCH.format(by), list[Visit](), inf
+
+    def between(youngest: float, oldest: float, limit: int) -> list[Visit]:
+        rows = database.rows(_STRETCH.format(by), (*_PATTERNS, whose, now - youngest, now - oldest, limit))
+        return [*map(Visit._make, rows)]
+
+    if len(visits := between(0, _OLDEST_SECONDS, _FEW)) < _FEW:
+        return Sample(visits, len(visits))
+    visits, unbroken = [], inf
     spare = 0  # What one stretch does not need goes to the next.
-    for age, limit in _STRETCHES:
-        limit += spare
-        end = next((later for later, _ in _STRETCHES if later > age), _OLDEST_SECONDS)
-        rows = database.rows(query, (*_PATTERNS, whose, now - age, now - end, limit))
-        visits += map(Visit._make, rows)
-        spare = limit - len(rows)
+    for (youngest, limit), (oldest, _) in pairwise([*_STRETCHES, (_OLDEST_SECONDS, 0)]):
+        found = between(youngest, oldest, limit + spare)
+        visits += found
+        spare += limit - len(found)
         if not spare:
             unbroken = min(unbroken, len(visits))
-        if not visits and not age and not _has_any(database, by, whose):
-            break
     return Sample(visits, int(min(unbroken, len(visits))))
-
-
-def _has_any(database: Database, by: Whose, whose: int) -> bool:
-    return bool(database.rows(f"SELECT 1 FROM requests WHERE {by} = ? LIMIT 1", (whose,)))
