@@ -2,7 +2,7 @@ FROM python:3.13-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY src src
-RUN python -m venv /opt/keepwarm && /opt/keepwarm/bin/pip install --no-cache-dir '.[postgres]'
+RUN python -m venv /opt/keepwarm && /opt/keepwarm/bin/pip install --no-cache-dir '.[otel,postgres]'
 
 FROM python:3.13-slim
 COPY --from=build /opt/keepwarm /opt/keepwarm

@@ -172,6 +172,7 @@ def erase_label_value(database: Database, value: str) -> None:
     found = database.rows(query, (f":{encode(value).decode()}",))
     rows = [(_without_value(labels, value), secrets.randbits(63), day, kind) for day, kind, labels in found]
     with database.transaction() as connection:
+        database.lock(connection, LOCK)
         connection.executemany("UPDATE daily_totals SET labels = ?, kind = ? WHERE day = ? AND kind = ?", rows)
 
 
