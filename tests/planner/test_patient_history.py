@@ -42,12 +42,14 @@ def holding(world, **options):
     return agent
 
 
-@pytest.mark.parametrize("model", [OPUS, SONNET])
-def test_an_eight_turn_window_costs_at_most_half(tmp_path, model):
+@pytest.mark.parametrize(("model", "calls"), [(OPUS, 1), (SONNET, 1), (SONNET, 0)])
+def test_an_eight_turn_window_costs_at_most_half(tmp_path, model, calls):
     with World(tmp_path, "direct") as direct, World(tmp_path, history="patient") as world:
         own, patient = Editor(direct, window(8), model=model), Editor(world, window(8), model=model)
-        own.chat(40)
-        patient.chat(40)
+        own.chat(40, calls)
+        patient.chat(40, calls)
+        claimed = sum(row.saved_usd for row in world.ledger.rows())
+        assert claimed == pytest.approx(direct.cost() - world.cost(), abs=0.05 * direct.cost())
         assert world.cost() <= 0.5 * direct.cost()
         assert all(a.usage.prompt <= 2 * b.usage.prompt for a, b in zip(patient.results, own.results, strict=True))
 
@@ -134,8 +136,7 @@ def test_thinking_stays_valid_between_cuts_and_is_recovered_at_one(world):
 
 def test_dropped_thinking_is_a_cut_like_any_other(world):
     agent = Editor(world, window(4), thinking=True)
-    agent.chat(4)
-    before = agent.turn()
+    before = agent.chat(4)
     agent.drop_thinking()
     assert agent.turn().hits(before)
 
@@ -245,10 +246,20 @@ def test_text_goes_soon_after_the_cache(world, tmp_path, markers, lifetime, by):
     assert not on_disk(tmp_path, "xyzzy")
 
 
+def test_a_large_store_is_read_through_less_often_and_never_in_a_request(world, monkeypatch):
+    database, scrubs = world.ledger.database, []
+    holding(world)
+    monkeypatch.setattr(database, "file_bytes", lambda: 2**30)
+    monkeypatch.setattr(database, "scrub", lambda thorough: scrubs.append(thorough) or True)
+    for wait, in_a_request in [(400, False), (20, False), (600, True), (20, False), (600, False)]:
+        world.advance(wait)
+        world.engine.histories.sweep(world.now, in_a_request=in_a_request)
+    assert scrubs == [False, True]
+
+
 def test_text_lasts_while_keep_alive_renews_the_cache(tmp_path):
     with World(tmp_path, history="patient", keep_alive=True) as world:
         agent = holding(world)
-        agent.turn()
         for _ in range(40):
             world.advance(10)
             world.engine.keep_alive.refresh_due()

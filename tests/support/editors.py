@@ -2,7 +2,7 @@
 
 import json
 
-from tests.support.world import Agent, blocks, prose, text
+from tests.support.world import MARK, Agent, blocks, prose, text
 
 IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": "iVBORw0KGgo" * 400}}
 
@@ -52,6 +52,50 @@ def from_a_database(messages):
     """The turns before this one were saved and loaded, which sorted their keys."""
     at = turn_starts(messages)[-1]
     return json.loads(json.dumps(messages[:at], sort_keys=True)) + messages[at:]
+
+
+def _marked(messages, places):
+    def mark(message):
+        *front, last = blocks(message)
+        return message | {"content": [*front, last | {"cache_control": MARK}]}
+
+    return [mark(message) if index in places else message for index, message in enumerate(messages)]
+
+
+def _user_messages(messages):
+    return [index for index, message in enumerate(messages) if message["role"] == "user"]
+
+
+def frozen_markers(count):
+    return lambda messages: _marked(messages, _user_messages(messages)[:count])
+
+
+def piling_markers(step):
+    """Every `step`th user message is marked, and stays so."""
+    return lambda messages: _marked(messages, _user_messages(messages)[::step])
+
+
+def screenshots(count, step):
+    """Each result is an image, of which only the last few are kept."""
+    shot, pruned = results_but_the_last(0, lambda _: [IMAGE]), results_but_the_last(count, lambda _: "[image]", step)
+    return lambda messages: pruned(shot(messages))
+
+
+def blanked(count, step):
+    return results_but_the_last(count, lambda _: "[cleared]", step)
+
+
+def truncated(count, step):
+    return results_but_the_last(count, lambda content: f"{content[:40]}... [truncated]", step)
+
+
+def summarised(count, step):
+    return results_but_the_last(count, lambda content: f"In short: {content[-20:]}", step)
+
+
+# A fleet names each of its edits, with the numbers that place it and give its rhythm.
+VIEWS = {view.__name__: view for view in (window, screenshots, blanked, truncated, summarised, frozen_markers)}
+VIEWS |= {"piling_markers": piling_markers, "reminder": lambda: reminder, "database": lambda: from_a_database}
 
 
 class Editor(Agent):

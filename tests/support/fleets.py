@@ -6,13 +6,14 @@ A fleet is plain data, and its `repr` is Python. The same one can be played dire
 import random
 import tempfile
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tests.support import scenarios
+from tests.support.editors import VIEWS, Editor
 from tests.support.prompts import BARE_CLOCKS, LABELLED_CLOCKS, LAYOUTS, VOLATILE, Prompt
 from tests.support.scenarios import Actor, User
-from tests.support.world import OPUS, Agent, World
+from tests.support.world import OPUS, World
 
 PROFILES = [
     *[("anthropic", OPUS)] * 4,
@@ -36,6 +37,9 @@ THEMES = {
     "lost stores": ["lose store", "lose store", "nothing", "chat", "add", "remove", "next day", "commit", "reword"],
     "no change": scenarios.FLOW_STEPS,
 }
+EDITED = "edited histories"
+_EDITED_STEPS = [*["ask", "ask", "ask", "nothing", "nothing", "retrieve"] * 3, "flush", "retry", "rewind", "restart"]
+_EDITED_STEPS += ["idle", "parallel", "fork", "add", "remove", "borrow"]
 _SECONDS_TO_MIDNIGHT = 16 * 3600  # in UTC, when a world begins
 
 
@@ -57,9 +61,14 @@ class Fleet:
     boundary: bool = False
     volatile: bool = False
     supersede: bool = False
+    edits: tuple = ()  # each is the name of a view in editors.py, and its numbers
+    patient: bool = False
+    strips: bool = False
 
 
 def generate(seed, theme=None):
+    if theme == EDITED:
+        return _edited(seed)
     choose = random.Random(f"{theme} {seed}")
     theme = theme or choose.choice(list(THEMES))
     users = _users(choose, choose.randint(2, 4) if theme in ("anything", "sharing") else choose.randint(1, 2))
@@ -88,6 +97,39 @@ def generate(seed, theme=None):
     )
 
 
+def _edited(seed):
+    """Longer conversations of a client that edits its history, or its markers, in one to three ways."""
+    choose = random.Random(f"{EDITED} {seed}")
+    users = _users(choose, choose.randint(1, 2))
+    count, rhythm = choose.randint(1, 4), choose.choice([1, 1, 2, 3])
+    kinds = [
+        ("window", choose.randint(1, 5), choose.choice([0, 0, 1]), choose.choice([1, 1, 2, 4])),
+        (choose.choice(["screenshots", "blanked", "truncated", "summarised"]), count, rhythm),
+        ("reminder",),
+        ("database",),
+        choose.choice([("frozen_markers", count), ("piling_markers", rhythm)]),
+    ]
+    edits = tuple(
+        kinds[index] for index in sorted(set(choose.choices(range(5), [3, 3, 1, 1, 1], k=choose.randint(1, 3))))
+    )
+    steps = _EDITED_STEPS + ["retrieve"] * choose.choice([0, 0, 40])
+    events = [
+        (choose.randrange(len(users)), choose.choice(steps), choose.randrange(24), choose.choice([2, 5, 20]))
+        for _ in range(choose.randint(14, 22))
+    ]
+    marks_its_messages = edits[-1][0].endswith("markers")
+    return replace(
+        generate(seed, "no change"),
+        events=tuple(events),
+        users=users,
+        markers="" if marks_its_messages else choose.choice(MARKERS),
+        result_words=choose.choice([60, 400]),
+        edits=edits,
+        patient=choose.random() < 0.5,
+        strips=choose.random() < 0.5,
+    )
+
+
 def _users(choose, count):
     """The fourth user is another tenant's, and has the same name as the first."""
     usual, users = choose.choice(["", "", "", "metadata", "header", "both", None]), []
@@ -111,6 +153,10 @@ class Run:
 def played(fleet, via="engine"):
     """The world stays open, so that its store can be looked at."""
     settings = {"volatile": VOLATILE * fleet.volatile, "instructions": "supersede" if fleet.supersede else "safe"}
+    settings |= {
+        "history": "patient" if fleet.patient else "exact",
+        "stale_thinking": "strip" if fleet.strips else "error",
+    }
     with tempfile.TemporaryDirectory() as folder, World(Path(folder), via, fleet.platform, **settings) as world:
         stage = _Stage(world, fleet)
         for event, (number, step, n, wait) in enumerate(fleet.events):
@@ -134,7 +180,10 @@ class _Stage:
 
     def _actor(self, user):
         fleet = self.fleet
-        agent = Agent(self.world, 0, "", fleet.model, fleet.markers, fleet.thinking)
+        views = [VIEWS[name](*numbers) for name, *numbers in fleet.edits]
+        agent = Editor(
+            self.world, *views, tools=0, system="", model=fleet.model, markers=fleet.markers, thinking=fleet.thinking
+        )
         agent.result_words = fleet.result_words
         prompt = Prompt(fleet.layout, fleet.clock, fleet.clock_place, fleet.boundary, fleet.volatile, fleet.zone_hours)
         return Actor(agent, user, prompt, fleet.platform, fleet.personal, fleet.chatty, user.signed_in)

@@ -3,7 +3,7 @@
 import json
 import re
 from contextlib import contextmanager
-from itertools import groupby, pairwise
+from itertools import groupby, pairwise, takewhile
 from pathlib import Path
 
 import pytest
@@ -68,7 +68,7 @@ def faithful(run):
         if record.ok:
             with _about(record):
                 _offers_the_clients_tools(record)
-                _keeps_the_clients_messages(record)
+                _keeps_the_clients_messages(record, run.fleet)
                 _means_the_clients_prompt(record, reading)
                 _shows_nothing_withdrawn(record, reading, run.fleet.supersede)
 
@@ -83,13 +83,40 @@ def _offers_the_clients_tools(record):
     assert record.effort in (None, seen.effort), "the effort is not the client's"
 
 
-def _keeps_the_clients_messages(record):
+def _keeps_the_clients_messages(record, fleet):
     result, inserted = record.result, record.result.inserted
     theirs = [unmarked(message) for message in result.wire["messages"] if message not in inserted]
     sent = [unmarked(message) for message in result.sent["messages"]]
     if any(earlier.recovered for earlier in record.line()):
         theirs, sent = ([*map(_without_thinking, messages)] for messages in (theirs, sent))
+    if fleet.patient and theirs != sent and record.step != "flush" and record.parent:
+        return _holds_back_only_cuts(record)
     assert theirs == sent, "the client's messages did not arrive whole"
+
+
+def _spoken(body):
+    return [_without_thinking(unmarked(message)) for message in body["messages"] if message["role"] != "system"]
+
+
+def _holds_back_only_cuts(record):
+    """The model sees all that the client sent, and besides only what this user sent earlier and has cut since."""
+    wire, sent = _spoken(record.result.wire), _spoken(record.result.sent)
+    since_a_flush = takewhile(lambda earlier: earlier.user == record.user, record.line())
+    earlier = []
+    for each in since_a_flush:
+        earlier += _spoken(each.result.sent)
+        if each.step == "flush":
+            break
+    assert all(message in earlier for message in wire), "a message went back in that was flushed, or is another's"
+    assert wire[-2:] == sent[-2:], "the newest turn did not arrive whole"
+    remaining = iter(wire)
+    for message in sent:
+        is_shortened = re.search(r"\[(cleared|image|truncated)\]", json.dumps(message))
+        answers = [block.get("tool_use_id") for block in message["content"]]
+        assert any(
+            other == message or (is_shortened and [b.get("tool_use_id") for b in other["content"]] == answers)
+            for other in remaining
+        ), "an edit was held back that is no removal or shortening"
 
 
 def _means_the_clients_prompt(record, reading):
@@ -300,7 +327,8 @@ def private(run):
     for record in run.records:
         result = record.result
         # A borrowed history may hold the lender's words. Those are the client's own doing.
-        sent = json.dumps(result.sent)
+        own = [each for each in record.line() if each.user == record.user] if run.fleet.patient else []
+        sent = json.dumps([result.sent, *(each.result.sent["messages"] for each in own)])
         others = [user for user in run.fleet.users if user != record.user]
         secrets = [secret for user in others for secret in (user.canary, user.born) if secret not in sent]
         places = {
@@ -317,7 +345,8 @@ def private(run):
             if run.world.via != "engine":
                 assert "keepwarm-user" not in result.seen.headers, "the user's name went upstream"
     stored = b"".join(path.read_bytes() for path in Path(run.world.settings.state).parent.glob("state*.db*"))
-    found = re.search(rb"sk-secret|person-\d|thought \d|hi again|Summary so far|How can I help", stored)
+    message_text = b"" if run.fleet.patient else rb"|thought \d|hi again|Summary so far|How can I help|Question \d"
+    found = re.search(rb"sk-secret|person-\d" + message_text, stored)
     assert not found, f"a credential, a name or message text is in the store: {found[0]}"
 
 

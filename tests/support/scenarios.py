@@ -4,7 +4,7 @@ import copy
 from dataclasses import dataclass, field
 
 from tests.support.prompts import BOUNDARY, Prompt, Statement
-from tests.support.world import INLINE, Agent, Result, blocks, prose, text, tool
+from tests.support.world import INLINE, Agent, Result, blocks, prose, text, tool, unmarked
 
 __all__ = ["BOUNDARY"]
 
@@ -71,6 +71,11 @@ def has_strong_mark(content):
     return any(block["type"] in ("tool_use", "server_tool_use", "thinking", "compaction") for block in content)
 
 
+def _is_edited(before, after):
+    old, new = ([*map(unmarked, result.sent["messages"])] for result in (before, after))
+    return new[: len(old)] != old
+
+
 @dataclass
 class Actor:
     """Takes steps in one conversation, keeping its own account of what it wants."""
@@ -130,6 +135,9 @@ class Actor:
             case "edit history" if not self.compacted():
                 agent.messages[0] = {"role": "user", "content": f"hi again {n}"}
                 self.history_kept = False
+            case "retrieve":
+                for edit in ("commit", "remember", "forget"):
+                    self.prompt.edit(edit, 1)
             case "sign in or out":
                 self.signed_in = not self.signed_in
             case "start over":
@@ -179,9 +187,11 @@ class Actor:
         """Like real clients, it drops its thinking and tries again when the API refuses that."""
         agent, world, stated = self.agent, self.agent.world, self._declare()
         wanted = {t["name"]: t for t in agent.tools if not t.get("defer_loading") or t["name"] in self.loaded}
+        agent.headers |= {"keepwarm-flush": "1"} if step == "flush" else {}
         for _ in range(2):
             result = agent.send(*reply, **options)
-            facts = self.last, wanted | self.own, stated, self.history_kept, self.signed_in
+            kept = self.history_kept and not (agent.views and self.last and _is_edited(self.last.result, result))
+            facts = self.last, wanted | self.own, stated, kept, self.signed_in
             records.append(Record(event, step, self.user, world.now, world.settings.state, result, *facts))
             if not records[-1].stale:
                 break
@@ -199,8 +209,10 @@ class Actor:
             return [text("Done.")]
         if len(self.agent.messages) == 1 and (self.chatty or step == "start over"):
             return [text(CACHED_ANSWER if n % 2 else GREETING)]
-        if step == "chat" or (self.chatty and step != "load"):
+        if step in ("chat", "ask", "retrieve") or (self.chatty and step != "load"):
             return [text(prose(self.agent.turns, 60))]
+        if self.agent.views:
+            return [{"type": "tool_use", "name": "t0", "input": {"y": self.agent.turns, "x": {"to": "a", "from": "b"}}}]
         return []
 
     def turn(self, event, step, n, records):
@@ -221,6 +233,8 @@ class Actor:
         if step == "load" and deferred and record.result.reply["stop_reason"] == "tool_use":
             self.loaded.add(name := deferred[n % len(deferred)])
             answer = {"content": [{"type": "tool_reference", "tool_name": name}]}
+        if agent.views:  # What a user said may be put back by patient history, but for that user alone.
+            answer = {"say": f"Question {agent.turns} of {self.user.canary}: {prose(event, 40)}"}
         agent.take(record.result, **answer)
         self.last, self.history_kept = record, True
         return True

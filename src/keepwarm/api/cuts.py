@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from msgspec import Raw
 
-from keepwarm.api.codec import Json, decode, encode, marker_of
-from keepwarm.api.messages import THINKING, Message, _inner_blocks, with_block_marker
+from keepwarm.api.codec import Json, decode, encode
+from keepwarm.api.messages import THINKING, Message, with_block_marker, without_inner_markers
 from keepwarm.api.spelling import CALLS
 
 _T = TypeVar("_T")
@@ -58,14 +58,8 @@ def common_start(one: Sequence[object], other: Sequence[object]) -> int:
 
 
 def without_markers(source: Raw, message: Message) -> Raw:
-    if any(is_deep for _, _, is_deep in message.markers):
-        fields = decode(source)
-        for block in fields["content"]:
-            for part in (*_inner_blocks(block), block):
-                marker_of(part)
-        return Raw(encode(fields))
-    for index, _, _ in message.markers:
-        source = with_block_marker(source, index, None)
+    for index, _, is_deep in message.markers:
+        source = without_inner_markers(source, index) if is_deep else with_block_marker(source, index, None)
     return source
 
 

@@ -27,7 +27,7 @@ def hold_back_cuts(services: Services, intent: Intent) -> Intent:
     inputs, parent = intent.inputs, intent.inputs.parent
     # A thread does this on time, unless the process was frozen or the clock was moved.
     if abs(inputs.now - services.histories.swept_at) > 2 * SWEEP_EVERY_SECONDS:
-        services.histories.sweep(inputs.now)
+        services.histories.sweep(inputs.now, in_a_request=True)
     if intent.call.flushes and parent and parent.kinship == "conversation":
         # It goes now, so that nothing can put it back even if this request fails.
         services.histories.erase(intent.conversation)

@@ -95,6 +95,10 @@ class Database(ABC):
     def flush(self) -> None:  # noqa: B027
         """Put every commit so far on the disk."""
 
+    def file_bytes(self) -> int:
+        """What a thorough scrub has to read."""
+        return 0
+
     def scrub(self, *, thorough: bool = True) -> bool:
         """Clear deleted rows out of the files, if they are keepwarm's own. False if a reader was in the way.
 

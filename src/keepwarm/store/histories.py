@@ -8,6 +8,7 @@ from keepwarm.store.database import Connection, Database
 
 SWEEP_EVERY_SECONDS = 20
 _AT_ONCE = 500
+_SMALL_BYTES, _SCRUBBED_BYTES_A_SECOND = 32 * 2**20, 2 * 2**20
 _EXPIRED = "SELECT conversation FROM histories WHERE expires <= ?"
 _KEEP_UNTIL = "INSERT INTO histories VALUES (?, ?) ON CONFLICT (conversation) DO UPDATE SET expires = excluded.expires"
 
@@ -17,6 +18,7 @@ class Histories:
         self._database = database
         self.swept_at = -math.inf
         self._left_copies = False  # Deleted text stays in SQLite's log until a scrub.
+        self._in_the_log, self._strays_since = False, math.inf  # what the scrubs so far have left to do
 
     def keys(self, conversation: str) -> list[bytes]:
         query = "SELECT digest FROM history_messages WHERE conversation = ? ORDER BY place"
@@ -48,7 +50,7 @@ class Histories:
             delete(connection, [conversation])
         self._left_copies = True
 
-    def sweep(self, now: float) -> None:
+    def sweep(self, now: float, *, in_a_request: bool = False) -> None:
         """Delete what has expired, and clear it out of the files."""
         query = f"{_EXPIRED} ORDER BY conversation LIMIT {_AT_ONCE}"
         while expired := [conversation for (conversation,) in self._database.rows(query, (now,))]:
@@ -60,13 +62,20 @@ class Histories:
                 delete(connection, [name for (name,) in connection.execute(still, (now, *expired)).fetchall()])
             self._left_copies = True
         self.swept_at = now
+        self._scrub(now, in_a_request=in_a_request)
+
+    def _scrub(self, now: float, *, in_a_request: bool) -> None:
+        """A thorough scrub reads the whole file, so a large one gets it less often, and never in a request."""
         if self._left_copies:
-            self._left_copies = False
-            is_scrubbed = False
-            try:
-                is_scrubbed = self._database.scrub()
-            finally:
-                self._left_copies |= not is_scrubbed
+            self._left_copies, self._in_the_log = False, True
+            self._strays_since = min(self._strays_since, now)
+        if self._strays_since == math.inf:
+            return
+        waited = 0 if in_a_request else abs(now - self._strays_since)
+        thorough = self._database.file_bytes() <= _SMALL_BYTES + waited * _SCRUBBED_BYTES_A_SECOND
+        if (thorough or self._in_the_log) and self._database.scrub(thorough=thorough):
+            self._in_the_log = False
+            self._strays_since = math.inf if thorough else self._strays_since
 
 
 def delete(connection: Connection, conversations: Collection[str]) -> None:

@@ -194,6 +194,9 @@ class SQLite(Database):
         except OSError as error:
             raise StoreError(f"The store {self.name} failed: {error}") from error
 
+    def file_bytes(self) -> int:
+        return int(self.rows("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0])
+
     def scrub(self, *, thorough: bool = True) -> bool:
         try:
             return self._empty_the_log() and (not thorough or (self._clear_strays() and self._empty_the_log()))
