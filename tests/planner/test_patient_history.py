@@ -6,6 +6,7 @@ import random
 import pytest
 from click.testing import CliRunner
 
+from keepwarm.analysis.spend import counter_of
 from keepwarm.cli import main
 from keepwarm.engine.background import Housekeeping
 from tests.support.editors import IMAGE, Editor, reminder, results_but_the_last, turn_starts, window
@@ -148,8 +149,9 @@ def test_blanked_results_wait(world, content, note):
     assert holds(last) and last.hits(agent.results[-2])
 
 
-def test_a_passing_reminder_does_not_pile_up(world):
-    last = Editor(world, window(4), reminder).chat(7)
+@pytest.mark.parametrize("turns", [2, 4])
+def test_a_passing_reminder_does_not_pile_up(world, turns):
+    last = Editor(world, window(turns), reminder).chat(turns + 2)
     assert holds(last) and json.dumps(last.wire).count("<reminder>") == 1
 
 
@@ -235,7 +237,7 @@ def test_text_goes_soon_after_the_cache(world, tmp_path, markers, lifetime, by):
             return Editor(world, user="bob").turn()
         with World(tmp_path) as other:
             other.now = world.now
-            return Housekeeping(other.engine).run_due()
+            return Housekeeping(other.engine, counter_of(other.engine)).run_due()
 
     holding(world, markers=markers)
     world.advance(lifetime - 30)

@@ -90,8 +90,9 @@ def _keeps_the_clients_messages(record, fleet):
     if any(earlier.recovered for earlier in record.line()):
         theirs, sent = ([*map(_without_thinking, messages)] for messages in (theirs, sent))
     if fleet.patient and theirs != sent and record.step != "flush" and record.parent:
-        return _holds_back_only_cuts(record)
-    assert theirs == sent, "the client's messages did not arrive whole"
+        _holds_back_only_cuts(record)
+    else:
+        assert theirs == sent, "the client's messages did not arrive whole"
 
 
 def _spoken(body):
@@ -153,10 +154,16 @@ def append_only(run):
         with _about(record):
             if _extends(record.result.wire, parent.result.wire):
                 _reads_what_the_parent_wrote(run, record)
+            elif _holds_back(parent) and not _holds_back(record):
+                assert "went as sent" in record.result.reason, "a cut was not recorded"
             else:
                 assert record.result.action == "rebased" or record.recovered, "a rebase was not recorded"
                 assert record.result.reason, "a rebase was recorded with no reason"
                 assert _cause_to_rebase(run, record, readings[parent]), "there was no cause to rebase"
+
+
+def _holds_back(record):
+    return _spoken(record.result.wire) != _spoken(record.result.sent)
 
 
 def _parent_can_be_found(run, record):
@@ -195,7 +202,8 @@ def _is_warm(record):
 
 def _reads_what_the_parent_wrote(run, record):
     def terms(result):
-        return result.wire["model"], result.wire.get("output_config"), result.seen.betas, _defers(result.wire)
+        wire, has_images = result.wire, b'"image/png"' in result.seen.raw
+        return wire["model"], wire.get("output_config"), result.seen.betas, _defers(wire), has_images
 
     result, parent = record.result, record.parent.result
     marks_the_end = "last" in run.fleet.markers or "top" in run.fleet.markers
@@ -361,6 +369,8 @@ def accounted(run):
         for row, record in zip(rows, records, strict=True):
             with _about(record):
                 _row_tells_the_request(world.ledger, row, record)
+                if run.fleet.edits:
+                    _row_follows_the_edits(row, record)
                 if record.parent and record.history_kept and _parent_can_be_found(run, record):
                     _row_tells_the_changes(run, row, record, row_ids[record.parent])
         spent += sum(row.cost_usd or 0 for row in rows)
@@ -375,6 +385,22 @@ def _row_tells_the_request(ledger, row, record):
     assert {tool.name for tool in ledger.tools_in_force(row)} == set(record.wanted), "the row's tools are wrong"
     stripped = any(change.kind == "thinking_stripped" for change in row.change_list)
     assert record.recovered == stripped, "a recovery is not in the ledger"
+
+
+def _row_follows_the_edits(row, record):
+    parent, kinds = record.parent, {change.kind for change in row.change_list}
+    assert ("history_held" in kinds) >= _holds_back(record), "what was held back is not in the ledger"
+    shows_its_parents_reply = any(message["role"] == "assistant" for message in record.result.sent["messages"])
+    if parent and parent.user == record.user and record.user.naming and shows_its_parents_reply:
+        assert row.conversation == parent.result.conversation, "an edited conversation was taken for a new one"
+
+
+def saving_is_true(run):
+    """Against the bill of the same fleet sent directly, if the same requests were answered in both."""
+    with played(run.fleet, "direct") as direct:
+        if not any(record.stale or record.recovered or not record.ok for record in (*run.records, *direct.records)):
+            claimed, bill = sum(row.saved_usd or 0 for row in run.world.ledger.rows()), direct.world.cost()
+            assert claimed == pytest.approx(bill - run.world.cost(), abs=0.05 * bill), f"the saving is wrong: of {bill}"
 
 
 def _row_tells_the_changes(run, row, record, parent_id):

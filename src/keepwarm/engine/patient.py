@@ -60,9 +60,10 @@ def _put_back(services: Services, intent: Intent, parent: Parent, keys: list[byt
     patient = _with_the_parents_messages(services, intent, parent, keys, stored)
     if patient is None:
         return _cut(intent, "the earlier text is no longer stored")
-    if not patience.only_cuts(patient.inputs.request, count, own, seen, partial(_verdict, services, intent)):
+    comparison = patience.Comparison(patient.inputs.request, count, own, seen, partial(_verdict, services, intent))
+    if not comparison.has_only_cuts():
         return _cut(intent, "an edit is more than a removal or a shortening", is_ours=False)
-    if starts := patience.newest_input(patient.inputs.request, count, own, seen):
+    if starts := comparison.cut_input():
         sources = [*_sources(patient.inputs.request, 0, starts[0]), *_sources(own, starts[1], len(own.messages))]
         patient = with_body(services, intent, with_messages(own, sources))
     request = patient.inputs.request

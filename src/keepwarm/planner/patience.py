@@ -54,44 +54,52 @@ def text_lifetime(cache_lifetime: int) -> int:
     return max(cache_lifetime, LIFETIME_SECONDS["5m"])
 
 
-def only_cuts(sent: Request, count: int, own: Request, seen: int, verdicts: Verdicts) -> bool:
-    """Whether the client's first `seen` messages are the first `count` of `sent`, less removals and shortenings."""
-    intact: set[int] = set()
+class Comparison(NamedTuple):
+    """The first `sent_end` messages of `sent` were the parent's, and the client's `own` has `seen` in their place."""
 
-    def stands_for(old: int, new: int) -> bool:
-        before, after = sent.messages[old], own.messages[new]
-        if before.role != after.role or not set(after.thinking) <= set(before.thinking):
+    sent: Request
+    sent_end: int
+    own: Request
+    seen: int
+    verdicts: Verdicts
+
+    def has_only_cuts(self, start: int = 0, own_start: int = 0) -> bool:
+        """Whether the client's messages are the parent's, less removals and shortenings."""
+        intact: set[int] = set()
+
+        def stands_for(old: int, new: int) -> bool:
+            before, after = self.sent.messages[old], self.own.messages[new]
+            if before.role != after.role or not set(after.thinking) <= set(before.thinking):
+                return False
+            if before.digest == after.digest:
+                intact.add(old)
+                return True
+            is_same_step = set(after.results) <= set(before.results) and set(after.calls) <= set(before.calls)
+            key = before.digest + after.digest
+            return is_same_step and self.verdicts(key, lambda: is_cut(self.sent.history[old], self.own.history[new]))
+
+        parents = range(start, self.sent_end)
+        if not is_subsequence(parents, range(own_start, self.seen), stands_for):
             return False
-        if before.digest == after.digest:
-            intact.add(old)
-            return True
-        is_same_step = set(after.results) <= set(before.results) and set(after.calls) <= set(before.calls)
-        key = before.digest + after.digest
-        return is_same_step and verdicts(key, lambda: is_cut(sent.history[old], own.history[new]))
+        return not any(_directs(self.sent.messages[index]) for index in parents if index not in intact)
 
-    if not is_subsequence(range(count), range(seen), stands_for):
-        return False
-    return not any(_directs(sent.messages[index]) for index in range(count) if index not in intact)
+    def cut_input(self) -> tuple[int, int] | None:
+        """Where the parent's last turn starts in each, if the client has cut a note such as a reminder out of it.
+
+        That is not old content, and held back it would pile up.
+        """
+        start, own_start = _start_of_last_input(self.sent, self.sent_end), _start_of_last_input(self.own, self.seen)
+        before, after = self.sent.messages[start : self.sent_end], self.own.messages[own_start : self.seen]
+        said, still_said = ([m.digest for m in side if m.new_input or m.role == "system"] for side in (before, after))
+        if said == still_said or not (before and still_said) or before[0].results != after[0].results:
+            return None
+        return (start, own_start) if self.has_only_cuts(start, own_start) else None
 
 
 def _directs(message: Message) -> bool:
     """Putting such a message back would bring back an instruction or a tool that the client withdrew."""
     is_lasting_instruction = message.role == "system" and any(block.markable for block in message.blocks)
     return bool(is_lasting_instruction or message.events or message.listings or message.effort)
-
-
-def newest_input(sent: Request, count: int, own: Request, seen: int) -> tuple[int, int] | None:
-    """Where the parent's last turn starts in each, if the client has cut a passing note such as a reminder out of it.
-
-    That is not old content, and held back it would pile up.
-    """
-    start, own_start = _start_of_last_input(sent, count), _start_of_last_input(own, seen)
-    before, after = sent.messages[start:count], own.messages[own_start:seen]
-    follows_the_same_reply = start == own_start == 0 or (
-        start and own_start and sent.messages[start - 1].digest == own.messages[own_start - 1].digest
-    )
-    said, still_said = ([m.digest for m in side if m.new_input or m.role == "system"] for side in (before, after))
-    return (start, own_start) if after and follows_the_same_reply and said != still_said else None
 
 
 def _start_of_last_input(request: Request, count: int) -> int:
