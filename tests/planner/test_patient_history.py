@@ -8,6 +8,7 @@ from click.testing import CliRunner
 
 from keepwarm.analysis.spend import counter_of
 from keepwarm.cli import main
+from keepwarm.emulator import Reply
 from keepwarm.engine.background import Housekeeping
 from tests.support.editors import IMAGE, Editor, reminder, results_but_the_last, turn_starts, window
 from tests.support.world import OPUS, World, blocks, prose, text, unmarked
@@ -188,6 +189,22 @@ def test_a_refusal_of_what_was_held_back_never_reaches_the_client(world):
     result = agent.turn()
     assert not holds(result) and "refused what was held back" in result.reason
     assert holds(agent.chat(2))
+
+
+@pytest.mark.parametrize("user", ["ann", None])
+def test_a_retry_is_held_as_the_first_attempt_was(world, user):
+    agent = holding(world, user=user, thinking=True)
+    world.emulator.script(Reply.error(529, "Overloaded"))
+    failed, retried = agent.send(), agent.turn()
+    assert (failed.status, len(retried.attempts)) == (529, 1)
+    assert holds(retried) and said(retried.wire) == said(failed.wire)
+
+
+def test_it_goes_with_deferred_tools(worlds):
+    agent = holding(worlds(history="patient", defer=("t1*", "t2*")), tools=30, thinking=True)
+    before = agent.results[-1]
+    assert any(tool.get("defer_loading") and tool["name"] == "t1" for tool in before.wire["tools"])
+    assert agent.turn().hits(before)
 
 
 def test_a_flush_holds_even_if_its_request_fails(world):

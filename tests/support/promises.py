@@ -390,8 +390,9 @@ def _row_tells_the_request(ledger, row, record):
 def _row_follows_the_edits(row, record):
     parent, kinds = record.parent, {change.kind for change in row.change_list}
     assert ("history_held" in kinds) >= _holds_back(record), "what was held back is not in the ledger"
-    shows_its_parents_reply = any(message["role"] == "assistant" for message in record.result.sent["messages"])
-    if parent and parent.user == record.user and record.user.naming and shows_its_parents_reply:
+    # A reply of text is known by the message or the reply before it, and a window of two with a reminder has neither.
+    replies = [message for message in record.result.sent["messages"] if message["role"] == "assistant"]
+    if parent and parent.user == record.user and record.user.naming and len(replies) > 1:
         assert row.conversation == parent.result.conversation, "an edited conversation was taken for a new one"
 
 

@@ -128,7 +128,9 @@ def _kept(
         (keys[index], bytes(without_markers(request.history[index], request.messages[index])))
         for index in range(start, len(keys))
     ]
-    inputs = structs.replace(intent.inputs, kept=Kept(len(keys), digest_of(keys), cost))
+    own = unheld.inputs.request if unheld else None
+    kept = Kept(len(keys), digest_of(keys), cost, own.prefix(own.end) if own else 0)
+    inputs = structs.replace(intent.inputs, kept=kept)
     return structs.replace(intent, inputs=inputs, patience=Patience(start, new, unheld))
 
 

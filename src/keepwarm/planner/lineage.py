@@ -226,7 +226,10 @@ class _Search:
         """A retry is not another: the very same request, or the same messages after an outage."""
         request = self.request
         for trace, failed in () if candidate.latest else self.index.continuations(candidate):
-            same_messages = bool(trace.tail) and trace.tail[0].prefix == request.prefix(request.end)
+            same_messages = bool(trace.tail) and request.prefix(request.end) in (
+                trace.tail[0].prefix,
+                trace.kept.own_prefix,
+            )
             same_head = (trace.tools_form, trace.system_form) == (request.tools.form, request.system.form)
             if not (same_messages and (same_head or failed)):
                 return True

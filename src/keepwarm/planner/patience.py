@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from keepwarm.api.codec import fingerprint
 from keepwarm.api.cuts import is_cut, is_subsequence
-from keepwarm.api.layout import as_sent
+from keepwarm.api.layout import INSERTED, as_sent
 from keepwarm.api.limits import LIFETIME_SECONDS
+from keepwarm.api.markers import MESSAGES
 from keepwarm.api.messages import Message
 from keepwarm.api.request import Request
-from keepwarm.api.tokens import scale_for
 from keepwarm.planner.changes import obstacles
 from keepwarm.planner.inputs import Inputs, Plan
 from keepwarm.planner.prices import price_ratios
@@ -112,10 +112,10 @@ def measure(inputs: Inputs, patient: Request, seen: int) -> Sizes:
     own = inputs.request
     pairs = enumerate(zip(own.messages[:seen], patient.messages, strict=False))
     first_cut = next((index for index, (a, b) in pairs if key_of(a) != key_of(b)), seen)
-    layout, scale = as_sent(own, inputs.profile), scale_for(inputs.profile)
-    before, total = own.tokens_before, own.tokens_before[-1]
-    in_messages = patient.tokens_before[-1] - total, before[seen] - before[first_cut], total - before[seen]
-    return Sizes(round(layout.tokens), *(round(max(0, scale * tokens)) for tokens in in_messages))
+    layout, longer = as_sent(own, inputs.profile), as_sent(patient, inputs.profile)
+    uncut, earlier = (layout.tokens_at((MESSAGES, index, INSERTED)) for index in (first_cut, seen))
+    held = max(0, longer.tokens - layout.tokens)
+    return Sizes(*map(round, (layout.tokens, held, earlier - uncut, layout.tokens - earlier)))
 
 
 def holding_cost(inputs: Inputs, parent: Parent, sizes: Sizes) -> float:

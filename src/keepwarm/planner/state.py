@@ -73,6 +73,7 @@ class Kept(Struct, frozen=True, array_like=True):
     count: int = 0
     digest: int = 0
     holding_cost: float = 0  # since the last cut, in uncached tokens
+    own_prefix: int = 0  # of the client's own messages, if cuts were held back
 
 
 class Habit(Struct, frozen=True, array_like=True, gc=False):
