@@ -15,7 +15,7 @@ from keepwarm.api.messages import Message
 from keepwarm.api.profiles import Profile
 from keepwarm.api.request import Request
 from keepwarm.api.system import Piece
-from keepwarm.api.tokens import MEDIA_TOKENS, scale_for
+from keepwarm.api.tokens import MEDIA_TOKENS, TOOL_PROMPT_BEFORE_SYSTEM, scale_for
 from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
 
@@ -49,7 +49,8 @@ class Layout:
         self._system, model, defers = head.system, profile.model, len(self._tools) < len(head.tools)
         for_all, for_system, for_messages = request.cache_salts
         self._salt = repr((profile.model_id, sorted(head.betas), head.effort or model.default_effort, defers, for_all))
-        self._hidden = model.tool_prompt_tokens * bool(head.tools) + model.deferred_prompt_tokens * defers
+        self._after_system = max(0, model.tool_prompt_tokens - TOOL_PROMPT_BEFORE_SYSTEM) * bool(head.tools)
+        self._hidden = TOOL_PROMPT_BEFORE_SYSTEM * bool(head.tools) + model.deferred_prompt_tokens * defers
         self._tool_tokens = self._hidden + self._scale * sum([tool.tokens for tool in self._tools])
         self._system_tokens = [*accumulate([self._scale * p.tokens for p in head.system], initial=self._tool_tokens)]
         self._tools_key = self._key_of_tools(len(self._tools))
@@ -99,7 +100,8 @@ class Layout:
             text = request.tokens_before[entry] + self._inserted_tokens[bisect_right(self._inserted_at, entry)]
             text += self._loaded_tokens[bisect_right(self._loaded_at, 2 * entry + (block != INSERTED))]
             media = request.media_before[entry] + (last.media if last else 0) if request.media_before else 0
-            return self._system_tokens[-1] + self._scale * (text + (last.tokens if last else 0)) + MEDIA_TOKENS * media
+            head = self._system_tokens[-1] + self._after_system
+            return head + self._scale * (text + (last.tokens if last else 0)) + MEDIA_TOKENS * media
         if section == SYSTEM:
             return self._system_tokens[entry + 1]
         if section == TOOLS and at != self.end_of_tools:

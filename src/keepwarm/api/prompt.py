@@ -11,7 +11,7 @@ from msgspec import Struct
 from xxhash import xxh3_128_digest
 
 from keepwarm.api.profiles import Profile
-from keepwarm.api.tokens import MEDIA_TOKENS, scale_for, text_tokens
+from keepwarm.api.tokens import MEDIA_TOKENS, TOOL_PROMPT_BEFORE_SYSTEM, scale_for, text_tokens
 
 Json = dict[str, Any]
 Segment = Literal["tools", "system", "messages"]
@@ -24,7 +24,6 @@ UNMARKABLE_KINDS = THINKING_KINDS | {"fallback", "mcp_tool_listing", "directive"
 _WEB_TOOLS = ("web_search_", "web_fetch_")  # these are written into the system prompt, not among the tools
 
 # Token figures that no text explains, fitted to recorded traffic.
-_TOOL_PROMPT_BEFORE_SYSTEM = 180  # the rest of the hidden tool prompt comes after the system prompt
 _TURN_TOKENS = 4
 _REPLY_OPENING_TOKENS = 3
 _THINKING_PROMPT_TOKENS = {"enabled": 29, "adaptive": 17}
@@ -341,7 +340,7 @@ def _hidden_tokens(reading: Reading, preamble: bool) -> dict[Segment, int]:
     request, model = reading.request, reading.profile.model
     forced = (request.get("tool_choice") or {}).get("type") in ("any", "tool")
     tool_prompt = (model.forced_tool_prompt_tokens if forced else model.tool_prompt_tokens) * reading.has_tools
-    front = _TOOL_PROMPT_BEFORE_SYSTEM * reading.has_tools
+    front = TOOL_PROMPT_BEFORE_SYSTEM * reading.has_tools
     output_format = (request.get("output_config") or {}).get("format") or request.get("output_format")
     return {
         "tools": front + model.deferred_prompt_tokens * preamble,

@@ -5,6 +5,7 @@ import string
 from keepwarm.api.profiles import Profile
 
 MEDIA_TOKENS = 1600  # an image or a PDF, whatever its size
+TOOL_PROMPT_BEFORE_SYSTEM = 180  # The rest of the hidden tool prompt comes after the system prompt.
 
 # Tokens for each byte of a kind, fitted to recorded replies from models that average 4.1 bytes a token.
 _FITTED_BYTES_PER_TOKEN = 4.1
