@@ -11,6 +11,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 DISTRIBUTIONS = {"Stemmer": "pystemmer", "dateutil": "python-dateutil"}
+DISTRIBUTIONS |= {"opentelemetry": "opentelemetry-sdk", "dotenv": "python-dotenv", "yaml": "pyyaml"}
 
 WITHOUT_MCP = """
 import sys

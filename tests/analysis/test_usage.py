@@ -12,11 +12,13 @@ from keepwarm.analysis.explain.ledger import explain_ledger
 from keepwarm.analysis.pilot import steps
 from keepwarm.analysis.spend import counter_of
 from keepwarm.analysis.spend.bookkeeper import Bookkeeper
+from keepwarm.analysis.spend.losses import losses_among
 from keepwarm.emulator import Reply
 from keepwarm.engine.background import Housekeeping
 from tests.store.conftest import cluster, state  # noqa: F401
 from tests.store.support import dump
 from tests.store.test_released import RELEASED
+from tests.support import fleets
 from tests.support.site import MIDNIGHT, MODEL, Agent, Site, keepwarm, tool
 
 DAY = 86400
@@ -67,6 +69,15 @@ def test_it_agrees_with_the_bill_and_with_explain_however_it_was_counted(state, 
         assert {row["team"]: row["requests"] for row in usage(site, "--by", "team")} == {"pay": 22, "Pay": 11, None: 11}
         (held_out,) = usage(site, "--label", "team=pay", "--label", "app=a", "--by", "arm", "--by", "model")
         assert (held_out["arm"], held_out["model"], held_out["saved_usd"]) == ("holdout", MODEL, 0)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_request_judged_alone_loses_what_it_does_in_explain(seed):
+    with fleets.played(fleets.generate(seed)) as run:
+        ledger, profiles = run.world.ledger, run.world.settings.profiles
+        steps = [step for each in explain_ledger(ledger, profiles).conversations for step in each.steps]
+        expected = [{s.row: (s.miss.cause, s.miss.lost_tokens, s.miss.cost_usd or 0)} if s.miss else {} for s in steps]
+        assert steps and [losses_among([step.row], ledger, profiles) for step in steps] == expected
 
 
 def test_days_and_parts_of_days(site):
