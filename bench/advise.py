@@ -14,7 +14,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from keepwarm.cli import main as keepwarm
-from tests.support.workloads import FLEETS, HISTORIES, Site, run
+from tests.support.workloads import FLEETS, HISTORIES, Site, generate, run
 from tests.support.world import OPUS
 
 SOURCES = {"ledger": {}, "observed": {"observe": True}, "log": {"replicas": 0}}
@@ -53,23 +53,25 @@ def main(arguments=()) -> None:
     parser.add_argument("--model", default=OPUS)
     parser.add_argument("--size", type=int, default=60, help="conversations in a fleet")
     parser.add_argument("--source", action="append", choices=SOURCES)
+    parser.add_argument("--generated", type=int, default=0, metavar="N", help="run N generated fleets instead")
     parser.add_argument("words", nargs="*", help="only the workloads whose names hold one of these")
     options = parser.parse_args(arguments)
     errors = []
-    for name, workload in (FLEETS | HISTORIES).items():
+    generated = {f"generated fleet {seed}": generate(seed) for seed in range(options.generated)}
+    for name, workload in (generated or FLEETS | HISTORIES).items():
         if options.words and not any(word in name for word in options.words):
             continue
         for source in options.source or SOURCES:
             before, advice, settings, seconds = advised(workload, options.model, options.size, source)
             promised = advice["saves_usd"] / before
-            saved = 1 - run(workload, options.model, size=options.size, **settings).cost / before
+            # Without advice nothing changes, so traffic that went direct is not put behind keepwarm.
+            is_advised = any(item["kind"] == "setting" for item in advice["advice"])
+            saved = 1 - run(workload, options.model, size=options.size, **settings).cost / before if is_advised else 0
             errors.append(abs(promised - saved))
             changes = [item["title"][:30] for item in advice["advice"] if item["kind"] == "application"]
             figures = f"promised {promised:4.0%}, saved {saved:4.0%} of ${before:5.2f}, in {seconds:4.1f} s"
             print(f"{name:34} {source:8} {figures}  {' '.join([*settings, *changes])}", flush=True)
-    print(
-        f"Of the bill, the error is {sorted(errors)[len(errors) // 2]:.1%} at the median and {max(errors):.1%} at worst."
-    )
+    print(f"In {len(errors)} runs, the promise was out by at most {max(errors):.1%} of the bill.")
 
 
 if __name__ == "__main__":

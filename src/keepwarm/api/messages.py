@@ -179,6 +179,10 @@ def _read_blocks(message: Message, fields: dict[str, Any], content: list[dict[st
     message.outline = bytes([sum(flag << bit for bit, flag in enumerate(flags))]) + key[:2]
 
 
+def outline_has_image(outline: bytes) -> bool:
+    return bool(outline and outline[0] & 0b1000)
+
+
 def _media_in(block: dict[str, Any]) -> int:
     """How many images and PDFs it holds."""
     inner = block.get("content") if block["type"] == "tool_result" else None

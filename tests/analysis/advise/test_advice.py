@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 
+from bench.advise import advised
 from keepwarm.analysis.advise import advise
 from keepwarm.analysis.advise.sample import Budget
 from keepwarm.analysis.explain.sources import opened
@@ -16,6 +17,8 @@ from keepwarm.settings import Settings, load_settings
 from tests.analysis.advise import workloads
 from tests.analysis.advise.workloads import played, run, take_the_advice
 from tests.analysis.explain.samples import Session, lines
+from tests.support.workloads import Site, screenshots
+from tests.support.world import OPUS, prose
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +31,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
     [
         (workloads.gains_tools, "observed", {"observe"}),
         (workloads.retrieves, "ledger", {"volatile"}),
+        (partial(workloads.gains_tools, model="claude-sonnet-4-6"), "ledger", {"workarounds"}),
         (workloads.slides, "ledger", {"history"}),
         (workloads.blanks, "recorded", {"history"}),
         (workloads.pauses, "log", {"keep_alive"}),
@@ -54,9 +58,30 @@ def test_healthy_traffic_gets_no_advice(tmp_path, source):
     assert "Nothing to change" in run("advise", path)
 
 
+def test_blanked_screenshots_are_priced_without_their_text():
+    before, advice, settings, _ = advised(screenshots(2, every=3), OPUS, 1, "ledger")
+    with Site(**settings) as site:
+        screenshots(2, every=3)(site)
+        assert advice["saves_usd"] == pytest.approx(before - site.bill().cost, rel=0.3)
+    assert settings == {"history": "patient"}
+
+
 def test_advice_that_was_taken_is_not_given_again(tmp_path):
     with played(workloads.slides, tmp_path / "run", history="patient"):
         assert json.loads(run("advise", tmp_path / "run/state.db", "--json"))["advice"] == []
+
+
+def test_a_window_behind_a_rolling_summary_is_no_cut_to_hold_back(tmp_path):
+    def summarises(world):
+        agent = workloads.chat(world, "ann")
+        for turn in range(12):
+            agent.turn(content=prose(turn, 400))
+            if len(agent.messages) > 9:
+                agent.messages[:3] = [{"role": "user", "content": f"So far: {prose(turn, 30)}"}]
+
+    with played(summarises, tmp_path / "run"):
+        advice = json.loads(run("advise", tmp_path / "run/state.db", "--json"))
+    assert [item["kind"] for item in advice["advice"]] == ["application"]
 
 
 def test_the_line_to_move_is_named_and_priced(tmp_path):

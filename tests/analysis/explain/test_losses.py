@@ -5,9 +5,11 @@ import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from click.testing import CliRunner
 
 from keepwarm.analysis.explain.ledger import explain_conversation, explain_ledger
 from keepwarm.analysis.explain.sources import explain_paths
+from keepwarm.cli import main
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.settings import Settings
 from tests.analysis.explain.samples import Agent, lines, tool, without_responses
@@ -31,6 +33,8 @@ def reports(tmp_path, observed):
             explain_conversation(ledger.conversation(c.id), ledger, SETTINGS.profiles) for c in whole.conversations
         ]
         assert [c.misses for c in alone] == [c.misses for c in whole.conversations]
+        [summed] = json.loads(CliRunner().invoke(main, ["usage", "--json", "--state", ledger.database.name]).stdout)
+        assert summed["lost_usd"] == pytest.approx(sum(total.cost_usd for total in whole.causes), abs=1e-5)
         return explain_paths([tmp_path / "log"], SETTINGS), whole
 
     return read

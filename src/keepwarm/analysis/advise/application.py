@@ -48,7 +48,7 @@ def lines_to_move(report: Report) -> Iterator[Item]:
 def remedies(report: Report, left_usd: Mapping[Cause, float]) -> Iterator[Item]:
     """`left_usd` is what each cause would still cost once the settings are taken."""
     for total in report.causes:
-        if total.cause in _REMEDIES:
+        if total.cause in _REMEDIES and total.misses > 1:  # One miss is an event, and not a habit.
             title, is_noticed = _REMEDIES[total.cause]
             dearest = next(miss for miss in report.misses if miss.cause == total.cause)
             detail = f"{evidence(report, total.cause)} In the dearest, {dearest.detail}."

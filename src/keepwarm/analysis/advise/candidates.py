@@ -16,7 +16,7 @@ _DEFAULTS = {"ttl": "auto", "markers": "auto"}
 
 def candidates(report: Report, past: Sequence[Past], settings: Settings) -> Iterator[Item]:
     """The mildest first, since each is judged by what it adds to those that were taken before it."""
-    pinned = {name: value for name, value in _DEFAULTS.items() if getattr(settings, name, value) != value}
+    pinned = {name: value for name, value in _DEFAULTS.items() if getattr(settings, name) != value}
     if settings.instructions == "off":
         pinned["instructions"] = "safe"
     for name, value in pinned.items() if report.misses else ():
@@ -34,11 +34,7 @@ def candidates(report: Report, past: Sequence[Past], settings: Settings) -> Iter
     is_older = any(
         not (each.profile.can.system_messages and each.profile.model.later_system_overrides) for each in past
     )
-    if (
-        is_older
-        and not getattr(settings, "workarounds", True)
-        and (detail := evidence(report, "system_changed", *TOOL_CAUSES))
-    ):
+    if is_older and not settings.workarounds and (detail := evidence(report, "system_changed", *TOOL_CAUSES)):
         catch = "Changes reach the model in forms that are not the API's own: an invented result, or a tag in a turn."
         yield setting("Set workarounds = true.", detail, catch, workarounds=True)
         if declaring:
