@@ -14,7 +14,7 @@ from pathlib import Path
 from click.testing import CliRunner
 
 from keepwarm.cli import main as keepwarm
-from tests.support.workloads import FLEETS, HISTORIES, Site, generate, run
+from tests.support.workloads import FLEETS, HISTORIES, Site, generate
 from tests.support.world import OPUS
 
 SOURCES = {"ledger": {}, "observed": {"observe": True}, "log": {"replicas": 0}}
@@ -30,6 +30,21 @@ def log_to(file, world):
         return result
 
     world.post = logged
+
+
+def bill(workload, model, size, settings):
+    """Keep-alive looks at the clock every ten seconds."""
+    with Site(model, size=size, **settings) as site:
+        wait, keep_alive = site.wait, site.worlds[0].engine.keep_alive
+
+        def refreshing(seconds):
+            for step in [10] * int(seconds // 10) + [seconds % 10]:
+                wait(step)
+                keep_alive.refresh_due()
+
+        site.wait = refreshing if keep_alive else wait
+        workload(site)
+        return site.bill().cost
 
 
 def advised(workload, model, size, source):
@@ -66,7 +81,7 @@ def main(arguments=()) -> None:
             promised = advice["saves_usd"] / before
             # Without advice nothing changes, so traffic that went direct is not put behind keepwarm.
             is_advised = any(item["kind"] == "setting" for item in advice["advice"])
-            saved = 1 - run(workload, options.model, size=options.size, **settings).cost / before if is_advised else 0
+            saved = 1 - bill(workload, options.model, options.size, settings) / before if is_advised else 0
             errors.append(abs(promised - saved))
             changes = [item["title"][:30] for item in advice["advice"] if item["kind"] == "application"]
             figures = f"promised {promised:4.0%}, saved {saved:4.0%} of ${before:5.2f}, in {seconds:4.1f} s"

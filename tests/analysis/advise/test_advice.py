@@ -8,7 +8,7 @@ from functools import partial
 
 import pytest
 
-from bench.advise import advised
+from bench.advise import advised, bill
 from keepwarm.analysis.advise import advise
 from keepwarm.analysis.advise.sample import Budget
 from keepwarm.analysis.explain.sources import opened
@@ -17,7 +17,7 @@ from keepwarm.settings import Settings, load_settings
 from tests.analysis.advise import workloads
 from tests.analysis.advise.workloads import played, run, take_the_advice
 from tests.analysis.explain.samples import Session, lines
-from tests.support.workloads import Site, screenshots
+from tests.support.workloads import screenshots
 from tests.support.world import OPUS, prose
 
 
@@ -60,9 +60,7 @@ def test_healthy_traffic_gets_no_advice(tmp_path, source):
 
 def test_blanked_screenshots_are_priced_without_their_text():
     before, advice, settings, _ = advised(screenshots(2, every=3), OPUS, 1, "ledger")
-    with Site(**settings) as site:
-        screenshots(2, every=3)(site)
-        assert advice["saves_usd"] == pytest.approx(before - site.bill().cost, rel=0.3)
+    assert advice["saves_usd"] == pytest.approx(before - bill(screenshots(2, every=3), OPUS, 1, settings), rel=0.3)
     assert settings == {"history": "patient"}
 
 
@@ -140,8 +138,8 @@ def test_a_sample_stands_for_the_whole(tmp_path):
             world.advance(4000)
 
     with played(many, tmp_path / "run"), opened([tmp_path / "run/state.db"], Settings(), {}) as (report, sources):
-        whole, part = (advise(sources, report, Settings(), Budget(count, 10**9)) for count in (60, 30))
-    assert (whole.rehearsed_requests, part.rehearsed_requests) == (60, 30)
+        whole, part = (advise(sources, report, Settings(), Budget(count, 10**9)) for count in (42, 21))
+    assert (whole.rehearsed_requests, part.rehearsed_requests) == (42, 21)
     assert part.saves_usd == pytest.approx(whole.saves_usd, rel=0.15)
 
 
@@ -157,12 +155,12 @@ def test_transcripts_are_advised_from_their_pauses(tmp_path):
 
 
 AGENT = """
-import anthropic
-client = anthropic.Anthropic(api_key="dummy")
+import json, os, urllib.request
 for name in range(6):
     system = f"Customer: {name}\\n" + "Follow the handbook with care. " * 600
-    turn = {"role": "user", "content": "Hi."}
-    client.messages.create(model="claude-opus-5", max_tokens=9, system=system, messages=[turn])
+    body = {"model": "claude-opus-5", "max_tokens": 9, "system": system, "messages": [{"role": "user", "content": "?"}]}
+    url, headers = os.environ["ANTHROPIC_BASE_URL"] + "/v1/messages", {"x-api-key": "dummy"}
+    urllib.request.urlopen(urllib.request.Request(url, json.dumps(body).encode(), headers)).read()
 """
 
 

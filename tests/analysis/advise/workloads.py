@@ -5,8 +5,13 @@ import tomllib
 from contextlib import contextmanager
 
 from click.testing import CliRunner
+from msgspec import to_builtins
 
+from keepwarm.analysis.advise import THOROUGH, advise
+from keepwarm.analysis.advise.printing import as_toml
+from keepwarm.analysis.explain.sources import opened
 from keepwarm.cli import main
+from keepwarm.settings import Settings
 from tests.support.world import OPUS, Agent, World, prose, text, tool
 
 RULES = "\n\n".join(f"Rule {n}: {prose(n, 150)}." for n in range(8))
@@ -42,7 +47,7 @@ def gains_tools(world, model=OPUS):
 def retrieves(world, model=OPUS, named=True):
     for name in ("ann", "bo"):
         agent = chat(world, name, model, named)
-        for turn in range(10):
+        for turn in range(7):
             memories = "\n".join(f"- {prose((name, turn, n), 12)}" for n in range(4))
             agent.system = f"{RULES}\n\n# Memories\n{memories}"
             talk(agent)
@@ -140,8 +145,9 @@ def take_the_advice(workload, folder, source):
     via, settings, name = SOURCES[source]
     with played(workload, folder / "before", via, **settings) as world:
         before = world.cost()
-    advice = json.loads(run("advise", folder / "before" / name, "--json"))
-    advised = tomllib.loads(run("advise", folder / "before" / name, "--toml"))
+    with opened([folder / "before" / name], Settings(), {}) as (report, sources):
+        advice = advise(sources, report, Settings(), THOROUGH)
+    advised = tomllib.loads(as_toml(advice, ""))
     advised = {key: tuple(value) if isinstance(value, list) else value for key, value in advised.items()}
     with played(workload, folder / "after", **advised) as world:
-        return advice, advised, before, world.cost()
+        return to_builtins(advice), advised, before, world.cost()

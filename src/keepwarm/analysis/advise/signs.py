@@ -58,7 +58,8 @@ def shorter_lifetime(report: Report) -> Iterator[Item]:
 
 
 def _asks_for_an_hour(report: Report) -> bool:
-    return report.usage.write_1h > report.usage.write_5m
+    left_open = sum(each.leaves_the_lifetime_to_keepwarm for each in report.conversations)
+    return report.usage.write_1h > report.usage.write_5m and 2 * left_open < len(report.conversations)
 
 
 def unknown_upstream(report: Report) -> Item | None:

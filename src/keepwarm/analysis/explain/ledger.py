@@ -110,6 +110,8 @@ class _Explainer:
             result.steps.append(step)
         if saved := [row.saved_usd for row in rows if row.saved_usd is not None]:
             result.saved_usd = sum(saved)
+        if result.arm == "keepwarm" and (turn := self._turn(rows[0])):
+            result.leaves_the_lifetime_to_keepwarm = not turn.state.parameters.get("markers", "").startswith("1h")
         result.number_misses()
         if only is None:
             self._warn(result, rows)

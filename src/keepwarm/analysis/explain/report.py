@@ -90,6 +90,7 @@ class ExplainedConversation(Struct):
     arm: str | None = None  # in the ledger
     refreshes: list[ExplainedRequest] = field(default_factory=list)  # keep-alive calls: they cost, but are not requests
     saved_usd: float | None = None  # an estimate: what keepwarm saved, or outside its own arm would have
+    leaves_the_lifetime_to_keepwarm: bool = False  # so any one-hour entries were keepwarm's choice
 
     @property
     def misses(self) -> list[Miss]:
