@@ -1,4 +1,5 @@
 import threading
+import time
 
 import pytest
 
@@ -21,8 +22,9 @@ def test_it_is_off_by_default(world):
     assert world.engine.keep_alive is None
 
 
-def test_an_idle_conversation_is_still_warm_after_twenty_minutes(worlds):
-    world = worlds(keep_alive=True)
+@pytest.mark.parametrize("via", ["engine", "gateway"])
+def test_an_idle_conversation_is_still_warm_after_twenty_minutes(worlds, via):
+    world = worlds(keep_alive=True, via=via)
     agent = Agent(world, stream=False)
     first = agent.turn()
     idle(world, 1200)
@@ -177,6 +179,7 @@ def test_a_crowd_before_a_slow_upstream_loses_the_least_valuable_and_pays_for_no
 
     def slowly(*request):
         with one_at_a_time:
+            time.sleep(0.005)  # so that the others queue behind it
             world.advance(1)
             return answer(*request)
 
@@ -190,13 +193,21 @@ def test_a_crowd_before_a_slow_upstream_loses_the_least_valuable_and_pays_for_no
 
 
 def test_a_crowd_starts_early_if_it_must():
-    pace = Pace(latency=2)
+    pace = Pace(latencies=(2,))
     assert pace.backlog([100] * 400) == 0
     left, waiting = EARLIEST_SECONDS, 5000
     while waiting > 0:
         waiting -= min(MOST_AT_ONCE, waiting if left <= pace.lead else pace.backlog([left] * waiting))
         left -= 2
     assert pace.margin < left < pace.lead
+
+
+def test_one_straggler_does_not_end_the_other_refreshes():
+    pace = Pace(latencies=(1,) * 20)
+    pace.note_refresh(0, 60)
+    assert pace.margin == 5
+    pace.note_refresh(40, 60)
+    assert pace.margin == 43 < pace.lead
 
 
 def test_beyond_the_memory_bound_requests_are_compressed_and_then_dropped(worlds, monkeypatch, caplog):

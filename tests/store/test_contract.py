@@ -248,3 +248,18 @@ def test_patient_history_is_shared_by_replicas_and_expires(state, make_world):
     assert agent.turn().hits(before)
     second.engine.histories.sweep(second.now + 330)
     assert first.engine.histories.keys(before.conversation) == []
+
+
+def test_replicas_refresh_a_shared_head_once_and_share_the_daily_cap(state, make_world):
+    first = make_world(state=state, keep_alive=True, keep_alive_daily_cap_usd=0.003)
+    second = make_world(state=state, keep_alive=True, keep_alive_daily_cap_usd=0.003, emulator=first.emulator)
+    for number in range(6):
+        agent = Agent((first, second)[number % 2], markers="system last")
+        agent.messages = [{"role": "user", "content": f"Question {number}"}]
+        agent.turn()
+    sent = []
+    for _ in range(2):
+        first.advance(275)
+        second.now = first.now
+        sent.append(sum(each.engine.keep_alive.refresh_due() for each in (first, second)))
+    assert sent == [1, 0]

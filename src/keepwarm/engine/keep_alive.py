@@ -51,13 +51,14 @@ class KeepAlive:
         """Takes the place of the conversation's earlier request, and of the last request with the same head."""
         if not (exchange.row and refresh.counts(exchange)):
             return
-        settings = self._engine.settings
+        settings, now = self._engine.settings, self._engine.clock()
         conversation = refresh.conversation_of(exchange, send, settings)
         head = refresh.head_of(exchange, send, settings, self.held.by_key.get(exchange.row.head))
         with self._changed:
             self.held.drop(exchange.row.conversation)
             for idle in filter(None, (conversation, head)):
-                self._given_up["crowded"] += self.held.put(idle)
+                if idle.expires > now + self._pace.margin:  # A long reply can use up the whole lifetime.
+                    self._given_up["crowded"] += self.held.put(idle)
 
     def run(self, stop: threading.Event) -> None:
         while not stop.wait(1):
@@ -79,6 +80,7 @@ class KeepAlive:
                 now = self._engine.clock()
                 if abs(now - surveyed_at) >= _SURVEY_EVERY_SECONDS:
                     queue, surveyed_at = deque(self._due(now)), now
+                    self._warn()
                 with self._changed:
                     self._start_some(queue)
                     if not self._heads_under_way:
@@ -113,10 +115,13 @@ class KeepAlive:
             idle, now = queue[0], self._engine.clock()
             if idle.is_head and idle.row.head in self._heads_under_way:
                 return
+            is_in_time = idle.expires - now >= self._pace.margin
+            if is_in_time and not self._pace.has_room(len(self._heads_under_way), idle.expires - now):
+                return
             queue.popleft()
             if idle not in self.held:
                 continue
-            if idle.expires - now < self._pace.margin and not idle.is_head:
+            if not (is_in_time or idle.is_head):  # Another refresh may have renewed a head.
                 self._let_go(idle, "late")
             elif self._paused_until.get(idle.row.credential, -inf) <= now:
                 arguments = (idle, idle.body, idle.is_packed)
@@ -125,6 +130,7 @@ class KeepAlive:
                 self._heads_under_way.append(idle.row.head)
 
     def _refresh(self, idle: Idle, body: bytes, is_packed: bool) -> None:
+        began = self._engine.clock()
         try:
             outcome = refresh.send(self._engine, idle, unpacked(body, is_packed), self._pace)
         except Exception as error:
@@ -133,7 +139,9 @@ class KeepAlive:
         with self._changed:
             idle.is_claimed = False
             self._heads_under_way.remove(idle.row.head)
-            self._sent += outcome.was_taken
+            if outcome.was_taken:
+                self._sent += 1
+                self._pace.note_refresh(began, self._engine.clock())
             if outcome.kind == "refused":
                 self._paused_until[idle.row.credential], self._width = self._engine.clock() + outcome.wait, 1
             else:

@@ -145,7 +145,7 @@ def keep_history(services: Services, intent: Intent) -> Intent:
 def prolong_history(services: Services, exchange: Exchange) -> Exchange:
     """The text lasts as long as the cache that keep-alive has renewed."""
     row = exchange.row
-    if services.settings.history == "patient" and row and row.kind == "refresh" and row.read_tokens:
+    if services.settings.history == "patient" and row and row.kind == "refresh" and row.parent and row.read_tokens:
         try:
             services.histories.prolong(row.conversation, _expiry(row.started, row.lifetime))
         except StoreBusy:

@@ -164,7 +164,6 @@ def send(engine: "Engine", idle: Idle, body: bytes, pace: Pace) -> Outcome:
     except _Late:
         refreshes.settle(database, began, -stake.refresh)
         return Outcome("late")
-    pace.note_refresh(engine.clock() - began)
     done, response = driver.exchange.row, driver.response
     paid = (done and done.cost_usd) or (stake.refresh if response.status < 400 else 0)
     if abs(paid - stake.refresh) > 1e-9:

@@ -9,6 +9,7 @@ from keepwarm.planner.pauses import LEAD_SECONDS
 MOST_AT_ONCE = 100
 EARLIEST_SECONDS = 200  # before expiry. Any earlier, and a refresh would be due again almost at once.
 _SAFETY_SECONDS = 3
+_SAMPLES = 16
 _USUAL_LATENCY_SECONDS = 2
 _SLACK = 1.3  # An upstream slows down under a crowd.
 _LONGEST_MARGIN_SECONDS = 100
@@ -19,17 +20,30 @@ _SLOWEST_LOOKS_SECONDS = 90
 class Pace:
     """What the upstream and the host have lately shown of their speed."""
 
-    latency: float | None = None  # of a refresh. It rises at once, and falls slowly.
+    latencies: tuple[float, ...] = ()  # of the last refreshes, oldest first
+    ends: tuple[float, ...] = ()  # when the last ones since the host looked were answered
     looked_at: float | None = None
     between_looks: tuple[float, float] = (0, 0)  # the last two waits
 
-    def note_refresh(self, seconds: float) -> None:
-        self.latency = max(seconds, 0.9 * (self.latency or 0) + 0.1 * seconds)
+    def note_refresh(self, began: float, ended: float) -> None:
+        self.latencies, self.ends = (*self.latencies, ended - began)[-_SAMPLES:], (*self.ends, ended)[-_SAMPLES:]
+
+    @property
+    def latency(self) -> float | None:
+        """The slowest of late. Once there are enough, one straggler is not held against the rest."""
+        slowest = sorted(self.latencies)
+        return slowest[-2 if len(slowest) == _SAMPLES else -1] if slowest else None
+
+    def has_room(self, running: int, seconds_left: float) -> bool:
+        """Whether one more would be in time even if it queued behind those, at the rate that they are answered."""
+        ends = self.ends
+        each = (ends[-1] - ends[0]) / (len(ends) - 1) if len(ends) > 1 else 0
+        return not running or _SLACK * each * (running + 1) + _SAFETY_SECONDS < seconds_left
 
     def note_look(self, now: float) -> None:
         if self.looked_at is not None and now > self.looked_at:
             self.between_looks = self.between_looks[1], now - self.looked_at
-        self.looked_at = now
+        self.looked_at, self.ends = now, ()
 
     @property
     def margin(self) -> float:
@@ -45,7 +59,8 @@ class Pace:
 
     def backlog(self, seconds_left: Sequence[float]) -> int:
         """How many of these, soonest first, must start now for the rest to be done in time."""
-        each = _SLACK * (_USUAL_LATENCY_SECONDS if self.latency is None else self.latency) / MOST_AT_ONCE
+        latency = self.latency
+        each = _SLACK * (_USUAL_LATENCY_SECONDS if latency is None else latency) / MOST_AT_ONCE
         if not each:
             return 0
         spare = self.lead - LEAD_SECONDS / 4

@@ -13,6 +13,7 @@ from keepwarm.analysis.replay.recorded import Recorded
 from keepwarm.analysis.replies import read_reply
 from keepwarm.api.bill import price_reply
 from keepwarm.api.codec import hide_surrogates
+from keepwarm.api.lifetimes import head_alone
 from keepwarm.api.profiles import Profiles
 from keepwarm.api.prompt import THINKING_KINDS
 from keepwarm.api.usage import Usage, read_usage
@@ -92,7 +93,8 @@ class Emulated(Target):
     def refresh(self, row: Row) -> None:
         if self._last:
             recorded, wire = self._last
-            answer = super().send(recorded._replace(row=row), wire._replace(body=as_refresh(wire.body)))
+            body = wire.body if row.parent else head_alone(wire.body) or wire.body
+            answer = super().send(recorded._replace(row=row), wire._replace(body=as_refresh(body)))
             self.refreshes_usd += answer.cost_usd or 0
 
     def _adjust(self, usage: dict[str, Any], row: Row) -> None:
