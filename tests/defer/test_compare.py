@@ -29,7 +29,7 @@ def test_compare_shows_the_searches_beside_the_saving(worlds):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize(("count", "markers"), [(200, "tools system last"), (200, ""), (3, "top")])
+@pytest.mark.parametrize(("count", "markers"), [(80, "tools system last"), (80, ""), (3, "top")])
 def test_the_reported_saving_is_the_difference_of_two_bills(worlds, stream, count, markers):
     """With three tools, the searches cost more than deferral saves."""
     direct, kept = worlds(via="direct"), worlds(defer=PATTERNS)

@@ -191,6 +191,19 @@ def test_deferral_begins_when_a_catalogue_arrives(world):
     assert len(deferred(shopper.turn())) == 40
 
 
+@pytest.mark.parametrize(("model", "setting"), [(OPUS, "auto"), (OLD, PATTERNS)])
+def test_an_application_whose_catalogue_comes_late_is_ready_for_it_next_time(worlds, model, setting):
+    world = worlds(defer=setting)
+    for is_ready in (False, True, True):
+        shopper = Shopper(world, tools=3, model=model)
+        first = shopper.turn()
+        assert (SEARCH in first.seen.offered) == is_ready
+        assert "t1" in first.seen.offered
+        shopper.tools += catalogue(120)[1:]
+        second = shopper.turn()
+        assert not is_ready or (hits(second, first) and len(deferred(second)) == 120)
+
+
 def test_a_conversation_stays_deferred_when_the_setting_goes(worlds, world, shopper):
     first = shopper.turn(*find_and_call(1))
     shopper.world = worlds(state=world.settings.state, emulator=world.emulator)

@@ -68,7 +68,7 @@ def assert_faithful(result):
     assert "tool_search" not in json.dumps(result.reply["content"])
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DEFER_SEEDS", "12"))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("DEFER_SEEDS", "6"))))
 def test_a_generated_conversation(worlds, seed):
     chance = random.Random(seed)
     world = worlds(

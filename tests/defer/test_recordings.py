@@ -8,7 +8,7 @@ from keepwarm.api.pauses import Joiner
 from keepwarm.api.searches import SearchHider
 from keepwarm.engine import Call, Driver, Transport, Whole, run_blocking
 from keepwarm.engine.transport import run_now
-from tests.defer.support import PATTERNS, Shopper, assembled, call, find_and_call, item, kinds
+from tests.defer.support import PATTERNS, Shopper, assembled, call, find_and_call, item, kinds, search
 
 HIDDEN = ("server_tool_use", "tool_search_tool_result")
 
@@ -91,3 +91,19 @@ def test_a_search_is_stored_before_the_client_sees_what_follows_it(worlds):
     later = shopper.turn(call(item(1)))
     assert kinds(later.wire["messages"][1]["content"]) == ["thinking", *HIDDEN, "thinking", "tool_use"]
     assert len(later.attempts) == 1
+
+
+@pytest.mark.parametrize(("asked", "sent"), [(None, "box"), ({"skills": []}, {"skills": [], "id": "box"})])
+def test_a_resumption_stays_in_the_container_and_within_a_thinking_budget(asked, sent):
+    joiner, use = Joiner(), search("item1", id="s")
+    paused = {
+        "content": [use],
+        "stop_reason": "pause_turn",
+        "container": {"id": "box"},
+        "usage": {"output_tokens": 900},
+    }
+    joiner.whole(json.dumps(paused).encode())
+    request = {"max_tokens": 1500, "thinking": {"budget_tokens": 1024}, "container": asked}
+    resumed = json.loads(joiner.resumption(json.dumps(request | {"messages": [{"role": "user"}]}).encode()))
+    assert (resumed["container"], resumed["max_tokens"]) == (sent, 1025)
+    assert resumed["messages"][-1] == {"role": "assistant", "content": [use]}

@@ -18,10 +18,10 @@ class Framing:
     """Cuts a stream between events, wherever its chunks were cut."""
 
     def __init__(self) -> None:
-        self._held = bytearray()
+        self.held = bytearray()
 
     def whole_events(self, chunk: bytes, is_last: bool) -> bytes:
-        held = self._held
+        held = self.held
         if not held and chunk.endswith(_ENDINGS):
             return chunk
         start = max(0, len(held) - 2)

@@ -21,6 +21,7 @@ class Joiner:
         self.is_paused = False  # The part that was last read needs another after it.
         self._content: list[dict[str, Any]] = []  # of the paused parts
         self._usage: dict[str, Any] = {}  # their sum
+        self._container: Any = None  # in which the client's own code execution ran meanwhile
         self._framing = Framing()
         self._stream: list[bytes] = []  # the current part so far
 
@@ -31,12 +32,13 @@ class Joiner:
             return body
         is_first = not self._content
         content, usage = self._content + message["content"], _total(self._usage, message.get("usage") or {})
-        self._end_part(message.get("stop_reason"), content, usage)
+        self._end_part(message, content, usage)
         return body if is_first else restore_surrogates(encode(message | {"content": content, "usage": usage}))
 
     def chunk(self, data: bytes, is_last: bool) -> bytes:
         """These bytes of a part, as they belong in the one stream."""
-        data = self._framing.whole_events(data, is_last)
+        if self._framing.held or data[-2:] != b"\n\n":
+            data = self._framing.whole_events(data, is_last)
         self._stream.append(data)
         if not self._content and data.find(_IN_EVERY_PAUSE) < 0:
             return data
@@ -52,15 +54,16 @@ class Joiner:
             return source
         content, usage = _assembled(b"".join(self._stream))
         usage = _total(self._usage, usage)
-        self._end_part((event.get("delta") or {}).get("stop_reason"), self._content + content, usage)
+        self._end_part(event.get("delta") or {}, self._content + content, usage)
         if self.is_paused:
             return b""
         return write_event(event | {"usage": usage}) if earlier else source
 
-    def _end_part(self, stop_reason: object, content: list[dict[str, Any]], usage: dict[str, Any]) -> None:
-        self.is_paused = stop_reason == _PAUSE and _paused_by_a_search(content)
+    def _end_part(self, ending: dict[str, Any], content: list[dict[str, Any]], usage: dict[str, Any]) -> None:
+        self.is_paused = ending.get("stop_reason") == _PAUSE and _paused_by_a_search(content)
         if self.is_paused:
             self._content, self._usage = content, usage
+            self._container = (ending.get("container") or {}).get("id") or self._container
 
     def resumption(self, wire: bytes) -> bytes:
         """The request for the next part. `wire` is that for the first."""
@@ -74,6 +77,9 @@ class Joiner:
         budget = (decode(fields.get("thinking", b"null")) or {}).get("budget_tokens") or 0
         limit, spent = decode(fields["max_tokens"]), self._usage.get("output_tokens") or 0
         fields["max_tokens"] = min(limit, max(limit - spent, budget + 1))
+        if self._container:
+            asked = decode(fields.get("container", b"null"))
+            fields["container"] = asked | {"id": self._container} if isinstance(asked, dict) else self._container
         # These tokens were for the first request alone.
         fields.pop("fallback_credit_token", None)
         if decode(fields.get("resumption", b"null")):

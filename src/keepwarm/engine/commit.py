@@ -5,6 +5,7 @@ from functools import partial
 
 from keepwarm.api.codec import encode
 from keepwarm.api.request import Request
+from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.engine.call import Call
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Exchange, Intent, Wire
@@ -95,8 +96,12 @@ def _row(intent: Intent, plan: Plan, reason: str, row_id: int, started: float) -
         labels=write_labels(intent.labels),
         app=intent.inputs.app,
         depth=0 if intent.inputs.side_request else intent.inputs.depth,
-        deferred_tools=len(request.tools.deferred) if intent.inputs.deferral else 0,
+        deferred_tools=_deferred_tools(request) if intent.inputs.deferral else 0,
     )
+
+
+def _deferred_tools(request: Request) -> int:
+    return len(request.tools.deferred) - (PLACEHOLDER.name in request.tools.by_name)
 
 
 def _last_turn(request: Request) -> tuple[int, str]:

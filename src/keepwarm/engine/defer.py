@@ -20,6 +20,7 @@ from keepwarm.planner.recovery import Remedy
 from keepwarm.planner.state import Change
 from keepwarm.store import searches
 
+_CAME_LATE = "late_catalogue"
 _DAY = 86400
 
 
@@ -28,11 +29,10 @@ def defer(services: Services, intent: Intent) -> Intent:
     was_deferred = bool(inputs.parent and inputs.parent.turn.state.deferral)
     if not (services.settings.defer or was_deferred):
         return intent
-    if (
-        intent.arm != "keepwarm"
-        or not deferral.is_possible(inputs)
-        or is_bound_without(inputs, parent_had_it=was_deferred)
-    ):
+    if intent.arm != "keepwarm" or not deferral.is_possible(inputs):
+        return intent
+    intent = _noting_a_late_catalogue(services, intent)
+    if is_bound_without(inputs, parent_had_it=was_deferred):
         return intent
     earlier = deferral.inherited(inputs)
     state = earlier or _begin(services, intent)
@@ -60,23 +60,38 @@ def without_deferral(intent: Intent, complaint: Complaint) -> Remedy | None:
 
 
 def _begin(services: Services, intent: Intent) -> Deferral | None:
+    """The model can be given a search only with a new head. So an application whose tools come late gets one early."""
     inputs, setting = intent.inputs, services.settings.defer
     defers_itself = inputs.request.tools.deferred or any(event.kind == "load" for _, event in inputs.request.events)
     if not setting or defers_itself:
         return None
-    patterns = deferral.EVERY_TOOL if setting == "auto" else setting
+    patterns, least = _rule(services)
     names = _matching(services, intent, patterns)
-    least = deferral.WORTH_DEFERRING_TOKENS if setting == "auto" else 0
-    if not deferral.is_worth_beginning(inputs, names, least):
-        return None
-    loaded = names & _favourites(services, intent) if setting == "auto" else frozenset()
-    if loaded and not deferral.is_worth_beginning(inputs, names - loaded, least):
-        return None
+    is_worth_it = deferral.is_worth_beginning(inputs, names, least)
+    loaded = names & _favourites(services, intent) if is_worth_it and setting == "auto" else frozenset()
+    if not is_worth_it or (loaded and not deferral.is_worth_beginning(inputs, names - loaded, least)):
+        if inputs.depth > 1 or not searches.has_noted(services.ledger.database, inputs.app, _CAME_LATE, inputs.now):
+            return None
+        loaded = names
     key = "catalogue", patterns, names, loaded, inputs.profile.platform_name
     if (state := services.deferring.get(key)) is None:
         state = deferral.begin(patterns, search_tool(inputs.profile.platform), names, loaded)
         services.deferring.put(key, state, state.size)
     return state
+
+
+def _rule(services: Services) -> tuple[tuple[str, ...], int]:
+    """The patterns, and how many tokens of tools must match them."""
+    setting = services.settings.defer
+    return (deferral.EVERY_TOOL, deferral.WORTH_DEFERRING_TOKENS) if setting == "auto" else (setting, 0)
+
+
+def _noting_a_late_catalogue(services: Services, intent: Intent) -> Intent:
+    parent, (patterns, least) = intent.inputs.parent, _rule(services)
+    if not (parent and patterns and deferral.gains_a_catalogue(intent.inputs, parent, patterns, least)):
+        return intent
+    note = Change(_CAME_LATE, "applied", detail="tools to defer came after the conversation began")
+    return intent if note in intent.notes else structs.replace(intent, notes=(*intent.notes, note))
 
 
 def _favourites(services: Services, intent: Intent) -> frozenset[str]:

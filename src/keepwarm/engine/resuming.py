@@ -36,9 +36,9 @@ class Resuming:
         if self._joiner.is_paused and self._part.at_end and (error := await self._resume_the_stream()):
             self.at_end = True
             return self._joiner.bill_so_far() + error_event(error)
-        part = self._part
-        chunk = self._joiner.chunk(await part.read_chunk(), part.at_end)
-        self.at_end = part.at_end and not self._joiner.is_paused
+        chunk, is_last = await self._part.read_chunk(), self._part.at_end
+        chunk = self._joiner.chunk(chunk, is_last)
+        self.at_end = is_last and not self._joiner.is_paused
         return chunk
 
     async def _resume_the_stream(self) -> bytes | None:

@@ -46,6 +46,8 @@ def since(
     outcomes.update((name, "waiting") for name in form.tools.waiting)
     if offered is not before.offered or outcomes:
         changes += tool_changes(before.offered, offered, outcomes, "rebased" if handled == "rebased" else "forwarded")
+    if inputs.deferral:  # What the model's own search has loaded is no change of the client's.
+        changes = [c for c in changes if c.outcome != "forwarded" or c.name not in request.tools.by_name]
     if before.trace.tools_form != request.tools.form and not changes:
         changes.append(Change("tool_order", handled))
     if request.tools.deferred and not before.state.deferred and not any(tool.deferred for tool in before.declared):

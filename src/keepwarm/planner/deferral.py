@@ -64,6 +64,16 @@ def is_worth_beginning(inputs: Inputs, names: Collection[str], least_tokens: int
     return new * write + (tokens - new) * read > (parent.usage.cached - (tokens - new)) * (write - read)
 
 
+def gains_a_catalogue(inputs: Inputs, parent: Parent, patterns: tuple[str, ...], least_tokens: int) -> bool:
+    """Whether tools that are worth deferring have just come to a conversation that has had none."""
+    tools, before, trace = inputs.request.tools, parent.turn.state.deferral, parent.turn.trace
+    has_had_some = before and (before.catalogue.listed or before.notices)
+    if has_had_some or (trace.sent_forms or (trace.tools_form,))[0] == tools.form:
+        return False
+    new = matching(tools, patterns).difference(tool.name for tool in parent.turn.declared)
+    return bool(new) and inputs.profile.tokens(sum(len(tools.by_name[name].definition) for name in new)) >= least_tokens
+
+
 def begin(patterns: tuple[str, ...], search_tool: bytes, names: frozenset[str], loaded: Collection[str]) -> Deferral:
     """`names` are those that match. Those in `loaded` are not deferred."""
     listed = tuple(sorted(names.difference(loaded)))

@@ -11,6 +11,7 @@ from keepwarm.store.database import Database
 _DAY = 86400
 _OLDEST_DAYS = 14
 _SAMPLE = 5000  # requests
+_RECENT = 300  # requests
 _OF_THE_APP = "FROM requests WHERE app = ? AND started >= ?"
 unpack = msgpack.Decoder(tuple[Hidden, ...]).decode
 _read_results = msgspec.json.Decoder(list[tuple[str, bool]]).decode
@@ -50,6 +51,13 @@ def calls_before(database: Database, app: int, end: Cutoff, now: float) -> list[
         ORDER BY started DESC, id DESC LIMIT {_SAMPLE}"""
     rows = database.rows(query, (app, _oldest(now), end[0], *end))
     return [(conversation, [name for name, _ in _read_results(results)]) for conversation, results in rows]
+
+
+def has_noted(database: Database, app: int, kind: str, now: float) -> bool:
+    """Whether one of the application's newest requests has a change of this kind."""
+    newest = f"SELECT changes {_OF_THE_APP} ORDER BY started DESC LIMIT {_RECENT}"
+    query = f"SELECT 1 FROM ({newest}) AS newest WHERE changes LIKE ? LIMIT 1"
+    return bool(database.rows(query, (app, _oldest(now), f'%"kind":"{kind}"%')))
 
 
 def _oldest(now: float) -> float:
