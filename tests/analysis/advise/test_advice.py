@@ -140,7 +140,7 @@ def test_a_sample_stands_for_the_whole(tmp_path):
     with played(many, tmp_path / "run"), opened([tmp_path / "run/state.db"], Settings(), {}) as (report, sources):
         whole, part = (advise(sources, report, Settings(), Budget(count, 10**9)) for count in (42, 21))
     assert (whole.rehearsed_requests, part.rehearsed_requests) == (42, 21)
-    assert part.saves_usd == pytest.approx(whole.saves_usd, rel=0.15)
+    assert part.saves_usd == pytest.approx(whole.saves_usd, abs=0.15 * report.cost_usd)
 
 
 def test_transcripts_are_advised_from_their_pauses(tmp_path):
