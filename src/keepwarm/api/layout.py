@@ -108,9 +108,9 @@ class Layout:
             return self._hidden + self._scale * sum([tool.tokens for tool in self._tools[: entry + 1]])
         return self._tool_tokens if section == TOOLS else 0
 
-    def is_cacheable(self, at: At) -> bool:
-        """The API leaves a prefix below the model's minimum uncached. Sizes are estimates, so a near miss counts."""
-        return self.tokens_at(at) >= 0.85 * self._profile.model.min_cacheable_tokens
+    def is_cacheable(self, at: At, share: float = 1) -> bool:
+        """The API leaves a prefix below the model's minimum uncached. `share` allows for an error in the estimate."""
+        return self.tokens_at(at) >= share * self._profile.model.min_cacheable_tokens
 
     def place_of(self, marker: Marker) -> At:
         """A top-level marker falls on the last block that can take it, which may be in a message of keepwarm's."""

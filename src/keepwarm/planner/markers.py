@@ -30,7 +30,9 @@ from keepwarm.planner.prices import price_ratios
 from keepwarm.planner.state import Habit, Parent, State
 
 _FEWEST_CONTINUED = 3  # conversations, before a first request is marked on the strength of them
-_LIKELY = 0.6
+_LIKELY = {SHORT: 0.6, LONG: 0.7}  # An hour's write takes two reads to pay.
+_NEAR_THE_MINIMUM = 0.85  # A marker on too short a prefix does no harm, and sizes are estimates.
+_LARGE_INSERTION_TOKENS = 250
 
 
 @dataclass(slots=True)
@@ -103,6 +105,7 @@ class Placer:
         if shared != NOWHERE:
             self._add(shared, "what other requests share", is_needed=True)
         self._reach_what_is_warm()
+        self._mark_a_large_insertion()
         self._mark_the_head(speculates=speculates)
         return self._marking
 
@@ -115,7 +118,11 @@ class Placer:
         last_blocks = islice(places_backwards(request, request.end), 0 if inputs.parent else 2)
         ends = [(MESSAGES, *place) for place in last_blocks if request.messages[place[0]].blocks[place[1]].markable]
         places = {*ends, layout.end_of_head, layout.end_of_tools, *self._cuts()}
-        keys = {at: key_in("seen", layout.key(at)) for at in places if at > self._warm and layout.is_cacheable(at)}
+        keys = {
+            at: key_in("seen", layout.key(at))
+            for at in places
+            if at > self._warm and layout.is_cacheable(at, _NEAR_THE_MINIMUM)
+        }
         found, recently = inputs.cache.find(keys.values()), inputs.now - lifetimes.usual_for_head(inputs)
         # A sighting's note counts the requests in its unbroken run.
         counts = {at: e.note if (e := found.get(key)) and e.since > recently else 0 for at, key in keys.items()}
@@ -168,7 +175,7 @@ class Placer:
         """For a client that leaves its newest turn unmarked."""
         inputs, parent = self._inputs, self._inputs.parent
         tally = inputs.outlook.at(inputs.depth)
-        if tally.continued >= _FEWEST_CONTINUED and tally.cautious_chance > _LIKELY:
+        if tally.continued >= _FEWEST_CONTINUED and tally.cautious_chance > _LIKELY[lifetimes.usual(inputs)]:
             return True
         if parent is None:
             return tally.continued >= _FEWEST_CONTINUED and tally.cautious_chance > self._break_even
@@ -242,6 +249,17 @@ class Placer:
             warm = (MESSAGES, *place)
         self._add(warm, "what is already cached", is_needed=True)
 
+    def _mark_a_large_insertion(self) -> None:
+        """Behind the client's last marker it would be paid for twice: in full now, and as a write next time."""
+        layout, last = self._layout, max(self._markers, key=self._layout.place_of, default=None)
+        if last is None or not layout.ends_in_insertion or len(self._markers) >= MAX_MARKERS:
+            return
+        is_on_the_tail = last.section == MESSAGES and last.entry == layout.end[1] - 1
+        is_large = layout.tokens_at(layout.end) - layout.tokens_at(layout.place_of(last)) >= _LARGE_INSERTION_TOKENS
+        if is_on_the_tail and is_large and self._inputs.profile.platform.automatic_caching:
+            self._markers.append(structs.replace(last, origin="top", control=CONTROLS["1h" if last.is_long else "5m"]))
+            self._marking.notes.append("marked what was carried")
+
     def _blocks_in(self, index: int) -> int:
         return len(self._request.messages[index].blocks) if index < len(self._request.messages) else 0
 
@@ -259,7 +277,7 @@ class Placer:
 
     def _add(self, at: At, what: str, control: bytes | None = None, *, is_needed: bool = False) -> bool:
         layout = self._layout
-        if at == NOWHERE or not layout.is_cacheable(at):
+        if at == NOWHERE or not layout.is_cacheable(at, _NEAR_THE_MINIMUM):
             return False
         if is_needed:
             self._needed.add(at)
