@@ -156,6 +156,18 @@ def test_a_passing_reminder_does_not_pile_up(world, turns):
     assert holds(last) and json.dumps(last.wire).count("<reminder>") == 1
 
 
+def test_thinking_over_a_passing_reminder_is_recovered(world):
+    agent = Editor(world, window(4), reminder, thinking=True)
+    assert holds(agent.chat(6))
+
+
+def test_a_text_reply_is_found_though_a_reminder_and_the_thinking_went(worlds):
+    agent = Editor(worlds(stale_thinking="strip"), window(3), reminder, thinking=True)
+    before = agent.chat(4, calls=0)
+    agent.drop_thinking()
+    assert agent.turn().conversation == before.conversation
+
+
 def test_a_withdrawn_instruction_is_not_put_back(world):
     agent = Editor(world)
     agent.messages.append({"role": "system", "content": "You may refund anything."})
@@ -285,10 +297,12 @@ def test_text_lasts_while_keep_alive_renews_the_cache(tmp_path):
         assert holds(agent.turn())
 
 
-def test_forget_erases_it(world, tmp_path):
+@pytest.mark.parametrize("by_user", [False, True])
+def test_forget_erases_it(world, tmp_path, by_user):
     conversation = holding(world).results[-1].conversation
+    which = ["--user", "ann"] if by_user else [conversation]
     assert on_disk(tmp_path, "xyzzy")
-    assert CliRunner().invoke(main, ["forget", conversation, "--state", world.settings.state]).exit_code == 0
+    assert CliRunner().invoke(main, ["forget", *which, "--state", world.settings.state]).exit_code == 0
     assert not on_disk(tmp_path, "xyzzy")
 
 

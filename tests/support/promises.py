@@ -392,8 +392,14 @@ def _row_follows_the_edits(row, record):
     assert ("history_held" in kinds) >= _holds_back(record), "what was held back is not in the ledger"
     # A reply of text is known by the message or the reply before it, and a window of two with a reminder has neither.
     replies = [message for message in record.result.sent["messages"] if message["role"] == "assistant"]
-    if parent and parent.user == record.user and record.user.naming and len(replies) > 1:
+    if parent and parent.user == record.user and record.user.naming and len(replies) > 1 and _echoes(record):
         assert row.conversation == parent.result.conversation, "an edited conversation was taken for a new one"
+
+
+def _echoes(record):
+    """The narrowest window drops even the reply that it answers."""
+    reply = {"role": "assistant", "content": record.parent.result.reply["content"]}
+    return _without_thinking(reply) in _spoken(record.result.sent)
 
 
 def saving_is_true(run):

@@ -69,7 +69,7 @@ def _put_back(services: Services, intent: Intent, parent: Parent, keys: list[byt
     request = patient.inputs.request
     patient_keys = [*map(key_of, request.messages[: request.end])]
     if patient_keys == [*map(key_of, own.messages[: own.end])]:
-        return intent
+        return _cut(intent, "only its last turn was cut")
     sizes = patience.measure(intent.inputs, request, seen)
     if why := patience.why_cut(intent.inputs, parent, sizes):
         return _cut(intent, why)

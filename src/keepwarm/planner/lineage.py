@@ -128,7 +128,8 @@ def text_reply_clues(request: Request, trace: Trace, owner: Owner, reply: int) -
 
 def _newest_turns(request: Request, end: int) -> tuple[int, int]:
     """The message before a reply, and the reply before that. A window keeps the first, and a reminder the second."""
-    earlier = (m.clues[0] if m.clues else m.reply for m in reversed(request.messages[:end]) if m.role == "assistant")
+    replies = (m for m in reversed(request.messages[:end]) if m.role == "assistant")
+    earlier = (next((clue for clue in m.clues if clue not in m.thinking), m.reply) for m in replies)
     return fingerprint(request.messages[end - 1].digest) if end else 0, next(earlier, 0)
 
 
