@@ -122,6 +122,12 @@ def test_what_a_log_does_not_say_is_emulated_and_never_free(explain, log):
     assert vague["cache_write_tokens"] == partial["cache_write_tokens"] == plain["cache_write_tokens"]
 
 
+def test_a_request_that_follows_a_malformed_one(explain, log):
+    log[1]["request"]["body"]["thinking"] = ["adaptive"]
+    report = explain(lines(log))
+    assert (report["requests"], report["damaged_lines"]) == (3, 1)
+
+
 def test_bedrock_lines_without_a_messages_request_are_refused_by_name(cli, tmp_path, log):
     (tmp_path / "log.json").write_text(lines([next(invocations(log)) | {"input": {"inputBodyS3Path": "s3://b"}}]))
     result = cli(tmp_path / "log.json")

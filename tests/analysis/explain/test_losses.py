@@ -129,6 +129,14 @@ def test_a_client_that_edits_its_history_on_every_turn(observed, reports, edit):
         assert report.causes[0].cost_usd == pytest.approx(lost * WRITE_OVER_READ, rel=0.05)
 
 
+def test_keys_that_come_back_in_another_order(observed, reports):
+    agent = Agent(**observed).turns(1)
+    agent.body["messages"][1]["content"][0]["input"] = {"query": "", "limit": 1}
+    agent.turns(2).body["messages"][1]["content"][0]["input"] = {"limit": 1, "query": ""}
+    agent.send()
+    assert [causes(report) for report in reports()] == [{"history_changed": 1}] * 2
+
+
 def test_a_trim_after_a_pause_is_not_blamed_on_the_pause(observed, reports):
     agent = Agent(**observed).turns(3)
     agent.emulator.advance(270)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from keepwarm.analysis.explain.ledger import trace_of
+from keepwarm.analysis.explain.ledger import outlines_of, trace_of
 from keepwarm.analysis.explain.sharing import text_tokens
 from keepwarm.api.messages import outline_has_image
 from keepwarm.api.profiles import Profile
@@ -17,7 +17,6 @@ _IMAGE = {"type": "image", "source": {"type": "base64", "media_type": "image/png
 _FRAME_TOKENS = {"text": 4, "tool_use": 50, "tool_result": 20}
 _MOST_MESSAGES = 400  # of a history that keepwarm first saw halfway
 _SHORTENED = 0.7  # A prompt that grew by less than this share of its usual step had old content taken out.
-_OUTLINE_BYTES = 3
 
 
 class Filler(NamedTuple):
@@ -65,7 +64,7 @@ def history_of(row: Row, size: int, read: int, parent: History | None) -> Histor
         return History(
             row, [Filler(("user", "assistant")[n % 2], f"{row.id}.{n}", size // count) for n in range(count)]
         )
-    outlines = _outlines(row)
+    outlines = outlines_of(trace_of(row))
     has_image = outline_has_image(outlines.get(trace_of(row).end - 1, b""))
     size -= MEDIA_TOKENS * has_image
     if "history_changed" in changes:
@@ -81,7 +80,7 @@ def history_of(row: Row, size: int, read: int, parent: History | None) -> Histor
 def _edited(parent: History, row: Row, size: int, read: int) -> list[Filler]:
     """What the request kept of its parent's messages."""
     kept, end = [*parent.messages], trace_of(parent.row).end
-    before, after = _outlines(parent.row), _outlines(row)
+    before, after = outlines_of(trace_of(parent.row)), outlines_of(trace_of(row))
     differing = [index for index in before if after.get(index, before[index]) != before[index]]
     # These count from the end, since the filler of a long history has fewer messages.
     places = {index - end + len(kept): index for index in differing if index - end + len(kept) >= 0}
@@ -105,13 +104,6 @@ def _edited(parent: History, row: Row, size: int, read: int) -> list[Filler]:
         else:
             kept[at] = kept[at]._replace(name=f"{row.id} again")
     return kept
-
-
-def _outlines(row: Row) -> dict[int, bytes]:
-    """Of its newest messages, by index. Each tells a message's kind, and whether it is the same as another."""
-    trace = trace_of(row)
-    parts = [trace.outline[at : at + _OUTLINE_BYTES] for at in range(0, len(trace.outline), _OUTLINE_BYTES)]
-    return dict(enumerate(parts, trace.end - len(parts)))
 
 
 def _tokens(messages: list[Filler]) -> int:

@@ -21,6 +21,7 @@ from keepwarm.analysis.explain.misses import (
 from keepwarm.analysis.explain.pauses import price_pauses
 from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest, Miss, Report
 from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
+from keepwarm.api.messages import outline_has_image
 from keepwarm.api.profiles import Profiles
 from keepwarm.planner.lineage import Candidate
 from keepwarm.planner.state import Change, Trace, Turn
@@ -29,6 +30,7 @@ from keepwarm.store.neighbours import just_before
 from keepwarm.store.queries import rows_by_id
 
 _LEARNING = 2  # keepwarm marks a prefix once it has seen that several conversations share it.
+_OUTLINE_BYTES = 3
 _read_trace = msgpack.Decoder(Trace).decode
 _read_labels = lru_cache(maxsize=1024)(json.Decoder(dict[str, str]).decode)
 
@@ -66,6 +68,12 @@ def misses_among(wanted: set[int], rows: Iterable[Row], ledger: Ledger, profiles
 
 def trace_of(row: Row) -> Trace:
     return _read_trace(row.trace) if row.trace else Trace()
+
+
+def outlines_of(trace: Trace) -> dict[int, bytes]:
+    """Of its newest messages, by index. Each tells a message's kind, and whether it is the same as another."""
+    parts = [trace.outline[at : at + _OUTLINE_BYTES] for at in range(0, len(trace.outline), _OUTLINE_BYTES)]
+    return dict(enumerate(parts, trace.end - len(parts)))
 
 
 def turn_reader(ledger: Ledger) -> Callable[[Row], Turn | None]:
@@ -137,6 +145,7 @@ class _Explainer:
         if gap.by_keepwarm and before.last.input >= WORTH_A_MARKER:
             gap = structs.replace(gap, ended_in_passing_text=bool(self._trace(parent).parts))
         findings = [*self._findings(parent, row), *findings]
+        findings = findings or [*_unrecorded(outlines_of(self._trace(parent)), outlines_of(self._trace(row)))]
         return diagnose(gap, paid, self._profiles.get(row.model).model, findings, row.miss_reason)
 
     def _parent(self, row: Row) -> tuple[Row | None, Bill | None]:
@@ -206,6 +215,9 @@ class _Explainer:
         live = row.arm == "keepwarm"
         for change in row.change_list:
             finding = _describe(change, before, after)
+            if change.kind == "respelled" and not live:
+                fix = "Send a tool's input back with its keys in the same order. keepwarm resends the first form."
+                finding = Finding("history_changed", "a message came back with its keys in another order", fix=fix)
             if finding is None:
                 continue
             if live and change.outcome in ("carried", "waiting"):
@@ -225,6 +237,16 @@ class _Explainer:
             was_chosen = self._trace(row).is_by_price or row.reason.startswith("what is carried")
             was_forced = any(change.outcome == "rebased" for change in row.change_list) and not was_chosen
             yield Finding("rebased", f"keepwarm rebased: {row.reason}", weak=was_forced)
+
+
+def _unrecorded(before: dict[int, bytes], after: dict[int, bytes]) -> Iterator[Finding]:
+    """What the cache minds, though it is no change in what the request says."""
+    if before and any(map(outline_has_image, before.values())) != any(map(outline_has_image, after.values())):
+        fix = "The API loses the cached messages when the first image comes or the last one goes. It happens once."
+        yield Finding("parameter_changed", "images came or went", inferred=True, fix=fix, weak=True)
+    elif others := [index for index in before if after.get(index, before[index]) != before[index]]:
+        detail = f"message {others[0]} came back in another form, such as without its thinking"
+        yield Finding("history_changed", detail, inferred=True, weak=True)
 
 
 def _describe(change: Change, before: Turn | None, after: Turn | None) -> Finding | None:

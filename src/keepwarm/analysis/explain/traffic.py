@@ -141,7 +141,7 @@ class Traffic:
             by_reply[sent.tap.message_id] = index
             if outcome.parent is not None and outcome.turn >= (echo.turn if echo else 0):
                 parent = outcome.parent
-            before = run[parent] if parent is not None and run[parent].paid else None
+            before = run[parent] if parent is not None and run[parent].past else None
             if before and index not in replies and has_another_head(before.request, sent.request):
                 sent.side = len(run) > 2
             if before and parent is not None and not sent.side:
