@@ -189,6 +189,28 @@ def test_a_cold_fan_out_writes_once(worlds, via, stream):
     assert fan_out(world, stream=stream) == [200] * 6 and writes(world) == 1
 
 
+def test_requests_that_begin_together_cut_their_prompt_alike(world, monkeypatch):
+    """The first is stored between two of the second's look-ups."""
+    body, find = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", 60))}, prefixes.Prefixes.find
+    first, missed = world.post(body | {"messages": [says(0)]}), iter([True])
+    monkeypatch.setattr(prefixes.Prefixes, "find", lambda *asked: {} if next(missed, False) else find(*asked))
+    assert world.post(body | {"messages": [says(1)]}).hits(first)
+
+
+@pytest.mark.parametrize("markers", ["top", "top 1h"])
+def test_a_stream_does_not_take_its_own_write_for_a_read(worlds, markers):
+    def saved(stream):
+        world = worlds(via="middleware")
+        agent = Agent(world, markers=markers, thinking=False, tools=0, stream=stream, key=str(stream))
+        for turn in range(3):
+            headers = {"x-api-key": agent.key, "anthropic-version": "2023-06-01"}
+            assert world.send("/v1/messages", headers, json.dumps(agent.request()).encode())[0] == 200
+            agent.messages += [{"role": "assistant", "content": "This is an emulated reply."}, says(turn, 200)]
+        return sum(row.saved_usd for row in world.ledger.rows())
+
+    assert saved(stream=True) == saved(stream=False) == 0
+
+
 def test_a_fan_out_does_not_wait_for_a_request_that_failed(worlds):
     world = worlds(emulator=Emulator(latency_seconds=0.1), fan_out_wait_seconds=60)
     world.emulator.script(Reply.error(529, "Overloaded"))

@@ -78,7 +78,8 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
     ready_by = inputs.now - 1e-6 if exchange.waited else inputs.now
     direct_view = View(inputs.cache, "direct", layout, inputs.now, *forecast.run, ready_by)
     wire_view, wire_warm = forecast.view, forecast.warm
-    if forecast.claims:
+    # Another request may have written its prefixes since it was planned. If it claimed them, the entries are its own.
+    if forecast.claims and not exchange.claims:
         waits = services.settings.fan_out_wait_seconds
         wire_view = View(inputs.cache, inputs.world, forecast.layout, inputs.now, *forecast.run, inputs.now + waits)
         wire_warm = wire_view.read_by(forecast.markers)

@@ -47,6 +47,8 @@ def find_cuts(inputs: Inputs, *, anew: bool) -> Cuts:
 def _cuts_beside(inputs: Inputs, other: str, its_cuts: tuple[int, ...], *, anew: bool) -> tuple[int, ...]:
     """The other's cuts as far as the two agree, since those prefixes are warm, and a later one if that gains enough."""
     text = inputs.request.system.text
+    if text == other:  # They began together, and a cut of its own would keep this one from reading the other's entry.
+        return its_cuts
     shared = text.rfind("\n", 0, min(shared_length(text, other), len(text.rstrip()))) + 1
     kept = tuple(offset for offset in its_cuts if offset <= shared)
     start = kept[-1] if kept else 0
