@@ -145,8 +145,8 @@ def test_a_stream_that_is_never_read(emulator, ours, state):
         await messages.create(**Agent().ask(ADDED), stream=True)
 
     asyncio.run(main())
-    gc.collect()
-    eventually(lambda: rows(state)[0].status == 499)
+    # A worker thread may hold the stream for a moment longer, so one collection can come too early.
+    eventually(lambda: (gc.collect(), rows(state)[0].status)[1] == 499)
 
 
 def test_a_deleted_store_is_made_anew(emulator, tmp_path, caplog):
