@@ -7,7 +7,6 @@ import os
 import signal
 import socket
 import threading
-import time
 
 import msgspec
 
@@ -80,19 +79,21 @@ def _supervise(settings: Settings, listener: socket.socket, banner: str) -> None
         process.start()
         return process
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # An exception from the signal could come while a worker is half started, and then nobody would stop that one.
+    stopped, stop = multiprocessing.Pipe(duplex=False)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: stop.send_bytes(b""))
     workers = [start() for _ in range(settings.workers)]
-    try:
-        log.info("%s", banner)
-        while True:
-            multiprocessing.connection.wait([worker.sentinel for worker in workers])
+    log.info("%s", banner)
+    while True:
+        multiprocessing.connection.wait([stopped, *(worker.sentinel for worker in workers)])
+        if not stopped.poll():
             log.error("A worker stopped. Another takes its place.")
-            time.sleep(1)
-            workers = [worker if worker.is_alive() else start() for worker in workers]
-    except KeyboardInterrupt:
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        listener.close()
-        for worker in workers:
-            worker.terminate()
-        for worker in workers:
-            worker.join()
+        if stopped.poll(1):
+            break
+        workers = [worker if worker.is_alive() else start() for worker in workers]
+    listener.close()
+    for worker in workers:
+        worker.terminate()
+    for worker in workers:
+        worker.join()
