@@ -16,6 +16,10 @@ def test_a_generated_fleet_keeps_the_promises(seed):
     check(generate(seed, EDITED), {1: "gateway", 2: "middleware"}.get(seed % 7, "engine"), CHECKS)
 
 
+def test_a_window_of_two_turns_with_a_reminder_keeps_the_promises():
+    check(written("ask", "ask", "ask", users=NAMED, edits=(("window", 2), ("reminder",))), chosen=CHECKS)
+
+
 SUMMARIES = written(*["nothing"] * 4, users=NAMED, edits=(("summarised", 1, 1),), patient=True)
 FLUSH = written("ask", "ask", "ask", "flush", users=NAMED, edits=(("window", 2),), patient=True)
 

@@ -8,7 +8,7 @@ import pytest
 from msgspec import structs
 
 from keepwarm.api import history
-from keepwarm.planner import changes, choosing, forms, markers, wire
+from keepwarm.planner import changes, choosing, forms, markers, prices, wire
 from keepwarm.planner.inputs import Rebase
 from tests.support import promises
 from tests.support.fleets import EVERYWHERE, Fleet, generate, played
@@ -97,6 +97,21 @@ def test_the_promises_hold_where_the_opening_is_not_split_again(seed):
         check(generate(seed, "anything"), chosen=[promises.faithful, promises.append_only])
 
 
+def test_a_rebase_onto_a_shared_head_is_cheaper_by_the_bill_while_no_history_is_cached(monkeypatch):
+    def last_action_and_bill():
+        with played(fleet) as run:
+            promises.append_only(run)
+            return run.records[-1].result.action, run.world.cost()
+
+    events = (0, "retrieve", 0, 20), (1, "nothing", 15, 20), (1, "retrieve", 1, 20)
+    users = User(0, signed_in=False), User(1)
+    fleet = Fleet(events, users, markers="system", personal=("declared",), boundary=True, volatile=True)
+    chosen, bill = last_action_and_bill()
+    monkeypatch.setattr(prices, "compare", lambda *_, **__: prices.Verdict())
+    other, other_bill = last_action_and_bill()
+    assert (chosen, other) == ("rebased", "carried") and bill < other_bill
+
+
 def _never_removes(*arguments, carry=forms.carry_tools, **options):
     said = carry(*arguments, **options)
     return replace(said, blocks=[block for block in said.blocks if block["type"] != "tool_removal"])
@@ -143,6 +158,7 @@ BREAKS = {
     "it always rebases": ("append_only", "no cause", written("add"), choosing, "extend", _always_rebases),
     "it always rebases on a clock": ("append_only", "no cause", TICK, choosing, "extend", _always_rebases),
     "it always rebases on new text": ("append_only", "no cause", ADDITION, choosing, "extend", _always_rebases),
+    "it always rebases on a part": ("append_only", "no cause", COMMIT, choosing, "extend", _always_rebases),
     "a fifth marker is added": ("never_worse", "refused", written("nothing"), wire, "body", _five_markers),
     "markers are dropped": (
         *("never_worse", "cost more", written(*["nothing"] * 4)),

@@ -314,3 +314,41 @@ def test_a_request_that_must_repeat_an_earlier_one_is_rewritten_the_same_way(wor
     world.emulator.script(Reply.text("the rest"))
     repeated = agent.send()
     assert {key: value for key, value in repeated.wire.items() if key != field} == stopped.wire
+
+
+NOTE = "<reminder>Be brief.</reminder>"
+REMINDERS = {
+    "leading": lambda words: [{"role": "user", "content": [text(NOTE), text(words)]}],
+    "trailing": lambda words: [{"role": "user", "content": [text(words), text(NOTE)]}],
+    "in the text": lambda words: [{"role": "user", "content": f"{NOTE}\n{words}"}],
+    "a message": lambda words: [{"role": "user", "content": words}, {"role": "user", "content": NOTE}],
+}
+
+
+def narrow_chat(world, replies, reminder="leading", user="ada", **options):
+    """Each request has the turn before and a question with a reminder. Gives the agent and its results."""
+    agent, before, results = Agent(world, thinking=False, **options), [], []
+    agent.headers = {"keepwarm-user": user} if user else {}
+    for number, reply in enumerate(replies):
+        agent.messages = [*before, *REMINDERS[reminder](f"Question {number}")]
+        results.append(agent.turn(text(reply)))
+        before = [{"role": "user", "content": f"Question {number}"}, {"role": "assistant", "content": reply}]
+    return agent, results
+
+
+@pytest.mark.parametrize("reminder", REMINDERS)
+@pytest.mark.parametrize("user", ["ada", None])
+def test_a_window_of_two_turns_with_a_reminder_is_one_conversation(world, reminder, user):
+    _, results = narrow_chat(world, [prose(number, 40) for number in range(4)], reminder, user)
+    assert len({result.conversation for result in results}) == 1
+
+
+@pytest.mark.parametrize("user", ["ada", None])
+def test_a_reply_alone_passes_nothing_on_and_a_short_one_joins_no_strangers(world, user):
+    agent, results = narrow_chat(world, ["Hello!", "Done."], user=user, tools=[tool("t0"), tool("secret")])
+    agent.messages[:] = [*REMINDERS["leading"]("Go."), {"role": "assistant", "content": "Done."}, agent.messages[-1]]
+    if user:
+        agent.tools.pop()
+    other = agent.turn()
+    assert ("secret" in other.seen.raw.decode()) == (not user)
+    assert (other.conversation == results[-1].conversation) == bool(user)

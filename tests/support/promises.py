@@ -4,6 +4,7 @@ import json
 import re
 from contextlib import contextmanager
 from itertools import groupby, pairwise, takewhile
+from math import inf
 from pathlib import Path
 
 import pytest
@@ -20,6 +21,7 @@ DISTRUSTS_LATER_TEXT = {"claude-sonnet-5-5"}
 REFUSES_STALE_THINKING = {"claude-opus-5-6"}
 # Less dead weight than this cannot have cost as much as a rebase within a fleet's few requests.
 LIGHT_BYTES = 1500
+BYTES_PER_TOKEN = 4.1  # for the model that packs the most into one
 
 
 @contextmanager
@@ -244,6 +246,10 @@ def _cause_to_rebase(run, record, shown):
     dead_weight = len(json.dumps([dead_tools, parent.result.inserted])) if dead_tools or parent.result.inserted else 0
     thinking_at_stake = record.model in REFUSES_STALE_THINKING and _replays_thinking(record.result.sent)
     thinking_at_stake &= not any(earlier.recovered for earlier in parent.line())
+    # Carrying restates each changed part, and a rebase writes again what the parent had cached and it could not read.
+    restated = sum(len(new) for new, old in zip(stated.parts, parent.stated.parts, strict=True) if new != old)
+    forfeited = BYTES_PER_TOKEN * (parent.result.usage.cached - record.result.usage.read) if record.ok else inf
+    loses_less_than_it_sheds = max(forfeited, 0) < restated + dead_weight
     first_text = shown.prompts[0]
     holds_more = dead_tools or edited or parts_changed or parent.stated.text != first_text.text != stated.text
     was_armed = any(beta == INLINE or "tool-changes" in beta for beta in parent.result.seen.betas)
@@ -269,6 +275,7 @@ def _cause_to_rebase(run, record, shown):
         "the conversation was adopted": was != now and was_adopted and not was_armed,
         "the whole prompt costs more": (edited or (fleet.supersede and parts_changed)) and not thinking_at_stake,
         "the cache is cold": not _is_warm(record) and (changed or dead_weight) and not thinking_at_stake,
+        "little of the cache is lost": loses_less_than_it_sheds and not thinking_at_stake,
         "what is carried has grown": (dead_weight > LIGHT_BYTES or record.step == "add many") and not thinking_at_stake,
     }
     return next((cause for cause, holds in causes.items() if holds), None)
@@ -390,9 +397,7 @@ def _row_tells_the_request(ledger, row, record):
 def _row_follows_the_edits(row, record):
     parent, kinds = record.parent, {change.kind for change in row.change_list}
     assert ("history_held" in kinds) >= _holds_back(record), "what was held back is not in the ledger"
-    # A reply of text is known by the message or the reply before it, and a window of two with a reminder has neither.
-    replies = [message for message in record.result.sent["messages"] if message["role"] == "assistant"]
-    if parent and parent.user == record.user and record.user.naming and len(replies) > 1 and _echoes(record):
+    if parent and parent.user == record.user and record.user.naming and _echoes(record):
         assert row.conversation == parent.result.conversation, "an edited conversation was taken for a new one"
 
 

@@ -12,7 +12,7 @@ from hashlib import blake2b
 from itertools import islice
 from typing import Protocol
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from keepwarm.api.codec import canonical, decode, fingerprint
 from keepwarm.api.messages import Message
@@ -24,6 +24,8 @@ from keepwarm.planner.state import Kinship, Trace, Turn
 
 MAX_CANDIDATES = 16
 _MAX_TURNS_SEARCHED = 32
+_REPLY_ALONE = 0  # the variant for a request that shows no reply before the one that it echoes
+_DISTINCTIVE_TOKENS = 20  # A shorter reply, such as "Done.", is given to many people.
 
 Clue = tuple[int, int]  # the key, and a variant that tells the requests under one key apart
 
@@ -122,15 +124,15 @@ def request_clues(request: Request, owner: Owner, *, proven: bool) -> list[Clue]
 
 def text_reply_clues(request: Request, trace: Trace, owner: Owner, reply: int) -> list[Clue]:
     """The shorter prefix is for a client that rebuilds its last block, and the newest turns for one that edits more."""
-    newest = [(owner.recent(reply), variant) for variant in _newest_turns(request, request.end)]
-    return [*((owner.weak(spot.prefix), reply) for spot in trace.tail[:2]), *newest]
+    key, variants = owner.recent(reply), {*_newest_turns(request, request.end), _REPLY_ALONE}
+    return [*((owner.weak(spot.prefix), reply) for spot in trace.tail[:2]), *((key, variant) for variant in variants)]
 
 
 def _newest_turns(request: Request, end: int) -> tuple[int, int]:
     """The message before a reply, and the reply before that. A window keeps the first, and a reminder the second."""
     replies = (m for m in reversed(request.messages[:end]) if m.role == "assistant")
     earlier = (next((clue for clue in m.clues if clue not in m.thinking), m.reply) for m in replies)
-    return fingerprint(request.messages[end - 1].digest) if end else 0, next(earlier, 0)
+    return fingerprint(request.messages[end - 1].digest) if end else 0, next(earlier, _REPLY_ALONE)
 
 
 def find_parent(request: Request, owner: Owner, index: Index, now: float, *, any_user: bool = False) -> Match | None:
@@ -198,8 +200,16 @@ class _Search:
         key = self.owner.recent(self.request.messages[position].reply)
         for variant in _newest_turns(self.request, position):
             if found := [c for c in self.index.with_clue(key, variant) if c.latest or self.owner.user]:
-                return self._among(found, position)
+                return (self._by_reply_alone if variant == _REPLY_ALONE else self._among)(found, position)
         return None
+
+    def _by_reply_alone(self, found: list[Candidate], position: int) -> Match | None:
+        """A reminder has changed the message before the reply, and a window may have cut all before that."""
+        if not self.owner.user and self.request.messages[position].tokens < _DISTINCTIVE_TOKENS:
+            found = [candidate for candidate in found if candidate.trace.end == 1]
+        match = self._among(found, position)
+        # Nothing of a longer history is left to compare, so the conversation goes on but inherits nothing.
+        return structs.replace(match, trusted=False, proof=0) if match and match.candidate.trace.end > 1 else match
 
     def _among(self, found: list[Candidate], position: int) -> Match | None:
         if not found:
