@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from keepwarm.emulator import Emulator, Reply
+from keepwarm.engine.stages import BEFORE_SENDING
 from keepwarm.store import prefixes
 from tests.support import workloads
 from tests.support.scenarios import BOUNDARY
@@ -187,6 +188,25 @@ def writes(world):
 def test_a_cold_fan_out_writes_once(worlds, via, stream):
     world = worlds(via=via, emulator=Emulator(latency_seconds=0.2), fan_out_wait_seconds=30)
     assert fan_out(world, stream=stream) == [200] * 6 and writes(world) == 1
+
+
+@pytest.mark.parametrize("ending", ["", "\nYou are worker {}."])
+def test_an_unmarked_fan_out_is_seen_though_all_plan_at_once(worlds, ending):
+    together, waited = threading.Barrier(6, timeout=20), threading.local()
+
+    def until_all_have_planned(services, intent):
+        if not vars(waited):
+            waited.once = together.wait()
+        return intent
+
+    def ask(n):
+        body = {"model": OPUS, "max_tokens": 9, "system": manual("job", 60) + ending.format(n), "messages": [says(n)]}
+        return world.post(body).status
+
+    world = worlds(stages=(*BEFORE_SENDING, until_all_have_planned), fan_out_wait_seconds=30)
+    with ThreadPoolExecutor(6) as workers:
+        assert [*workers.map(ask, range(6))] == [200] * 6
+    assert (writes(world), sum(bool(entry.usage.read) for entry in world.emulator.requests)) == (1, 4)
 
 
 def test_requests_that_begin_together_cut_their_prompt_alike(world, monkeypatch):

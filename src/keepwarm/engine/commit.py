@@ -21,8 +21,11 @@ from keepwarm.text import printable, shorten
 log = logging.getLogger("keepwarm")
 
 
-def commit(services: Services, intent: Intent, replaces: Row | None = None) -> Exchange:
-    """A retry `replaces` the row of the attempt before it. A token count is not stored."""
+def commit(services: Services, intent: Intent, replaces: Row | None = None, *, insists: bool = True) -> Exchange:
+    """A retry `replaces` the row of the attempt before it. A token count is not stored.
+
+    Unless it `insists`, it stores nothing and raises Overtaken if another request has since had its prefix.
+    """
     plan, request, match = intent.plan, intent.inputs.request, intent.match
     assert plan, "the stages must include `plan`"
     reason = "; ".join(dict.fromkeys([plan.reason, *(note.detail for note in intent.notes)]))
@@ -33,7 +36,8 @@ def commit(services: Services, intent: Intent, replaces: Row | None = None) -> E
         clues = request_clues(intent.unprefaced or request, intent.owner, proven=bool(match and match.proof))
         if match is None and request.tools.loaded:
             clues.append((intent.owner.head(request), 0))
-        services.ledger.begin(row, plan.turn, clues, match.candidate if match else None, partial(_note, intent, plan))
+        note = partial(_note, intent, plan, insists)
+        services.ledger.begin(row, plan.turn, clues, match.candidate if match else None, note)
     if intent.arm == "keepwarm":
         return Exchange(intent.call, Wire(plan.body, plan.betas), plan.action, reason, row, intent)
     reason = f"{intent.arm}: would be {plan.action}: {reason}"
@@ -66,10 +70,10 @@ def as_refresh(services: Services, call: Call, of: Row) -> Exchange:
     return Exchange(call, Wire(call.body, call.betas), "unchanged", row.reason, row)
 
 
-def _note(intent: Intent, plan: Plan, connection: Connection, request: int) -> None:
+def _note(intent: Intent, plan: Plan, insists: bool, connection: Connection, request: int) -> None:
     """Sightings are stored at once, so that requests which start together see each other."""
     if intent.prefixes:
-        intent.prefixes.note(connection, plan.sightings, request)
+        intent.prefixes.note(connection, plan.sightings, request, insists=insists)
 
 
 def _row(intent: Intent, plan: Plan, reason: str, row_id: int, started: float) -> Row:

@@ -19,6 +19,7 @@ from keepwarm.engine.values import Exchange, Intent, Wire
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.settings import Settings
 from keepwarm.store.database import Database
+from keepwarm.store.prefixes import Overtaken
 
 log = logging.getLogger("keepwarm")
 
@@ -57,7 +58,10 @@ class Engine(Services):
             if call.endpoint == "batch":
                 return self._open_batch(call)
             intent = read(self, call, call.body)
-            return commit(self, self._prepare(intent))
+            try:
+                return commit(self, self._prepare(intent), insists=False)
+            except Overtaken:  # Requests that start together would otherwise each take itself for the only one.
+                return commit(self, self._prepare(intent))
         except (Refusal, StoreBusy):
             raise
         except MemoryError as error:

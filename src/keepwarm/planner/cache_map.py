@@ -31,6 +31,10 @@ class Entry(NamedTuple):
         return self.expires - self.since > self.note
 
 
+class FirstSighting(Entry):
+    """The planner found no recent one. If one is there by the time it is stored, the plan is out of date."""
+
+
 class CacheMap(Protocol):
     def find(self, keys: Iterable[int], /) -> Mapping[int, Entry]:
         """Entries that have expired may be among them."""

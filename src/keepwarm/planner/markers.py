@@ -24,7 +24,7 @@ from keepwarm.api.markers import (
 from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
 from keepwarm.planner import edits, lifetimes
-from keepwarm.planner.cache_map import LONG, SHORT, Entry, View, key_in
+from keepwarm.planner.cache_map import LONG, SHORT, Entry, FirstSighting, View, key_in
 from keepwarm.planner.inputs import Inputs
 from keepwarm.planner.prices import price_ratios
 from keepwarm.planner.state import Habit, Parent, State
@@ -126,7 +126,9 @@ class Placer:
         found, recently = inputs.cache.find(keys.values()), inputs.now - lifetimes.usual_for_head(inputs)
         # A sighting's note counts the requests in its unbroken run.
         counts = {at: e.note if (e := found.get(key)) and e.since > recently else 0 for at, key in keys.items()}
-        self._marking.sightings = {keys[at]: Entry(inputs.now + LONG, inputs.now, n + 1) for at, n in counts.items()}
+        for at, count in counts.items():
+            sighting = Entry if count else FirstSighting
+            self._marking.sightings[keys[at]] = sighting(inputs.now + LONG, inputs.now, count + 1)
         # The parent's own sighting is no sign of others, and after a write that nobody read it takes one more.
         own = inputs.parent is not None and inputs.parent.turn.trace.started > recently
         seen = [at for at, count in counts.items() if count > own + self._view.went_unread(at)]

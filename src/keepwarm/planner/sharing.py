@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from keepwarm.api.codec import fingerprint
 from keepwarm.api.tokens import scale_for, text_tokens
-from keepwarm.planner.cache_map import LONG, Entry, key_in
+from keepwarm.planner.cache_map import LONG, Entry, FirstSighting, key_in
 from keepwarm.planner.inputs import Inputs
 from keepwarm.planner.text_diff import shared_length
 
@@ -40,8 +40,8 @@ def find_cuts(inputs: Inputs, *, anew: bool) -> Cuts:
     other = inputs.cache.state_of(nearest) if nearest is not None else None
     offsets = _cuts_beside(inputs, other.system.text, other.cuts, anew=anew) if other else ()
     note = sum(offset << _CUT_BITS * index for index, offset in enumerate(reversed(offsets)))
-    sightings = dict.fromkeys(openings, Entry(now + LONG, now, THIS_REQUEST)) | {whole: Entry(now + LONG, now, note)}
-    return Cuts(offsets, sightings)
+    sightings = {key: (Entry if key in found else FirstSighting)(now + LONG, now, THIS_REQUEST) for key in openings}
+    return Cuts(offsets, sightings | {whole: Entry(now + LONG, now, note)})
 
 
 def _cuts_beside(inputs: Inputs, other: str, its_cuts: tuple[int, ...], *, anew: bool) -> tuple[int, ...]:

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterable, Mapping
 from hashlib import blake2b
+from itertools import chain
 
-from keepwarm.planner.cache_map import LONG, Entry
+from keepwarm.planner.cache_map import LONG, SHORT, Entry, FirstSighting
 from keepwarm.planner.sharing import THIS_REQUEST
 from keepwarm.store.database import Connection, Database
 
 _FIND = "SELECT digest, expires, since, note FROM prefixes WHERE digest IN ({})"
 _BATCH = 8  # A query has a multiple of this many slots, so that few distinct statements are prepared.
-_UPSERT = "INSERT INTO prefixes VALUES (?, ?, ?, ?) ON CONFLICT (digest) DO UPDATE SET "
+_ROW = "(?, ?, ?, ?)"
+_UPSERT = f"INSERT INTO prefixes VALUES {_ROW} ON CONFLICT (digest) DO UPDATE SET "
 _REPLACE = _UPSERT + "expires = excluded.expires, since = excluded.since, note = excluded.note"
 # An entry that was alive when its renewer began has been readable all along.
 _RENEW = (
@@ -20,8 +22,13 @@ _RENEW = (
         THEN prefixes.since ELSE excluded.since END"""
 )
 _CLAIM = _REPLACE + " WHERE prefixes.expires <= excluded.since RETURNING digest"
+_FIRST = f"{_REPLACE} WHERE prefixes.since <= excluded.since - {SHORT} RETURNING digest"
 _SWEEP = "DELETE FROM prefixes WHERE digest = ? AND expires < ?"
 _SWEPT_AT_ONCE = 5000
+
+
+class Overtaken(Exception):
+    """Another request with the same prefix was stored while this one was being planned."""
 
 
 class Prefixes:
@@ -42,8 +49,14 @@ class Prefixes:
         rows = self._database.rows(_FIND.format(",".join("?" * len(digests))), digests)
         return {by_digest[digest]: Entry(*entry) for digest, *entry in rows}
 
-    def note(self, connection: Connection, sightings: Mapping[int, Entry], request: int) -> None:
+    def note(self, connection: Connection, sightings: Mapping[int, Entry], request: int, *, insists: bool) -> None:
+        """Unless it `insists`, it raises Overtaken for a first sighting that is no longer the first."""
         named = {key: e._replace(note=request) if e.note == THIS_REQUEST else e for key, e in sightings.items()}
+        if not insists and (firsts := [key for key, entry in sightings.items() if isinstance(entry, FirstSighting)]):
+            rows = sorted((self._digest(key), *named.pop(key)) for key in firsts)
+            statement = _FIRST.replace(_ROW, ", ".join([_ROW] * len(rows)))
+            if len(connection.execute(statement, [*chain(*rows)]).fetchall()) < len(rows):
+                raise Overtaken
         self._write(connection, _REPLACE, named)
 
     def renew(self, connection: Connection, entries: Mapping[int, Entry]) -> None:
