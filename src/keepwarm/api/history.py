@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from msgspec import DecodeError, Raw
@@ -27,6 +28,19 @@ class Opening(NamedTuple):
     digests: bytes = b""
     notable: tuple[int, ...] = ()
     weight: int = 0
+    keys: bytes = b""
+    tokens_before: tuple[float, ...] = (0.0,)
+    has_media: bool = False
+
+    def keys_with(self, more: list[Message]) -> bytes:
+        return self.keys + b"".join([message.key for message in more])
+
+    def tokens_with(self, more: list[Message]) -> tuple[float, ...]:
+        last = self.tokens_before[-1]
+        return self.tokens_before[:-1] + tuple(accumulate([message.tokens for message in more], initial=last))
+
+    def has_media_with(self, more: list[Message]) -> bool:
+        return self.has_media or any(message.media for message in more)
 
 
 _NONE = Opening()
@@ -112,6 +126,9 @@ class Openings:
             old.digests + b"".join([message.digest for message in settled]),
             (*old.notable, *(i for i, message in enumerate(settled, start=len(old.messages)) if message.notable)),
             old.weight + sum(map(weight_of, settled, raws)),
+            old.keys_with(settled),
+            old.tokens_with(settled),
+            old.has_media_with(settled),
         )
         self._memo.put(xxh3_128_digest(history.text(0, KEY_BYTES), seed), opening, opening.weight)
 

@@ -44,7 +44,7 @@ class Layout:
         inserted: Sequence[tuple[int, Message]] = (),
         stripped: int = 0,
     ) -> None:
-        self._request, self._profile, self._scale = request, profile, scale_for(profile)
+        self.request, self._profile, self._scale = request, profile, scale_for(profile)
         self._tools = [tool for tool in head.tools if not tool.deferred]
         self._system, model, defers = head.system, profile.model, len(self._tools) < len(head.tools)
         for_all, for_system, for_messages = request.cache_salts
@@ -88,14 +88,14 @@ class Layout:
         if section == SYSTEM:
             return fingerprint(self._before_system + b"".join([piece.key for piece in self._system[: entry + 1]]))
         inserted = self._inserted_keys[: bisect_right(self._inserted_at, entry) * (_KEY_BYTES + 4)]
-        last = b"" if block == INSERTED else self._request.messages[entry].blocks[block].key
-        return fingerprint(b"".join([self._before_messages, inserted, self._request.keys[: entry * _KEY_BYTES], last]))
+        last = b"" if block == INSERTED else self.request.messages[entry].blocks[block].key
+        return fingerprint(b"".join([self._before_messages, inserted, self.request.keys[: entry * _KEY_BYTES], last]))
 
     def tokens_at(self, at: At) -> float:
         """An estimate."""
         section, entry, block = at
         if section == MESSAGES:
-            request = self._request
+            request = self.request
             last = None if block == INSERTED else request.messages[entry].blocks[block]
             text = request.tokens_before[entry] + self._inserted_tokens[bisect_right(self._inserted_at, entry)]
             text += self._loaded_tokens[bisect_right(self._loaded_at, 2 * entry + (block != INSERTED))]
@@ -118,7 +118,7 @@ class Layout:
             return TOOLS, max(0, bisect_right(self._tool_positions, marker.entry) - 1), 0
         if marker.origin == "top" and self.ends_in_insertion:
             return self.end
-        if marker.section == MESSAGES and marker.block >= len(self._request.messages[marker.entry].blocks):
+        if marker.section == MESSAGES and marker.block >= len(self.request.messages[marker.entry].blocks):
             return MESSAGES, marker.entry, INSERTED  # The request has no block at all that can take it.
         return marker.section, marker.entry, marker.block
 
@@ -144,7 +144,7 @@ class Layout:
     def _backwards(self, start: At) -> Iterator[tuple[At, int]]:
         """Each prefix from `start` back, with how many positions it lies before the last one given."""
         section, entry, block = start
-        distance, messages = 0, self._request.messages
+        distance, messages = 0, self.request.messages
         collapses = self._profile.platform.collapses_tool_runs
         for index in range(entry, -1, -1) if section == MESSAGES else ():
             last = block if index == entry else len(messages[index].blocks) - 1

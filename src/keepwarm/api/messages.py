@@ -71,7 +71,7 @@ class Message(Struct, gc=False):
     media: int = 0
     has_image: bool = False
     turn_scoped: bool = False  # a system message that the model sees only until the next user turn
-    notable: bool = False  # has markers, events, listings or an effort
+    notable: bool = False  # has markers, events, listings, server calls or an effort
     spelling: bytes = b""  # what the digest ignores and the cache does not
 
 
@@ -101,7 +101,7 @@ def read_message(source: Json) -> Message:
         message.events += _tool_changes(source, content)
     message.spelling = spelling_of(content)
     _read_blocks(message, fields, content)
-    message.notable = bool(message.markers or message.events or message.listings or message.effort)
+    message.notable = any((message.markers, message.events, message.listings, message.server_calls, message.effort))
     return message
 
 

@@ -71,7 +71,7 @@ class Request:
     effort: str | None
     thread: str | None  # "create" or "continue", if the server holds the conversation
     keys: memoryview  # each message's cache key in turn
-    tokens_before: list[float]  # an estimate for the messages before each index
+    tokens_before: tuple[float, ...]  # an estimate for the messages before each index
     media_before: list[int]  # how many images and PDFs; empty if it has none
     cache_salts: tuple[
         bytes, bytes, bytes
@@ -232,7 +232,7 @@ class Reader:
         source = system.encode() if isinstance(system, str) else b"".join(system)
         prompt, system_markers = self._head(type(system), source, seed, lambda: _read_system(system))
         notable = [*opening.notable, *(i for i, message in enumerate(rest, len(opening.messages)) if message.notable)]
-        has_media = any(map(attrgetter("media"), messages))
+        has_media = opening.has_media_with(rest)
         end = len(messages)
         while end and messages[end - 1].role == "assistant":
             end -= 1
@@ -254,8 +254,8 @@ class Reader:
             end,
             _option(fields, "output_config", "effort"),
             str(_option(fields, "thread", "type")) if fields.get("thread") else None,
-            memoryview(b"".join([message.key for message in messages])),
-            [*accumulate([message.tokens for message in messages], initial=0.0)],
+            memoryview(opening.keys_with(rest)),
+            opening.tokens_with(rest),
             [*accumulate([message.media for message in messages], initial=0)] if has_media else [],
             _cache_salts(fields, has_images=has_media and any(map(attrgetter("has_image"), messages))),
         )

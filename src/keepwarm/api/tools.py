@@ -108,6 +108,7 @@ class ToolList(Struct, frozen=True):
     markers: tuple[tuple[int, bytes], ...] = ()
     form: int = 0  # of the loaded tools as written: order and key order count
     content: int = 0  # of the same as a set
+    size: int = 0  # of the same, in bytes
 
     @classmethod
     def of(cls, marked: list[tuple[Tool, bytes | None]]) -> "ToolList":
@@ -125,6 +126,7 @@ class ToolList(Struct, frozen=True):
             tuple((index, marker) for index, (_, marker) in enumerate(marked) if marker),
             fingerprint(b"".join(tool.definition for tool in loaded)),
             fingerprint("".join(sorted(tool.digest for tool in loaded)).encode()),
+            sum(len(tool.definition) for tool in loaded),
         )
 
 

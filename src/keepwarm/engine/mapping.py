@@ -43,8 +43,8 @@ def open_map(services: Services, intent: Intent) -> Intent:
     account = b"%d %b" % (intent.owner.credential, inputs.profile.model_id.encode(errors="replace"))
     prefixes = Prefixes(services.ledger.database, intent.owner.secret, account)
     world: World = "wire" if intent.arm == "keepwarm" else "tried"
-    inputs = structs.replace(inputs, cache=_Map(prefixes, services.ledger), world=world)
     direct = Direct(as_sent(intent.as_sent, inputs.profile), sent_markers(intent.as_sent))
+    inputs = structs.replace(inputs, cache=_Map(prefixes, services.ledger), world=world, direct=direct.layout)
     return structs.replace(intent, inputs=inputs, prefixes=prefixes, direct=direct)
 
 

@@ -4,12 +4,12 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from keepwarm.api.layout import INSERTED, NOWHERE, At, Head, Layout, as_sent
+from keepwarm.api.layout import INSERTED, NOWHERE, At, Head, Layout
 from keepwarm.api.markers import MESSAGES, SYSTEM, Marker, lifetime, message_markers
 from keepwarm.api.system import split_at
 from keepwarm.api.tools import Tool
 from keepwarm.planner import edits, markers, prices, sharing, wire
-from keepwarm.planner.cache_map import SHORT, Entry, View
+from keepwarm.planner.cache_map import SHORT, Entry, View, Warm
 from keepwarm.planner.forms import Form, adopt, begin, extend, repeat
 from keepwarm.planner.inputs import Inputs, Rebase
 from keepwarm.planner.limits import check_limits
@@ -62,9 +62,9 @@ def choose(inputs: Inputs, wanted: Offering) -> Choice:
         form = repeat(inputs, parent) or extend(inputs, parent, wanted)
         if inputs.purpose == "count" and form.absent_servers:
             raise Rebase("count_tokens refuses the stand-in for a removed MCP server")
-        laid, overhead = _lay(inputs, form, edited_at, run), 0
-        if form.state.insertions:
-            overhead = max(0, round(laid.layout.tokens - as_sent(inputs.request, inputs.profile).tokens))
+        laid = _lay(inputs, form, edited_at, run)
+        plain = inputs.layout_as_sent() if form.state.insertions else laid.layout
+        overhead = max(0, round(laid.layout.tokens - plain.tokens))
         if overhead and form.markers != "as before":
             check_limits(inputs, parent, form.state, overhead)
     except Rebase as rebase:
@@ -76,10 +76,16 @@ def choose(inputs: Inputs, wanted: Offering) -> Choice:
     is_unmapped = parent.warm and not parent.turn.trace.run_began  # It was stored before there was a cache map.
     if is_unmapped or not is_free_to_rebase or overhead < (prices.LEAST_GAIN if form.carried else _NEGLIGIBLE_TOKENS):
         return carried
-    rebased = with_new_head(begin(inputs, wanted, "rebased", ""))
     caches_messages = bool(message_markers(inputs.request)) or parent.turn.trace.self_marked
-    both = (prices.Priced(each.layout, each.view.deepest()) for each in (laid, rebased.laid))
-    verdict = prices.compare(inputs, *both, paid=carried.carrying_cost, caches_messages=caches_messages)
+    priced, paid = prices.Priced(laid.layout, laid.view.deepest()), carried.carrying_cost
+    if edited_at is None and not inputs.as_before:
+        # This history has been sent without insertions no further than to the first of them.
+        at_best = prices.Priced(plain, Warm((MESSAGES, form.state.insertions[0].at, INSERTED)))
+        if ruled_out := prices.rule_out(inputs, priced, at_best, paid=paid, caches_messages=caches_messages):
+            return carried._replace(carrying_cost=ruled_out.carrying_cost)
+    rebased = with_new_head(begin(inputs, wanted, "rebased", ""))
+    other = prices.Priced(rebased.laid.layout, rebased.laid.view.deepest())
+    verdict = prices.compare(inputs, priced, other, paid=paid, caches_messages=caches_messages)
     if inputs.as_before:
         verdict = prices.Verdict(inputs.as_before.rebase)
     if verdict.rebase:

@@ -26,7 +26,7 @@ def count_in_head(markers: Sequence[Marker]) -> int:
 
 def whole_size(request: Request) -> int:
     """Of the tools and the system prompt, in bytes."""
-    return _tools_size(request) + request.system.size
+    return request.tools.size + request.system.size
 
 
 def head_of(inputs: Inputs, turn: Turn) -> Head:
@@ -41,12 +41,8 @@ def head_of(inputs: Inputs, turn: Turn) -> Head:
     last, blocks = markers[count - 1] if count else None, state.split.blocks if state.split else state.system.blocks
     if last:
         blocks = blocks[: last.entry + 1] if last.section == SYSTEM else ()
-    tokens = inputs.profile.tokens(_tools_size(request) + sum(map(len, blocks)))
+    tokens = inputs.profile.tokens(request.tools.size + sum(map(len, blocks)))
     is_cached = tokens >= _ROOM_FOR_ERROR * inputs.profile.model.min_cacheable_tokens
     lifetime = (LONG if last.is_long else SHORT) if last and is_cached else 0
-    parts = [b"%d" % inputs.app, inputs.profile.model_id.encode(), *(tool.digest.encode() for tool in state.tools)]
+    parts = [b"%d" % inputs.app, inputs.profile.model_id.encode(), "".join([t.digest for t in state.tools]).encode()]
     return Head(fingerprint(b" ".join([*parts, *blocks])), tokens, lifetime)
-
-
-def _tools_size(request: Request) -> int:
-    return sum([len(tool.definition) for tool in request.tools.loaded])

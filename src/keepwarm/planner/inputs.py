@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from keepwarm.api.layout import At, Layout
+from keepwarm.api.layout import At, Layout, as_sent
 from keepwarm.api.markers import Marker
 from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.request import Request
@@ -68,6 +68,13 @@ class Inputs(Struct, frozen=True):
     world: World = "wire"
     uncut: bool = False  # Its thinking was refused with the system prompt cut, so it may have been made without.
     as_before: Choices | None = None
+    direct: Layout | None = None  # of the request as the client sent it
+
+    def layout_as_sent(self) -> Layout:
+        """Of `request`, which earlier stages may have rewritten."""
+        return (
+            self.direct if self.direct and self.direct.request is self.request else as_sent(self.request, self.profile)
+        )
 
     @property
     def depth(self) -> int:

@@ -44,6 +44,8 @@ def open_user_turn(request: Request, parent: Parent | None) -> int | None:
 
 def _server_call_is_open(request: Request) -> bool:
     """The API refuses system text while a server tool call is unanswered, which can last for many assistant turns."""
+    if not any(request.messages[index].server_calls for index in request.notable):
+        return False
     answered: set[str] = set()
     for message in reversed(request.messages):
         if message.server_results:

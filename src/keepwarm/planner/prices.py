@@ -31,41 +31,66 @@ def price_ratios(profile: Profile, lifetime: int) -> tuple[float, float]:
     return prices.cache_read / prices.input, write / prices.input
 
 
+class _Costs(NamedTuple):
+    carrying: float  # this request, carried
+    rebasing: float  # this request, rebased
+    each_request: float  # what carrying adds to every later one
+    to_come: float  # and to all that are expected
+
+    @property
+    def excess(self) -> float:
+        return self.carrying + self.to_come - self.rebasing
+
+    def is_outspent_by(self, paid: float) -> bool:
+        """Going on until carrying has cost as much as a rebase is at worst twice the best in hindsight."""
+        return paid > max(0, self.rebasing - self.carrying) + 4 * LEAST_GAIN
+
+
+def _head(form: Priced) -> float:
+    return form.layout.tokens_at(form.layout.end_of_head)
+
+
+def _costs(inputs: Inputs, carried: Priced, rebased: Priced, caches_messages: bool) -> _Costs:
+    read, write = price_ratios(inputs.profile, carried.warm.lifetime)
+
+    def now(form: Priced) -> float:
+        warm = form.layout.tokens_at(form.warm.at)
+        return warm * read + (form.layout.tokens - warm) * write
+
+    in_head = _head(carried) - _head(rebased)
+    in_messages = carried.layout.tokens - rebased.layout.tokens - in_head
+    each_request = max(0, in_head * read + in_messages * (read if caches_messages else 1))
+    to_come = each_request * inputs.outlook.requests_to_come(inputs.depth)
+    return _Costs(now(carried), now(rebased), each_request, to_come)
+
+
+def rule_out(inputs: Inputs, carried: Priced, at_best: Priced, *, paid: float, caches_messages: bool) -> Verdict | None:
+    """The verdict, if carrying wins even against the warmest that a rebase could be. It needs no look at the map."""
+    costs = _costs(inputs, carried, at_best, caches_messages)
+    return None if costs.excess > 0 or costs.is_outspent_by(paid) else Verdict("", paid + costs.each_request)
+
+
 def compare(inputs: Inputs, carried: Priced, rebased: Priced, *, paid: float, caches_messages: bool) -> Verdict:
     """`paid` is what carrying has cost so far. Without `caches_messages`, insertions are paid in full every time."""
     lifetime = carried.warm.lifetime or SHORT
     read, write = price_ratios(inputs.profile, lifetime)
-
-    def now(form: Priced, warm_tokens: float) -> float:
-        return warm_tokens * read + (form.layout.tokens - warm_tokens) * write
-
-    def head(form: Priced) -> float:
-        return form.layout.tokens_at(form.layout.end_of_head)
-
-    rebased_warm = rebased.layout.tokens_at(rebased.warm.at)
-    carrying, rebasing = now(carried, carried.layout.tokens_at(carried.warm.at)), now(rebased, rebased_warm)
-    in_head = head(carried) - head(rebased)
-    in_messages = carried.layout.tokens - rebased.layout.tokens - in_head
-    each_request = max(0, in_head * read + in_messages * (read if caches_messages else 1))
-    to_come = each_request * inputs.outlook.requests_to_come(inputs.depth)
-
-    if carrying + to_come > rebasing + LEAST_GAIN:
+    costs, rebased_warm = _costs(inputs, carried, rebased, caches_messages), rebased.layout.tokens_at(rebased.warm.at)
+    if costs.excess > LEAST_GAIN:
         if not carried.warm.lifetime:
             return Verdict("the cache is cold, so dropping what was carried is free")
-        if rebased_warm >= head(rebased):
+        if rebased_warm >= _head(rebased):
             return Verdict("the new head is already cached, so a rebase costs less than carrying")
         return Verdict("carrying this for the rest of the conversation would cost more than a rebase")
-    # Going on until carrying has cost as much as a rebase is at worst twice the best in hindsight.
-    if paid > max(0, rebasing - carrying) + 4 * LEAST_GAIN:
+    if costs.is_outspent_by(paid):
         return Verdict("what is carried has cost more than one rebase")
     # The same holds across conversations, which can all read the new head once one of them has written it.
-    writing_the_head = max(0, head(rebased) - rebased_warm) * (write - read)
-    wasted = carrying + to_come - (rebasing - writing_the_head)
+    writing_the_head = max(0, _head(rebased) - rebased_warm) * (write - read)
+    wasted, paid = costs.excess + writing_the_head, paid + costs.each_request
     if wasted <= LEAST_GAIN or not writing_the_head:
-        return Verdict("", paid + each_request)
+        return Verdict("", paid)
     key = key_in("carried", rebased.layout.key(rebased.layout.end_of_head))
     before = inputs.cache.find([key]).get(key)
     by_others = before.note if before and before.expires > inputs.now else 0
     if by_others and by_others + wasted >= writing_the_head:
         return Verdict("other conversations have carried the same change, so its head is written once for all")
-    return Verdict("", paid + each_request, {key: Entry(inputs.now + lifetime, inputs.now, by_others + round(wasted))})
+    return Verdict("", paid, {key: Entry(inputs.now + lifetime, inputs.now, by_others + round(wasted))})
