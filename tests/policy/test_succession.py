@@ -134,7 +134,7 @@ def test_the_gateway_names_its_application_by_a_flag_or_a_header(tmp_path):
 
 def tools_page():
     settings = load_settings()
-    dashboard = Dashboard(Ledger(open_database(settings.state)), settings.profiles)
+    dashboard = Dashboard(Ledger(open_database(settings.state)), settings)
     status, page = dashboard.page("/tools", {})
     dashboard.snapshots.close()
     assert status == 200
