@@ -15,7 +15,7 @@ from keepwarm.settings import Settings
 
 # What keepwarm mends by default, on a model that takes tool changes.
 _CARRIED: tuple[Cause, ...] = ("tool_added", "tool_removed", "tool_changed", "tool_order", "first_deferred_tool")
-_TRIED_FOR: set[Cause] = {"expired", "rebased", *application.MENDABLE}
+_TRIED_FOR: set[Cause] = {"expired", "rebased", "tool_removed", *application.MENDABLE}
 
 
 def advise(sources: Sequence[Source], whole: Report, settings: Settings, budget: Budget) -> Advice:

@@ -39,7 +39,8 @@ def choose(source: Source, settings: Settings, budget: Budget, input_usd: float)
         return structs.replace(item, saves_usd=(best.input_usd - result.input_usd) * scale), result
 
     for candidate in candidates(report, past, settings):
-        if candidate.settings.items() <= taken.items():
+        is_moot = candidate.settings == {"instructions": "supersede"} and "system_changed" not in best.lost_usd
+        if is_moot or candidate.settings.items() <= taken.items():
             continue
         if is_sample and "keep_alive" in candidate.settings:
             # A sample is too short for keep-alive to learn from, so the estimate from all the pauses stands.

@@ -93,7 +93,8 @@ def _overlap(own: Opening, other: Opening, profile: Profile) -> _Overlap | None:
     same_tools = own.tools == other.tools
     if not same_tools and {tool.name for tool in own.tools} != {tool.name for tool in other.tools}:
         return None
-    front, behind = _shared_text(own.system, other.system, profile)
+    tokens = text_tokens(own.system, profile)
+    front, behind = (tokens * length // max(1, len(own.system)) for length in _shared_text(own.system, other.system))
     if not same_tools:
         common = {tool.digest for tool in other.tools}
         tools = tool_tokens(tuple(tool.definition for tool in own.tools if tool.digest in common), profile)
@@ -108,18 +109,17 @@ def tool_tokens(definitions: tuple[bytes, ...], profile: Profile) -> int:
 
 
 @lru_cache(maxsize=64)
-def _shared_text(own: str, other: str, profile: Profile) -> tuple[int, int]:
-    """Tokens of the whole lines that both begin with, and of what else they have in common."""
+def _shared_text(own: str, other: str) -> tuple[int, int]:
+    """Characters of the whole lines that both begin with, and of what else they have in common."""
     if own == other:
-        return text_tokens(own, profile), 0
+        return len(own), 0
     parting = shared_length(own, other)
     cut = own.rfind("\n", 0, parting) + 1
     rest, theirs = own[parting:], other[parting:]
-    ending = rest[len(rest) - shared_length(rest[::-1], theirs[::-1]) :]
+    same_ending = shared_length(rest[::-1], theirs[::-1])
     their_lines = set(theirs.split("\n"))
-    common_lines = "\n".join(line for line in rest.split("\n") if line in their_lines)
-    behind = own[cut:parting] + max(ending, common_lines, key=len)
-    return text_tokens(own[:cut], profile), text_tokens(behind, profile)
+    common_lines = sum(len(line) + 1 for line in rest.split("\n") if line in their_lines)
+    return cut, parting - cut + min(len(rest), max(same_ending, common_lines))
 
 
 @lru_cache(maxsize=64)
