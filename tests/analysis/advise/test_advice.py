@@ -32,6 +32,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         (workloads.gains_tools, "observed", {"observe"}),
         (workloads.retrieves, "ledger", {"volatile"}),
         (partial(workloads.gains_tools, model="claude-sonnet-4-6"), "ledger", {"workarounds"}),
+        (partial(workloads.retrieves, markers=""), "observed", {"observe", "volatile"}),
         (workloads.slides, "ledger", {"history"}),
         (workloads.blanks, "recorded", {"history"}),
         (workloads.pauses, "log", {"keep_alive"}),
@@ -44,7 +45,8 @@ def test_the_settings_save_what_was_promised(tmp_path, workload, source, expecte
     assert settings.keys() == expected
     assert advice["saves_usd"] > 0.1 * before
     assert advice["saves_usd"] == pytest.approx(before - after, abs=0.15 * before)
-    assert advice["advice"][0]["changes_what_the_model_sees"] == (not expected & {"observe", "keep_alive"})
+    for item in (item for item in advice["advice"] if item["kind"] == "setting"):
+        assert item["changes_what_the_model_sees"] == bool(item["settings"].keys() - {"observe", "keep_alive"})
 
 
 @pytest.mark.parametrize("source", workloads.SOURCES)

@@ -44,9 +44,9 @@ def gains_tools(world, model=OPUS):
         agent.turn(content=prose(turn, 300))
 
 
-def retrieves(world, model=OPUS, named=True):
+def retrieves(world, model=OPUS, **options):
     for name in ("ann", "bo"):
-        agent = chat(world, name, model, named)
+        agent = chat(world, name, model, **options)
         for turn in range(7):
             memories = "\n".join(f"- {prose((name, turn, n), 12)}" for n in range(4))
             agent.system = f"{RULES}\n\n# Memories\n{memories}"

@@ -62,7 +62,8 @@ def _advise_on(source: Source, settings: Settings, budget: Budget) -> tuple[list
 
 def _is_worth_trying(report: Report, settings: Settings) -> bool:
     """Healthy traffic is not rehearsed, so advice on it takes no time."""
-    lost = sum(total.cost_usd or 0 for total in report.causes if total.cause in _TRIED_FOR)
+    totals = [total for total in report.causes if total.cause in _TRIED_FOR]
+    lost = sum(total.cost_usd or 0 for total in totals + signs.behind_no_marker(report, *_TRIED_FOR))
     may_defer = not settings.defer and signs.has_many_tools(report)
     return bool(report.cost_usd) and (may_defer or lost > LEAST_SHARE * (report.cost_usd or 0))
 

@@ -13,7 +13,7 @@ from keepwarm.text import shorten
 _AT_MOST = "The saving is what these misses cost, so it is the most that the change can gain."
 # What to do about a cause, and whether the model would notice. Keeping removed tools may cost more than the misses.
 _REMEDIES: dict[Cause, tuple[str, bool]] = {
-    "system_changed": (f"Move what changes in the system prompt behind a {BOUNDARY} line, or into a message.", True),
+    "system_changed": ("Move what changes in the system prompt into a message.", True),
     "history_changed": ("Send earlier messages back as they were, and trim them seldom and all at once.", True),
     "tool_added": ("Declare every tool from the first request on, deferred if need be.", True),
     "tool_changed": ("Keep changing values out of tool definitions.", True),

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from keepwarm.analysis.advise.items import Item, setting
-from keepwarm.analysis.explain.report import Cause, PauseCosts, Report
+from keepwarm.analysis.explain.report import Cause, CauseTotal, PauseCosts, Report
 from keepwarm.analysis.figures import dollars
 from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.settings import Settings
@@ -13,10 +13,20 @@ _MANY_TOOLS_BYTES = 16_000  # With fewer, `defer = "auto"` does nothing on any m
 
 def evidence(report: Report, *causes: Cause) -> str:
     """Empty if there was no miss for any of these causes."""
-    totals = [total for total in report.causes if total.cause in causes]
+    totals = [total for total in report.causes if total.cause in causes] + behind_no_marker(report, *causes)
     count, lost = sum(total.misses for total in totals), sum(total.cost_usd or 0 for total in totals)
     names = ", ".join(total.cause for total in totals)
     return f"{count:,} {'miss' if count == 1 else 'misses'} ({names}) cost {dollars(lost)}." if count else ""
+
+
+def behind_no_marker(report: Report, *causes: Cause) -> list[CauseTotal]:
+    """Misses for want of a marker, on requests where one of these changes would have made a marker useless."""
+    if all(total.cause != "no_marker" for total in report.causes):
+        return []
+    steps = (step for conversation in report.conversations for step in conversation.steps)
+    unmarked = [(step.miss, step.changes) for step in steps if step.miss and step.miss.cause == "no_marker"]
+    misses = [miss for miss, changes in unmarked if any(change.kind in causes for change in changes)]
+    return [CauseTotal("no_marker", len(misses), 0, sum(miss.cost_usd or 0 for miss in misses))] if misses else []
 
 
 def has_many_tools(report: Report) -> bool:
