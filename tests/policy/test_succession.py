@@ -12,7 +12,7 @@ from keepwarm.emulator import Emulator
 from keepwarm.settings import load_settings
 from keepwarm.store.database import open_database
 from keepwarm.store.ledger import Ledger
-from keepwarm.web.dashboard import Dashboard
+from keepwarm.web.pages import Pages
 from tests.gateway.support import HELLO, Served
 from tests.policy.test_command import FixedTools, run
 from tests.toolbox.support import Agent, ChangingServer, call, definition, listed
@@ -134,9 +134,8 @@ def test_the_gateway_names_its_application_by_a_flag_or_a_header(tmp_path):
 
 def tools_page():
     settings = load_settings()
-    dashboard = Dashboard(Ledger(open_database(settings.state)), settings)
-    status, page = dashboard.page("/tools", {})
-    dashboard.snapshots.close()
+    pages = Pages(Ledger(open_database(settings.state)), settings)
+    status, page = pages.page("/tools", {})
     assert status == 200
     return html.unescape(re.sub("<[^>]+>", "", page.partition("Held changes")[2].partition("<h2>History")[0]))
 
