@@ -169,6 +169,43 @@ def test_losing_the_map_costs_only_money(world, agent):
     assert agent.turn().hits(before)
 
 
+@pytest.mark.parametrize(
+    ("model", "settings"), [(OPUS, {"stale_thinking": "strip"}), ("claude-sonnet-4-5-20250929", {})]
+)
+def test_thinking_that_is_not_in_the_prompt_is_not_in_the_saving(worlds, model, settings):
+    """keepwarm strips it after each edit, and an older model drops it whenever the user speaks."""
+
+    def bill(world):
+        agent = Agent(world, system=manual("app", 40), model=model, thinking=False)
+        for turn in range(12):
+            if turn % 4 == 3:
+                agent.messages[0] = says(turn)
+                if world.via == "direct" and settings:
+                    agent.drop_thinking()
+            agent.turn({"type": "thinking", "thinking": prose(turn, 800)}, text(prose(turn, 20)))
+        return world.cost()
+
+    direct, world = bill(worlds(via="direct")), worlds(**settings)
+    saved = direct - bill(world)
+    assert sum(row.saved_usd for row in world.ledger.rows()) == pytest.approx(saved, abs=0.05 * direct)
+
+
+def customers(world, count):
+    agents = [Agent(world, system=f"{manual('app', 60)}\nThe customer is {n}.") for n in range(count)]
+    return agents[-1], [agent.turn() for agent in agents][-1]
+
+
+def test_a_cut_prompt_does_not_hide_the_error_of_the_clients_own_edit(world):
+    agent, first = customers(world, 2)
+    agent.messages[0] = says("edited")
+    assert len(first.wire["system"]) == 2 and agent.send().status == 400
+
+
+def test_the_shared_front_of_a_cut_prompt_is_the_head_that_is_kept_warm(world):
+    customers(world, 4)
+    assert len({row.head for row in [*world.ledger.rows()][1:]}) == 1
+
+
 def fan_out(world, keys=("key",) * 6, **fields):
     def ask(n):
         body = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", 60)), "messages": [says(n)], **fields}

@@ -42,7 +42,7 @@ class Layout:
         profile: Profile,
         head: Head,
         inserted: Sequence[tuple[int, Message]] = (),
-        stripped: int = 0,
+        stripped: frozenset[int] = frozenset(),
     ) -> None:
         self.request, self._profile, self._scale = request, profile, scale_for(profile)
         self._tools = [tool for tool in head.tools if not tool.deferred]
@@ -56,7 +56,9 @@ class Layout:
         self._tools_key = self._key_of_tools(len(self._tools))
         self._before_system = b"%d %b" % (self._tools_key, for_system)
         system_keys = b"".join([piece.key for piece in head.system])
-        self._before_messages = b"%d %d %b" % (fingerprint(self._before_system + system_keys), stripped, for_messages)
+        self._before_messages = b"%d %b" % (fingerprint(self._before_system + system_keys), for_messages)
+        self._unthinking = _without_their_thinking(request, stripped, keeps_earlier=model.keeps_earlier_thinking)
+        self._left_out = [*accumulate([_thinking_tokens(request.messages[i]) for i in self._unthinking], initial=0.0)]
 
         lasting = [(at, message) for at, message in inserted if not message.turn_scoped]
         self._inserted, self._inserted_at = lasting, [at for at, _ in lasting]
@@ -89,7 +91,12 @@ class Layout:
             return fingerprint(self._before_system + b"".join([piece.key for piece in self._system[: entry + 1]]))
         inserted = self._inserted_keys[: bisect_right(self._inserted_at, entry) * (_KEY_BYTES + 4)]
         last = b"" if block == INSERTED else self.request.messages[entry].blocks[block].key
+        if self._unthinking and (count := self._unthinking_through(at)):
+            last += b"%d" % count
         return fingerprint(b"".join([self._before_messages, inserted, self.request.keys[: entry * _KEY_BYTES], last]))
+
+    def _unthinking_through(self, at: At) -> int:
+        return bisect_right(self._unthinking, at[1] - (at[2] == INSERTED))
 
     def tokens_at(self, at: At) -> float:
         """An estimate."""
@@ -99,6 +106,7 @@ class Layout:
             last = None if block == INSERTED else request.messages[entry].blocks[block]
             text = request.tokens_before[entry] + self._inserted_tokens[bisect_right(self._inserted_at, entry)]
             text += self._loaded_tokens[bisect_right(self._loaded_at, 2 * entry + (block != INSERTED))]
+            text -= self._left_out[self._unthinking_through(at)] if self._unthinking else 0
             media = request.media_before[entry] + (last.media if last else 0) if request.media_before else 0
             head = self._system_tokens[-1] + self._after_system
             return head + self._scale * (text + (last.tokens if last else 0)) + MEDIA_TOKENS * media
@@ -176,5 +184,21 @@ class Layout:
         return Usage(*map(round, sizes))
 
 
-def as_sent(request: Request, profile: Profile) -> Layout:
-    return Layout(request, profile, Head(request.tools.entries, request.system.pieces, request.betas, request.effort))
+def _without_their_thinking(request: Request, stripped: frozenset[int], *, keeps_earlier: bool) -> list[int]:
+    """The messages whose thinking keepwarm strips, or an older model drops since the user has spoken again."""
+    if keeps_earlier and not stripped:
+        return []
+    messages = request.messages
+    spoken = 0 if keeps_earlier else next((i for i in reversed(range(len(messages))) if messages[i].new_input), 0)
+    return [i for i, m in enumerate(messages) if m.thinking and (i < spoken or m.thinking[-1] in stripped)]
+
+
+def _thinking_tokens(message: Message) -> float:
+    """Little else in a reply cannot take a marker."""
+    starts = [0.0, *(block.tokens for block in message.blocks[:-1])]
+    return sum([b.tokens - start for b, start in zip(message.blocks, starts, strict=True) if not b.markable])
+
+
+def as_sent(request: Request, profile: Profile, stripped: frozenset[int] = frozenset()) -> Layout:
+    head = Head(request.tools.entries, request.system.pieces, request.betas, request.effort)
+    return Layout(request, profile, head, (), stripped)

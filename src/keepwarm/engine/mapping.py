@@ -74,6 +74,8 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
     row, plan, inputs, began = exchange.row, intent.plan, intent.inputs, exchange.reply.began
     assert row and plan and intent.direct
     is_live, (layout, markers) = intent.arm == "keepwarm", intent.direct
+    if stripped := plan.turn.state.stripped:  # The client would have had to leave that thinking out too.
+        layout = as_sent(intent.as_sent, inputs.profile, stripped)
     # A request that waited for another would not have waited without keepwarm, so it would have come too early.
     ready_by = inputs.now - 1e-6 if exchange.waited else inputs.now
     direct_view = View(inputs.cache, "direct", layout, inputs.now, *forecast.run, ready_by)

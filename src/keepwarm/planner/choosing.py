@@ -63,7 +63,7 @@ def choose(inputs: Inputs, wanted: Offering) -> Choice:
         if inputs.purpose == "count" and form.absent_servers:
             raise Rebase("count_tokens refuses the stand-in for a removed MCP server")
         laid = _lay(inputs, form, edited_at, run)
-        plain = inputs.layout_as_sent() if form.state.insertions else laid.layout
+        plain = inputs.layout_as_sent(form.state.stripped) if form.state.insertions else laid.layout
         overhead = max(0, round(laid.layout.tokens - plain.tokens))
         if overhead and form.markers != "as before":
             check_limits(inputs, parent, form.state, overhead)
@@ -155,7 +155,7 @@ def _lay(inputs: Inputs, form: Form, edited_at: int | None, run: Run) -> Laid:
     betas = request.betas if form.action == "passed" else wire.betas(inputs, state)
     head = Head(tools, (state.split or state.system).pieces, betas, state.effort)
     inserted = [(insertion.at, insertion.message) for insertion in state.insertions]
-    layout = Layout(request, inputs.profile, head, inserted, len(state.stripped))
+    layout = Layout(request, inputs.profile, head, inserted, state.stripped)
     theirs = markers.client_markers(request, state, tools)
 
     view = View(inputs.cache, inputs.world, layout, inputs.now, *run)

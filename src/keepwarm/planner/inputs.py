@@ -70,11 +70,10 @@ class Inputs(Struct, frozen=True):
     as_before: Choices | None = None
     direct: Layout | None = None  # of the request as the client sent it
 
-    def layout_as_sent(self) -> Layout:
+    def layout_as_sent(self, stripped: frozenset[int]) -> Layout:
         """Of `request`, which earlier stages may have rewritten."""
-        return (
-            self.direct if self.direct and self.direct.request is self.request else as_sent(self.request, self.profile)
-        )
+        is_at_hand = self.direct and self.direct.request is self.request and not stripped
+        return self.direct if is_at_hand and self.direct else as_sent(self.request, self.profile, stripped)
 
     @property
     def depth(self) -> int:

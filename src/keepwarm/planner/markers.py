@@ -270,7 +270,9 @@ class Placer:
         layout, parent = self._layout, self._inputs.parent
         shared_lately = parent is None or parent.warm or bool(parent.usage and parent.usage.read)
         for at in self._cuts() if shared_lately or self._markers else ():
-            if at > self._warm and not self._state.cuts:
+            if at == self._warm and self._markers:  # It shows which front is worth an hour, or a refresh.
+                self._add(at, "what other requests share")
+            elif at > self._warm and not self._state.cuts:
                 self._add(at, "the part before the boundary line")
         written_through = max(map(layout.place_of, self._markers), default=NOWHERE)
         for at in (*self._cuts(), layout.end_of_head, layout.end_of_tools) if speculates else ():

@@ -166,9 +166,9 @@ def _trace(
     marked = sorted({(marker.entry, marker.block) for marker in marking.markers if marker.section == MESSAGES})
     entries = request.tools.entries
     pinned = tools[: len(entries)] != entries or any(t.name != PLACEHOLDER.name for t in tools[len(entries) :])
-    pinned = pinned or state.split is not None or state.system.form != request.system.form
+    pinned = pinned or (state.split is not None and not state.cuts) or state.system.form != request.system.form
     rewritten = not threaded and (pinned or bool(state.insertions) or inputs.governed or bool(inputs.sent_forms))
-    altered = rewritten or (not threaded and (state.prepared or bool(state.stripped)))
+    altered = rewritten or (not threaded and (state.prepared or bool(state.stripped or state.cuts)))
     return Trace(
         end=request.end,
         tail=_spots(request, [*islice(places_backwards(request, request.end), _TAIL_BLOCKS)]),
@@ -213,9 +213,11 @@ def _rewritten_from(inputs: Inputs, state: State, rewritten: bool, altered: bool
         if inputs.governed or (inputs.withdrawn and withdrawn_from(inputs, parent.turn.state)):
             earlier = 0
         elif earlier is None and before.altered:
-            # The placeholder alone is to blame only if it goes while the client's own head stays as it was.
+            # The placeholder or a cut is to blame only if it goes while the client's own head stays as it was.
             same_head = (before.tools_form, before.system_form) == (request.tools.form, request.system.form)
-            earlier = 0 if same_head and not altered else before.end if parent.bypassed else None
+            old = parent.turn.state
+            has_gone = not altered or old.cuts != state.cuts or (old.prepared and not state.prepared)
+            earlier = 0 if same_head and has_gone else before.end if parent.bypassed else None
         if earlier is not None:
             earlier = max(0, earlier + min(0, parent.echo - before.end))  # the client may have cut the front
             if request.replays_thinking(state.stripped, start=earlier):
