@@ -206,6 +206,19 @@ def test_the_shared_front_of_a_cut_prompt_is_the_head_that_is_kept_warm(world):
     assert len({row.head for row in [*world.ledger.rows()][1:]}) == 1
 
 
+@pytest.mark.parametrize("thinking", [False, True])
+def test_a_lost_store_claims_nothing_for_what_was_cached_anyway(worlds, thinking):
+    before = worlds()
+    after, agents = worlds(emulator=before.emulator), [Agent(before, thinking=thinking) for _ in range(4)]
+    for n, agent in enumerate(agents):
+        agent.messages = [says(n)]
+        agent.turn()
+        agent.world = after
+    for agent in agents:
+        agent.turn()
+    assert sum(row.saved_usd for row in after.ledger.rows()) < 0.01 * before.cost()
+
+
 def fan_out(world, keys=("key",) * 6, **fields):
     def ask(n):
         body = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", 60)), "messages": [says(n)], **fields}

@@ -7,7 +7,7 @@ from msgspec import structs
 
 from keepwarm.api.bill import Pass, read_passes
 from keepwarm.api.layout import as_sent
-from keepwarm.api.markers import sent_markers
+from keepwarm.api.markers import MESSAGES, sent_markers
 from keepwarm.api.usage import STANDARD, Usage
 from keepwarm.engine.account import first_pass
 from keepwarm.engine.services import Services
@@ -70,6 +70,12 @@ def _before_the_searches(row: Row, inputs: Inputs, first: Usage) -> search_bill.
     return search_bill.split(passes, searches.unpack(row.hidden), inputs.request.tools, inputs.profile)
 
 
+def _follows_an_unseen_request(inputs: Inputs) -> bool:
+    """A reply with thinking or a tool call shows that there was one, in a lost store or before keepwarm came."""
+    later = inputs.request.messages[inputs.parent.echo + 1 if inputs.parent else 0 :]
+    return any(message.clues for message in later)
+
+
 def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast: Forecast, real: Usage) -> Exchange:
     row, plan, inputs, began = exchange.row, intent.plan, intent.inputs, exchange.reply.began
     assert row and plan and intent.direct
@@ -88,6 +94,10 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
     direct_warm = direct_view.read_by(markers)
     wire = Bill(forecast.layout, forecast.markers, forecast.layout.tokens_at(wire_warm.at))
     direct = Bill(layout, markers, layout.tokens_at(direct_warm.at))
+    if wire_warm.at[0] != MESSAGES and _follows_an_unseen_request(inputs):
+        # Without keepwarm, that one's entry may well be there, so reading the head is no saving.
+        cached = layout.bill(markers, 0).cached
+        direct = direct._replace(read=max(direct.read, min(wire.read, cached)))
 
     model, terms = inputs.profile.model, read_passes(row.passes)[0].terms if row.passes else STANDARD
     if inputs.deferral:
