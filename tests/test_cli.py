@@ -25,7 +25,7 @@ def test_version_and_completion():
     assert "--platform" in CliRunner().invoke(main, env=environment, prog_name="keepwarm").output
 
 
-def test_the_demo_keeps_the_cache_through_every_change():
+def test_the_demo_keeps_the_cache_through_every_change_and_shares_it_in_a_fleet(caplog):
     output = CliRunner().invoke(main, ["demo"]).output
     direct, kept = map(
         float, re.search(r"Emulated totals: direct \$([\d.]+), with keepwarm \$([\d.]+) ", output).groups()
@@ -34,3 +34,6 @@ def test_the_demo_keeps_the_cache_through_every_change():
     for event in ("tool added", "tool redefined", "MCP server leaves", "midnight", "memory edited"):
         read_directly, _, _, read_with_keepwarm = re.search(rf"{event}\s+(.*)", output)[1].split()[:4]
         assert read_directly == "0" != read_with_keepwarm
+    shares = re.findall(r"([\d.]+)x$", output.split("A fleet on one key")[1], re.MULTILINE)
+    assert len(shares) == 3 and all(float(share) < 0.5 for share in shares)
+    assert "deleted or replaced" not in caplog.text

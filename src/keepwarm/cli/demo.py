@@ -3,7 +3,7 @@ import click
 
 @click.command("demo")
 def command() -> None:
-    """Run one agent task against the emulator, with and without keepwarm. It needs no key and no network.
+    """Run one agent, and then a fleet, on the emulator, with and without keepwarm. It needs no key and no network.
 
     \b
     Example:
@@ -11,6 +11,9 @@ def command() -> None:
     """
     from rich.console import Console
 
-    from keepwarm.cli.demo_task import run_both, show
+    from keepwarm.cli import demo_fleet, demo_task
 
-    show(*run_both(), Console())
+    console = Console()
+    demo_task.show(*demo_task.run_both(), console)
+    console.print()
+    demo_fleet.show(demo_fleet.run_both(), console)

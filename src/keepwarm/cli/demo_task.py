@@ -1,28 +1,19 @@
 """One agent task, run twice against the emulator by the real SDK: directly, and through the gateway."""
 
 import itertools
-import random
-import tempfile
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import anthropic
-import httpx2
 from rich.console import Console
 from rich.table import Column
 
 from keepwarm.analysis.terminal import grid, numbers
-from keepwarm.api.usage import Usage, cost_usd, read_usage
+from keepwarm.api.usage import Usage, read_usage
+from keepwarm.cli.demo_setup import MODEL, WORDS, connect, dollars, prose, rules
 from keepwarm.emulator import Emulator, Reply
-from keepwarm.engine import Engine
-from keepwarm.gateway.server import in_thread
-from keepwarm.settings import Settings
-from keepwarm.store.database import open_database
 
-MODEL = "claude-opus-5-6"
 REQUESTS = 24
-_WORDS = "order invoice customer refund ledger parcel carrier status amount region account policy record total".split()  # noqa: SIM905
 
 
 class Billed(NamedTuple):
@@ -31,19 +22,15 @@ class Billed(NamedTuple):
     refused: bool
 
 
-def _prose(seed: object, words: int) -> str:
-    return " ".join(random.Random(str(seed)).choices(_WORDS, k=words))
-
-
 def _tool(name: str, version: int = 1) -> dict[str, Any]:
-    query = {"type": "string", "description": _prose(name, 30)}
+    query = {"type": "string", "description": prose(name, 30)}
     schema = {"type": "object", "properties": {"query": query}}
-    return {"name": name, "description": _prose((name, version), 120), "input_schema": schema}
+    return {"name": name, "description": prose((name, version), 120), "input_schema": schema}
 
 
 def _task() -> Iterator[tuple[str, list[dict[str, Any]], str]]:
     """What the application wants on each request: its tools and its system prompt."""
-    tools = {f"lookup_{word}": _tool(f"lookup_{word}") for word in _WORDS}
+    tools = {f"lookup_{word}": _tool(f"lookup_{word}") for word in WORDS}
     server = {f"billing_{n}": _tool(f"billing_{n}") for n in range(25)}
     date, memory = "2026-12-30", ["- The customer writes in English."]
     for number in range(REQUESTS):
@@ -62,13 +49,10 @@ def _task() -> Iterator[tuple[str, list[dict[str, Any]], str]]:
             event, memory = "memory edited", [*memory, "- Refunds go to the original card."]
         elif number == 21:
             event, tools = "tools reordered", dict(reversed(tools.items()))
-        rules = "\n".join(f"Rule {n}: {_prose(n, 60)}." for n in range(60))
-        yield event, [*tools.values()], f"{rules}\n\nToday is {date}.\n\n# Memory\n" + "\n".join(memory)
+        yield event, [*tools.values()], f"{rules(60)}\n\nToday is {date}.\n\n# Memory\n" + "\n".join(memory)
 
 
-def _run_agent(url: str) -> list[Billed]:
-    http = httpx2.Client(trust_env=False)
-    client = anthropic.Anthropic(base_url=url, api_key="demo", max_retries=0, http_client=http)
+def _run_agent(client: anthropic.Anthropic) -> list[Billed]:
     messages: list[Any] = [{"role": "user", "content": "Work through this month's disputed orders."}]
     steps = []
     for number, (event, tools, system) in enumerate(_task()):
@@ -85,38 +69,34 @@ def _run_agent(url: str) -> list[Billed]:
             for message in messages[1::2]:
                 message["content"] = [block for block in message["content"] if block.type != "thinking"]
             reply = client.messages.create(**request)
-        result = {"type": "tool_result", "tool_use_id": reply.content[-1].id, "content": _prose(number, 2000)}
+        result = {"type": "tool_result", "tool_use_id": reply.content[-1].id, "content": prose(number, 2000)}
         messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": [result]}]
         steps.append(Billed(event, read_usage(reply.usage.model_dump()), refused))
-    http.close()
     return steps
 
 
 def _emulator() -> Emulator:
     emulator, calls = Emulator(log_limit=0), itertools.count()
-    emulator.responder = lambda _: Reply.tool_use("lookup_order", {"query": str(next(calls))}, thinking=_prose(0, 40))
+    emulator.responder = lambda _: Reply.tool_use("lookup_order", {"query": str(next(calls))}, thinking=prose(0, 40))
     return emulator
 
 
 def run_both() -> tuple[list[Billed], list[Billed]]:
-    with _emulator().serve() as upstream:
-        direct = _run_agent(upstream)
-    with _emulator().serve() as upstream, tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        settings = Settings(upstream=upstream, platform="anthropic", port=0, state=str(Path(folder) / "state.db"))
-        with in_thread(Engine(settings, open_database(settings.state))) as gateway:
-            return direct, _run_agent(gateway)
+    with connect(_emulator(), through_keepwarm=False) as client:
+        direct = _run_agent(client)
+    with connect(_emulator(), through_keepwarm=True) as client:
+        return direct, _run_agent(client)
+
+
+def _cost(steps: list[Billed]) -> float:
+    return dollars(step.usage for step in steps)
 
 
 def show(direct: list[Billed], kept: list[Billed], console: Console) -> None:
-    model = Settings().profiles.get(MODEL).model
-
-    def dollars(steps: list[Billed]) -> float:
-        return sum(cost_usd(step.usage, model) or 0 for step in steps)
-
     def cells(steps: list[Billed]) -> list[str]:
         usage = sum((step.usage for step in steps), Usage())
         note = "[red]*[/]" if len(steps) == 1 and steps[0].refused else " "
-        return [f"{usage.read:,}", f"{usage.written:,}", f"{dollars(steps):.3f}{note}"]
+        return [f"{usage.read:,}", f"{usage.written:,}", f"{_cost(steps):.3f}{note}"]
 
     columns = [*numbers("\n#"), Column("\nchange", no_wrap=True)]
     for side, style in (("direct", "yellow"), ("keepwarm", "green")):
@@ -128,8 +108,8 @@ def show(direct: list[Billed], kept: list[Billed], console: Console) -> None:
     console.print(table)
     refusals = [sum(step.refused for step in steps) for steps in (direct, kept)]
     console.print(
-        f"\nEmulated totals: direct ${dollars(direct):.2f}, with keepwarm ${dollars(kept):.2f} "
-        f"({1 - dollars(kept) / dollars(direct):.0%} less).\n"
+        f"\nEmulated totals: direct ${_cost(direct):.2f}, with keepwarm ${_cost(kept):.2f} "
+        f"({1 - _cost(kept) / _cost(direct):.0%} less).\n"
         f"[red]*[/] A 400 for replayed thinking, which the agent then had to drop: "
         f"{refusals[0]} direct, {refusals[1]} with keepwarm.",
         highlight=False,
