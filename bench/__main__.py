@@ -1,4 +1,4 @@
-"""Every benchmark, each in a process of its own. docs/speed.md says how to install the peers."""
+"""Every benchmark, each in a process of its own. CONTRIBUTING.md says how to install the peers."""
 
 import argparse
 import subprocess

@@ -1,6 +1,16 @@
 """Hold the emulator against recordings of the real API: `python -m bench.calibration [FOLDER]`.
 
 A recording is a JSONL file with one {"request": {path, headers, body}, "response": {status, body}} per line.
+
+The figures in docs/cost.md are from the test suites of 11 open-source projects, chiefly rig, pydantic-ai, Mirascope and
+lingua. Those recordings are not in this repository.
+
+- When a request really read more than its file had cached, an earlier run left the entry. It is seeded at the position
+  nearest to the share that was read, so those reads are given, not predicted.
+- A request with no beta header gets the inline-tools and thinking-binding betas, since several recorders drop the
+  header. Real signatures pass unchecked.
+- Tokens per space, letter and symbol were fitted to the recorded replies. The overheads per block were chosen on these
+  same prompts, most of which are one project's repeated paragraph, so expect larger errors on other prompts.
 """
 
 import json

@@ -1,4 +1,20 @@
-"""Recall and speed of `ToolIndex`, beside bm25s with its defaults. docs/search.md describes the data."""
+"""Recall and speed of `ToolIndex`, beside bm25s with its defaults.
+
+Install the `bench` extra and run `python -m bench.search --semantic --data FOLDER`. The data is not shipped. FOLDER has
+a folder for each set, with `tools.jsonl` (definitions) and `queries.jsonl` (`query`, and `relevant` names). `mcp-large`
+also has `queries-azure.jsonl`.
+
+- livemcp: 527 tools and 282 searches by Claude Sonnet 4, with the tools that the benchmark's human annotators chose for
+  each task. From icip-cas/LiveMCPBench@a928e57, Apache-2.0.
+- azure: 180 tools and 473 of the maintainers' test prompts. From microsoft/mcp@9675685, MIT.
+- metatool: 199 tools and 994 queries, written by ChatGPT and GPT-4 and checked by people. From
+  HowieHwong/MetaTool@35e81bb, MIT.
+- mcp-large: 3,554 tools with livemcp's queries, where a tool of the same name counts as right. From livemcp, azure,
+  github/github-mcp-server@64a49f3 (MIT) and StacklokLabs/mcp-tef@1553c31 (Apache-2.0, a copy of MCP-Zero's catalogue).
+
+Queries are halved by the CRC-32 of their text, and the weights were chosen on the tuning half. Gaps of under about 4
+points on livemcp or mcp-large are noise, since their labels cover a whole task.
+"""
 
 import argparse
 import json

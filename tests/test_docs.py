@@ -5,12 +5,16 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
 from keepwarm.emulator import Emulator
+from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING
+from keepwarm.planner.inputs import Action
 from keepwarm.policy.governor import read_policy
 from keepwarm.settings import Settings, load_settings
+from keepwarm.store.database import MIGRATIONS
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -42,6 +46,37 @@ def test_settings_examples_load(page, tmp_path):
         settings = load_settings(tmp_path / "keepwarm.toml")
         read_policy(settings.policy)
         assert settings != load_settings()
+
+
+def test_the_tutorial_works_as_it_says(tmp_path):
+    page = ROOT / "docs" / "tutorial.md"
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    environment = {name: value for name, value in environment.items() if not name.startswith("KEEPWARM_")}
+    with Emulator(log_limit=0).serve() as url:
+        script = "".join(fenced(page, "sh")).replace("http://127.0.0.1:8788", url)
+        done = subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+    def without_figures(text):
+        """Dollars and tokens differ from run to run, but the counts of requests and misses do not."""
+        return " ".join(re.sub(r"\$[\d.]+|\d+,\d{3}", "N", text).split())
+
+    printed = without_figures(done.stdout + done.stderr)
+    shown = [without_figures(line) for block in fenced(page, "text") for line in block.splitlines()]
+    assert shown and [line for line in shown if line not in printed] == []
+    before, after = re.search(r"cost per conversation +\$([\d.]+) +\$([\d.]+)", done.stdout).groups()
+    assert float(after) < float(before) / 3
+
+
+def test_the_manual_names_every_stage_action_and_the_format():
+    architecture, gateway, store = (
+        (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8") for name in ("architecture", "gateway", "store")
+    )
+    stages = [stage.__name__ for stage in (*BEFORE_SENDING, *AFTER_THE_REPLY)]
+    assert [stage for stage in stages if f"`{stage}`" not in architecture] == []
+    assert [action for action in get_args(Action) if f"`{action}`" not in gateway] == []
+    assert f"The format version is {len(MIGRATIONS)}," in store
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

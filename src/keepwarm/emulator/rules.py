@@ -4,7 +4,13 @@ from msgspec import Struct
 
 
 class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The keyword options of `Emulator`. docs/emulator.md describes each."""
+    """The keyword options of `Emulator`. docs/emulator.md describes each.
+
+    Some assumptions have no keyword. A change of betas, thinking mode, top-level effort or output format loses the
+    whole cache. Each tool change takes a lookback position, and each reference is billed as its definition. A removed
+    strict tool still counts toward the strict limits. Only a tool in `tools` that is still on offer can be forced.
+    String content equals one text block, because Claude Code swaps the two as its marker moves.
+    """
 
     deferred_preamble: bool = True
     tool_change_preamble: bool = True
