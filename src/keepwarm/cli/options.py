@@ -12,7 +12,9 @@ state = click.option("--state", metavar="PATH_OR_URL", help="SQLite file or post
 config = click.option("--config", metavar="FILE", help="Settings file. [default: ./keepwarm.toml]")
 upstream = click.option("--upstream", metavar="URL", help="The API to call. [default: https://api.anthropic.com]")
 platform = click.option(
-    "--platform", metavar="NAME", help="anthropic, aws, foundry, google, vertex or bedrock. A known host implies it."
+    "--platform",
+    metavar="NAME",
+    help="anthropic, aws, foundry, foundry-azure, google, vertex, bedrock or bedrock-invoke. A known host implies it.",
 )
 instructions = click.option(
     "--instructions",
