@@ -26,18 +26,20 @@ class Mutant(NamedTuple):
 
 
 FLEETS = "test_promises.py"
-TOOLS = f"test_rare_turns.py core/test_tool_changes.py {FLEETS}"
-TEXT = f"test_rare_turns.py core/test_system_changes.py {FLEETS}"
-MARKERS = f"core/test_markers.py {FLEETS}"
-PARENTS = f"test_rare_turns.py core/test_parents.py {FLEETS}"
+TOOLS = f"test_rare_turns.py planner/test_tool_changes.py {FLEETS}"
+TEXT = f"test_rare_turns.py planner/test_system_changes.py {FLEETS}"
+MARKERS = f"planner/test_markers.py {FLEETS}"
+PARENTS = f"test_rare_turns.py planner/test_parents.py {FLEETS}"
 STORE = "store/test_contract.py"
 STORED_STATE = f"test_rare_turns.py {FLEETS} {STORE}"
-POLICY = "governance"
+SHARING = "test_rare_turns.py planner/test_markers.py planner/test_fleets.py"
+PATIENT = "planner/test_patient_history.py test_edited_fleets.py"
+POLICY = "policy"
 
 MUTANTS = [
     Mutant(
         "privacy: an unproven parent's text may be replaced",
-        "core/reconciler/draft.py",
+        "planner/forms.py",
         "if text and text.withdraws and not parent.trusted:",
         "if False:",
         FLEETS,
@@ -51,146 +53,157 @@ MUTANTS = [
     ),
     Mutant(
         "lineage: a branch is never noticed",
-        "core/lineage.py",
+        "planner/lineage.py",
         "if ours and not self.owner.user and self._continued_by_another(candidate):",
         "if False:",
         PARENTS,
     ),
     Mutant(
         "lineage: a name is trusted across keys",
-        "core/lineage.py",
+        "planner/lineage.py",
         "(self._same_user(candidate) and bool(proof))",
         "self._same_user(candidate)",
         PARENTS,
     ),
     Mutant(
         "lineage: the header yields to metadata",
-        "core/lineage.py",
-        'user or request.option("metadata", "user_id")',
-        'request.option("metadata", "user_id") or user',
+        "planner/lineage.py",
+        "user or request.user",
+        "request.user or user",
         PARENTS,
     ),
     Mutant(
         "lineage: a named user's rival chats are not doubted",
-        "core/lineage.py",
+        "planner/lineage.py",
         "trusted=not in_doubt",
         "trusted=True",
         PARENTS,
     ),
     Mutant(
         "lineage: a reply's text is proof",
-        "core/lineage.py",
+        "planner/lineage.py",
         "if proof and not rivals and not is_branch:",
         "if not rivals and not is_branch:",
         PARENTS,
     ),
     Mutant(
         "lineage: a retry counts as a branch",
-        "core/lineage.py",
-        "t.system_form) != ours for",
-        "t.system_form) for",
+        "planner/lineage.py",
+        "if not (same_messages and (same_head or failed)):",
+        "if True:",
         PARENTS,
     ),
-    Mutant("text: a clock may run backwards", "core/reconciler/clocks.py", "else step > 0", "else step != 0", TEXT),
+    Mutant("text: a clock may run backwards", "planner/clocks.py", "else step > 0", "else step != 0", TEXT),
     Mutant(
         "text: a clock need agree with only one request",
-        "core/reconciler/clocks.py",
+        "planner/clocks.py",
         "before.holds_at(times.before + zone) and after",
         "after",
         TEXT,
     ),
     Mutant(
         "text: moved lines count as kept",
-        "core/reconciler/carry_text.py",
+        "planner/carry_text.py",
         "found = line in later",
         "found = True",
         TEXT,
     ),
     Mutant(
         "text: what was said before a compaction still counts",
-        "core/reconciler/carry_text.py",
+        "planner/carry_text.py",
         "if i.patch and i.at > compacted_at",
         "if i.patch",
         TEXT,
     ),
     Mutant(
         "markers: the lookback reaches one block too far",
-        "core/reconciler/markers.py",
-        "marker) < LOOKBACK",
-        "marker) <= LOOKBACK",
-        FLEETS,
+        "api/layout.py",
+        ">= LOOKBACK",
+        "> LOOKBACK",
+        MARKERS,
     ),
     Mutant(
-        "markers: one of ours may come before a longer one",
-        "core/reconciler/markers.py",
-        "if any(is_long(marker) for marker in self.markers if self._key(marker) > key):",
-        "if False:",
+        "markers: an hour of ours may come after a shorter marker",
+        "planner/lifetimes.py",
+        " and _block(marker) < short",
+        "",
+        MARKERS,
+    ),
+    Mutant(
+        "markers: ours do not take the client's hour",
+        "planner/markers.py",
+        '"1h" if at <= self._long_through else "5m"',
+        '"5m"',
         MARKERS,
     ),
     Mutant(
         "markers: a slow chat pays for writes",
-        "core/reconciler/markers.py",
-        "if parent.age >= LIFETIME_SECONDS[job.options.ttl]:",
-        "if False:",
+        "planner/markers.py",
+        "if parent.age >= lifetimes.reach(inputs) or tally",
+        "if tally",
         MARKERS,
     ),
     Mutant(
         "tools: a redefinition waits out a pause",
-        "core/reconciler/carry_tools.py",
+        "planner/carry_tools.py",
         "can_speak or not current, what",
         "True, what",
         TOOLS,
     ),
     Mutant(
         "tools: a name may change its kind",
-        "core/reconciler/carry_tools.py",
+        "planner/carry_tools.py",
         "if last and last.kind != tool.kind:",
         "if False:",
         TOOLS,
     ),
     Mutant(
         "tools: a forced tool need not be in the head",
-        "core/reconciler/carry_tools.py",
+        "planner/carry_tools.py",
         "not (in_head and offered and",
         "not (offered and",
         TOOLS,
     ),
     Mutant(
         "placement: an insertion outlives an edit before it",
-        "core/reconciler/placement.py",
+        "planner/placement.py",
         "if request.prefix(insertions[-1].at) != insertions[-1].prefix:",
         "if False:",
         TOOLS,
     ),
     Mutant(
         "placement: effort is directed behind tool results",
-        "core/reconciler/placement.py",
+        "planner/placement.py",
         "end if last.new_input else None)",
         "end)",
+        TEXT,
+    ),
+    Mutant(
+        "prices: thinking is given up to save money",
+        "planner/forms.py",
+        "bound = form.keeps_thinking =",
+        "bound =",
         TOOLS,
     ),
     Mutant(
-        "budget: thinking is given up to save money", "core/reconciler/budget.py", "if bound or max(", "if max(", TOOLS
-    ),
-    Mutant(
-        "budget: rent is never added up",
-        "core/reconciler/budget.py",
-        "rent = trace.rent + overhead",
-        "rent = overhead",
+        "prices: what carrying has cost is ignored",
+        "planner/prices.py",
+        "if costs.is_outspent_by(paid):",
+        "if False:",
         TOOLS,
     ),
     Mutant(
         "store: stripped thinking is forgotten",
         "store/turns.py",
-        "lambda marks: leaf(_pack(marks))",
-        "lambda marks: leaf(_pack([]))",
+        "lambda clues: leaf(_pack(clues))",
+        "lambda clues: leaf(_pack([]))",
         STORED_STATE,
     ),
     Mutant(
         "store: the boundary's place is forgotten",
         "store/turns.py",
-        "tuple(header[0]), header[1])",
-        "tuple(header[0]), 0)",
+        "(split.origins, split.static)",
+        "(split.origins, 0)",
         STORED_STATE,
     ),
     Mutant(
@@ -223,39 +236,127 @@ MUTANTS = [
     ),
     Mutant(
         "policy: an approval releases a denial",
-        "core/policy.py",
+        "policy/rules.py",
         'if approved and ruling.action == "hold" else',
         "if approved else",
         POLICY,
     ),
-    Mutant("policy: the mildest ruling wins", "core/policy.py", "ruling = max(rulings", "ruling = min(rulings", POLICY),
+    Mutant(
+        "policy: the mildest ruling wins", "policy/rules.py", "ruling = max(rulings", "ruling = min(rulings", POLICY
+    ),
     Mutant(
         "policy: approving the text approves writing",
-        "core/policy.py",
+        "policy/rules.py",
         '(decision.may_write or "write" not in change.kinds)',
         "True",
         POLICY,
     ),
     Mutant(
         "policy: denying additions bans the name",
-        "core/policy.py",
+        "policy/rules.py",
         "return all(self._ruling(",
         "return any(self._ruling(",
         POLICY,
     ),
     Mutant(
         "policy: a rule for one actor applies to all",
-        "core/policy.py",
+        "policy/rules.py",
         "(not self.by or change.by in _each(self.by))",
         "True",
         POLICY,
+    ),
+    Mutant(
+        "lineage: a reply alone is proof",
+        "planner/lineage.py",
+        "if match and match.candidate.trace.end > 1 else",
+        "if False else",
+        PARENTS,
+    ),
+    Mutant(
+        "map: an entry never expires",
+        "planner/cache_map.py",
+        "entry.expires > self._now or kept_alive",
+        "True",
+        SHARING,
+    ),
+    Mutant(
+        "map: accounts share their entries",
+        "engine/mapping.py",
+        "(intent.owner.credential, inputs.profile",
+        "(0, inputs.profile",
+        SHARING,
+    ),
+    Mutant(
+        "sharing: a prompt is cut past what others have",
+        "planner/sharing.py",
+        "if offset <= shared)",
+        "if offset)",
+        SHARING,
+    ),
+    Mutant(
+        "sharing: a head is marked though nobody else has it",
+        "planner/markers.py",
+        "if count > own + self._view.went_unread(at)",
+        "if count >= 0",
+        SHARING,
+    ),
+    Mutant(
+        "privacy: a head is taken from another user",
+        "planner/lineage.py",
+        "(self.credential, self.user, request.tools.content)",
+        "(self.credential, 0, request.tools.content)",
+        SHARING,
+    ),
+    Mutant(
+        "privacy: an unproven parent's tools stay in the head",
+        "planner/forms.py",
+        "any(t.digest not in declared for t in wire_definitions(state)) or ",
+        "",
+        PARENTS,
+    ),
+    Mutant(
+        "boundary: the static part is not marked",
+        "planner/markers.py",
+        "if at > self._warm and not self._state.cuts:",
+        "if False:",
+        SHARING,
+    ),
+    Mutant(
+        "boundary: an edit before it counts as declared",
+        "planner/carry_text.py",
+        'withdraws_nothing("".join(before.lasting), "".join(after.lasting), times)',
+        "after.has_boundary",
+        TEXT,
+    ),
+    Mutant(
+        "patient: an unproven parent's text goes back in",
+        "planner/patience.py",
+        "is_own and (names_user or bool(parent.proof))",
+        "True",
+        PATIENT,
+    ),
+    Mutant(
+        "patient: a withdrawn instruction goes back in",
+        "planner/patience.py",
+        "is_lasting_instruction or message.events",
+        "message.events",
+        PATIENT,
+    ),
+    Mutant(
+        "patient: a summary is held back as a cut",
+        "engine/patient.py",
+        "if not comparison.has_only_cuts():",
+        "if False:",
+        PATIENT,
     ),
 ]
 
 
 def run_tests(copy, tests):
     """The exit code, and the first test that failed."""
-    environment = os.environ | {"PYTHONPATH": str(copy / "src")}
+    # Compiling everything again for each mutant would take longer than most of their tests.
+    bytecode = {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(copy / "bytecode")}
+    environment = os.environ | bytecode | {"PYTHONPATH": str(copy / "src")}
     command = [sys.executable, "-m", "pytest", "-xq", "--tb=no", *(f"tests/{path}" for path in tests)]
     done = subprocess.run(command, cwd=copy, env=environment, capture_output=True, text=True, timeout=PATIENCE_SECONDS)
     failed = [line.split()[1] for line in done.stdout.splitlines() if line.startswith(("FAILED", "ERROR"))]

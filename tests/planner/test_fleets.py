@@ -94,6 +94,13 @@ def test_a_cut_prompt_keeps_every_character_and_quotes_nobody_else():
         assert site.last.usage.read and "Bo" not in f"{site.last.seen.raw} {site.last.headers}"
 
 
+def test_a_prompt_is_not_cut_where_the_others_were_if_it_parts_from_them_sooner(world):
+    opening = f"{prose('opening', 900)}\n"
+    for rest, name in (("sales", "Ada"), ("sales", "Bo"), ("support", "Cy")):
+        last = Agent(world, system=f"{opening}{prose(rest, 300)}\nThe customer is {name}.").turn()
+    assert last.wire["system"][0]["text"] == opening
+
+
 def test_another_account_shares_nothing(world):
     for key in ("one", "other"):
         assert not Agent(world, markers="", key=key).turn().usage.written

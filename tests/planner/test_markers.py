@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from tests.support.editors import Editor, window
 from tests.support.scenarios import BOUNDARY
 from tests.support.world import MARK, MARK_1H, Agent, prose, text, tool
 
@@ -23,6 +24,19 @@ def test_thirty_tools_at_once_keep_the_lookback_in_reach(worlds, markers, platfo
         now = agent.turn()
         assert now.hits(before) and len(now.attempts) == 1
         before = now
+
+
+@pytest.mark.parametrize("parts", [18, 19])
+def test_the_parents_entry_is_read_from_either_side_of_the_lookback(world, parts):
+    agent = Agent(world, markers="last", thinking=False)
+    first = agent.turn(*[text(f"part {n}") for n in range(parts)])
+    assert agent.turn().hits(first)
+
+
+def test_the_clients_hour_holds_for_our_markers_when_its_own_is_dropped(world):
+    agent = Editor(world, window(2), markers="last 1h")
+    last = agent.chat(6, calls=0)
+    assert "dropped a marker" in last.reason and count(last) == last.seen.raw.count(b'"1h"') > 0
 
 
 def test_a_marker_on_a_tool_that_went_inline_moves_to_the_end_of_the_head(world):
@@ -98,6 +112,12 @@ def test_a_new_conversation_reuses_its_owners_recent_tool_order(world):
         "t1",
         "t0",
     ]
+
+
+def test_a_new_conversation_does_not_take_another_users_tool_order(world):
+    tools = [tool("t0"), tool("t1")]
+    Agent(world, tools, metadata={"user_id": "ada"}).turn()
+    assert Agent(world, tools[::-1], metadata={"user_id": "bo"}).turn().wire["tools"][0]["name"] == "t1"
 
 
 @pytest.mark.parametrize("markers", ["top", "last"])
