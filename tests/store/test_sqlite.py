@@ -153,7 +153,7 @@ def test_retention_runs_in_the_background(make_world, tmp_path):
     world.now = time.time()
     Agent(world, [tool("t0"), tool("canary")]).turn()
     world.now += 60
-    stop, deadline = background.start(world.engine), time.monotonic() + 20
+    stop, deadline = background.start(world.engine).stop, time.monotonic() + 20
     while b"canary" in files(tmp_path) and time.monotonic() < deadline:
         time.sleep(0.05)
     stop.set()
@@ -168,7 +168,7 @@ def test_a_default_process_keeps_what_another_keeps_for_longer(make_world):
         Agent(world).turn()
     world.now = time.time()
     retention.agree(world.ledger.database, 365 * 86400, time.time(), is_default=False)
-    stop, deadline = background.start(world.engine), time.monotonic() + 20
+    stop, deadline = background.start(world.engine).stop, time.monotonic() + 20
     while len([*world.ledger.rows()]) == 2 and time.monotonic() < deadline:
         time.sleep(0.05)
     stop.set()

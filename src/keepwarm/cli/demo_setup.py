@@ -2,7 +2,6 @@
 
 import random
 import tempfile
-import threading
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from pathlib import Path
@@ -39,14 +38,8 @@ def _gateway(upstream: str) -> Iterator[str]:
     """It has default settings and a store of its own, whatever the user has configured."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         settings = Settings(upstream=upstream, platform="anthropic", port=0, state=str(Path(folder) / "state.db"))
-        with closing(open_database(settings.state)) as database:
-            earlier = set(threading.enumerate())
-            with in_thread(Engine(settings, database)) as url:
-                gateway_threads = set(threading.enumerate()) - earlier
-                yield url
-            # Housekeeping may be in the middle of a step, and would complain if its store were deleted.
-            for thread in gateway_threads:
-                thread.join(timeout=5)
+        with closing(open_database(settings.state)) as database, in_thread(Engine(settings, database)) as url:
+            yield url
 
 
 @contextmanager

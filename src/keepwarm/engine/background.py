@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from keepwarm.engine.engine import Engine
 from keepwarm.errors import StoreError
@@ -18,19 +19,29 @@ _DAY_SECONDS = 86400
 _RETENTION_EVERY_SECONDS = 3600
 _LOOK_EVERY_SECONDS = 60
 _COUNT_EVERY_SECONDS = 5
+_LAST_STEP_SECONDS = 3
 _COUNT_FOR_SECONDS = 0.5  # at a stretch, so that a long backlog leaves most of the time to requests
 
 # Adds a batch of requests to the totals, and gives the time up to which they are counted. Infinity means all of them.
 Count = Callable[[], float]
 
 
-def start(engine: Engine, count: Count = lambda: math.inf) -> threading.Event:
-    """Set the returned event to stop."""
+class Running(NamedTuple):
+    stop: threading.Event
+    housekeeper: threading.Thread
+
+    def wait_until_stopped(self) -> None:
+        """Housekeeping may be in the middle of a step, and its store should not be closed under it."""
+        self.housekeeper.join(_LAST_STEP_SECONDS)
+
+
+def start(engine: Engine, count: Count = lambda: math.inf) -> Running:
     stop = threading.Event()
-    threading.Thread(target=_housekeep, args=(engine, count, stop), name="keepwarm-store", daemon=True).start()
+    housekeeper = threading.Thread(target=_housekeep, args=(engine, count, stop), name="keepwarm-store", daemon=True)
+    housekeeper.start()
     if engine.keep_alive:
         threading.Thread(target=engine.keep_alive.run, args=(stop,), name="keepwarm-alive", daemon=True).start()
-    return stop
+    return Running(stop, housekeeper)
 
 
 def _housekeep(engine: Engine, count: Count, stop: threading.Event) -> None:

@@ -62,17 +62,18 @@ async def serving(engine: Engine, listener: socket.socket) -> AsyncIterator[None
     )
     runner = web.ServerRunner(server, shutdown_timeout=_LAST_WRITE_SECONDS)
     await runner.setup()
-    stop = background.start(engine, counter_of(engine))
+    chores = background.start(engine, counter_of(engine))
     try:
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
         yield
     finally:
-        stop.set()
+        chores.stop.set()
         for site in runner.sites:
             await site.stop()
         await gateway.drain()  # aiohttp's own would stop reading a body that is still arriving
         await runner.cleanup()
         await gateway.close()
+        await asyncio.to_thread(chores.wait_until_stopped)
 
 
 async def until_signalled(ready: Callable[[], None]) -> None:

@@ -36,7 +36,7 @@ class Shared:
         """Once in each process, since threads do not survive a fork. Nor might a lock, so there is none."""
         claim = object()
         if self._starters.setdefault(os.getpid(), claim) is claim and self.clock is None:
-            self._stops[os.getpid()] = background.start(self.engine, counter_of(self.engine))
+            self._stops[os.getpid()] = background.start(self.engine, counter_of(self.engine)).stop
 
     def refresh_due(self) -> int:
         sent = self.engine.keep_alive.refresh_due() if self.engine.keep_alive else 0

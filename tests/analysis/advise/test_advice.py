@@ -18,7 +18,7 @@ from tests.analysis.advise import workloads
 from tests.analysis.advise.workloads import played, run, take_the_advice
 from tests.analysis.explain.samples import Session, lines
 from tests.support.workloads import screenshots
-from tests.support.world import OPUS, prose
+from tests.support.world import OPUS, World, prose
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +69,16 @@ def test_blanked_screenshots_are_priced_without_their_text():
 def test_advice_that_was_taken_is_not_given_again(tmp_path):
     with played(workloads.slides, tmp_path / "run", history="patient"):
         assert json.loads(run("advise", tmp_path / "run/state.db", "--json"))["advice"] == []
+
+
+@pytest.mark.parametrize(("observes", "advised"), [((True, False), False), ((False, True), True)])
+def test_stop_observing_is_said_only_while_it_observes(tmp_path, observes, advised):
+    with World(tmp_path, "engine") as world:
+        for observe in observes:
+            world.settings.observe = observe
+            workloads.gains_tools(world)
+            world.advance(7200)
+        assert ("stop observing" in run("advise", world.settings.state)) == advised
 
 
 def test_a_window_behind_a_rolling_summary_is_no_cut_to_hold_back(tmp_path):

@@ -23,12 +23,30 @@ def advise(sources: Sequence[Source], whole: Report, settings: Settings, budget:
     merged: dict[object, Item] = {}
     rehearsed = 0
     for source in sources:
-        items, count = _advise_on(source, settings, budget)
+        items, count = _advise_on(_without_past_observing(source), settings, budget)
         rehearsed += count
         for item in items:
             earlier = merged.get(key := (item.title, *item.settings.items()))
             merged[key] = structs.replace(item, saves_usd=item.saves_usd + (earlier.saves_usd if earlier else 0))
     return Advice.of([*merged.values()], whole, rehearsed)
+
+
+def _without_past_observing(source: Source) -> Source:
+    """An application that was observed, and has been acted on ever since, is judged as it runs now."""
+    if source.kind != "ledger":
+        return source
+    last_observed: dict[str | None, float] = {}
+    acted_on: dict[str | None, list[float]] = {}
+    conversations = source.report.conversations
+    for each in conversations:
+        app, times = each.labels.get("app"), [step.started or 0 for step in each.steps]
+        if each.arm == "observe":
+            last_observed[app] = max([last_observed.get(app, 0), *times])
+        elif each.arm == "keepwarm":
+            acted_on.setdefault(app, []).extend(times)
+    over = {app for app, last in last_observed.items() if min(acted_on.get(app) or [-1]) >= last}
+    current = [each for each in conversations if each.arm != "observe" or each.labels.get("app") not in over]
+    return source._replace(report=Report.of(current)) if over else source
 
 
 def _advise_on(source: Source, settings: Settings, budget: Budget) -> tuple[list[Item], int]:

@@ -225,7 +225,7 @@ class _Explainer:
                 fix = "Run `keepwarm doctor` to see which changes this upstream can take."
                 finding = structs.replace(finding, detail=detail, fix=fix, weak=True, inferred=True)
             elif change.outcome == "rebased":
-                fix = f"keepwarm {'had' if live else 'too would have'} to rebase: {row.reason}."
+                fix = f"keepwarm {'had' if live else 'too would have'} to rebase: {_why_rebased(row)}."
                 finding = structs.replace(finding, fix=fix)
             elif change.outcome == "forwarded" and change.kind.startswith("tool_"):
                 # The client appended this change itself, so it should have kept the cache.
@@ -236,7 +236,15 @@ class _Explainer:
             # Rows of 0.1.0 show a choice only in their reason.
             was_chosen = self._trace(row).is_by_price or row.reason.startswith("what is carried")
             was_forced = any(change.outcome == "rebased" for change in row.change_list) and not was_chosen
-            yield Finding("rebased", f"keepwarm rebased: {row.reason}", weak=was_forced)
+            yield Finding("rebased", f"keepwarm rebased: {_why_rebased(row)}", weak=was_forced)
+
+
+def _why_rebased(row: Row) -> str:
+    """The stored reason also says what was done to the markers, which caused no miss."""
+    reason = row.reason
+    for change in row.change_list:
+        reason = reason.replace(f"; {change.detail}", "") if change.kind == "markers" else reason
+    return reason
 
 
 def _unrecorded(before: dict[int, bytes], after: dict[int, bytes]) -> Iterator[Finding]:
