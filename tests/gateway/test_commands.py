@@ -78,6 +78,21 @@ def test_workers_share_one_file_and_a_dead_one_is_replaced(upstream, tmp_path):
     assert not any("Traceback" in line for line in gateway.log)
 
 
+STOPPED_WHILE_STARTING = """
+import multiprocessing, signal, sys
+from keepwarm.cli import main
+start = multiprocessing.context.SpawnProcess.start
+multiprocessing.context.SpawnProcess.start = lambda worker: (start(worker), signal.raise_signal(signal.SIGTERM))
+main(["serve", "--workers", "2", "--port", "0", *sys.argv[1:]])
+"""
+
+
+def test_a_signal_while_a_worker_starts_stops_them_all(upstream, tmp_path):
+    options = ["--upstream", f"http://127.0.0.1:{upstream.server_port}", "--state", str(tmp_path / "state.db")]
+    ended = subprocess.run([sys.executable, "-c", STOPPED_WHILE_STARTING, *options], capture_output=True, timeout=30)
+    assert ended.returncode == 0 and b"Traceback" not in ended.stderr
+
+
 def test_a_port_in_use(upstream, tmp_path, monkeypatch):
     monkeypatch.setattr("keepwarm.gateway.workers.configure_logging", lambda _: None)
     result = CliRunner().invoke(main, ["serve", "--port", str(upstream.server_port)])
