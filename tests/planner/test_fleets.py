@@ -226,6 +226,16 @@ def test_a_lost_store_claims_nothing_for_what_was_cached_anyway(worlds, thinking
     assert sum(row.saved_usd for row in after.ledger.rows()) < 0.01 * before.cost()
 
 
+@pytest.mark.parametrize(("is_shared", "most"), [(False, 1.03), (True, 0.25)])
+def test_the_part_before_a_boundary_line_is_written_only_while_it_may_be_read(is_shared, most):
+    def workload(site):
+        for n in range(30):
+            site.ask(f"{manual('app' if is_shared else n, 30)}\n{BOUNDARY}\nCall {n}.", [says(n, 5)])
+
+    direct, kept = bills(workload)
+    assert kept <= most * direct
+
+
 def fan_out(world, keys=("key",) * 6, **fields):
     def ask(n):
         body = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", 60)), "messages": [says(n)], **fields}

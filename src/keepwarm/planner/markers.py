@@ -268,8 +268,8 @@ class Placer:
     def _mark_the_head(self, *, speculates: bool) -> None:
         """These cost nothing inside what is written, and let other conversations, or an edited one, read the head."""
         layout, parent = self._layout, self._inputs.parent
-        shared_lately = parent is None or parent.warm or bool(parent.usage and parent.usage.read)
-        for at in self._cuts() if shared_lately or self._markers else ():
+        may_be_read = parent.warm or bool(parent.usage and parent.usage.read) if parent else self._may_go_on()
+        for at in self._cuts() if may_be_read or self._markers else ():
             if at == self._warm and self._markers:  # It shows which front is worth an hour, or a refresh.
                 self._add(at, "what other requests share")
             elif at > self._warm and not self._state.cuts:
@@ -278,6 +278,12 @@ class Placer:
         for at in (*self._cuts(), layout.end_of_head, layout.end_of_tools) if speculates else ():
             if self._warm < at < written_through:
                 self._add(at, "the head, for other conversations")
+
+    def _may_go_on(self) -> bool:
+        """Of a first request. An application's first few get the benefit of the doubt."""
+        tally = self._inputs.outlook.first
+        has_doubt = tally.continued + tally.ended + tally.pending < _FEWEST_CONTINUED
+        return has_doubt or tally.cautious_chance > self._break_even
 
     def _add(self, at: At, what: str, control: bytes | None = None, *, is_needed: bool = False) -> bool:
         layout = self._layout
