@@ -208,6 +208,15 @@ def test_a_cut_prompt_does_not_hide_the_error_of_the_clients_own_edit(world):
     assert len(first.wire["system"]) == 2 and agent.send().status == 400
 
 
+def test_thinking_outlasts_the_store_that_cut_a_name_off_the_prompt(worlds, world):
+    agent, before = customers(world, 2)
+    for _ in range(2):
+        agent.world = worlds(emulator=world.emulator)
+        for _ in range(2):
+            before, earlier = agent.turn(), before
+            assert before.hits(earlier) and "keepwarm-recovery" not in before.headers
+
+
 def test_the_shared_front_of_a_cut_prompt_is_the_head_that_is_kept_warm(world):
     customers(world, 4)
     assert len({row.head for row in [*world.ledger.rows()][1:]}) == 1

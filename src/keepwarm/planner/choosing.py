@@ -123,6 +123,8 @@ def _cut(inputs: Inputs, form: Form) -> dict[int, Entry]:
     same_prompt = parent is not None and parent.turn.state.system.form == request.system.form
     if inputs.as_before:
         cuts = sharing.Cuts(inputs.as_before.cuts)
+    elif inputs.cuts_refused and not inputs.strip_thinking:
+        cuts = sharing.Cuts(sharing.next_guess(request, inputs.cuts_refused) or ())
     elif parent and same_prompt and not parent.bypassed:
         cuts = sharing.Cuts(parent.turn.state.cuts)
     elif inputs.purpose != "messages" or (form.markers == "on evidence" and request.replays_thinking()):
@@ -131,7 +133,7 @@ def _cut(inputs: Inputs, form: Form) -> dict[int, Entry]:
         # One edit of one conversation's prompt says nothing of where the next will be.
         habit = parent.turn.trace.habit if parent else None
         cuts = sharing.find_cuts(inputs, anew=parent is None or bool(habit and habit.kind == edits.HEAD))
-    if cuts.offsets and not inputs.uncut and (split := split_at(request.system, cuts.offsets)):
+    if cuts.offsets and (split := split_at(request.system, cuts.offsets)):
         form.state = structs.replace(state, split=split, cuts=cuts.offsets)
     return cuts.sightings
 

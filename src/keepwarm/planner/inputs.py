@@ -66,7 +66,7 @@ class Inputs(Struct, frozen=True):
     refresh_cap_usd: float = 0  # what keep-alive could spend on a pause after this request
     cache: CacheMap = NothingKnown()
     world: World = "wire"
-    uncut: bool = False  # Its thinking was refused with the system prompt cut, so it may have been made without.
+    cuts_refused: frozenset[tuple[int, ...]] = frozenset()  # Its thinking was not made with the system prompt cut so.
     as_before: Choices | None = None
     direct: Layout | None = None  # of the request as the client sent it
 

@@ -6,6 +6,7 @@ from msgspec import structs
 
 from keepwarm.api.errors import Complaint
 from keepwarm.planner.inputs import Inputs, Plan
+from keepwarm.planner.sharing import next_guess
 from keepwarm.planner.state import Change, Route
 
 # If the retry works, a route that the error `named` is turned off, and a `suspect` one if that keeps happening.
@@ -61,9 +62,10 @@ def _for_stale_thinking(inputs: Inputs, plan: Plan) -> Remedy | None:
     if history_is_unknown and not inputs.state_was_lost:
         note = Change("state_lost", "rebased", detail="its thinking was refused as sent")
         return Remedy(structs.replace(inputs, state_was_lost=True), note)
-    if inputs.state_was_lost and plan.turn.state.cuts and not inputs.uncut:
+    refused = inputs.cuts_refused | {plan.turn.state.cuts}
+    if inputs.state_was_lost and refused != inputs.cuts_refused and next_guess(request, refused) is not None:
         note = Change("state_lost", "rebased", detail="its thinking was refused as sent")
-        return Remedy(structs.replace(inputs, uncut=True), note)
+        return Remedy(structs.replace(inputs, cuts_refused=refused), note)
     start = plan.turn.trace.rewritten_from
     signed_over_a_rewrite = start is not None and request.replays_thinking(plan.turn.state.stripped, start)
     if request.wants_thinking_errors or not (signed_over_a_rewrite or inputs.options.stale_thinking == "strip"):

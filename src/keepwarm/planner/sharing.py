@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from keepwarm.api.codec import fingerprint
+from keepwarm.api.request import Request
 from keepwarm.api.tokens import scale_for, text_tokens
 from keepwarm.planner.cache_map import LONG, Entry, FirstSighting, key_in
 from keepwarm.planner.inputs import Inputs
@@ -12,6 +13,7 @@ THIS_REQUEST = -1  # as a sighting's note: the store puts the request's id there
 _FIRST_OPENING, _OPENINGS_GROW_BY = 256, 2  # characters
 _LEAST_GAIN_TOKENS, _LEAST_GAIN_SHARE = 200, 0.05
 _CUT_BITS = 31
+_SHORT_LINE = 200  # characters
 
 
 class Cuts(NamedTuple):
@@ -42,6 +44,14 @@ def find_cuts(inputs: Inputs, *, anew: bool) -> Cuts:
     note = sum(offset << _CUT_BITS * index for index, offset in enumerate(reversed(offsets)))
     sightings = {key: (Entry if key in found else FirstSighting)(now + LONG, now, THIS_REQUEST) for key in openings}
     return Cuts(offsets, sightings | {whole: Entry(now + LONG, now, note)})
+
+
+def next_guess(request: Request, refused: frozenset[tuple[int, ...]]) -> tuple[int, ...] | None:
+    """How a store that is lost may have cut this prompt: nowhere, or before a short last line such as a user's name."""
+    text = request.system.text.rstrip()
+    last_line = text.rfind("\n") + 1
+    may_be_cut = len(text) - last_line <= _SHORT_LINE and text_tokens(text[:last_line].encode()) >= _LEAST_GAIN_TOKENS
+    return next((cuts for cuts in [(), *[(last_line,)] * may_be_cut] if cuts not in refused), None)
 
 
 def _cuts_beside(inputs: Inputs, other: str, its_cuts: tuple[int, ...], *, anew: bool) -> tuple[int, ...]:
