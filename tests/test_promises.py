@@ -97,13 +97,14 @@ def test_the_promises_hold_where_the_opening_is_not_split_again(seed):
         check(generate(seed, "anything"), chosen=[promises.faithful, promises.append_only])
 
 
-def test_a_rebase_onto_a_shared_head_is_cheaper_by_the_bill_while_no_history_is_cached(monkeypatch):
+@pytest.mark.parametrize("between", [(), ((1, "rewind", 18, 20),)], ids=["nothing", "one message"])
+def test_a_rebase_onto_a_shared_head_is_cheaper_by_the_bill_while_little_history_is_cached(between, monkeypatch):
     def last_action_and_bill():
         with played(fleet) as run:
             promises.append_only(run)
             return run.records[-1].result.action, run.world.cost()
 
-    events = (0, "retrieve", 0, 20), (1, "nothing", 15, 20), (1, "retrieve", 1, 20)
+    events = (0, "retrieve", 0, 20), (1, "nothing", 15, 20), *between, (1, "retrieve", 6, 2)
     users = User(0, signed_in=False), User(1)
     fleet = Fleet(events, users, markers="system", personal=("declared",), boundary=True, volatile=True)
     chosen, bill = last_action_and_bill()

@@ -4,7 +4,6 @@ import json
 import re
 from contextlib import contextmanager
 from itertools import groupby, pairwise, takewhile
-from math import inf
 from pathlib import Path
 
 import pytest
@@ -21,7 +20,7 @@ DISTRUSTS_LATER_TEXT = {"claude-sonnet-5-5"}
 REFUSES_STALE_THINKING = {"claude-opus-5-6"}
 # Less dead weight than this cannot have cost as much as a rebase within a fleet's few requests.
 LIGHT_BYTES = 1500
-BYTES_PER_TOKEN = 4.1  # for the model that packs the most into one
+NAMING_BYTES = 200  # It takes about this many to say which part a restated one replaces.
 
 
 @contextmanager
@@ -246,10 +245,7 @@ def _cause_to_rebase(run, record, shown):
     dead_weight = len(json.dumps([dead_tools, parent.result.inserted])) if dead_tools or parent.result.inserted else 0
     thinking_at_stake = record.model in REFUSES_STALE_THINKING and _replays_thinking(record.result.sent)
     thinking_at_stake &= not any(earlier.recovered for earlier in parent.line())
-    # Carrying restates each changed part, and a rebase writes again what the parent had cached and it could not read.
-    restated = sum(len(new) for new, old in zip(stated.parts, parent.stated.parts, strict=True) if new != old)
-    forfeited = BYTES_PER_TOKEN * (parent.result.usage.cached - record.result.usage.read) if record.ok else inf
-    loses_less_than_it_sheds = max(forfeited, 0) < restated + dead_weight
+    loses_less_than_it_sheds = record.ok and _forfeited_bytes(record) < _restated_bytes(record) + dead_weight
     first_text = shown.prompts[0]
     holds_more = dead_tools or edited or parts_changed or parent.stated.text != first_text.text != stated.text
     was_armed = any(beta == INLINE or "tool-changes" in beta for beta in parent.result.seen.betas)
@@ -279,6 +275,18 @@ def _cause_to_rebase(run, record, shown):
         "what is carried has grown": (dead_weight > LIGHT_BYTES or record.step == "add many") and not thinking_at_stake,
     }
     return next((cause for cause, holds in causes.items() if holds), None)
+
+
+def _forfeited_bytes(record):
+    """What the parent had cached and this request did not read."""
+    result = record.result
+    return max(0, record.parent.result.usage.cached - result.usage.read) * len(result.seen.raw) / result.usage.prompt
+
+
+def _restated_bytes(record):
+    """What carrying the declared parts that changed would have added."""
+    pairs = zip(record.stated.parts, record.parent.stated.parts, strict=True)
+    return sum(NAMING_BYTES + len(new) for new, old in pairs if new != old)
 
 
 def _only_gained_lines(before, after):
