@@ -6,6 +6,7 @@ import statistics
 import tempfile
 from pathlib import Path
 
+from keepwarm.api.system import BOUNDARY
 from tests.support.fleets import generate, played
 from tests.support.world import Agent, World, prose, tool
 
@@ -33,6 +34,12 @@ def nine_changes(number):
         tool("t3", 2, words=130) if t["name"] == "t3" and stage >= 5 else t for t in tools if t["name"] not in gone
     ]
     return tools[::-1] if stage >= 6 else tools, prompt(day=1 + (stage >= 3), memory=stage >= 7)
+
+
+def nine_with_boundary(number):
+    """The same, with the boundary line before the date and the memory."""
+    tools, system = nine_changes(number)
+    return tools, system.replace("Today is", f"{BOUNDARY}\nToday is")
 
 
 def added_only(number):
@@ -70,10 +77,10 @@ def long_runs():
     for model in MODELS:
         baseline, first, last = run(no_change, model, "direct")
         print(f"{model}: {REQUESTS} requests from {first:,} to {last:,} tokens; ${baseline:.2f} with no change")
-        for wants in (no_change, nine_changes, ten_of_sixty, clock_every_turn):
+        for wants in (no_change, nine_changes, nine_with_boundary, ten_of_sixty, clock_every_turn):
             direct, kept = (run(wants, model, via)[0] for via in ("direct", "engine"))
             print(
-                f"  {wants.__name__:17} direct ${direct:6.2f} ({direct / baseline:5.2f}x no change)   "
+                f"  {wants.__name__:18} direct ${direct:6.2f} ({direct / baseline:5.2f}x no change)   "
                 f"keepwarm ${kept:6.2f} ({kept / baseline:5.3f}x no change, {direct / kept:4.1f}x cheaper)"
             )
 
