@@ -31,6 +31,7 @@ class Opening(NamedTuple):
     keys: bytes = b""
     tokens_before: tuple[float, ...] = (0.0,)
     has_media: bool = False
+    spelling: bytes = b""
 
     def keys_with(self, more: list[Message]) -> bytes:
         return self.keys + b"".join([message.key for message in more])
@@ -129,6 +130,7 @@ class Openings:
             old.keys_with(settled),
             old.tokens_with(settled),
             old.has_media_with(settled),
+            old.spelling + b"".join([message.spelling for message in settled]),
         )
         self._memo.put(xxh3_128_digest(history.text(0, KEY_BYTES), seed), opening, opening.weight)
 

@@ -160,6 +160,12 @@ class Request:
         """Identifies the first `count` messages."""
         return fingerprint(self.digests[: count * _DIGEST_BYTES]) if count <= len(self.messages) else -1
 
+    def spelling_before(self, count: int) -> bytes:
+        """Of the first `count` messages, in turn."""
+        opening = self.history.opening
+        known, start = (opening.spelling, len(opening.messages)) if len(opening.messages) <= count else (b"", 0)
+        return known + b"".join([message.spelling for message in self.messages[start:count]])
+
     def turn_start(self, index: int) -> int:
         """A paused reply comes back as several assistant messages. This is the first of those up to `index`."""
         while index and self.messages[index - 1].role == "assistant":

@@ -23,7 +23,7 @@ def keep_first_spelling(services: Services, intent: Intent) -> Intent:
     if parent is None or parent.kinship != "conversation":
         return _noted(intent, b"", 0, request.messages[: request.end])
     seen = min(request.turn_start(parent.echo), request.end)
-    earlier = _joined(request.messages[:seen])
+    earlier = request.spelling_before(seen)
     if not earlier or fingerprint(earlier) == parent.turn.trace.spelling.digest:
         return _noted(intent, earlier, seen, request.messages[seen : request.end])
 

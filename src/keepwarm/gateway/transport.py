@@ -113,5 +113,6 @@ def _is_quick(body: bytes) -> bool:
         return True
     if len(body) > _INLINE_HISTORY_BYTES:
         return False
-    first, last = body.find(b'"role"', 0, _INLINE_BYTES), body.rfind(b'"role"', -_INLINE_BYTES)
-    return min(first, last) >= 0 and len(body) - (last - first) <= _INLINE_BYTES
+    last = body.rfind(b'"role"', -_INLINE_BYTES)
+    room_before_the_first = _INLINE_BYTES - (len(body) - last)
+    return last >= 0 and body.rfind(b'"role"', 0, room_before_the_first) >= 0
