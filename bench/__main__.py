@@ -5,7 +5,9 @@ import subprocess
 import sys
 
 USUAL = [
+    "fleet",
     "cost",
+    "history",
     "idle",
     "advise",
     "gateway",

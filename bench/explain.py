@@ -139,7 +139,7 @@ def race(title, commands, environment, planted, repeats):
     rounds = [{name: run(command, environment) for name, command in commands.items()} for _ in range(repeats)]
     best = {name: [min(each[name][i] for each in rounds) for i in range(3)] for name in commands}
     report = json.loads(rounds[0]["keepwarm"][3])
-    print(f"{title}: {report['requests']:,} requests, {len(report['misses']):,} of {planted:,} planted misses")
+    print(f"{title}: {report['requests']:,} requests, {len(report['misses']):,} misses ({planted:,} planted)")
     for name, (wall, cpu, memory) in best.items():
         ratios = f"{wall / best['keepwarm'][0]:.2f}x wall, {cpu / best['keepwarm'][1]:.2f}x CPU"
         print(f"  {name:11} {wall:6.2f} s wall {cpu:6.2f} s CPU {memory:5.0f} MB   {ratios}")

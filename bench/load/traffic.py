@@ -57,7 +57,7 @@ class Conversation:
 
     def body(self):
         tail = [{"role": "user", "content": [self.last | {"cache_control": MARK}]}] if self.last else []
-        clock = f"It is {self.turns // 60 % 24}:{self.turns % 60:02}.\n" if self.clock else ""
+        clock = f"Current time: {self.turns // 60 % 24}:{self.turns % 60:02}.\n" if self.clock else ""
         system = [{"type": "text", "text": clock + self.rules, "cache_control": MARK}]
         fields = {"model": self.model, "max_tokens": 1000, "stream": True, "tools": self.tools, "system": system}
         return encode(fields | {"messages": self.messages + tail})
