@@ -18,7 +18,7 @@ test-clients: .venv/has-all .venv/has-litellm
 test-oldest: $(BIN)/uv
 	$(UV) venv -q --clear --python $(BIN)/python .venv/oldest
 	$(UV) pip install -q --python .venv/oldest --only-binary :all: --resolution lowest-direct \
-		-r pyproject.toml --extra mcp --extra test
+		-r pyproject.toml --extra mcp --extra otel --extra postgres --extra test
 	$(UV) pip install -q --python .venv/oldest --no-deps -e .
 	.venv/oldest/bin/pytest -q -n auto
 
