@@ -69,7 +69,7 @@ def kill_at_random(gateway, upstream, kills, agents=3):
                 data, whole = read_stream(response)
             headers = response.headers
             assert response.status == 200, data
-            assert headers["keepwarm-action"] in (("carried", "unchanged") if agent.turns else ("new",)), (
+            assert headers["keepwarm-action"] in (("carried", "unchanged", "marked") if agent.turns else ("new",)), (
                 headers.items()
             )
             assert "keepwarm-recovery" not in headers

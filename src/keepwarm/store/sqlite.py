@@ -178,7 +178,11 @@ class SQLite(Database):
         The FULL mode would not do: when the lock is busy, it goes ahead without it.
         """
         with self._lend(self._pool) as mover, closing(self._connect()) as holder:
-            holder.execute("BEGIN IMMEDIATE")
+            try:
+                holder.execute("BEGIN IMMEDIATE")
+            except sqlite3.OperationalError as error:
+                # Busy writers can keep the lock from it. That is no reason for `_lend` to turn them away.
+                raise self._failure(error) from error
             mover.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
 
     def flush(self) -> None:
