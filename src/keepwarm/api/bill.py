@@ -6,13 +6,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct, structs
 
+from keepwarm.api.messages import SERVER_CALLS
 from keepwarm.api.profiles import Profiles
 from keepwarm.api.reply import ReplyTap
 from keepwarm.api.usage import STANDARD, Terms, Usage, prices_for, read_usage, terms_of, total_usd
 
 _BILLED_REFUSALS = ("bio", "frontier_llm", "reasoning_extraction")  # other refusals before any output are free
 _OVER_THE_PROMPT = ("message", "fallback_message")  # a compaction or an advisor reads a prompt of its own
-_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 
 
 class Pass(Struct, frozen=True, array_like=True, gc=False):
@@ -73,7 +73,7 @@ class BillTap(ReplyTap):
     def _block(self, block: dict[str, Any]) -> None:
         super()._block(block)
         kind = block["type"]
-        self._called |= kind in _SERVER_CALLS
+        self._called |= kind in SERVER_CALLS
         is_result = self._called and kind.endswith("_tool_result")
         self.course.resumptions += self._after_result and not is_result
         self._after_result = is_result

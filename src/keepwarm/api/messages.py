@@ -22,6 +22,7 @@ from keepwarm.api.tokens import text_tokens
 from keepwarm.api.tools import ToolEvent, read_tool_change
 
 THINKING = ("thinking", "redacted_thinking")
+SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 REPLY_SAMPLE = 1000  # characters of a reply that identify it, white space aside
 _MEDIA = ("image", "document")
 _TURN_TOKENS, _RESULT_TOKENS = 3.0, 12
@@ -113,7 +114,7 @@ def _read_reply(message: Message, content: list[dict[str, Any]]) -> None:
     message.listings = tuple(block["mcp_server_name"] for block in content if block["type"] == "mcp_tool_listing")
     sample = reply_sample("".join(block["text"] for block in content if block["type"] == "text"))
     message.reply = fingerprint(sample.encode())
-    message.server_calls = tuple(str(b["id"]) for b in content if b["type"] in ("server_tool_use", "mcp_tool_use"))
+    message.server_calls = tuple(str(b["id"]) for b in content if b["type"] in SERVER_CALLS)
     message.server_results = tuple(str(block["tool_use_id"]) for block in content if "tool_use_id" in block)
     message.ends_in_server_result = bool(content) and content[-1]["type"].endswith("_tool_result")
     found = [block["content"] for block in content if block["type"] == "tool_search_tool_result"]

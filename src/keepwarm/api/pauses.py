@@ -6,12 +6,11 @@ from msgspec import Raw
 
 from keepwarm.api.codec import decode, encode, fields_of, hide_surrogates, items_of, restore_surrogates, with_field
 from keepwarm.api.events import Assembly, Event, Framing, read_events, read_json, write_event
-from keepwarm.api.messages import blocks_of
+from keepwarm.api.messages import SERVER_CALLS, blocks_of
 from keepwarm.api.searches import is_search
 
 _PAUSE = "pause_turn"
 _IN_EVERY_PAUSE = _PAUSE.encode()
-_SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 
 
 class Joiner:
@@ -103,7 +102,7 @@ def _paused_by_a_search(content: list[dict[str, Any]]) -> bool:
     """A client that has server tools of its own expects the pauses that they cause."""
     if not any(map(is_search, content)):
         return False
-    return is_search(content[-1]) or all(is_search(block) for block in content if block.get("type") in _SERVER_CALLS)
+    return is_search(content[-1]) or all(is_search(block) for block in content if block.get("type") in SERVER_CALLS)
 
 
 def _assembled(stream: bytes) -> tuple[list[dict[str, Any]], dict[str, Any]]:

@@ -14,7 +14,7 @@ from msgspec import Meta, Struct
 from keepwarm.api.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
 from keepwarm.api.profiles import Profiles
 from keepwarm.api.prompt import Json
-from keepwarm.emulator import billing, wire
+from keepwarm.emulator import wire
 from keepwarm.emulator.call import ApiError, Exchange, new_id
 from keepwarm.emulator.replies import Reply
 from keepwarm.emulator.rules import Rules
@@ -160,7 +160,7 @@ class Emulator(Service):
         reply = self._create(request, entry, workspace)
         assert entry.reply is not None
         if request.get("stream"):
-            first_pass = billing.counts(entry.passes[0]) if len(entry.passes) > 1 else {}
+            first_pass = entry.passes[0].as_reported() if len(entry.passes) > 1 else {}
             events = wire.events(entry.reply, first_pass, reply.failure())
             return wire.stream_response(events, reply.headers, binary=route.event_stream)
         return wire.json_response(entry.reply, reply.headers)

@@ -67,21 +67,14 @@ def reported(admitted: Admitted, content: list[Json], iterations: list[Iteration
     """A reply's `usage`. Its top level sums `own`, the passes of the model that answered."""
     call = admitted.call
     compacts = iterations[-1].kind == "compaction"
-    usage = counts(Usage() if compacts else sum(own, Usage())) | {"service_tier": "batch" if call.batch else "standard"}
+    total = Usage() if compacts else sum(own, Usage())
+    usage = total.as_reported() | {"service_tier": "batch" if call.batch else "standard"}
     usage |= {name: call.request[name] for name in ("speed", "inference_geo") if call.request.get(name)}
     if called := [block["name"] for block in content if block["type"] == "server_tool_use"]:
         usage["server_tool_use"] = {f"{name}_requests": called.count(name) for name in ("web_search", "web_fetch")}
     itemizes = call.rules.lists_iterations or any(map(call.has_beta, _ITERATION_BETAS))
     if iterations[-1].kind != "message" or (itemizes and len(iterations) > 1):
-        usage["iterations"] = [{"type": each.kind, "model": each.model, **counts(each.usage)} for each in iterations]
+        usage["iterations"] = [
+            {"type": each.kind, "model": each.model, **each.usage.as_reported()} for each in iterations
+        ]
     return usage
-
-
-def counts(usage: Usage) -> Json:
-    return {
-        "input_tokens": usage.input,
-        "cache_creation_input_tokens": usage.written,
-        "cache_read_input_tokens": usage.read,
-        "cache_creation": {"ephemeral_5m_input_tokens": usage.write_5m, "ephemeral_1h_input_tokens": usage.write_1h},
-        "output_tokens": usage.output,
-    }

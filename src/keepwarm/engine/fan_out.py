@@ -9,7 +9,8 @@ import logging
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Exchange
 from keepwarm.errors import StoreBusy, StoreError
-from keepwarm.planner.cache_map import SHORT, Entry, key_in
+from keepwarm.planner.cache_map import Entry, key_in
+from keepwarm.planner.pauses import SHORT
 
 log = logging.getLogger("keepwarm")
 POLL_SECONDS = 0.025

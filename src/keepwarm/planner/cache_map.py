@@ -9,15 +9,14 @@ from typing import Literal, NamedTuple, Protocol
 
 from keepwarm.api.codec import fingerprint
 from keepwarm.api.layout import NOWHERE, At, Layout
-from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.markers import Marker
+from keepwarm.planner.pauses import LONG, SHORT
 from keepwarm.planner.state import State
 
 # `tried` is the wire of requests that were only observed or held out.
 World = Literal["wire", "tried", "direct"]
 Topic = World | Literal["seen", "prompt", "opening", "carried", "habit", "claim"]
 
-SHORT, LONG = LIFETIME_SECONDS["5m"], LIFETIME_SECONDS["1h"]
 _FRESH_ENOUGH_SECONDS = 5  # An entry that many requests read is not written again for each.
 
 

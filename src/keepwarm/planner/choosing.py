@@ -9,11 +9,12 @@ from keepwarm.api.markers import MESSAGES, SYSTEM, Marker, lifetime, message_mar
 from keepwarm.api.system import split_at
 from keepwarm.api.tools import Tool
 from keepwarm.planner import edits, markers, prices, sharing, wire
-from keepwarm.planner.cache_map import SHORT, Entry, View, Warm
+from keepwarm.planner.cache_map import Entry, View, Warm
 from keepwarm.planner.forms import Form, adopt, begin, extend, repeat
 from keepwarm.planner.inputs import Inputs, Rebase
 from keepwarm.planner.limits import check_limits
 from keepwarm.planner.offering import Offering
+from keepwarm.planner.pauses import SHORT
 from keepwarm.planner.state import Parent
 
 _NEGLIGIBLE_TOKENS = 1000  # Less dead weight than this is never worth a miss.

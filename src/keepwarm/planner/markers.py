@@ -24,8 +24,9 @@ from keepwarm.api.markers import (
 from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
 from keepwarm.planner import edits, lifetimes
-from keepwarm.planner.cache_map import LONG, SHORT, Entry, FirstSighting, View, key_in
+from keepwarm.planner.cache_map import Entry, FirstSighting, View, key_in
 from keepwarm.planner.inputs import Inputs
+from keepwarm.planner.pauses import LONG, SHORT
 from keepwarm.planner.prices import price_ratios
 from keepwarm.planner.state import Habit, Parent, State
 
@@ -231,7 +232,7 @@ class Placer:
         last = max(self._markers, key=layout.place_of, default=None)
         is_on_the_tail = last and last.section == MESSAGES and last.entry + 1 == said[-1].at == layout.end[1]
         if last and is_on_the_tail and last.origin != "top" and (len(self._markers) < MAX_MARKERS or self._make_room()):
-            self._markers.append(structs.replace(last, origin="top", control=CONTROLS["1h" if last.is_long else "5m"]))
+            self._repeat_at_the_top(last)
             self._needed.add(layout.end)
 
     def _reach_what_is_warm(self) -> None:
@@ -259,8 +260,12 @@ class Placer:
         is_on_the_tail = last.section == MESSAGES and last.entry == layout.end[1] - 1
         is_large = layout.tokens_at(layout.end) - layout.tokens_at(layout.place_of(last)) >= _LARGE_INSERTION_TOKENS
         if is_on_the_tail and is_large and self._inputs.profile.platform.automatic_caching:
-            self._markers.append(structs.replace(last, origin="top", control=CONTROLS["1h" if last.is_long else "5m"]))
+            self._repeat_at_the_top(last)
             self._marking.notes.append("marked what was carried")
+
+    def _repeat_at_the_top(self, marker: Marker) -> None:
+        """A top-level marker of the same lifetime, which falls on what keepwarm has put last."""
+        self._markers.append(structs.replace(marker, origin="top", control=CONTROLS["1h" if marker.is_long else "5m"]))
 
     def _blocks_in(self, index: int) -> int:
         return len(self._request.messages[index].blocks) if index < len(self._request.messages) else 0

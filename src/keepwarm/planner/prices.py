@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 from keepwarm.api.layout import Layout
 from keepwarm.api.profiles import Profile
-from keepwarm.planner.cache_map import SHORT, Entry, Warm, key_in
+from keepwarm.planner.cache_map import Entry, Warm, key_in
 from keepwarm.planner.inputs import Inputs
+from keepwarm.planner.pauses import SHORT
 
 # A rebase must gain more than this, since sizes are estimates and a rebase may cost the model its earlier thinking.
 LEAST_GAIN = 250

@@ -9,11 +9,12 @@ from keepwarm.api.profiles import EFFORT_BETA, TURN_SCOPED_BETA
 from keepwarm.api.request import Request
 from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.planner import changes, edits, lifetimes, markers, wire
-from keepwarm.planner.cache_map import LONG, Entry, key_in
+from keepwarm.planner.cache_map import Entry, key_in
 from keepwarm.planner.choosing import Choice, Laid, choose
 from keepwarm.planner.forms import UNPROVEN, withdrawn_from
 from keepwarm.planner.inputs import Choices, Forecast, Inputs, Plan
 from keepwarm.planner.offering import last_definitions, replay, wanted_by
+from keepwarm.planner.pauses import LONG
 from keepwarm.planner.prices import price_ratios
 from keepwarm.planner.state import Change, Habit, Parent, Route, Spot, State, Trace, Turn
 

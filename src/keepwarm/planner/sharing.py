@@ -5,8 +5,9 @@ from typing import NamedTuple
 from keepwarm.api.codec import fingerprint
 from keepwarm.api.request import Request
 from keepwarm.api.tokens import scale_for, text_tokens
-from keepwarm.planner.cache_map import LONG, Entry, FirstSighting, key_in
+from keepwarm.planner.cache_map import Entry, FirstSighting, key_in
 from keepwarm.planner.inputs import Inputs
+from keepwarm.planner.pauses import LONG
 from keepwarm.planner.text_diff import shared_length
 
 THIS_REQUEST = -1  # as a sighting's note: the store puts the request's id there

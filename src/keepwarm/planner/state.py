@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, msgpack
 
 from keepwarm.api.deferring import SEARCH_NAMES
 from keepwarm.api.markers import Marker
@@ -163,3 +163,6 @@ class Change(Struct, frozen=True, omit_defaults=True):
     detail: str = ""
     old: str = ""  # digests of tool definitions
     new: str = ""
+
+
+read_trace = msgpack.Decoder(Trace).decode

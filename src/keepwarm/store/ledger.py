@@ -13,7 +13,7 @@ from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
 from keepwarm.errors import StoreError
 from keepwarm.planner.lineage import MAX_CANDIDATES, Candidate, Clue
-from keepwarm.planner.state import Change, State, Trace, Turn
+from keepwarm.planner.state import Change, State, Trace, Turn, read_trace
 from keepwarm.store import blobs
 from keepwarm.store.blobs import Node
 from keepwarm.store.database import Connection, Database
@@ -129,7 +129,6 @@ _CONTINUATIONS = f"""
     SELECT trace, status > 400 AND status <> {CLIENT_HUNG_UP} FROM requests
     WHERE conversation = ? AND id > ? AND parent = ? AND trace IS NOT NULL ORDER BY id DESC LIMIT {MAX_CANDIDATES}"""
 _plan_of, _outcome_of = attrgetter(*_PLAN), attrgetter(*_OUTCOME, "id")
-_read_trace = msgpack.Decoder(Trace).decode
 
 
 class Ledger:
@@ -160,7 +159,7 @@ class Ledger:
         query, parameters = (_ANY_VARIANT, [key]) if variant is None else (_ONE_VARIANT, [key, variant])
         try:
             return [
-                Candidate(*row[:6], _read_trace(row[6]), *row[7:10], _prompt(*row[12:]), row[10] is not None, row[11])  # type: ignore[call-arg]
+                Candidate(*row[:6], read_trace(row[6]), *row[7:10], _prompt(*row[12:]), row[10] is not None, row[11])  # type: ignore[call-arg]
                 for row in self.database.rows(query, parameters)
             ]
         except msgspec.DecodeError as error:
@@ -168,11 +167,7 @@ class Ledger:
 
     def continuations(self, candidate: Candidate) -> list[tuple[Trace, bool]]:
         rows = self.database.rows(_CONTINUATIONS, (candidate.conversation, candidate.id, candidate.id))
-        return [(_read_trace(trace), bool(failed)) for trace, failed in rows]
-
-    def is_latest(self, row: Row) -> bool:
-        query = "SELECT MAX(id) FROM requests WHERE conversation = ? AND kind <> 'refresh'"
-        return bool(self.database.rows(query, (row.conversation,))[0][0] == row.id)
+        return [(read_trace(trace), bool(failed)) for trace, failed in rows]
 
     def state_of(self, request: int) -> State | None:
         found = self.database.rows("SELECT state FROM requests WHERE id = ? AND state IS NOT NULL", (request,))

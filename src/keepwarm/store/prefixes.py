@@ -4,7 +4,8 @@ from collections.abc import Iterable, Mapping
 from hashlib import blake2b
 from itertools import chain
 
-from keepwarm.planner.cache_map import LONG, SHORT, Entry, FirstSighting
+from keepwarm.planner.cache_map import Entry, FirstSighting
+from keepwarm.planner.pauses import LONG, SHORT
 from keepwarm.planner.sharing import THIS_REQUEST
 from keepwarm.store.database import Connection, Database
 

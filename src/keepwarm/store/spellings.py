@@ -2,14 +2,11 @@
 
 from typing import NamedTuple
 
-from msgspec import msgpack
-
 from keepwarm.api.memo import Memo
-from keepwarm.planner.state import Trace
+from keepwarm.planner.state import read_trace
 from keepwarm.store.database import Database
 
 _SINCE = "SELECT id, trace FROM requests WHERE conversation = ? AND id > ? AND trace IS NOT NULL ORDER BY id"
-_read_trace = msgpack.Decoder(Trace).decode
 _MEMORY_BYTES = 16 * 2**20
 _BYTES_EACH = 200
 
@@ -28,6 +25,6 @@ class Spellings:
         """By the digest of the message."""
         last, spellings = self._known.get(conversation) or _Known(0, {})
         if rows := self._database.rows(_SINCE, (conversation, last)):
-            spellings = spellings | dict(pair for _, trace in rows for pair in _read_trace(trace).spelling.new)
+            spellings = spellings | dict(pair for _, trace in rows for pair in read_trace(trace).spelling.new)
             self._known.put(conversation, _Known(rows[-1][0], spellings), _BYTES_EACH * (1 + len(spellings)))
         return spellings

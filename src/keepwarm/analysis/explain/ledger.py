@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 
-from msgspec import json, msgpack, structs
+from msgspec import json, structs
 
 from keepwarm.analysis.explain import hazards, sharing
 from keepwarm.analysis.explain.differences import first_line, tool_finding
@@ -24,14 +24,13 @@ from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
 from keepwarm.api.messages import outline_has_image
 from keepwarm.api.profiles import Profiles
 from keepwarm.planner.lineage import Candidate
-from keepwarm.planner.state import Change, Trace, Turn
+from keepwarm.planner.state import Change, Trace, Turn, read_trace
 from keepwarm.store.ledger import Ledger, Row
 from keepwarm.store.neighbours import just_before
 from keepwarm.store.queries import rows_by_id
 
 _LEARNING = 2  # keepwarm marks a prefix once it has seen that several conversations share it.
 _OUTLINE_BYTES = 3
-_read_trace = msgpack.Decoder(Trace).decode
 _read_labels = lru_cache(maxsize=1024)(json.Decoder(dict[str, str]).decode)
 
 
@@ -67,7 +66,7 @@ def misses_among(wanted: set[int], rows: Iterable[Row], ledger: Ledger, profiles
 
 
 def trace_of(row: Row) -> Trace:
-    return _read_trace(row.trace) if row.trace else Trace()
+    return read_trace(row.trace) if row.trace else Trace()
 
 
 def outlines_of(trace: Trace) -> dict[int, bytes]:

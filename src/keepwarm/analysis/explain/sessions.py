@@ -15,9 +15,9 @@ from keepwarm.analysis.explain.misses import Finding, Gap, as_changes, diagnose,
 from keepwarm.analysis.explain.report import Damage, ExplainedConversation, ExplainedRequest
 from keepwarm.analysis.explain.transcripts import NEW_INPUT, SIDE, Transcript, TranscriptCall, seconds
 from keepwarm.api.errors import read_complaint
-from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.profiles import Model, Profiles
 from keepwarm.api.tools import Tool
+from keepwarm.planner.pauses import LONG, SHORT
 from keepwarm.text import printable
 
 if TYPE_CHECKING:
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
 _PARALLEL_FROM_BYTES = 32 * 2**20
 _MOST_WORKERS = 4
 _BATCH_BYTES = 4 * 2**20
-_SHORT, _LONG = LIFETIME_SECONDS["5m"], LIFETIME_SECONDS["1h"]
 _A_TURN_TOKENS = 1024  # a smaller loss is one turn written again, not a change at the front
 
 
@@ -141,9 +140,9 @@ def _step(call: TranscriptCall, shapes: "Shapes | None", profiles: Profiles) -> 
     call.before = None  # Freeing one long chain at the end would overflow the stack.
     step = ExplainedRequest(call.model, seconds(call.asked or call.answered), paid.total, paid.cost_usd)
     if paid.last.write_5m:
-        call.lifetime = _SHORT
+        call.lifetime = SHORT
     else:
-        call.lifetime = _LONG if paid.last.write_1h else before.lifetime if before else _SHORT
+        call.lifetime = LONG if paid.last.write_1h else before.lifetime if before else SHORT
     if before is None:
         return step
     suspect = may_have_missed(before.paid.last, paid.first)
