@@ -106,8 +106,10 @@ def test_the_fixture_fails_a_test_that_loses_the_cache(tmp_path):
     command = [sys.executable, "-m", "pytest", "-q", "--strict-markers"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
     assert "7 failed, 7 passed" in output, output
-    assert output.count("FAILED test_agent.py::test_fails_") == output.count("The agent lost the cache.\n") == 7, output
-    assert {"no_marker", "prefix_not_shared", "refused"} <= {line.partition(" at ")[0] for line in output.split("\n")}
+    # Where CI is set, pytest repeats each message whole in its summary, so only whole lines are counted.
+    lines = output.split("\n")
+    assert output.count("FAILED test_agent.py::test_fails_") == lines.count("The agent lost the cache.") == 7, output
+    assert {"no_marker", "prefix_not_shared", "refused"} <= {line.partition(" at ")[0] for line in lines}
     assert "system line 1 changed: Mode: B\n    - Mode: A\n    + Mode: B" in output
     assert 'tool read changed at description\n    - "Reads."\n    + "Skims."' in output
 
