@@ -8,9 +8,9 @@ from tests.support.workloads import FLEETS, HISTORIES, Site, generate, price_of_
 MODELS = ["claude-opus-5-6", "claude-sonnet-4-6"]
 
 
-def saving_errors(workload, model, direct, kept):
+def saving_errors(workload, model, replicas, direct, kept):
     """How far the reported and the observed saving are from the true one, as shares of the direct bill."""
-    observed = run(workload, model, observe=True).reported_saving
+    observed = run(workload, model, replicas, observe=True).reported_saving
     return [(reported - (direct - kept.cost)) / direct for reported in (kept.reported_saving, observed)]
 
 
@@ -21,7 +21,7 @@ def named(only=""):
             if only in name:
                 direct, by_hand = run(workload, model, 0).cost, run(workload, model, by_hand=True).cost
                 one, three = run(workload, model), run(workload, model, 3)
-                off, observe_off = saving_errors(workload, model, direct, three)
+                off, observe_off = saving_errors(workload, model, 3, direct, three)
                 print(
                     f"  {name:34} {direct:8.3f} {by_hand / direct:7.3f}x {one.cost / direct:8.3f}x "
                     f"{three.cost / direct:10.3f}x {max(one.cost, three.cost) / by_hand:6.2f}x "
@@ -36,8 +36,9 @@ def generated(seeds):
         with Site(model, 0) as site:
             workload(site)
             direct, learning = site.bill().cost, price_of_learning(site)
-        kept = run(workload, model, 1 + 2 * (seed % 3 == 0))
-        error = max(saving_errors(workload, model, direct, kept), key=abs)
+        replicas = 1 + 2 * (seed % 3 == 0)
+        kept = run(workload, model, replicas)
+        error = max(saving_errors(workload, model, replicas, direct, kept), key=abs)
         results.append(
             (kept.cost / direct, kept.cost <= 1.02 * direct + learning, error, f"seed {seed}: {workload.about}")
         )

@@ -89,4 +89,6 @@ def _is_stale(learnt: Learnt, now: float, *, has_stand_in: bool) -> bool:
     # While its account stands in for an application, that is read again only as its requests double.
     share = 1 if has_stand_in and learnt.size < _OWN_EVIDENCE else _STALE_AFTER_SHARE
     is_used_up = learnt.uses * share >= learnt.size
-    return age > SHORT or (is_used_up and (learnt.size < _BUSY_SIZE or age >= _BUSY_SECONDS))
+    # A small sample is quick to read, and other replicas may have added much to it.
+    is_old = age > min(SHORT, _BUSY_SECONDS + learnt.size)
+    return is_old or (is_used_up and (learnt.size < _BUSY_SIZE or age >= _BUSY_SECONDS))

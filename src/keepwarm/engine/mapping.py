@@ -17,7 +17,9 @@ from keepwarm.planner import search_bill
 from keepwarm.planner.cache_map import Entry, View, World
 from keepwarm.planner.direct_bill import Bill, saved_usd
 from keepwarm.planner.inputs import Forecast, Inputs
+from keepwarm.planner.pauses import SHORT
 from keepwarm.planner.state import State
+from keepwarm.planner.visits import UNMARKED_TOKENS
 from keepwarm.store import searches
 from keepwarm.store.ledger import Ledger, Row
 from keepwarm.store.prefixes import Prefixes
@@ -76,6 +78,13 @@ def _follows_an_unseen_request(inputs: Inputs) -> bool:
     return any(message.clues for message in later)
 
 
+def _as_tried(row: Row, tried: Usage, scale: float) -> Row:
+    """`scale` is the number of real tokens for each estimated one."""
+    seconds = 0 if tried.input * scale > UNMARKED_TOKENS else SHORT if tried.write_5m else row.lifetime
+    tokens, read = round(tried.prompt * scale), round(tried.read * scale)
+    return structs.replace(row, tried_tokens=tokens, tried_read_tokens=read, tried_lifetime=seconds)
+
+
 def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast: Forecast, real: Usage) -> Exchange:
     row, plan, inputs, began = exchange.row, intent.plan, intent.inputs, exchange.reply.began
     assert row and plan and intent.direct
@@ -110,6 +119,7 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
     else:
         lost = saved_usd(direct, wire, real, model, terms, alike=True)
         saved = lost and -lost
+        row = _as_tried(row, wire.usage, real.prompt / (layout.tokens or 1))
     verified: Literal["hit", "miss"] | None = None
     if is_live and plan.carried and forecast.reads_its_parent:
         verified = "hit" if real.read * wire.layout.tokens >= _HIT_SHARE * wire.read * real.prompt else "miss"

@@ -5,10 +5,10 @@ from typing import NamedTuple
 from msgspec import structs
 
 from keepwarm.api.layout import INSERTED, NOWHERE, At, Head, Layout
-from keepwarm.api.markers import MESSAGES, SYSTEM, Marker, lifetime, message_markers
+from keepwarm.api.markers import MESSAGES, SYSTEM, Marker, lifetime, message_markers, sent_markers
 from keepwarm.api.system import split_at
 from keepwarm.api.tools import Tool
-from keepwarm.planner import edits, markers, prices, sharing, wire
+from keepwarm.planner import edits, heads, markers, prices, sharing, wire
 from keepwarm.planner.cache_map import Entry, View, Warm
 from keepwarm.planner.forms import Form, adopt, begin, extend, repeat
 from keepwarm.planner.inputs import Inputs, Rebase
@@ -75,10 +75,11 @@ def choose(inputs: Inputs, wanted: Offering) -> Choice:
     # Valid thinking outranks price, and a request that the API compares with an earlier one has no choice.
     is_free_to_rebase = not form.keeps_thinking and form.markers != "as before" and inputs.purpose == "messages"
     is_unmapped = parent.warm and not parent.turn.trace.run_began  # It was stored before there was a cache map.
-    if is_unmapped or not is_free_to_rebase or overhead < (prices.LEAST_GAIN if form.carried else _NEGLIGIBLE_TOKENS):
+    if is_unmapped or not is_free_to_rebase or not _is_worth_pricing(parent, laid, overhead):
         return carried
     caches_messages = bool(message_markers(inputs.request)) or parent.turn.trace.self_marked
-    priced, paid = prices.Priced(laid.layout, laid.view.deepest()), carried.carrying_cost
+    warm = _as_if_warm(inputs, parent, laid) if overhead < _NEGLIGIBLE_TOKENS else laid.view.deepest()
+    priced, paid = prices.Priced(laid.layout, warm), carried.carrying_cost
     if edited_at is None and not inputs.as_before:
         # This history has been sent without insertions no further than to the first of them.
         at_best = prices.Priced(plain, Warm((MESSAGES, form.state.insertions[0].at, INSERTED)))
@@ -86,13 +87,30 @@ def choose(inputs: Inputs, wanted: Offering) -> Choice:
             return carried._replace(carrying_cost=ruled_out.carrying_cost)
     rebased = with_new_head(begin(inputs, wanted, "rebased", ""))
     other = prices.Priced(rebased.laid.layout, rebased.laid.view.deepest())
-    verdict = prices.compare(inputs, priced, other, paid=paid, caches_messages=caches_messages)
+    fronts = {other.layout.end_of_tools, *markers.cuts_of(rebased.laid.form.state), other.layout.end_of_head}
+    verdict = prices.compare(inputs, priced, other, fronts, paid=paid, caches_messages=caches_messages)
     if inputs.as_before:
         verdict = prices.Verdict(inputs.as_before.rebase)
     if verdict.rebase:
         rebased.laid.form.reason, rebased.laid.form.is_by_price = verdict.rebase, True
         return rebased
     return carried._replace(carrying_cost=verdict.carrying_cost, sightings=verdict.sightings)
+
+
+def _is_worth_pricing(parent: Parent, laid: Laid, overhead: int) -> bool:
+    """Carried text may be dead weight. It may also be about to be written, though it is warm in others' heads."""
+    if overhead >= (prices.LEAST_GAIN if laid.form.carried else _NEGLIGIBLE_TOKENS):
+        return True
+    unread = [each for each in laid.form.state.insertions if each.at > parent.echo or not parent.warm]
+    return sum([each.message.tokens for each in unread]) >= prices.LEAST_GAIN
+
+
+def _as_if_warm(inputs: Inputs, parent: Parent, laid: Laid) -> Warm:
+    """What carrying reads. A cold head that other conversations share counts, since one of them has to write it."""
+    warm = laid.view.deepest()
+    if warm.lifetime or heads.head_of(inputs, parent.turn).digest not in inputs.outlook.shared_heads:
+        return warm
+    return Warm(next(iter(markers.cuts_of(laid.form.state)), laid.layout.end_of_head), SHORT)
 
 
 def _only_form(inputs: Inputs, wanted: Offering) -> Form | None:
@@ -106,13 +124,25 @@ def _only_form(inputs: Inputs, wanted: Offering) -> Form | None:
         return begin(inputs, wanted, "rebased", "its state was lost, so it is sent as keepwarm would have begun it")
     if parent is None and inputs.purpose == "batch":
         return adopt(inputs, "new", "as sent: no later request could find a batch item's state")
-    if parent is None and any(
-        m.role == "assistant" and (m.clues or i < request.end) for i, m in enumerate(request.messages)
-    ):
+    if parent is None and _may_have_begun_without_keepwarm(inputs):
         return adopt(inputs, "new", "adopted as sent: the conversation began without keepwarm")
     if parent and (parent.bypassed or parent.turn.trace.head_unknown):
         return adopt(inputs, "rebased", "adopted as sent: the conversation went on without keepwarm")
     return begin(inputs, wanted, "rebased", inputs.force_rebase) if inputs.force_rebase else None
+
+
+def _may_have_begun_without_keepwarm(inputs: Inputs) -> bool:
+    """Whether a history that this store has never seen may have entries or thinking that were made as it is sent.
+
+    Once an application has come through keepwarm for longer than an entry lives, such a history is cold, or comes
+    from a worker with a store of its own, which began it as this one would.
+    """
+    request = inputs.request
+    if not any(m.role == "assistant" and (m.clues or i < request.end) for i, m in enumerate(request.messages)):
+        return False
+    has_bound_thinking = inputs.profile.model.prefix_check != "none" and request.replays_thinking()
+    is_newly_deployed = inputs.now - inputs.outlook.known_since <= max(lifetime(sent_markers(request)), SHORT)
+    return has_bound_thinking or is_newly_deployed or bool(request.repeat_token)
 
 
 def _cut(inputs: Inputs, form: Form) -> dict[int, Entry]:

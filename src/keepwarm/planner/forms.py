@@ -26,6 +26,7 @@ from keepwarm.planner.text_diff import patch_between
 from keepwarm.planner.wire import beta_family
 
 UNPROVEN = "no earlier request is proven to be this user's; name the user with the keepwarm-user header"
+_LARGE_HEAD_TOKENS = 6000
 
 
 @dataclass(slots=True)
@@ -101,11 +102,16 @@ def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: 
 
 
 def _may_go_on(inputs: Inputs) -> bool:
-    """The placeholder is wasted on an application whose conversations all end at their first request."""
+    """The placeholder is wasted on an application whose conversations all end at their first request.
+
+    In a large head that they share it costs next to nothing, while taking it out would cost a write of that head.
+    """
     if inputs.as_before:
         return inputs.as_before.prepared
     first = inputs.outlook.first
-    return inputs.parent is not None or inputs.state_was_lost or first.continued > 0 or first.hopeful_chance > 0.05
+    is_nearly_free = inputs.outlook.shared_tokens >= _LARGE_HEAD_TOKENS
+    is_going_on = inputs.parent is not None or inputs.state_was_lost
+    return is_going_on or is_nearly_free or first.continued > 0 or first.hopeful_chance > 0.05
 
 
 def _lasting(inputs: Inputs) -> dict[str, Any]:

@@ -64,6 +64,7 @@ class Inputs(Struct, frozen=True):
     lines_added: int = 0
     announcement: str = ""  # of the tag for system text; `request` already has it
     refresh_cap_usd: float = 0  # what keep-alive could spend on a pause after this request
+    tail_stays_short: bool = False  # It builds on a five-minute entry that is not worth rewriting for an hour.
     cache: CacheMap = NothingKnown()
     world: World = "wire"
     cuts_refused: frozenset[tuple[int, ...]] = frozenset()  # Its thinking was not made with the system prompt cut so.

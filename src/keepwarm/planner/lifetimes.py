@@ -3,6 +3,8 @@
 from math import inf, sqrt
 from typing import NamedTuple
 
+from msgspec import structs
+
 from keepwarm.api.lifetimes import for_an_hour, is_open, is_own
 from keepwarm.api.markers import Marker
 from keepwarm.planner import heads
@@ -22,6 +24,16 @@ class Readable(NamedTuple):
     lifetime: int  # in seconds; 0 if there is none
     tokens: int
     prompt_tokens: int  # of the whole request
+
+
+def building_on(inputs: Inputs, readable: Readable) -> Inputs:
+    """An hour cannot be built on five minutes, so a request that reads such an entry keeps to them or rewrites it."""
+    if readable.lifetime != SHORT or not _is_mostly_warm(readable) or not _may_learn(inputs):
+        return inputs
+    if not _is_its_own(inputs, readable) and _can_afford_a_rewrite(inputs, readable.tokens):
+        return inputs
+    inputs = structs.replace(inputs, tail_stays_short=True)
+    return structs.replace(inputs, outlook=inputs.outlook.within(reach(inputs)))
 
 
 def choose(inputs: Inputs, markers: list[Marker], readable: Readable) -> list[Marker]:
@@ -80,15 +92,32 @@ def _may_learn(inputs: Inputs) -> bool:
 
 def _lasting(inputs: Inputs, markers: list[Marker], readable: Readable) -> int:
     """How many of the markers, from the front, should ask for an hour."""
-    is_mostly_warm = readable.tokens > _SMALL_SHARE * readable.prompt_tokens
-    is_its_own = bool(inputs.parent and inputs.parent.warm) and is_mostly_warm
-    # An hour cannot be built on five minutes. A shared prefix is rewritten all the same, since that is paid only once.
-    would_rewrite = is_its_own and readable.lifetime == SHORT
     in_head = heads.count_in_head(markers)
-    may_last = len(markers) > in_head and not (would_rewrite or inputs.side_request)
-    if may_last and _tail_should_last(inputs, readable.prompt_tokens, _ALREADY_PAID if is_its_own else 0):
+    may_last = len(markers) > in_head and not inputs.side_request
+    paid = _ALREADY_PAID if _is_its_own(inputs, readable) else 0
+    if may_last and _tail_should_last(inputs, readable.prompt_tokens, paid):
         return len(markers)
     return in_head if in_head and _head_should_last(inputs) else 0
+
+
+def _is_mostly_warm(readable: Readable) -> bool:
+    return readable.tokens > _SMALL_SHARE * readable.prompt_tokens
+
+
+def _is_its_own(inputs: Inputs, readable: Readable) -> bool:
+    return bool(inputs.parent and inputs.parent.warm) and _is_mostly_warm(readable)
+
+
+def _can_afford_a_rewrite(inputs: Inputs, shared_tokens: int) -> bool:
+    """A warm shared prefix is rewritten only once, but the traffic may end before that is repaid.
+
+    Learning may cost one ordinary write. The rest of the price must come out of the application's leeway.
+    """
+    prices = inputs.profile.model.prices
+    if prices is None:
+        return True
+    beyond_one_write = prices.cache_write_1h - prices.cache_read - prices.cache_write_5m
+    return inputs.outlook.leeway_usd >= beyond_one_write * shared_tokens / 1e6
 
 
 def _head_should_last(inputs: Inputs) -> bool:
@@ -97,6 +126,8 @@ def _head_should_last(inputs: Inputs) -> bool:
 
 
 def _tail_should_last(inputs: Inputs, size: int, paid: float = 0) -> bool:
+    if inputs.tail_stays_short:
+        return False
     outlook = inputs.outlook
     # A first request chooses for the whole of its conversation.
     pauses = outlook.pauses_at(inputs.depth) if inputs.depth > 1 else outlook.pauses

@@ -67,6 +67,11 @@ def client_markers(request: Request, state: State, tools: tuple[Tool, ...]) -> l
     return [*moved.values(), *message_markers(request)]
 
 
+def cuts_of(state: State) -> list[At]:
+    """The end of the part of the system prompt that conversations have in common, if it was cut."""
+    return [(SYSTEM, state.split.static - 1, 0)] if state.split and state.split.static else []
+
+
 def within_the_limit(inputs: Inputs, theirs: list[Marker]) -> Marking:
     """The API refuses a fifth marker. The oldest in the messages go first, since later ones cover them."""
     excess = len(theirs) - MAX_MARKERS
@@ -118,7 +123,7 @@ class Placer:
         # One-shot calls may also share a document or examples, up to their last block, or be alike in everything.
         last_blocks = islice(places_backwards(request, request.end), 0 if inputs.parent else 2)
         ends = [(MESSAGES, *place) for place in last_blocks if request.messages[place[0]].blocks[place[1]].markable]
-        places = {*ends, layout.end_of_head, layout.end_of_tools, *self._cuts()}
+        places = {*ends, layout.end_of_head, layout.end_of_tools, *cuts_of(self._state)}
         keys = {
             at: key_in("seen", layout.key(at))
             for at in places
@@ -134,11 +139,7 @@ class Placer:
         own = inputs.parent is not None and inputs.parent.turn.trace.started > recently
         seen = [at for at, count in counts.items() if count > own + self._view.went_unread(at)]
         # A cut is made only where another conversation agreed.
-        return max([*seen, *(at for at in self._cuts() if at in keys and self._state.cuts)], default=NOWHERE)
-
-    def _cuts(self) -> list[At]:
-        split = self._state.split
-        return [(SYSTEM, split.static - 1, 0)] if split and split.static else []
+        return max([*seen, *(at for at in cuts_of(self._state) if at in keys and self._state.cuts)], default=NOWHERE)
 
     def _settle_the_tail(self, shared: At) -> None:
         inputs, request, layout = self._inputs, self._request, self._layout
@@ -274,13 +275,13 @@ class Placer:
         """These cost nothing inside what is written, and let other conversations, or an edited one, read the head."""
         layout, parent = self._layout, self._inputs.parent
         may_be_read = parent.warm or bool(parent.usage and parent.usage.read) if parent else self._may_go_on()
-        for at in self._cuts() if may_be_read or self._markers else ():
+        for at in cuts_of(self._state) if may_be_read or self._markers else ():
             if at == self._warm and self._markers:  # It shows which front is worth an hour, or a refresh.
                 self._add(at, "what other requests share")
             elif at > self._warm and not self._state.cuts:
                 self._add(at, "the part before the boundary line")
         written_through = max(map(layout.place_of, self._markers), default=NOWHERE)
-        for at in (*self._cuts(), layout.end_of_head, layout.end_of_tools) if speculates else ():
+        for at in (*cuts_of(self._state), layout.end_of_head, layout.end_of_tools) if speculates else ():
             if self._warm < at < written_through:
                 self._add(at, "the head, for other conversations")
 

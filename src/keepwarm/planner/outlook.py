@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from math import inf
 
 from msgspec import Struct, structs
 
@@ -48,6 +49,7 @@ class Outlook(Struct, frozen=True):
     second: Tally = Tally()
     later: Tally = Tally()
     waits: tuple[Waits, ...] = ()  # behind those three
+    known_since: float = inf  # the start of the oldest request that was read
 
     pauses: Pauses = UNKNOWN
     first_pauses: Pauses = UNKNOWN  # after a conversation's first request
@@ -55,6 +57,7 @@ class Outlook(Struct, frozen=True):
     head_pauses: Pauses = UNKNOWN  # between any two requests with the same head
     kept: float = 0.9  # the share of an idle prompt that its return could read
     shared_tokens: int = 0  # that a new conversation finds warm
+    leeway_usd: float = 0  # what keepwarm may put at stake
     shared_heads: frozenset[int] = frozenset()
     short_only: frozenset[str] = frozenset()  # models on which the upstream does not honour an hour
 
@@ -88,7 +91,8 @@ def outlook_of(visits: Sequence[Visit], now: float) -> Outlook:
             gaps.append(0 if visit.continued_at < visit.warm_until else visit.continued_at - visit.started)
         else:
             ages.append(0 if now < visit.warm_until else now - visit.started)
-    return Outlook(waits=tuple(Waits(sorted(gaps), sorted(ages)) for gaps, ages in by_depth)).within(SHORT)
+    waits = tuple(Waits(sorted(gaps), sorted(ages)) for gaps, ages in by_depth)
+    return Outlook(waits=waits, known_since=visits[-1].started if visits else inf).within(SHORT)
 
 
 def with_pauses(outlook: Outlook, visits: Sequence[Visit], unbroken: int, now: float, like: Outlook | None) -> Outlook:
@@ -107,6 +111,7 @@ def with_pauses(outlook: Outlook, visits: Sequence[Visit], unbroken: int, now: f
         head_pauses=pauses_of(seen.head_spells(visits[:unbroken], now)),
         kept=seen.kept_share(visits, shared),
         shared_tokens=shared,
+        leeway_usd=seen.leeway_usd(visits),
         shared_heads=seen.shared_heads(visits),
         short_only=seen.short_only(visits, now) | (like.short_only if like else frozenset()),
     )

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from keepwarm.api.layout import Layout
+from keepwarm.api.layout import At, Layout
 from keepwarm.api.profiles import Profile
 from keepwarm.planner.cache_map import Entry, Warm, key_in
 from keepwarm.planner.inputs import Inputs
@@ -10,6 +10,7 @@ from keepwarm.planner.pauses import SHORT
 
 # A rebase must gain more than this, since sizes are estimates and a rebase may cost the model its earlier thinking.
 LEAST_GAIN = 250
+COLD_ANYWAY = "the cache is cold, so dropping what was carried is free"
 
 
 class Priced(NamedTuple):
@@ -71,27 +72,34 @@ def rule_out(inputs: Inputs, carried: Priced, at_best: Priced, *, paid: float, c
     return None if costs.excess > 0 or costs.is_outspent_by(paid) else Verdict("", paid + costs.each_request)
 
 
-def compare(inputs: Inputs, carried: Priced, rebased: Priced, *, paid: float, caches_messages: bool) -> Verdict:
-    """`paid` is what carrying has cost so far. Without `caches_messages`, insertions are paid in full every time."""
+def compare(
+    inputs: Inputs, carried: Priced, rebased: Priced, fronts: set[At], *, paid: float, caches_messages: bool
+) -> Verdict:
+    """`paid` is what carrying has cost so far. Without `caches_messages`, insertions are paid in full every time.
+
+    `fronts` are the prefixes of the rebased head that other conversations may have too.
+    """
     lifetime = carried.warm.lifetime or SHORT
     read, write = price_ratios(inputs.profile, lifetime)
     costs, rebased_warm = _costs(inputs, carried, rebased, caches_messages), rebased.layout.tokens_at(rebased.warm.at)
     if costs.excess > LEAST_GAIN:
         if not carried.warm.lifetime:
-            return Verdict("the cache is cold, so dropping what was carried is free")
+            return Verdict(COLD_ANYWAY)
         if rebased_warm >= _head(rebased):
             return Verdict("the new head is already cached, so a rebase costs less than carrying")
         return Verdict("carrying this for the rest of the conversation would cost more than a rebase")
     if costs.is_outspent_by(paid):
         return Verdict("what is carried has cost more than one rebase")
     # The same holds across conversations, which can all read the new head once one of them has written it.
-    writing_the_head = max(0, _head(rebased) - rebased_warm) * (write - read)
-    wasted, paid = costs.excess + writing_the_head, paid + costs.each_request
-    if wasted <= LEAST_GAIN or not writing_the_head:
-        return Verdict("", paid)
-    key = key_in("carried", rebased.layout.key(rebased.layout.end_of_head))
-    before = inputs.cache.find([key]).get(key)
-    by_others = before.note if before and before.expires > inputs.now else 0
-    if by_others and by_others + wasted >= writing_the_head:
+    writing = {
+        key_in("carried", rebased.layout.key(at)): (rebased.layout.tokens_at(at) - rebased_warm) * (write - read)
+        for at in fronts
+        if at > rebased.warm.at
+    }
+    wasted = {key: costs.excess + price for key, price in writing.items() if costs.excess + price > LEAST_GAIN}
+    by_others = {key: entry.note for key, entry in inputs.cache.find(wasted).items() if entry.expires > inputs.now}
+    if any(note + wasted[key] >= writing[key] for key, note in by_others.items()):
         return Verdict("other conversations have carried the same change, so its head is written once for all")
-    return Verdict("", paid, {key: Entry(inputs.now + lifetime, inputs.now, by_others + round(wasted))})
+    totals = {key: by_others.get(key, 0) + round(mine) for key, mine in wasted.items()}
+    sightings = {key: Entry(inputs.now + lifetime, inputs.now, total) for key, total in totals.items()}
+    return Verdict("", paid + costs.each_request, sightings)

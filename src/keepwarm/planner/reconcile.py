@@ -113,11 +113,12 @@ def _marking(inputs: Inputs, laid: Laid, habit: Habit | None) -> markers.Marking
         return markers.repeated(inputs.parent, theirs)
     if inputs.purpose != "messages" or not inputs.may_use("markers", form.state.avoided):
         return markers.within_the_limit(inputs, theirs)
-    placer = markers.Placer(inputs, form.state, layout, view, theirs, habit)
+    warm = view.deepest()
+    readable = lifetimes.Readable(warm.lifetime, round(layout.tokens_at(warm.at)), round(layout.tokens))
+    inputs = lifetimes.building_on(inputs, readable)
     minds_its_own_head = any(marker.section != MESSAGES for marker in theirs)
     speculates = form.markers == "placed" and inputs.profile.known and not (inputs.force_rebase or minds_its_own_head)
-    marking, warm = placer.place(speculates=speculates), view.deepest()
-    readable = lifetimes.Readable(warm.lifetime, round(layout.tokens_at(warm.at)), round(layout.tokens))
+    marking = markers.Placer(inputs, form.state, layout, view, theirs, habit).place(speculates=speculates)
     marking.markers = lifetimes.choose(inputs, sorted(marking.markers), readable)
     return marking
 

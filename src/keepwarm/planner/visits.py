@@ -1,14 +1,18 @@
 """Past requests, and the idle spells that they show: of each conversation, and of each head."""
 
 from collections.abc import Sequence
+from statistics import median_low
 from typing import NamedTuple
 
 from keepwarm.planner.pauses import SHORT, Spell
 
+UNMARKED_TOKENS = 256  # With more uncached than this, the end of the prompt had no marker.
 _NEWEST_FIRSTS = 31
 _NEWEST_RETURNS = 60
 _USUALLY_KEPT, _USUAL_WEIGHT = 0.9, 2
 _DISTRUST_SECONDS = 86400
+_HARDLY_SHORTER = 0.95  # as a prompt may be once what was carried has gone
+_TOLERATED = 0.02  # of the bill
 
 
 class Visit(NamedTuple):
@@ -29,6 +33,8 @@ class Visit(NamedTuple):
     parent_tokens: int | None = None
     parent_warm_until: float | None = None
     is_intact: int = 0  # nothing changed that would have lost the parent's entry
+    cost_usd: float | None = None
+    saved_usd: float | None = None
 
 
 def as_returned_to(visits: Sequence[Visit], returning: str | None, now: float) -> list[Visit]:
@@ -43,9 +49,15 @@ def as_returned_to(visits: Sequence[Visit], returning: str | None, now: float) -
 
 
 def shared_tokens(visits: Sequence[Visit]) -> int:
-    """What a new conversation usually finds warm, and so would not lose by a pause."""
-    reads = sorted([visit.read for visit in visits if visit.depth == 1][:_NEWEST_FIRSTS])
-    return reads[(len(reads) - 1) // 2] if reads else 0
+    """What a new conversation, or one whose own entry has expired, usually finds warm. A pause does not lose that."""
+    firsts = [visit.read for visit in visits if visit.depth == 1]
+    too_late = [visit.read for visit in visits if _came_after_expiry(visit)]
+    return max(median_low(reads[:_NEWEST_FIRSTS] or [0]) for reads in (firsts, too_late))
+
+
+def leeway_usd(visits: Sequence[Visit]) -> float:
+    """What keepwarm could still lose on these requests, and keep its promise not to cost more than going direct."""
+    return sum([(visit.saved_usd or 0) + _TOLERATED * (visit.cost_usd or 0) for visit in visits])
 
 
 def kept_share(visits: Sequence[Visit], shared: int) -> float:
@@ -99,8 +111,15 @@ def shared_heads(visits: Sequence[Visit]) -> frozenset[int]:
     return frozenset(v.head for v in visits if v.head and users.setdefault(v.head, v.conversation) != v.conversation)
 
 
+def _came_after_expiry(visit: Visit) -> bool:
+    return visit.parent_started is not None and visit.started >= max(
+        visit.parent_warm_until or 0, visit.parent_started + SHORT
+    )
+
+
 def _readable(visit: Visit) -> int:
     """What it read, or would have read had its parent's entry been warm."""
     if visit.parent_tokens is None or not visit.is_intact or visit.started < (visit.parent_warm_until or 0):
         return visit.read
-    return max(visit.read, visit.parent_tokens if visit.parent_tokens <= visit.tokens else 0)
+    was_trimmed = visit.tokens < _HARDLY_SHORTER * visit.parent_tokens
+    return visit.read if was_trimmed else max(visit.read, min(visit.parent_tokens, visit.tokens))

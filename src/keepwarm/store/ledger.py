@@ -58,6 +58,9 @@ class Row(Struct, kw_only=True, gc=False):
     passes: str | None = None  # JSON: each `bill.Pass`, unless there was just one, at list prices
     cost_usd: float | None = None  # from `usage`; None if unpriced
     saved_usd: float | None = None  # the estimated direct bill less the real one; None on rows of 0.1.0
+    tried_tokens: int | None = None  # outside "keepwarm", the size that its prompt would have had
+    tried_read_tokens: int | None = None  # what it would have read
+    tried_lifetime: int | None = None  # and the lifetime of the entry at its end; 0 if it would have left none
     verified: Literal["hit", "miss"] | None = None  # whether `usage` bore out a carried change
     miss_reason: str | None = None  # the API's own, or after a 400 its `Complaint.topic`
     first_token_ms: float | None = None

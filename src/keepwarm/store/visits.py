@@ -5,7 +5,8 @@ from math import inf
 from typing import Literal, NamedTuple
 
 from keepwarm.planner.pauses import LONG, SHORT
-from keepwarm.planner.visits import Visit
+from keepwarm.planner.prices import COLD_ANYWAY
+from keepwarm.planner.visits import UNMARKED_TOKENS, Visit
 from keepwarm.store.database import Database
 
 Whose = Literal["app", "credential"]
@@ -13,18 +14,18 @@ Whose = Literal["app", "credential"]
 _STRETCHES = ((0, 300), (SHORT, 300), (900, 300), (1800, 300), (LONG, 600), (3 * LONG, 2200))
 _FEW = 50  # An application with fewer requests is read in one query.
 _OLDEST_SECONDS = 14 * 86400
-_UNMARKED_TOKENS = 256  # With more uncached than this, the end of the prompt had no marker.
 
 
 def _tokens(row: str) -> str:
-    return f"{row}.input_tokens + {row}.read_tokens + {row}.write_5m_tokens + {row}.write_1h_tokens"
+    billed = f"{row}.input_tokens + {row}.read_tokens + {row}.write_5m_tokens + {row}.write_1h_tokens"
+    return f"COALESCE({row}.tried_tokens, {billed})"
 
 
 def _warm_until(row: str) -> str:
-    """Outside keepwarm's own arm, `lifetime` is only what it would have asked for."""
-    is_short = f"{row}.write_5m_tokens > 0 OR ({row}.arm <> 'keepwarm' AND {row}.lifetime > 0)"
-    has_no_entry = f"{row}.input_tokens > {_UNMARKED_TOKENS}"
-    return f"{row}.warm_at + CASE WHEN {has_no_entry} THEN 0 WHEN {is_short} THEN {SHORT} ELSE {row}.lifetime END"
+    """Outside keepwarm's own arm it is as it would have been, so that observing learns what running would."""
+    has_no_entry, is_short = f"{row}.input_tokens > {UNMARKED_TOKENS}", f"{row}.write_5m_tokens > 0"
+    billed = f"CASE WHEN {has_no_entry} THEN 0 WHEN {is_short} THEN {SHORT} ELSE {row}.lifetime END"
+    return f"{row}.warm_at + COALESCE({row}.tried_lifetime, {billed})"
 
 
 _HONOURED = f"""
@@ -34,13 +35,14 @@ _HONOURED = f"""
 _LOSES_THE_ENTRY = ('"outcome":"rebased"', '"kind":"history_changed"', '"kind":"compaction"', '"kind":"model_changed"')
 _IS_INTACT = " AND ".join("r.changes NOT LIKE ?" for _ in _LOSES_THE_ENTRY)
 _STRETCH = f"""
-    SELECT r.started, r.continued_at, r.depth, {_tokens("r")}, r.read_tokens, {_warm_until("r")}, r.conversation,
-        r.model, r.head, r.head_tokens, {_HONOURED}, p.started, {_tokens("p")}, {_warm_until("p")},
-        CASE WHEN r.changes = '[]' OR ({_IS_INTACT}) THEN 1 ELSE 0 END
+    SELECT r.started, r.continued_at, r.depth, {_tokens("r")}, COALESCE(r.tried_read_tokens, r.read_tokens),
+        {_warm_until("r")}, r.conversation, r.model, r.head, r.head_tokens, {_HONOURED},
+        p.started, {_tokens("p")}, {_warm_until("p")},
+        CASE WHEN r.changes = '[]' OR ({_IS_INTACT}) OR r.reason LIKE ? THEN 1 ELSE 0 END, r.cost_usd, r.saved_usd
     FROM requests r LEFT JOIN requests p ON p.id = r.parent
     WHERE r.{{}} = ? AND r.started <= ? AND r.started > ? AND r.depth > 0 AND r.input_tokens IS NOT NULL
     ORDER BY r.started DESC, r.id DESC LIMIT ?"""
-_PATTERNS = tuple(f"%{text}%" for text in _LOSES_THE_ENTRY)
+_PATTERNS = (*(f"%{text}%" for text in _LOSES_THE_ENTRY), f"{COLD_ANYWAY}%")
 
 
 class Sample(NamedTuple):
