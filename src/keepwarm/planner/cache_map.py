@@ -15,7 +15,7 @@ from keepwarm.planner.state import State
 
 # `tried` is the wire of requests that were only observed or held out.
 World = Literal["wire", "tried", "direct"]
-Topic = World | Literal["seen", "prompt", "opening", "carried", "habit", "claim"]
+Topic = World | Literal["seen", "prompt", "opening", "ending", "carried", "habit", "claim"]
 
 _FRESH_ENOUGH_SECONDS = 5  # An entry that many requests read is not written again for each.
 

@@ -164,6 +164,8 @@ def _cut(inputs: Inputs, form: Form) -> dict[int, Entry]:
         # One edit of one conversation's prompt says nothing of where the next will be.
         habit = parent.turn.trace.habit if parent else None
         cuts = sharing.find_cuts(inputs, anew=parent is None or bool(habit and habit.kind == edits.HEAD))
+        if parent and not same_prompt and parent.kinship == "conversation":
+            cuts = cuts._replace(sightings=cuts.sightings | sharing.note_ending(inputs, parent.turn.state.system.text))
     if cuts.offsets and (split := split_at(request.system, cuts.offsets)):
         form.state = structs.replace(state, split=split, cuts=cuts.offsets)
     return cuts.sightings

@@ -13,6 +13,8 @@ from keepwarm.planner.text_diff import shared_length
 THIS_REQUEST = -1  # as a sighting's note: the store puts the request's id there
 _FIRST_OPENING, _OPENINGS_GROW_BY = 256, 2  # characters
 _LEAST_GAIN_TOKENS, _LEAST_GAIN_SHARE = 200, 0.05
+_LEAST_KEPT_SHARE = 0.5  # of a prompt whose ending changes
+_LIKELY_TO_GO_ON = 0.3  # enough to repay a write
 _CUT_BITS = 31
 _SHORT_LINE = 200  # characters
 
@@ -42,9 +44,37 @@ def find_cuts(inputs: Inputs, *, anew: bool) -> Cuts:
     nearest = next((found[key].note for key in reversed(openings) if key in found and found[key].expires > now), None)
     other = inputs.cache.state_of(nearest) if nearest is not None else None
     offsets = _cuts_beside(inputs, other.system.text, other.cuts, anew=anew) if other else ()
+    if not offsets and inputs.parent is None and not (other and other.system.text == text):
+        offsets = _cut_before_the_ending(inputs)
     note = sum(offset << _CUT_BITS * index for index, offset in enumerate(reversed(offsets)))
     sightings = {key: (Entry if key in found else FirstSighting)(now + LONG, now, THIS_REQUEST) for key in openings}
     return Cuts(offsets, sightings | {whole: Entry(now + LONG, now, note)})
+
+
+def note_ending(inputs: Inputs, old: str) -> dict[int, Entry]:
+    """For a conversation that lost its cache as its prompt changed from `old`: how many last lines were rewritten."""
+    shared = shared_length(old, inputs.request.system.text)
+    if shared < _LEAST_KEPT_SHARE * len(old):
+        return {}
+    return {_ending_key(inputs): Entry(inputs.now + LONG, inputs.now, old[shared:].rstrip().count("\n") + 1)}
+
+
+def _ending_key(inputs: Inputs) -> int:
+    return key_in("ending", inputs.request.tools.content)
+
+
+def _cut_before_the_ending(inputs: Inputs) -> tuple[int, ...]:
+    """A prompt that is one user's own shares nothing. But its last lines are likely to change, if others' did."""
+    is_signed_over = inputs.profile.model.prefix_check != "none"  # A lost store could not make this cut again.
+    if is_signed_over or inputs.outlook.first.cautious_chance < _LIKELY_TO_GO_ON:
+        return ()
+    ending = inputs.cache.find([key := _ending_key(inputs)]).get(key)
+    if ending is None or ending.expires <= inputs.now:
+        return ()
+    text = inputs.request.system.text
+    front, *last_lines = text.rstrip().rsplit("\n", ending.note)
+    is_worth_it = len(last_lines) == ending.note and len(front) >= _LEAST_KEPT_SHARE * len(text)
+    return (len(front) + 1,) if is_worth_it else ()
 
 
 def next_guess(request: Request, refused: frozenset[tuple[int, ...]]) -> tuple[int, ...] | None:
