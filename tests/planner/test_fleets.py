@@ -10,10 +10,21 @@ import pytest
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.engine.stages import BEFORE_SENDING
 from keepwarm.store import prefixes
-from tests.support import workloads
 from tests.support.scenarios import BOUNDARY
-from tests.support.workloads import FLEETS, HISTORIES, Site, generate, manual, marked, price_of_learning, run, says
-from tests.support.world import MARK, OPUS, Agent, prose, text, tool
+from tests.support.workloads import (
+    CATALOGUE,
+    FLEETS,
+    HISTORIES,
+    Site,
+    generate,
+    manual,
+    marked,
+    price_of_learning,
+    run,
+    says,
+    with_marker,
+)
+from tests.support.world import MARK, OPUS, Agent, World, blocks, prose, text, tool
 
 SONNET = "claude-sonnet-4-6"
 
@@ -76,6 +87,74 @@ def test_a_generated_fleet_costs_no_more_than_direct_and_reports_its_true_saving
     assert kept <= 1.02 * direct + learning
 
 
+@pytest.mark.parametrize("seed", [126, 254])
+def test_a_warm_shared_head_is_not_rewritten_for_an_hour_that_the_fleet_cannot_afford(seed):
+    with Site(replicas=0) as site:
+        generate(seed)(site)
+        direct, learning = site.bill().cost, price_of_learning(site)
+    assert run(generate(seed)).cost <= 1.02 * direct + learning
+
+
+@pytest.mark.parametrize("seed", [220, 310])
+def test_observing_learns_the_lifetimes_that_running_would(seed):
+    workload = generate(seed, most_lines=1500)
+    direct, kept = bills(workload)
+    assert run(workload, observe=True).reported_saving == pytest.approx(direct - kept, abs=0.05 * direct)
+
+
+def test_tools_that_everybody_gains_are_written_once_though_each_has_a_prompt_of_their_own():
+    def workload(site):
+        for n in range(20):
+            history = [says(n)]
+            for count in (8, 24):
+                tools = [*CATALOGUE[: count - 1], CATALOGUE[count - 1] | {"cache_control": MARK}]
+                history += [site.ask(marked(manual(n, 20)), with_marker(history, -1), tools, user=n), says((n, count))]
+                site.wait(5)
+
+    direct, kept = bills(workload)
+    assert kept < 1.15 * direct
+
+
+def test_a_users_own_prompt_is_cut_before_an_ending_that_changed_for_others():
+    def workload(site):
+        for n in range(10):
+            history = [says(n)]
+            for turn in range(3):
+                system = f"{manual(n, 60)}\nCurrent time: 10:0{turn}"
+                history += [site.ask(system, history, user=n), says((n, turn))]
+                assert "".join(block["text"] for block in blocks({"content": site.last.wire["system"]})) == system
+                site.wait(5)
+
+    direct, kept = bills(workload, SONNET)
+    assert kept < 0.65 * direct
+
+
+def test_one_shot_calls_keep_the_large_head_that_they_share():
+    def workload(site):
+        for n in range(30):
+            site.ask(marked(manual("app", 80)), [says(n)], CATALOGUE[:3])
+            assert bool(site.last.usage.read) == bool(n)
+            site.wait(200)
+
+    run(workload)
+
+
+def test_workers_with_stores_of_their_own_come_to_read_each_others_entries(tmp_path):
+    emulator = Emulator()
+    with World(tmp_path / "a", emulator=emulator) as a, World(tmp_path / "b", emulator=emulator) as b:
+        for world in (a, b):
+            Agent(world, thinking=False).turn()
+        a.advance(400)
+        b.now = a.now
+        agent = Agent(a, thinking=False)
+        agent.messages = [says("another task")]
+        before = agent.turn()
+        for agent.world in (b, a, b, b, a):
+            result = agent.turn()
+            assert result.hits(before)
+            before = result
+
+
 def test_a_loss_is_reported_as_one():
     def workload(site):
         for n in range(2):
@@ -90,7 +169,7 @@ def test_a_cut_prompt_keeps_every_character_and_quotes_nobody_else():
         for name in ("Ada", "Bo", "Cy"):
             system = f"{manual('app', 40)}\nThe customer is {name}.\n"
             site.ask(system, [says(name)], user=name)
-            assert "".join(block["text"] for block in workloads.blocks({"content": site.last.wire["system"]})) == system
+            assert "".join(block["text"] for block in blocks({"content": site.last.wire["system"]})) == system
         assert site.last.usage.read and "Bo" not in f"{site.last.seen.raw} {site.last.headers}"
 
 

@@ -1,7 +1,6 @@
 """Past requests, and the idle spells that they show: of each conversation, and of each head."""
 
 from collections.abc import Sequence
-from statistics import median_low
 from typing import NamedTuple
 
 from keepwarm.planner.pauses import SHORT, Spell
@@ -52,7 +51,8 @@ def shared_tokens(visits: Sequence[Visit]) -> int:
     """What a new conversation, or one whose own entry has expired, usually finds warm. A pause does not lose that."""
     firsts = [visit.read for visit in visits if visit.depth == 1]
     too_late = [visit.read for visit in visits if _came_after_expiry(visit)]
-    return max(median_low(reads[:_NEWEST_FIRSTS] or [0]) for reads in (firsts, too_late))
+    samples = (sorted(reads[:_NEWEST_FIRSTS]) for reads in (firsts, too_late) if reads)
+    return max((reads[(len(reads) - 1) // 2] for reads in samples), default=0)
 
 
 def leeway_usd(visits: Sequence[Visit]) -> float:
@@ -112,9 +112,8 @@ def shared_heads(visits: Sequence[Visit]) -> frozenset[int]:
 
 
 def _came_after_expiry(visit: Visit) -> bool:
-    return visit.parent_started is not None and visit.started >= max(
-        visit.parent_warm_until or 0, visit.parent_started + SHORT
-    )
+    has_paused = visit.parent_started is not None and visit.started - visit.parent_started >= SHORT
+    return has_paused and visit.started >= (visit.parent_warm_until or 0)
 
 
 def _readable(visit: Visit) -> int:
