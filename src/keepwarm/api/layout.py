@@ -5,6 +5,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -45,7 +46,8 @@ class Layout:
         stripped: frozenset[int] = frozenset(),
     ) -> None:
         self.request, self._profile, self._scale = request, profile, scale_for(profile)
-        self._tools = [tool for tool in head.tools if not tool.deferred]
+        self._tokens_at: dict[At, float] = {}
+        self._declared, self._tools = head.tools, [tool for tool in head.tools if not tool.deferred]
         self._system, model, defers = head.system, profile.model, len(self._tools) < len(head.tools)
         for_all, for_system, for_messages = request.cache_salts
         self._salt = repr((profile.model_id, sorted(head.betas), head.effort or model.default_effort, defers, for_all))
@@ -60,17 +62,11 @@ class Layout:
         self._unthinking = _without_their_thinking(request, stripped, keeps_earlier=model.keeps_earlier_thinking)
         self._left_out = [*accumulate([_thinking_tokens(request.messages[i]) for i in self._unthinking], initial=0.0)]
 
-        lasting = [(at, message) for at, message in inserted if not message.turn_scoped]
-        self._inserted, self._inserted_at = lasting, [at for at, _ in lasting]
-        self._inserted_keys = b"".join([at.to_bytes(4) + message.key for at, message in lasting])
-        self._inserted_tokens = [*accumulate([message.tokens for _, message in lasting], initial=0.0)]
-        # A reference to a deferred tool stands for its whole definition.
-        references = [(2 * index + 1, event) for index, event in request.events]
-        references += [(2 * at, event) for at, message in lasting for event in message.events]
-        sizes = {tool.name: tool.tokens for tool in head.tools if tool.deferred} if references else {}
-        loads = sorted((at, sizes.get(e.name, 0)) for at, e in references if e.kind != "remove" and not e.tool)
-        self._loaded_at = [at for at, _ in loads]
-        self._loaded_tokens = [*accumulate([tokens for _, tokens in loads], initial=0.0)]
+        self._inserted: Sequence[tuple[int, Message]] = ()
+        self._inserted_at, self._inserted_keys, self._inserted_tokens = list[int](), b"", [0.0]
+        self._loaded_at, self._loaded_tokens = list[int](), [0.0]
+        if inserted or request.events:
+            self._lay_changes(inserted)
         # A turn-scoped message is billed only until the next user turn, and is never cached.
         newest = [message for at, message in inserted[-3:] if at >= request.end] + request.messages[-2:]
         passing = sum([message.blocks[-1].tokens for message in newest if message.turn_scoped and message.blocks])
@@ -78,7 +74,24 @@ class Layout:
         self.tokens = self.tokens_at(self.end) + self._scale * passing
         self.end_of_tools: At = (TOOLS, len(self._tools) - 1, 0) if self._tools else NOWHERE
         self.end_of_head: At = (SYSTEM, len(head.system) - 1, 0) if head.system else self.end_of_tools
-        self._tool_positions = [index for index, tool in enumerate(head.tools) if not tool.deferred]
+
+    def _lay_changes(self, inserted: Sequence[tuple[int, Message]]) -> None:
+        lasting = [(at, message) for at, message in inserted if not message.turn_scoped]
+        self._inserted, self._inserted_at = lasting, [at for at, _ in lasting]
+        self._inserted_keys = b"".join([at.to_bytes(4) + message.key for at, message in lasting])
+        self._inserted_tokens = [*accumulate([message.tokens for _, message in lasting], initial=0.0)]
+        # A reference to a deferred tool stands for its whole definition.
+        events = [(2 * index + 1, event) for index, event in self.request.events]
+        events += [(2 * at, event) for at, message in lasting for event in message.events]
+        if references := [(at, event.name) for at, event in events if event.kind != "remove" and not event.tool]:
+            sizes = {tool.name: tool.tokens for tool in self._declared if tool.deferred}
+            loads = sorted((at, sizes.get(name, 0)) for at, name in references)
+            self._loaded_at = [at for at, _ in loads]
+            self._loaded_tokens = [*accumulate([tokens for _, tokens in loads], initial=0.0)]
+
+    @cached_property
+    def _tool_positions(self) -> list[int]:
+        return [index for index, tool in enumerate(self._declared) if not tool.deferred]
 
     def _key_of_tools(self, count: int) -> int:
         return fingerprint(self._salt.encode() + b"".join([tool.key for tool in self._tools[:count]]))
@@ -100,6 +113,11 @@ class Layout:
 
     def tokens_at(self, at: At) -> float:
         """An estimate."""
+        if (tokens := self._tokens_at.get(at)) is None:
+            tokens = self._tokens_at[at] = self._estimate(at)
+        return tokens
+
+    def _estimate(self, at: At) -> float:
         section, entry, block = at
         if section == MESSAGES:
             request = self.request

@@ -28,6 +28,7 @@ _MEDIA = ("image", "document")
 _TURN_TOKENS, _RESULT_TOKENS = 3.0, 12
 _CLEARED = bytes(8)  # the key of a message that leaves nothing in the cache
 _UNMARKABLE = (*THINKING, "fallback", "mcp_tool_listing")
+_OF_ANY_REPLY = {"text", "tool_use", *THINKING}
 _CLUE_FIELDS = {
     "tool_use": ("id",),
     "server_tool_use": ("id",),
@@ -94,11 +95,14 @@ def read_message(source: Json) -> Message:
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]
     message = Message(fields["role"], effort=(fields.get("output_config") or {}).get("effort"))
+    kinds = {block["type"] for block in content}
     if message.role == "assistant":
         _read_reply(message, content)
+        if not kinds <= _OF_ANY_REPLY:
+            _read_server_tools(message, content)
     elif message.role == "user":
         _read_results(message, content)
-    if message.role == "system" or any(block["type"] == "compaction" for block in content):
+    if message.role == "system" or "compaction" in kinds:
         message.events += _tool_changes(source, content)
     message.spelling = spelling_of(content)
     _read_blocks(message, fields, content)
@@ -107,25 +111,34 @@ def read_message(source: Json) -> Message:
 
 
 def _read_reply(message: Message, content: list[dict[str, Any]]) -> None:
-    marked = [(block["type"], clue) for block in content if (clue := strong_clue(block))]
-    message.clues = tuple(clue for _, clue in marked)
-    message.thinking = tuple(clue for kind, clue in marked if kind in THINKING)
-    message.calls = tuple((str(block["id"]), str(block["name"])) for block in content if block["type"] == "tool_use")
+    texts, clues, thinking, calls = [], [], [], []
+    for block in content:
+        if (kind := block["type"]) == "text":
+            texts.append(block["text"])
+        elif kind == "tool_use":
+            calls.append((str(block["id"]), str(block["name"])))
+        if clue := strong_clue(block):
+            clues.append(clue)
+            thinking += [clue] * (kind in THINKING)
+    message.clues, message.thinking, message.calls = tuple(clues), tuple(thinking), tuple(calls)
+    message.reply = fingerprint(reply_sample("".join(texts)).encode())
+
+
+def _read_server_tools(message: Message, content: list[dict[str, Any]]) -> None:
     message.listings = tuple(block["mcp_server_name"] for block in content if block["type"] == "mcp_tool_listing")
-    sample = reply_sample("".join(block["text"] for block in content if block["type"] == "text"))
-    message.reply = fingerprint(sample.encode())
     message.server_calls = tuple(str(b["id"]) for b in content if b["type"] in SERVER_CALLS)
     message.server_results = tuple(str(block["tool_use_id"]) for block in content if "tool_use_id" in block)
-    message.ends_in_server_result = bool(content) and content[-1]["type"].endswith("_tool_result")
+    message.ends_in_server_result = content[-1]["type"].endswith("_tool_result")
     found = [block["content"] for block in content if block["type"] == "tool_search_tool_result"]
     message.events = _loads([reference for result in found for reference in result.get("tool_references") or ()])
 
 
 def _read_results(message: Message, content: list[dict[str, Any]]) -> None:
     results = [block for block in content if block["type"] == "tool_result"]
-    message.results = tuple((str(block["tool_use_id"]), bool(block.get("is_error"))) for block in results)
+    message.results = tuple([(str(block["tool_use_id"]), bool(block.get("is_error"))) for block in results])
     message.new_input = len(results) < len(content)
-    message.events = _loads([part for block in results for part in _inner_blocks(block)])
+    if parts := [part for block in results for part in _inner_blocks(block)]:
+        message.events = _loads(parts)
 
 
 def _loads(blocks: list[dict[str, Any]]) -> tuple[ToolEvent, ...]:
@@ -151,12 +164,14 @@ def _read_blocks(message: Message, fields: dict[str, Any], content: list[dict[st
     key, tokens, images = digest, _TURN_TOKENS, 0
     for index, block in enumerate(content):
         kind = block["type"]
+        media = 0
         if kind == "tool_result" and isinstance(block.get("content"), str):
             block["content"] = [{"type": "text", "text": block["content"]}]
-        markers += [(index, control, True) for part in _inner_blocks(block) if (control := marker_of(part))]
+        elif kind not in _OF_ANY_REPLY:  # The others hold no blocks, and are no media.
+            markers += [(index, control, True) for part in _inner_blocks(block) if (control := marker_of(part))]
+            media = _media_in(block)
         if control := marker_of(block):
             markers.append((index, control, False))
-        spelled, media = b"", _media_in(block)
         if kind in THINKING:
             spelled = str(block.get("signature") or block.get("data")).encode()
             tokens += text_tokens(str(block.get("thinking", "")).encode())
@@ -176,8 +191,8 @@ def _read_blocks(message: Message, fields: dict[str, Any], content: list[dict[st
     message.has_image = bool(images) and any(
         part.get("type") == "image" for b in content for part in (b, *_inner_blocks(b))
     )
-    flags = message.role == "user", message.role == "assistant", message.new_input, bool(images)
-    message.outline = bytes([sum(flag << bit for bit, flag in enumerate(flags))]) + key[:2]
+    flags = (message.role == "user") | (message.role == "assistant") << 1 | message.new_input << 2 | bool(images) << 3
+    message.outline = flags.to_bytes() + key[:2]
 
 
 def outline_has_image(outline: bytes) -> bool:
@@ -207,8 +222,9 @@ def _inner_blocks(block: dict[str, Any]) -> list[dict[str, Any]]:
         return [definition] if (definition := block["tool"].get("definition")) else []
     holder = block.get("source") if block.get("type") == "document" else block
     inner = holder.get("content") if isinstance(holder, dict) else None
-    parts = [part for part in inner if isinstance(part, dict)] if isinstance(inner, list) else []
-    return [deeper for part in parts for deeper in (*_inner_blocks(part), part)]
+    if not isinstance(inner, list):
+        return []
+    return [deeper for part in inner if isinstance(part, dict) for deeper in (*_inner_blocks(part), part)]
 
 
 def blocks_of(source: Json) -> list[Raw]:

@@ -99,7 +99,7 @@ class Request:
             value = self.fields.get(name)
             return "" if value is None else canonical(decode(encode(value))).decode()
 
-        thinking = (self.option("thinking", key) for key in ("type", "budget_tokens"))
+        thinking = self.option("thinking", "type"), self.option("thinking", "budget_tokens")
         output_format = self.option("output_config", "format")
         return {
             "thinking": " ".join(map(str, filter(None, thinking))),

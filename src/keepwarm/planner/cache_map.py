@@ -5,7 +5,7 @@ The map also holds sightings, which say that some request had a prefix lately, w
 
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol, get_args
 
 from keepwarm.api.codec import fingerprint
 from keepwarm.api.layout import NOWHERE, At, Layout
@@ -17,6 +17,7 @@ from keepwarm.planner.state import State
 World = Literal["wire", "tried", "direct"]
 Topic = World | Literal["seen", "prompt", "opening", "ending", "carried", "habit", "claim"]
 
+_CLOSE_BLOCKS = 6
 _FRESH_ENOUGH_SECONDS = 5  # An entry that many requests read is not written again for each.
 
 
@@ -61,6 +62,9 @@ def key_in(topic: Topic, *parts: int) -> int:
     return fingerprint(repr((topic, parts)).encode())
 
 
+_SALTS = {world: key_in(world) for world in get_args(World)}
+
+
 class View:
     """One layout's entries in one world, at one moment.
 
@@ -78,7 +82,7 @@ class View:
         run_through: At = NOWHERE,
         ready_by: float | None = None,
     ) -> None:
-        self._cache, self._layout, self._now, self._salt = cache, layout, now, key_in(world)
+        self._cache, self._layout, self._now, self._salt = cache, layout, now, _SALTS[world]
         self._run_from, self._run_through = run_from, run_through
         self._ready_by = float("inf") if ready_by is None else ready_by
         self._keys: dict[At, int] = {}
@@ -121,7 +125,7 @@ class View:
             return self.deepest(at for at in places if at >= last_long or (self.entry(at) or _COLD).note == LONG)
 
         # Nearly always the last marker finds the previous request's entry a few blocks back.
-        close = [*islice(layout.in_reach(max(marked)), 6)] if marked else []
+        close = [*islice(layout.in_reach(max(marked)), _CLOSE_BLOCKS)] if marked else []
         self.look_up([*marked, *close])
         if (warm := usable(close)).lifetime:
             return warm

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Collection, Mapping, Sequence
 from functools import lru_cache, partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from keepwarm.api.tools import Tool
@@ -66,7 +67,7 @@ class Governor:
         `record_refusals`.
         """
         resolver = self.resolver(app)
-        if before and any(tool.deferred for tool in before.values()):
+        if before and any(map(attrgetter("deferred"), before.values())):
             before = {name: tool for name, tool in before.items() if not is_stand_in(tool)}
         withdrawn = resolver.withdrawn
         if resolver.retired:
@@ -81,13 +82,11 @@ class Governor:
         return Review(replaced, withdrawn, self._record(events, resolver))
 
     def _unchanged(self, wanted: Sequence[Tool], before: Mapping[str, Tool], resolver: Resolver) -> bool:
-        digests = {tool.digest for tool in wanted}
-        return (
-            digests == {tool.digest for tool in before.values()}
-            and len(digests) == len(wanted)
-            and digests.isdisjoint(resolver.withdrawn)
-            and not (self.enforcing and any(map(self._bans, before)))
-        )
+        is_barred = bool(resolver.withdrawn) and any(tool.digest in resolver.withdrawn for tool in wanted)
+        if is_barred or len(wanted) != len(before) or (self.enforcing and any(map(self._bans, before))):
+            return False
+        is_same_list = [*wanted] == [*before.values()]  # Quick, since the reader gives the very same objects again.
+        return is_same_list or {tool.digest for tool in wanted} == {tool.digest for tool in before.values()}
 
     def _record(self, events: list[VersionEvent], resolver: Resolver) -> tuple[str, ...]:
         # A refusal comes up again in every request, until the client or an operator gives way.
