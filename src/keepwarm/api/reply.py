@@ -86,9 +86,10 @@ class ReplyTap:
                 if found == end:
                     return
                 start = data.rfind(b"\n", start, found) + 1 or start
+            if not data.startswith(b"data:", start) and not (start := data.find(b"\ndata:", start, end) + 1):
+                return
             line_end = data.index(b"\n", start)
-            if data.startswith(b"data:", start):
-                self._read(data[start + 5 : line_end])
+            self._read(data[start + 5 : line_end])
             start = line_end + 1
 
     def _read(self, payload: bytes) -> None:

@@ -101,12 +101,12 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
         wire_view = View(inputs.cache, inputs.world, forecast.layout, inputs.now, *forecast.run, inputs.now + waits)
         wire_warm = wire_view.read_by(forecast.markers)
     direct_warm = direct_view.read_by(markers)
-    wire = Bill(forecast.layout, forecast.markers, forecast.layout.tokens_at(wire_warm.at))
-    direct = Bill(layout, markers, layout.tokens_at(direct_warm.at))
+    wire = Bill.of(forecast.layout, forecast.markers, forecast.layout.tokens_at(wire_warm.at))
+    direct = Bill.of(layout, markers, layout.tokens_at(direct_warm.at))
     if wire_warm.at[0] != MESSAGES and _follows_an_unseen_request(inputs):
         # Without keepwarm, that one's entry may well be there, so reading the head is no saving.
         cached = layout.bill(markers, 0).cached
-        direct = direct._replace(read=max(direct.read, min(wire.read, cached)))
+        direct = direct.reading(max(direct.read, min(wire.read, cached)))
 
     model, terms = inputs.profile.model, read_passes(row.passes)[0].terms if row.passes else STANDARD
     if inputs.deferral:

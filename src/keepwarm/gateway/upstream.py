@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import aiohttp
+from aiohttp.abc import AbstractStreamWriter
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
@@ -33,6 +34,7 @@ _HOP_BY_HOP = frozenset(
 _TCP_PROBE_SECONDS = 60
 _TIMEOUT_HEADERS = ("x-stainless-timeout", "x-stainless-read-timeout")  # how long an SDK will wait, in seconds
 _LONGEST_ASKED_SECONDS = 86400
+_LARGE_BODY_BYTES, _FIRST_WRITE_BYTES = 2**17, 2**12
 NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError)
 
 
@@ -83,6 +85,15 @@ def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return connection
 
 
+class _LargeBody(aiohttp.BytesPayload):
+    """aiohttp copies the first write behind the headers, which for a whole large body takes longer than sending it."""
+
+    async def write_with_length(self, writer: AbstractStreamWriter, content_length: int | None) -> None:
+        body = memoryview(self._value)
+        await writer.write(body[:_FIRST_WRITE_BYTES])
+        await writer.write(body[_FIRST_WRITE_BYTES:])
+
+
 class Upstream:
     def __init__(self, settings: Settings) -> None:
         self._base, self._patience = str(URL(settings.upstream)).rstrip("/"), settings.upstream_timeout_seconds
@@ -102,6 +113,8 @@ class Upstream:
         """`target` is a path with its query. Redirects go to the client, never followed with its credential."""
         url = URL(self._base + target, encoded=True)
         patience = max(self._patience, _asked_patience(headers))
+        if isinstance(body, bytes) and len(body) > _LARGE_BODY_BYTES:
+            body = _LargeBody(body)
         timeout = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=patience)
         try:
             async with asyncio.timeout(patience):  # aiohttp's own starts only once the body has been taken

@@ -22,10 +22,14 @@ class Bill(NamedTuple):
     layout: Layout
     markers: list[Marker]
     read: float
+    usage: Usage
 
-    @property
-    def usage(self) -> Usage:
-        return self.layout.bill(self.markers, self.read)
+    @classmethod
+    def of(cls, layout: Layout, markers: list[Marker], read: float) -> "Bill":
+        return cls(layout, markers, read, layout.bill(markers, read))
+
+    def reading(self, tokens: float) -> "Bill":
+        return Bill.of(self.layout, self.markers, tokens)
 
 
 def saved_usd(
@@ -44,10 +48,10 @@ def saved_usd(
     caches_nothing = expected.cached > 0 and not real.cached
     is_surprised = caches_nothing or abs(surprise) > _TOLERANCE * expected.prompt
     if caches_nothing:
-        other = other._replace(markers=[], read=0)
+        other = Bill.of(other.layout, [], 0)
     elif is_surprised and alike:
         most = other.layout.bill(other.markers, 0).cached
-        other = other._replace(read=min(real.read / scale, most if surprise > 0 else other.read))
+        other = other.reading(min(real.read / scale, most if surprise > 0 else other.read))
     bills = [_scaled(other.usage, scale), real if is_surprised or as_billed else _scaled(expected, scale)]
     if expected.write_1h and real.written and not real.write_1h:  # The upstream does not honour one hour.
         bills = [Usage(each.input, each.read, each.written) for each in bills]
@@ -56,4 +60,4 @@ def saved_usd(
 
 
 def _scaled(usage: Usage, scale: float) -> Usage:
-    return Usage(*(round(tokens * scale) for tokens in structs.astuple(usage)))
+    return Usage(*[round(tokens * scale) for tokens in structs.astuple(usage)])

@@ -18,7 +18,8 @@ from keepwarm.store.pool import Pool
 
 _MOMENT = 0.01  # seconds; longer than another worker's ordinary commit
 _FLUSH_SECONDS = 0.1  # less than any model takes to answer
-_LOG_BYTES = 8 * 2**20  # a longer write-ahead log is moved into the file
+_LOG_BYTES = 16 * 2**20  # a longer write-ahead log is moved into the file
+_PAGE_BYTES = 2048  # of a new store. A request changes a few bytes of twenty pages, and each is logged whole.
 _PAGES_AT_ONCE = 1000
 _WRITERS_TURN_SECONDS = 0.03
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -62,6 +63,7 @@ class SQLite(Database):
                     with suppress(FileNotFoundError):
                         if file.stat().st_mode & 0o077:
                             file.chmod(0o600)
+                connection.execute(f"PRAGMA page_size = {_PAGE_BYTES}")
                 _use_wal(connection)
         except (OSError, sqlite3.Error) as error:
             self.close()
