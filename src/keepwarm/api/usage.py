@@ -28,11 +28,11 @@ class Usage(Struct, frozen=True, gc=False):
     @property
     def cached(self) -> int:
         """How much of the prompt is in the cache after this request."""
-        return self.read + self.written
+        return self.read + self.write_5m + self.write_1h
 
     @property
     def prompt(self) -> int:
-        return self.input + self.cached
+        return self.input + self.read + self.write_5m + self.write_1h
 
     def usd(self, prices: Prices) -> float:
         per_million = (

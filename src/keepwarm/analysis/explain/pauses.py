@@ -18,7 +18,6 @@ class _Priced(Struct, gc=False):
     started: float
     step: ExplainedRequest
     usage: Usage
-    cost_usd: float
     prices: Prices
     usd_per_unit: float  # turns tokens times a list price into dollars, on the request's own terms
 
@@ -28,16 +27,13 @@ def price_pauses(conversations: Iterable[ExplainedConversation], profiles: Profi
     costs, timed = PauseCosts(), False
     by_refreshes = [0.0] * (MOST_REFRESHES + 1)  # what each further refresh of every pause would have added
     for conversation in conversations:
-        requests = _priced(conversation.steps, profiles)
         refreshes_usd = sum(step.cost_usd or 0 for step in conversation.refreshes)
-        untimed_usd = sum(step.cost_usd or 0 for step in conversation.steps) - sum(r.cost_usd for r in requests)
-        costs.actual_usd += conversation.cost_usd or 0
+        cost_usd = conversation.cost_usd or 0
+        costs.actual_usd += cost_usd
         costs.lost_usd += refreshes_usd
-        costs.five_minutes_usd += untimed_usd
-        costs.one_hour_usd += untimed_usd
-        if requests:
-            timed = True
-            _rebill(requests, costs, by_refreshes)
+        costs.five_minutes_usd += cost_usd - refreshes_usd
+        costs.one_hour_usd += cost_usd - refreshes_usd
+        timed |= _rebill(conversation.steps, profiles, costs, by_refreshes)
     added = 0.0
     costs.keep_alive_usd = costs.five_minutes_usd
     for count, step_usd in enumerate(by_refreshes[1:], 1):
@@ -47,49 +43,54 @@ def price_pauses(conversations: Iterable[ExplainedConversation], profiles: Profi
     return costs if timed else None
 
 
-def _priced(steps: Sequence[ExplainedRequest], profiles: Profiles) -> list[_Priced]:
-    priced = []
+def _rebill(
+    steps: Sequence[ExplainedRequest], profiles: Profiles, costs: PauseCosts, by_refreshes: list[float]
+) -> bool:
+    """Adds what each rule would have changed in one conversation's bill. False if no request has a time and a price."""
+    before: _Priced | None = None
+    shared, premium_paid, premium_due = 0, 0.0, 0.0
     for step in steps:
-        if step.started is not None and step.usage and step.cost_usd:
-            prices = prices_for(profiles.get(step.model).model, step.usage.prompt)
-            if prices and (listed := step.usage.usd(prices)):
-                scale = step.cost_usd / listed / 1e6
-                priced.append(_Priced(step.started, step, step.usage, step.cost_usd, prices, scale))
-    return priced
-
-
-def _rebill(requests: list[_Priced], costs: PauseCosts, by_refreshes: list[float]) -> None:
-    shared = requests[0].usage.read  # What a conversation finds warm at its start, others keep warm.
-    before = None
-    for request in requests:
-        usage, prices, scale = request.usage, request.prices, request.usd_per_unit
-        idle = request.started - before.started if before else 0
-        if_warm = if_cold = usage.read
-        if idle >= SHORT:
-            costs.pauses += 1
-            costs.over_an_hour += idle >= LONG
-            miss = request.step.miss
-            if miss and miss.cause == "expired":
-                costs.lost_usd += miss.cost_usd or 0
-                changed_too = any(change.outcome not in _HARMLESS for change in request.step.changes)
-                if_warm += 0 if changed_too else min(miss.lost_tokens, usage.written)
-            else:
-                if_cold = min(shared, usage.read)
-        cache_part = usage.read * prices.cache_read
-        cache_part += usage.write_5m * prices.cache_write_5m + usage.write_1h * prices.cache_write_1h
-        rest_usd, cached = request.cost_usd - cache_part * scale, usage.cached
-        costs.five_minutes_usd += rest_usd + scale * _cache_price(cached, if_cold, prices, prices.cache_write_5m)
-        read_in_an_hour = if_warm if idle < LONG else if_cold
-        costs.one_hour_usd += rest_usd + scale * _cache_price(cached, read_in_an_hour, prices, prices.cache_write_1h)
-        if before and idle > _INTERVAL:
-            kept_usd = scale * (if_warm - if_cold) * (prices.cache_write_5m - prices.cache_read)
-            _add_refreshes(before, shared, idle, kept_usd, by_refreshes)
+        usage, started = step.usage, step.started
+        if started is None or usage is None or not step.cost_usd:
+            continue
+        prices = prices_for(profiles.get(step.model).model, usage.prompt)
+        if prices is None or not (listed := usage.usd(prices)):
+            continue
+        request = _Priced(started, step, usage, prices, step.cost_usd / listed / 1e6)
+        premium = request.usd_per_unit * (prices.cache_write_1h - prices.cache_write_5m)
+        premium_paid += premium * usage.write_1h
+        premium_due += premium * usage.write_5m
+        if before is None:
+            shared = usage.read  # What a conversation finds warm at its start, others keep warm.
+        elif started - before.started > _INTERVAL:
+            _rebill_a_pause(before, request, shared, costs, by_refreshes)
         before = request
-    _add_refreshes(requests[-1], shared, inf, 0, by_refreshes)
+    costs.five_minutes_usd -= premium_paid
+    costs.one_hour_usd += premium_due
+    if before:
+        _add_refreshes(before, shared, inf, 0, by_refreshes)
+    return before is not None
 
 
-def _cache_price(cached: int, read: int, prices: Prices, write_price: float) -> float:
-    return read * prices.cache_read + (cached - read) * write_price
+def _rebill_a_pause(before: _Priced, after: _Priced, shared: int, costs: PauseCosts, by_refreshes: list[float]) -> None:
+    usage, prices, idle = after.usage, after.prices, after.started - before.started
+    if_warm = if_cold = usage.read
+    if idle >= SHORT:
+        costs.pauses += 1
+        costs.over_an_hour += idle >= LONG
+        miss = after.step.miss
+        if miss and miss.cause == "expired":
+            costs.lost_usd += miss.cost_usd or 0
+            changed_too = any(change.outcome not in _HARMLESS for change in after.step.changes)
+            if_warm += 0 if changed_too else min(miss.lost_tokens, usage.written)
+        else:
+            if_cold = min(shared, usage.read)
+    # What a token costs more if it is written instead of read.
+    short_usd = after.usd_per_unit * (prices.cache_write_5m - prices.cache_read)
+    long_usd = after.usd_per_unit * (prices.cache_write_1h - prices.cache_read)
+    costs.five_minutes_usd += short_usd * (usage.read - if_cold)
+    costs.one_hour_usd += long_usd * (usage.read - (if_warm if idle < LONG else if_cold))
+    _add_refreshes(before, shared, idle, short_usd * (if_warm - if_cold), by_refreshes)
 
 
 def _add_refreshes(last: _Priced, shared: int, idle: float, kept_usd: float, by_refreshes: list[float]) -> None:
