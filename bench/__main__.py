@@ -13,6 +13,7 @@ USUAL = [
     "gateway",
     "middleware",
     "growth",
+    "features",
     "explain",
     "reports",
     "toolbox",

@@ -104,8 +104,8 @@ MUTANTS = [
     Mutant(
         "text: moved lines count as kept",
         "planner/carry_text.py",
-        "found = line in later",
-        "found = True",
+        "line in later if line in kept",
+        "True if line in kept",
         TEXT,
     ),
     Mutant(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from keepwarm.planner import restating
-from keepwarm.planner.clocks import Times, ticks
+from keepwarm.planner.clocks import Times, lasting_words, ticks
 from keepwarm.planner.declared_parts import Outline, outline
 from keepwarm.planner.inputs import Inputs, Rebase
 from keepwarm.planner.state import Insertion, State
@@ -69,26 +69,32 @@ def withdraws_nothing(old: str, new: str, times: Times) -> bool:
     later, kept = iter(new.split("\n")), set(new.split("\n"))
     trials = iter(range(_MAX_CLOCK_TRIALS))
 
-    def grew_or_ticked(line: str, other: str) -> bool:
-        may_have_ticked = abs(len(line) - len(other)) < 40 and next(trials, None) is not None
-        return _holds_sentences(other, line) or (may_have_ticked and ticks(line, other, times) is not None)
+    def grew_or_ticked(line: str) -> bool:
+        sentences, words = [*filter(None, _SENTENCE_END.split(line.rstrip()))], lasting_words(line)
+        for other in later:
+            if other in earlier or not _has_in_order(other, words):
+                continue
+            may_have_ticked = abs(len(line) - len(other)) < 40 and next(trials, None) is not None
+            has_grown = len(other) >= len(line.rstrip()) and _holds(_SENTENCE_END.split(other.rstrip()), sentences)
+            if has_grown or (may_have_ticked and ticks(line, other, times) is not None):
+                return True
+        return False
 
     earlier = set(old.split("\n"))
-    for line in filter(str.strip, old.split("\n")):
-        if line in kept:
-            found = line in later
-        else:
-            found = any(other not in earlier and grew_or_ticked(line, other) for other in later)
-        if not found:
+    return all(line in later if line in kept else grew_or_ticked(line) for line in filter(str.strip, old.split("\n")))
+
+
+def _has_in_order(line: str, words: list[str]) -> bool:
+    at = 0
+    for word in words:
+        if not (at := line.find(word, at) + 1):
             return False
     return True
 
 
-def _holds_sentences(line: str, earlier: str) -> bool:
-    if len(line) < len(earlier.rstrip()):
-        return False
-    sentences = iter(_SENTENCE_END.split(line.rstrip()))
-    return all(sentence in sentences for sentence in _SENTENCE_END.split(earlier.rstrip()) if sentence)
+def _holds(sentences: list[str], earlier: list[str]) -> bool:
+    remaining = iter(sentences)
+    return all(sentence in remaining for sentence in earlier)
 
 
 def _classify(inputs: Inputs, old: str, new: str, times: Times) -> TextChange:

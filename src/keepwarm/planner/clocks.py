@@ -52,6 +52,7 @@ _PRESENT_LABEL = re.compile(
     r"(?: \(\w+\))?(?:[*\"']*[:=>]| is:?|(?<=is now)|(?<=currently)|(?<=currentdate))[*\"'\s]*\Z",
     re.IGNORECASE,
 )
+_LONG_WORD = re.compile(rf"\b(?!{_MONTH}|{_WEEKDAY})[a-z]{{6,}}", re.IGNORECASE)  # No moment has one.
 _CJK_DATE = re.compile(r"(\d+) ?[年년] ?(\d+) ?[月월] ?(\d+) ?[日일]")
 
 _MINUTE, _HOUR, _DAY_SECONDS = 60, 3600, 86400
@@ -101,6 +102,11 @@ def ticks(old: str, new: str, times: Times) -> list[int] | None:
         found.append(now.start())
         old_at, new_at = was.end(), now.end()
     return found
+
+
+def lasting_words(line: str) -> list[str]:
+    """No tick changes these, so they tell most lines apart much more quickly than `ticks` does."""
+    return _LONG_WORD.findall(line)
 
 
 def _moment_at(text: str, offset: int) -> re.Match[str] | None:

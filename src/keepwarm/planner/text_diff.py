@@ -1,9 +1,10 @@
 """Where two texts differ, found in linear time. The result is always a true difference, though not always the least."""
 
-from bisect import bisect_left
 from collections import Counter
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from keepwarm.api.cuts import common_start
 from keepwarm.planner.state import Patch
 
 
@@ -12,34 +13,37 @@ class Hunk(NamedTuple):
     new: range
 
 
-def shared_length(old: str, new: str) -> int:
-    """The length of the opening that two texts have in common."""
+def shared_length(old: Sequence[object], new: Sequence[object]) -> int:
+    """The length of the opening that two texts, or two lists of lines, have in common."""
     start, step = 0, 256
-    while (piece := old[start : start + step]) and len(piece) == step and new.startswith(piece, start):
+    while (piece := old[start : start + step]) and len(piece) == step and piece == new[start : start + step]:
         start, step = start + step, step * 2
-    old, new = old[start : start + step], new[start : start + step]
-    return start + bisect_left(range(min(len(old), len(new))), True, key=lambda i: old[: i + 1] != new[: i + 1])
+    return start + common_start(old[start : start + step], new[start : start + step])
 
 
 def diff(old: list[str], new: list[str]) -> list[Hunk]:
     """Lines that occur once on each side line the texts up. What lies between two such lines is one hunk."""
-    in_old, in_new = Counter(old), Counter(new)
-    place = {line: index for index, line in enumerate(new)}
+    before, after = _trimmed(old, new, range(len(old)), range(len(new)))
+    in_old, in_new = Counter(old[before.start : before.stop]), Counter(new[after.start : after.stop])
+    place = {new[index]: index for index in after}
     hunks: list[Hunk] = []
-    old_start = new_start = 0
-    for index, line in enumerate(old):
+    old_start, new_start = before.start, after.start
+    for index in before:
+        line = old[index]
         if in_old[line] == in_new[line] == 1 and place[line] >= new_start:
-            hunks += _trimmed(old, new, range(old_start, index), range(new_start, place[line]))
+            if index > old_start or place[line] > new_start:
+                hunks.append(_trimmed(old, new, range(old_start, index), range(new_start, place[line])))
             old_start, new_start = index + 1, place[line] + 1
-    return hunks + _trimmed(old, new, range(old_start, len(old)), range(new_start, len(new)))
+    hunks.append(_trimmed(old, new, range(old_start, before.stop), range(new_start, after.stop)))
+    return [hunk for hunk in hunks if hunk.old or hunk.new]
 
 
-def _trimmed(old: list[str], new: list[str], before: range, after: range) -> list[Hunk]:
-    while before and after and old[before[0]] == new[after[0]]:
-        before, after = before[1:], after[1:]
-    while before and after and old[before[-1]] == new[after[-1]]:
-        before, after = before[:-1], after[:-1]
-    return [Hunk(before, after)] if before or after else []
+def _trimmed(old: list[str], new: list[str], before: range, after: range) -> Hunk:
+    """Without the lines at its start and its end that did not change."""
+    was, now = old[before.start : before.stop], new[after.start : after.stop]
+    start = shared_length(was, now)
+    end = shared_length(was[start:][::-1], now[start:][::-1])
+    return Hunk(before[start : len(before) - end], after[start : len(after) - end])
 
 
 def patch_between(before: str, after: str) -> Patch:
