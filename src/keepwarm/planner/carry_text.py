@@ -86,10 +86,7 @@ def withdraws_nothing(old: str, new: str, times: Times) -> bool:
 
 def _has_in_order(line: str, words: list[str]) -> bool:
     at = 0
-    for word in words:
-        if not (at := line.find(word, at) + 1):
-            return False
-    return True
+    return all((at := line.find(word, at) + 1) for word in words)
 
 
 def _holds(sentences: list[str], earlier: list[str]) -> bool:
