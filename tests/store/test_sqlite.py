@@ -193,6 +193,17 @@ def test_new_state_is_on_the_disk_before_the_reply(make_world, monkeypatch, via)
     assert len(flushes) == 2
 
 
+def test_a_closed_store_is_not_opened_again_for_a_checkpoint(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "_FLUSH_SECONDS", 1000)
+    monkeypatch.setattr(sqlite, "_LOG_BYTES", 0)
+    with closing(open_database(str(tmp_path / "state.db"))) as other:
+        database = open_database(str(tmp_path / "state.db"))
+        database.close()
+        database._settle()
+        other.rows("SELECT 1")
+    assert [path.name for path in tmp_path.iterdir()] == ["state.db"]
+
+
 def test_checkpoints_hold_the_writers_lock(tmp_path, monkeypatch):
     path, locked, connect = tmp_path / "state.db", [], sqlite.SQLite._connect
 
@@ -214,6 +225,6 @@ def test_checkpoints_hold_the_writers_lock(tmp_path, monkeypatch):
     with closing(open_database(str(path))) as database:
         assert database.rows("PRAGMA wal_autocheckpoint") == [(0,)]  # SQLite's own would not hold it
         with database.transaction() as connection:
-            connection.execute("INSERT INTO secrets VALUES ('filler', zeroblob(9000000))")
-        until(lambda: path.stat().st_size > 9_000_000)
+            connection.execute("INSERT INTO secrets VALUES ('filler', zeroblob(17000000))")
+        until(lambda: path.stat().st_size > 17_000_000)
         assert set(locked) == {True}

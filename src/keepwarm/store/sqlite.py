@@ -45,6 +45,7 @@ class SQLite(Database):
     def __init__(self, path: Path) -> None:
         self._path, self._thread = path.resolve(), _ThreadState()
         self._wal, self._flush_at = f"{self._path}-wal", 0.0
+        self._settling, self._is_in_use = threading.Lock(), False  # in use from a commit until `close`
         self._impatient = Pool(lambda: self._connect(_MOMENT), self._usable, self._disown)
         self._logs: dict[int, int | None] = {}  # by connection, the inode of the write-ahead log that it has open
         super().__init__(str(path))
@@ -162,6 +163,7 @@ class SQLite(Database):
 
     def _settle_soon(self) -> None:
         """One flush serves all the commits of its interval."""
+        self._is_in_use = True
         if (now := time.monotonic()) >= self._flush_at:
             self._flush_at, timer = now + _FLUSH_SECONDS, threading.Timer(_FLUSH_SECONDS, self._settle)
             timer.daemon = True
@@ -171,8 +173,9 @@ class SQLite(Database):
     def _settle(self) -> None:
         with suppress(StoreError, OSError):  # the next commit or health check reports it
             self.flush()
-            if os.stat(self._wal).st_size > _LOG_BYTES:
-                self._checkpoint()
+            with forks.held_off(), self._settling:
+                if self._is_in_use and os.stat(self._wal).st_size > _LOG_BYTES:
+                    self._checkpoint()
 
     def _checkpoint(self) -> None:
         """SQLite before 3.51.3 can corrupt a file if a commit meets a checkpoint, so this holds the writers' lock.
@@ -256,6 +259,10 @@ class SQLite(Database):
         return connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone() is not None
 
     def close(self) -> None:
+        """A checkpoint must not open the files again afterwards, when the caller may be deleting their folder."""
+        self._is_in_use = False
+        if self._settling.acquire(timeout=BUSY_SECONDS):
+            self._settling.release()
         self._impatient.close()
         super().close()
 
