@@ -61,10 +61,11 @@ def test_damage_found_later_shows_in_the_health_check(make_world):
     agent = Agent(world)
     agent.turn()
     ((page,),) = world.ledger.database.rows("SELECT rootpage FROM sqlite_master WHERE name = 'marks'")
+    ((size,),) = world.ledger.database.rows("PRAGMA page_size")
     world.ledger.database.close()
     with Path(world.settings.state).open("r+b") as file:
-        file.seek((page - 1) * 4096)
-        file.write(b"\xff" * 4096)
+        file.seek((page - 1) * size)
+        file.write(b"\xff" * size)
     world.restart()
     assert agent.send().status == 503
     assert world.engine.store_problem()
