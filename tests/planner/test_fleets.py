@@ -405,3 +405,25 @@ def test_nor_for_another_account_or_longer_than_the_setting(worlds, keys, wait):
 
     world.emulator.handle = when_both_have_come
     assert fan_out(world, keys) == [200, 200]
+
+
+@pytest.mark.parametrize("uses", [1, 2])
+def test_a_marked_prompt_is_written_only_if_such_prompts_come_again(uses):
+    def workload(site):
+        for n in range(40):
+            for use in range(uses):
+                site.ask(marked(manual(n, 40)), [says((n, use))])
+                site.wait(30)
+
+    direct, kept = bills(workload)
+    assert kept < (0.92 if uses == 1 else 1.001) * direct
+
+
+def test_a_head_that_is_too_short_to_cache_says_nothing_of_the_hour(caplog):
+    def workload(site):
+        for n in range(8):
+            site.ask(f"{manual('app', 15)}\n{manual(n, 12)}", [says(n)], cache_control=MARK)
+            site.wait(900)
+
+    run(workload, SONNET)
+    assert "does not honour" not in caplog.text

@@ -80,11 +80,12 @@ class Layout:
         self._inserted, self._inserted_at = lasting, [at for at, _ in lasting]
         self._inserted_keys = b"".join([at.to_bytes(4) + message.key for at, message in lasting])
         self._inserted_tokens = [*accumulate([message.tokens for _, message in lasting], initial=0.0)]
-        # A reference to a deferred tool stands for its whole definition.
+        # A reference to a tool stands for its whole definition.
         events = [(2 * index + 1, event) for index, event in self.request.events]
         events += [(2 * at, event) for at, message in lasting for event in message.events]
         if references := [(at, event.name) for at, event in events if event.kind != "remove" and not event.tool]:
-            sizes = {tool.name: tool.tokens for tool in self._declared if tool.deferred}
+            defined = [*self._declared, *(event.tool for _, event in events if event.tool)]
+            sizes = {tool.name: tool.tokens for tool in defined}
             loads = sorted((at, sizes.get(name, 0)) for at, name in references)
             self._loaded_at = [at for at, _ in loads]
             self._loaded_tokens = [*accumulate([tokens for _, tokens in loads], initial=0.0)]

@@ -32,7 +32,8 @@ def commit(services: Services, intent: Intent, replaces: Row | None = None, *, i
     row = None
     if intent.call.endpoint == "messages":
         row = _row(intent, plan, reason, *((replaces.id, replaces.started) if replaces else (0, services.clock())))
-        row.head, row.head_tokens, row.head_lifetime = head_of(intent.inputs, plan.turn)
+        layout = plan.forecast.layout if plan.forecast else None
+        row.head, row.head_tokens, row.head_lifetime = head_of(intent.inputs, plan.turn, layout)
         clues = request_clues(intent.unprefaced or request, intent.owner, proven=bool(match and match.proof))
         if match is None and request.tools.loaded:
             clues.append((intent.owner.head(request), 0))

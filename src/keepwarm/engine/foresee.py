@@ -70,9 +70,8 @@ def outlook_for(services: Services, whose: Application, now: float, returning: s
     own = learnt("app", whose.app, account)
     if own.size >= _OWN_EVIDENCE:
         return own.outlook
-    return structs.replace(
-        own.outlook, first=account.first, second=account.second, later=account.later, waits=account.waits
-    )
+    borrowed = {name: getattr(account, name) for name in ("first", "second", "later", "heads", "waits")}
+    return structs.replace(own.outlook, **borrowed)
 
 
 def _learn(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from keepwarm.api.codec import fingerprint
+from keepwarm.api.layout import Layout
 from keepwarm.api.markers import SYSTEM, TOOLS, Marker
 from keepwarm.api.request import Request
 from keepwarm.planner.inputs import Inputs
@@ -29,8 +30,8 @@ def whole_size(request: Request) -> int:
     return request.tools.size + request.system.size
 
 
-def head_of(inputs: Inputs, turn: Turn) -> Head:
-    """As it goes on the wire. Without a marker it is the whole head."""
+def head_of(inputs: Inputs, turn: Turn, layout: Layout | None = None) -> Head:
+    """As it goes on the wire. Without a marker it is the whole head. Only its `layout` shows whether it is cached."""
     request, state = inputs.request, turn.state
     markers = sorted(turn.trace.markers) or [
         Marker(section, index, 0, "explicit", control)
@@ -42,7 +43,7 @@ def head_of(inputs: Inputs, turn: Turn) -> Head:
     if last:
         blocks = blocks[: last.entry + 1] if last.section == SYSTEM else ()
     tokens = inputs.profile.tokens(request.tools.size + sum(map(len, blocks)))
-    is_cached = tokens >= _ROOM_FOR_ERROR * inputs.profile.model.min_cacheable_tokens
+    is_cached = last and layout and layout.is_cacheable(layout.place_of(last), _ROOM_FOR_ERROR)
     lifetime = (LONG if last.is_long else SHORT) if last and is_cached else 0
     parts = [b"%d" % inputs.app, inputs.profile.model_id.encode(), "".join([t.digest for t in state.tools]).encode()]
     return Head(fingerprint(b" ".join([*parts, *blocks])), tokens, lifetime)

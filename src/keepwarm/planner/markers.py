@@ -106,6 +106,7 @@ class Placer:
             return self._marking
         shared = self._shared()
         self._settle_the_tail(shared)
+        self._drop_a_head_that_nobody_reads(shared)
         self._end_on_the_clients_block()
         self._cover_a_workaround()
         if shared != NOWHERE:
@@ -170,10 +171,22 @@ class Placer:
         if caches_history and lasting > self._warm:
             self._add(lasting, "the last block that this client will not edit", is_needed=True)
 
-    def _will_end(self, on_the_tail: list[Marker]) -> bool:
+    def _drop_a_head_that_nobody_reads(self, shared: At) -> None:
+        """For one-shot calls that each mark a system prompt of their own. A second sighting would mark it again."""
+        inputs, layout = self._inputs, self._layout
+        has_later_marker = any(marker.section == MESSAGES for marker in self._markers)
+        if inputs.parent or has_later_marker or not self._may_drop:
+            return
+        cold = [m for m in self._markers if m.section == SYSTEM and layout.place_of(m) > max(shared, self._warm)]
+        is_seldom_repeated = inputs.outlook.heads.hopeful_chance < self._break_even / 2
+        # Where the prompt has several marked parts, the first may be shared though the whole never is.
+        if len(cold) == 1 and is_seldom_repeated and self._will_end(cold):
+            self._drop(cold, "on a system prompt that is unlikely to come again")
+
+    def _will_end(self, markers: list[Marker]) -> bool:
         """It overrules the client, so it takes clear evidence."""
         chance = self._inputs.outlook.at(self._inputs.depth).hopeful_chance
-        return chance < self._break_even / 2 and not any(marker.is_long for marker in on_the_tail)
+        return chance < self._break_even / 2 and not any(marker.is_long for marker in markers)
 
     def _is_worth_marking(self) -> bool:
         """For a client that leaves its newest turn unmarked."""

@@ -1,6 +1,7 @@
 """What an application's past requests say of the next: whether it will come, and how many more will follow."""
 
 from bisect import bisect_left
+from collections import Counter
 from collections.abc import Sequence
 from math import inf
 
@@ -11,6 +12,7 @@ from keepwarm.planner.pauses import SHORT, UNKNOWN, Pauses, pauses_of
 from keepwarm.planner.visits import Visit
 
 _ENOUGH = 8  # conversations that have plainly ended or gone on, before their evidence overrules a client
+_MOST_OF_IT = 0.5  # of a head, whose size is only estimated
 _FEWEST_TO_COME, _MOST_TO_COME = 1, 30
 
 
@@ -48,6 +50,7 @@ class Outlook(Struct, frozen=True):
     first: Tally = Tally()
     second: Tally = Tally()
     later: Tally = Tally()
+    heads: Tally = Tally()  # of distinct heads; one is continued if a second request had it too
     waits: tuple[Waits, ...] = ()  # behind those three
     known_since: float = inf  # the start of the oldest request that was read
 
@@ -92,7 +95,16 @@ def outlook_of(visits: Sequence[Visit], now: float) -> Outlook:
         else:
             ages.append(0 if now < visit.warm_until else now - visit.started)
     waits = tuple(Waits(sorted(gaps), sorted(ages)) for gaps, ages in by_depth)
-    return Outlook(waits=waits, known_since=visits[-1].started if visits else inf).within(SHORT)
+    since = visits[-1].started if visits else inf
+    return Outlook(heads=_heads_tally(visits, now), waits=waits, known_since=since).within(SHORT)
+
+
+def _heads_tally(visits: Sequence[Visit], now: float) -> Tally:
+    uses = Counter(visit.head for visit in visits)
+    # A busy application's sample leaves most requests out, so a read is a sign of another use too.
+    once = [now - v.started for v in visits if uses[v.head] == 1 and v.read < _MOST_OF_IT * v.head_tokens]
+    pending = sum(age < SHORT for age in once)
+    return Tally(len(uses) - len(once), len(once) - pending, pending)
 
 
 def with_pauses(outlook: Outlook, visits: Sequence[Visit], unbroken: int, now: float, like: Outlook | None) -> Outlook:
@@ -108,7 +120,7 @@ def with_pauses(outlook: Outlook, visits: Sequence[Visit], unbroken: int, now: f
         pauses=pauses,
         first_pauses=pauses_of(seen.spells([visit for visit in visits if visit.depth == 1], now, shared), like_first),
         later_pauses=pauses_of(seen.spells(visits, now, shared, from_depth=2), like_later),
-        head_pauses=pauses_of(seen.head_spells(visits[:unbroken], now)),
+        head_pauses=pauses_of(seen.head_spells(visits[:unbroken], now), like.head_pauses if like else None),
         kept=seen.kept_share(visits, shared),
         shared_tokens=shared,
         leeway_usd=seen.leeway_usd(visits),
