@@ -22,7 +22,7 @@ settings.load_profile("seeded")
 for name in list(os.environ):
     if name.startswith(
         ("ANTHROPIC_", "CLAUDE_", "KEEPWARM_", "AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_", "XDG_", "OTEL_")
-    ):
+    ) or name in ("K_SERVICE", "FUNCTIONS_WORKER_RUNTIME", "VERCEL"):
         del os.environ[name]
 _home = tempfile.TemporaryDirectory(prefix="keepwarm-home-", ignore_cleanup_errors=True)
 os.environ.update(

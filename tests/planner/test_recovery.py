@@ -165,6 +165,15 @@ def test_an_unchanged_agent_loses_nothing_without_its_state(worlds, via, stores)
     assert all(later.hits(earlier) for earlier, later in pairwise(results))
 
 
+def test_on_a_serverless_host_an_agent_without_thinking_loses_nothing_either(worlds, monkeypatch):
+    monkeypatch.setenv("AWS_LAMBDA_FUNCTION_NAME", "agent")
+    emulator, agent, results = Emulator(), Agent(None, thinking=False), []
+    for _ in range(4):
+        agent.world = worlds(emulator=emulator)
+        results.append(agent.turn())
+    assert all(later.hits(earlier) and len(later.attempts) == 1 for earlier, later in pairwise(results))
+
+
 def test_a_lost_store_under_a_changed_agent_strips_the_thinking_and_says_so(worlds, agent):
     agent.turn()
     agent.tools.append(tool("x"))

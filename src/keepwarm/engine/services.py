@@ -1,5 +1,6 @@
 """What the stages of one process share."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
@@ -20,10 +21,13 @@ from keepwarm.store.database import Database
 from keepwarm.store.histories import Histories
 from keepwarm.store.ledger import Ledger
 from keepwarm.store.spellings import Spellings
+from keepwarm.store.sqlite import SQLite
 
 _APPLICATIONS = 20_000  # whose habits are kept in memory
 _CUT_VERDICTS = 100_000  # on whether one message is a shortening of another
 _DEFERRING_BYTES = 32 * 2**20
+# These are set by AWS Lambda, Cloud Run and its functions, Azure Functions and Vercel.
+_SERVERLESS_VARIABLES = ("AWS_LAMBDA_FUNCTION_NAME", "K_SERVICE", "FUNCTIONS_WORKER_RUNTIME", "VERCEL")
 
 
 @dataclass(slots=True)
@@ -56,6 +60,7 @@ class Services:
             markers=settings.markers,
             workarounds=settings.workarounds,
             stale_thinking=settings.stale_thinking,
+            store_is_fleeting=isinstance(database, SQLite) and any(map(os.environ.get, _SERVERLESS_VARIABLES)),
         )
         self.secret = secret = self.ledger.secret()
         self.secret_for = lru_cache(256)(lambda upstream: upstream_secret(secret, upstream))

@@ -135,14 +135,15 @@ def _may_have_begun_without_keepwarm(inputs: Inputs) -> bool:
     """Whether a history that this store has never seen may have entries or thinking that were made as it is sent.
 
     Once an application has come through keepwarm for longer than an entry lives, such a history is cold, or comes
-    from a worker with a store of its own, which began it as this one would.
+    from a worker with a store of its own, which began it as this one would. A fleeting store is always new.
     """
     request = inputs.request
     if not any(m.role == "assistant" and (m.clues or i < request.end) for i, m in enumerate(request.messages)):
         return False
     has_bound_thinking = inputs.profile.model.prefix_check != "none" and request.replays_thinking()
     is_newly_deployed = inputs.now - inputs.outlook.known_since <= max(lifetime(sent_markers(request)), SHORT)
-    return has_bound_thinking or is_newly_deployed or bool(request.repeat_token)
+    is_first_to_see_it = is_newly_deployed and not inputs.options.store_is_fleeting
+    return has_bound_thinking or is_first_to_see_it or bool(request.repeat_token)
 
 
 def _cut(inputs: Inputs, form: Form) -> dict[int, Entry]:

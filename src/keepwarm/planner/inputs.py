@@ -25,6 +25,7 @@ class Options(Struct, frozen=True):
     stale_thinking: Literal["error", "strip"] = "error"
     markers: Literal["auto", "keep"] = "auto"
     workarounds: bool = False
+    store_is_fleeting: bool = False  # Each instance has a store of its own, and may see just one request.
 
 
 class Choices(Struct, frozen=True):
