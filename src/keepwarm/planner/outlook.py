@@ -120,7 +120,7 @@ def with_pauses(outlook: Outlook, visits: Sequence[Visit], unbroken: int, now: f
         pauses=pauses,
         first_pauses=pauses_of(seen.spells([visit for visit in visits if visit.depth == 1], now, shared), like_first),
         later_pauses=pauses_of(seen.spells(visits, now, shared, from_depth=2), like_later),
-        head_pauses=pauses_of(seen.head_spells(visits[:unbroken], now), like.head_pauses if like else None),
+        head_pauses=pauses_of(seen.head_spells(visits[:unbroken], now)),
         kept=seen.kept_share(visits, shared),
         shared_tokens=shared,
         leeway_usd=seen.leeway_usd(visits),
