@@ -3,7 +3,7 @@ from itertools import pairwise
 import pytest
 
 from keepwarm.emulator import Emulator, Reply
-from tests.support.world import INLINE, Agent, text, tool
+from tests.support.world import INLINE, Agent, prose, text, tool
 
 
 def kinds(world):
@@ -172,6 +172,16 @@ def test_on_a_serverless_host_an_agent_without_thinking_loses_nothing_either(wor
         agent.world = worlds(emulator=emulator)
         results.append(agent.turn())
     assert all(later.hits(earlier) and len(later.attempts) == 1 for earlier, later in pairwise(results))
+
+
+def test_on_a_serverless_host_no_thinking_is_signed_over_a_cut_that_only_one_instance_knows(worlds, monkeypatch):
+    monkeypatch.setenv("K_SERVICE", "agent")
+    world = worlds()
+    for name in ("Ada", "Bo"):
+        agent = Agent(world, system=f"{prose(1, 2000)}\nThe user is {name}.\n{prose(2, 500)}")
+        agent.turn()
+    agent.world = worlds(emulator=world.emulator)
+    assert thinking_on_the_wire(agent.turn()) == 1
 
 
 def test_a_lost_store_under_a_changed_agent_strips_the_thinking_and_says_so(worlds, agent):

@@ -17,8 +17,8 @@ from keepwarm.analysis.spend.counters import ALL_TOOLS, Counters, Labelled, Time
 from keepwarm.api.profiles import Profiles
 from keepwarm.errors import StoreError
 from keepwarm.labels import stored_labels
+from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store.ledger import Ledger
-from keepwarm.store.totals import DAY_SECONDS
 
 log = logging.getLogger("keepwarm")
 _BATCHES = 10  # A scrape counts no more than these. A longer backlog is left to the background.

@@ -47,6 +47,7 @@ def command(
     from keepwarm.analysis.pilot.reading import Pilot, has_labels
     from keepwarm.analysis.pilot.steps import Finished
     from keepwarm.analysis.pilot.tables import tables
+    from keepwarm.planner.pauses import DAY_SECONDS
     from keepwarm.settings import load_settings
     from keepwarm.store.queries import existing_ledger
 
@@ -57,7 +58,7 @@ def command(
         raise KeepwarmError("Name two different arms, such as `--arms holdout keepwarm`.")
     if sides and (arms or options.wanted_labels(sides[:1]) == options.wanted_labels(sides[1:])):
         raise KeepwarmError("Name two different labels and no --arms, such as `--sides release=41 release=42`.")
-    settings, since, pilots = load_settings(config, state=state), time.time() - days * 86_400 if days else 0, []
+    settings, since, pilots = load_settings(config, state=state), time.time() - days * DAY_SECONDS if days else 0, []
 
     def wants(labels: dict[str, str], step: Finished) -> bool:
         is_model = not model or settings.profiles.get(step.model).model_id == settings.profiles.get(model).model_id

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from keepwarm.engine.engine import Engine
 from keepwarm.errors import StoreError
+from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.settings import Settings
 from keepwarm.store import prefixes, retention
 from keepwarm.store.database import CHORE_SECONDS
 from keepwarm.store.histories import SWEEP_EVERY_SECONDS
 
 log = logging.getLogger("keepwarm")
-_DAY_SECONDS = 86400
 _RETENTION_EVERY_SECONDS = 3600
 _LOOK_EVERY_SECONDS = 60
 _COUNT_EVERY_SECONDS = 5
@@ -63,7 +63,7 @@ class Housekeeping:
             self._add_to_totals()
         if not is_time_to_look:
             return
-        every = min(_RETENTION_EVERY_SECONDS, self._engine.settings.retention_days * _DAY_SECONDS / 2)
+        every = min(_RETENTION_EVERY_SECONDS, self._engine.settings.retention_days * DAY_SECONDS / 2)
         self._next_look = time.monotonic() + min(every, _LOOK_EVERY_SECONDS)
         try:
             prefixes.sweep(self._engine.ledger.database, self._engine.clock())
@@ -99,10 +99,10 @@ class Housekeeping:
     def _apply_retention(self, now: float, every: float) -> None:
         database, days = self._engine.ledger.database, self._engine.settings.retention_days
         is_default = days == Settings().retention_days
-        kept_for = retention.agree(database, days * _DAY_SECONDS, time.time(), is_default=is_default)
+        kept_for = retention.agree(database, days * DAY_SECONDS, time.time(), is_default=is_default)
         if retention.claim(database, time.time(), every):
-            if kept_for > days * _DAY_SECONDS and not is_default:
-                log.warning("Another process has retention_days = %g, which applies.", kept_for / _DAY_SECONDS)
+            if kept_for > days * DAY_SECONDS and not is_default:
+                log.warning("Another process has retention_days = %g, which applies.", kept_for / DAY_SECONDS)
             with database.patiently(CHORE_SECONDS):
                 count = retention.expire(database, min(now - kept_for, self._counted_until))
             if count:

@@ -16,12 +16,12 @@ from keepwarm.engine.values import Intent
 from keepwarm.planner import deferral, hidden_searches
 from keepwarm.planner.deferral_state import Deferral
 from keepwarm.planner.favourites import favourites
+from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.planner.recovery import Remedy
 from keepwarm.planner.state import Change
 from keepwarm.store import searches
 
 _CAME_LATE = "late_catalogue"
-_DAY = 86400
 
 
 def defer(services: Services, intent: Intent) -> Intent:
@@ -96,7 +96,7 @@ def _noting_a_late_catalogue(services: Services, intent: Intent) -> Intent:
 
 def _favourites(services: Services, intent: Intent) -> frozenset[str]:
     database, memo, app, now = services.ledger.database, services.deferring, intent.inputs.app, intent.inputs.now
-    today = "cutoff", app, now // _DAY
+    today = "cutoff", app, now // DAY_SECONDS
     if (cutoff := memo.get(today)) is None:
         cutoff, is_final = searches.cutoff(database, app, now)
         if is_final:

@@ -11,7 +11,7 @@ from keepwarm.api.markers import MESSAGES, sent_markers
 from keepwarm.api.usage import STANDARD, Usage
 from keepwarm.engine.account import first_pass
 from keepwarm.engine.services import Services
-from keepwarm.engine.values import Direct, Exchange, Intent
+from keepwarm.engine.values import Exchange, Intent
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.planner import search_bill
 from keepwarm.planner.cache_map import Entry, View, World
@@ -45,9 +45,9 @@ def open_map(services: Services, intent: Intent) -> Intent:
     account = b"%d %b" % (intent.owner.credential, inputs.profile.model_id.encode(errors="replace"))
     prefixes = Prefixes(services.ledger.database, intent.owner.secret, account)
     world: World = "wire" if intent.arm == "keepwarm" else "tried"
-    direct = Direct(as_sent(intent.as_sent, inputs.profile), sent_markers(intent.as_sent))
-    inputs = structs.replace(inputs, cache=_Map(prefixes, services.ledger), world=world, direct=direct.layout)
-    return structs.replace(intent, inputs=inputs, prefixes=prefixes, direct=direct)
+    direct = as_sent(intent.as_sent, inputs.profile)
+    inputs = structs.replace(inputs, cache=_Map(prefixes, services.ledger), world=world, direct=direct)
+    return structs.replace(intent, inputs=inputs, prefixes=prefixes, sent_markers=sent_markers(intent.as_sent))
 
 
 def estimate(services: Services, exchange: Exchange) -> Exchange:
@@ -55,7 +55,7 @@ def estimate(services: Services, exchange: Exchange) -> Exchange:
     row, intent = exchange.row, exchange.intent
     if row and row.kind == "refresh":
         return structs.replace(exchange, row=structs.replace(row, saved_usd=row.cost_usd and -row.cost_usd))
-    if not (row and intent and intent.direct and intent.plan and intent.plan.forecast and (real := first_pass(row))):
+    if not (row and intent and intent.prefixes and intent.plan and intent.plan.forecast and (real := first_pass(row))):
         return exchange
     try:
         return _estimated(services, exchange, intent, intent.plan.forecast, real)
@@ -87,8 +87,8 @@ def _as_tried(row: Row, tried: Usage, scale: float) -> Row:
 
 def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast: Forecast, real: Usage) -> Exchange:
     row, plan, inputs, began = exchange.row, intent.plan, intent.inputs, exchange.reply.began
-    assert row and plan and intent.direct
-    is_live, (layout, markers) = intent.arm == "keepwarm", intent.direct
+    assert row and plan and inputs.direct
+    is_live, layout, markers = intent.arm == "keepwarm", inputs.direct, intent.sent_markers
     if stripped := plan.turn.state.stripped:  # The client would have had to leave that thinking out too.
         layout = as_sent(intent.as_sent, inputs.profile, stripped)
     # A request that waited for another would not have waited without keepwarm, so it would have come too early.

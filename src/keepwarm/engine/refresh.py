@@ -21,7 +21,7 @@ from keepwarm.planner.cache_map import Entry
 from keepwarm.planner.heads import count_in_head
 from keepwarm.planner.outlook import Outlook
 from keepwarm.planner.pacing import Pace
-from keepwarm.planner.pauses import SHORT, SMALLEST_STAKE_TOKENS
+from keepwarm.planner.pauses import DAY_SECONDS, SHORT, SMALLEST_STAKE_TOKENS
 from keepwarm.planner.refreshes import Stake, expected_gain, stake_usd
 from keepwarm.settings import Settings
 from keepwarm.store import refreshes
@@ -151,7 +151,7 @@ def send(engine: "Engine", idle: Idle, body: bytes, pace: Pace) -> Outcome:
     if stake is None or idle.expires - began < pace.margin:
         return Outcome("late")
     if not refreshes.reserve(database, began, stake.refresh, engine.settings.keep_alive_daily_cap_usd):
-        engine.refreshes_resume_at = (began // refreshes.DAY_SECONDS + 1) * refreshes.DAY_SECONDS
+        engine.refreshes_resume_at = (began // DAY_SECONDS + 1) * DAY_SECONDS
         return Outcome("capped")
 
     def in_time(wire: Wire) -> Whole:

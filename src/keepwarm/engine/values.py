@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import Struct
 
 from keepwarm.api.bill import Course
-from keepwarm.api.layout import Layout
 from keepwarm.api.markers import Marker
 from keepwarm.api.request import Request
 from keepwarm.engine.call import Call
@@ -43,13 +42,6 @@ class Patience(NamedTuple):
     unheld: "Intent | None"  # as it was before cuts were held back, if any are
 
 
-class Direct(NamedTuple):
-    """The request as it would have gone without keepwarm."""
-
-    layout: Layout
-    markers: list[Marker]
-
-
 class Intent(Struct, frozen=True):
     """A request that keepwarm has read, with what the stages so far have found and decided."""
 
@@ -69,7 +61,7 @@ class Intent(Struct, frozen=True):
     unprefaced: Request | None = None  # the request before `announce` and `defer` changed it
     original: Request | None = None  # after the policy, if a later stage has changed it
     prefixes: Prefixes | None = None
-    direct: Direct | None = None
+    sent_markers: list[Marker] = []  # the client's, on `inputs.direct`
 
     @property
     def as_sent(self) -> Request:

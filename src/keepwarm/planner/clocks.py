@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from dateutil import parser
 
+from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.planner.text_diff import shared_length
 
 _MONTH = (
@@ -55,7 +56,7 @@ _PRESENT_LABEL = re.compile(
 _LONG_WORD = re.compile(rf"\b(?!{_MONTH}|{_WEEKDAY})[a-z]{{6,}}", re.IGNORECASE)  # No moment has one.
 _CJK_DATE = re.compile(r"(\d+) ?[年년] ?(\d+) ?[月월] ?(\d+) ?[日일]")
 
-_MINUTE, _HOUR, _DAY_SECONDS = 60, 3600, 86400
+_MINUTE, _HOUR = 60, 3600
 _FRACTIONAL_ZONES = (-9.5, -3.5, -2.5, 3.5, 4.5, 5.5, 5.75, 6.5, 8.75, 9.5, 10.5, 12.75, 13.75)
 _ZONE_OFFSETS = [hours * _HOUR for hours in (*range(-12, 15), *_FRACTIONAL_ZONES)]
 _SLACK_SECONDS = 60  # between an application's reading its clock and keepwarm's seeing the request
@@ -120,7 +121,7 @@ def _is_clock(was: str, now: str, times: Times, label: str) -> bool:
         if not (before and after and before.period == after.period and before.precedes(after)):
             continue
         # "Today: 17:00" is an hour at which something happens today.
-        if label and not (label.lower() == "today" and after.period == _DAY_SECONDS):
+        if label and not (label.lower() == "today" and after.period == DAY_SECONDS):
             return True
         if any(before.holds_at(times.before + zone) and after.holds_at(times.after + zone) for zone in _ZONE_OFFSETS):
             return True
@@ -139,12 +140,12 @@ def _read(value: str, real_time: float, day_first: bool) -> _Reading | None:
         one, other = (parser.parse(value, default=d, fuzzy=True, ignoretz=True, dayfirst=day_first) for d in defaults)
     except (ValueError, OverflowError):
         return None
-    lengths = {"second": 1, "minute": _MINUTE, "hour": _HOUR, "day": _DAY_SECONDS, "month": 31 * _DAY_SECONDS}
-    length = next((each for name, each in lengths.items() if getattr(one, name) == getattr(other, name)), _DAY_SECONDS)
+    lengths = {"second": 1, "minute": _MINUTE, "hour": _HOUR, "day": DAY_SECONDS, "month": 31 * DAY_SECONDS}
+    length = next((each for name, each in lengths.items() if getattr(one, name) == getattr(other, name)), DAY_SECONDS)
     if one.year == other.year:
         period = 0
     elif one.month == other.month:
-        period = 365 * _DAY_SECONDS
+        period = 365 * DAY_SECONDS
     else:
-        period = (7 if re.search(_WEEKDAY, value, re.IGNORECASE) else 1) * _DAY_SECONDS
+        period = (7 if re.search(_WEEKDAY, value, re.IGNORECASE) else 1) * DAY_SECONDS
     return _Reading(one.replace(tzinfo=UTC).timestamp(), length, period)

@@ -14,10 +14,10 @@ SHORT, LONG = LIFETIME_SECONDS["5m"], LIFETIME_SECONDS["1h"]
 LEAD_SECONDS = 30  # how long before expiry a refresh is due
 MOST_REFRESHES = 48  # in one spell
 SMALLEST_STAKE_TOKENS = 2000  # a prompt with less to lose is not worth a request
-_DAY = 86400
+DAY_SECONDS = 86400
 
 # Time is cut into the intervals that one more refresh would cover: of a five-minute entry, then of a one-hour one.
-_EDGES = (*range(SHORT, LONG - SHORT, SHORT - LEAD_SECONDS), *range(LONG, _DAY, LONG - LEAD_SECONDS))
+_EDGES = (*range(SHORT, LONG - SHORT, SHORT - LEAD_SECONDS), *range(LONG, DAY_SECONDS, LONG - LEAD_SECONDS))
 # The chance of a return in each interval, until there is evidence. It is about that of people who code.
 _USUAL = (0.25, 0.2, 0.1, 0.09, 0.04, 0.03, 0.03, 0.02, 0.02, 0.01, 0.01, 0.01)
 _FIRST_HOUR = len(_USUAL)

@@ -46,9 +46,18 @@ def find_cuts(inputs: Inputs, *, anew: bool) -> Cuts:
     offsets = _cuts_beside(inputs, other.system.text, other.cuts, anew=anew) if other else ()
     if not offsets and inputs.parent is None and not (other and other.system.text == text):
         offsets = _cut_before_the_ending(inputs)
+    if _would_be_lost(inputs, offsets):
+        offsets = ()
     note = sum(offset << _CUT_BITS * index for index, offset in enumerate(reversed(offsets)))
     sightings = {key: (Entry if key in found else FirstSighting)(now + LONG, now, THIS_REQUEST) for key in openings}
     return Cuts(offsets, sightings | {whole: Entry(now + LONG, now, note)})
+
+
+def _would_be_lost(inputs: Inputs, offsets: tuple[int, ...]) -> bool:
+    """Whether thinking would be signed over cuts that the next instance of a serverless host could not guess."""
+    request = inputs.request
+    is_signed_over = inputs.profile.model.prefix_check != "none" and request.thinks
+    return inputs.options.store_is_fleeting and is_signed_over and offsets != next_guess(request, frozenset([()]))
 
 
 def note_ending(inputs: Inputs, old: str) -> dict[int, Entry]:

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from keepwarm.planner.pauses import SHORT, Spell
+from keepwarm.planner.pauses import DAY_SECONDS, SHORT, Spell
 
 UNMARKED_TOKENS = 256  # With more uncached than this, the end of the prompt had no marker.
 _NEWEST_FIRSTS = 31
 _NEWEST_RETURNS = 60
 _USUALLY_KEPT, _USUAL_WEIGHT = 0.9, 2
-_DISTRUST_SECONDS = 86400
+_DISTRUST_SECONDS = DAY_SECONDS
 _HARDLY_SHORTER = 0.95  # as a prompt may be once what was carried has gone
 _TOLERATED = 0.02  # of the bill
 

@@ -1,9 +1,8 @@
 """What keep-alive must know of the other processes: what has gone on there, and what they have spent."""
 
+from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store.database import Database
 from keepwarm.store.ledger import Row
-
-DAY_SECONDS = 86400
 
 
 def is_idle(database: Database, row: Row) -> bool:

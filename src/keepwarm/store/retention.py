@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
+from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store import blobs, histories, totals, versions
 from keepwarm.store.database import Database
 
@@ -12,7 +13,7 @@ _CONVERSATIONS_AT_ONCE = 20
 _KEEP = "keep "  # begins the name of a row of `chores` that says when some process last had that retention
 _NOTE = "INSERT INTO chores VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET began = excluded.began"
 _NOTED_EVERY_SECONDS = 3600
-_OUTDATED_SECONDS = 7 * 86400
+_OUTDATED_SECONDS = 7 * DAY_SECONDS
 _PAUSE_SECONDS = 0.02  # lets waiting writers in
 
 

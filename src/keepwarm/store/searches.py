@@ -6,9 +6,9 @@ from msgspec import msgpack
 from keepwarm.api.searches import Hidden
 from keepwarm.errors import StoreError
 from keepwarm.planner.favourites import MILESTONES
+from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store.database import Database
 
-_DAY = 86400
 _OLDEST_DAYS = 14
 _SAMPLE = 5000  # requests
 _RECENT = 300  # requests
@@ -43,7 +43,7 @@ def cutoff(database: Database, app: int, now: float) -> tuple[Cutoff, bool]:
     firsts = database.rows(query, (app, _oldest(now)))
     reached = max((count for count in MILESTONES if count <= len(firsts)), default=0)
     milestone = (firsts[reached - 1][0], firsts[reached - 1][1]) if reached else (0.0, 0)
-    return max(milestone, (now // _DAY * _DAY, 0)), reached == MILESTONES[-1]
+    return max(milestone, (now // DAY_SECONDS * DAY_SECONDS, 0)), reached == MILESTONES[-1]
 
 
 def calls_before(database: Database, app: int, end: Cutoff, now: float) -> list[tuple[str, list[str]]]:
@@ -61,4 +61,4 @@ def has_noted(database: Database, app: int, kind: str, now: float) -> bool:
 
 
 def _oldest(now: float) -> float:
-    return (now // _DAY - _OLDEST_DAYS) * _DAY
+    return (now // DAY_SECONDS - _OLDEST_DAYS) * DAY_SECONDS

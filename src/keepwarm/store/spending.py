@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 from keepwarm.labels import write_labels
+from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store.database import Database
-from keepwarm.store.totals import DAY_SECONDS, OF_A_REQUEST, Kind, Sums
+from keepwarm.store.totals import OF_A_REQUEST, Kind, Sums
 
 Order = Literal["lost", "cost", "recent"]
 _LATEST = 20_000

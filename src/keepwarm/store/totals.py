@@ -15,7 +15,6 @@ from keepwarm.labels import stored_labels, write_labels
 from keepwarm.store import blobs
 from keepwarm.store.database import Connection, Database, numbers
 
-DAY_SECONDS = 86_400
 LOCK = "totals"  # held to add to a conversation's sums, and to delete them
 
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 from math import inf
 from typing import Literal, NamedTuple
 
-from keepwarm.planner.pauses import LONG, SHORT
+from keepwarm.planner.pauses import DAY_SECONDS, LONG, SHORT
 from keepwarm.planner.prices import COLD_ANYWAY
 from keepwarm.planner.visits import UNMARKED_TOKENS, Visit
 from keepwarm.store.database import Database
@@ -13,7 +13,7 @@ Whose = Literal["app", "credential"]
 # The age at which each stretch of time begins, and how many of its requests are read.
 _STRETCHES = ((0, 300), (SHORT, 300), (900, 300), (1800, 300), (LONG, 600), (3 * LONG, 2200))
 _FEW = 50  # An application with fewer requests is read in one query.
-_OLDEST_SECONDS = 14 * 86400
+_OLDEST_SECONDS = 14 * DAY_SECONDS
 
 
 def _tokens(row: str) -> str:

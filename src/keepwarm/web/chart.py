@@ -6,7 +6,8 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from keepwarm.store.totals import DAY_SECONDS, Sums
+from keepwarm.planner.pauses import DAY_SECONDS
+from keepwarm.store.totals import Sums
 
 HOUR_SECONDS = 3600
 _MOST_COLUMNS = 92

@@ -13,11 +13,11 @@ from keepwarm.analysis.pilot.reading import Pilot, has_labels
 from keepwarm.analysis.pilot.steps import Finished, Follower
 from keepwarm.analysis.pilot.tables import Table, tables
 from keepwarm.errors import StoreError
+from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.settings import Settings
 from keepwarm.store import queries
 from keepwarm.store.ledger import Ledger
 from keepwarm.store.spending import Selection
-from keepwarm.store.totals import DAY_SECONDS
 
 log = logging.getLogger("keepwarm")
 _T = TypeVar("_T")

@@ -8,8 +8,9 @@ from keepwarm.analysis.explain.report import ExplainedConversation
 from keepwarm.analysis.figures import money_format
 from keepwarm.api.usage import Usage
 from keepwarm.labels import stored_labels, write_labels
+from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store.spending import Spender
-from keepwarm.store.totals import DAY_SECONDS, Kind, Sums
+from keepwarm.store.totals import Kind, Sums
 from keepwarm.web.chart import Chart
 from keepwarm.web.misses import ShownMiss
 

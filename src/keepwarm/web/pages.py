@@ -16,11 +16,11 @@ from keepwarm.analysis.spend.usage import caveats
 from keepwarm.analysis.tool_history import read_history
 from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.labels import stored_labels
+from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.settings import Settings
 from keepwarm.store import queries, spending
 from keepwarm.store.ledger import Ledger
 from keepwarm.store.spending import Order, Selection
-from keepwarm.store.totals import DAY_SECONDS
 from keepwarm.text import printable
 from keepwarm.web import filters
 from keepwarm.web.chart import HOUR_SECONDS, Chart

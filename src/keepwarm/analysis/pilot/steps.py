@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store import queries
 from keepwarm.store.database import Database
 
 _BATCH = 500  # Small batches never keep a gateway's event loop waiting for the interpreter.
 _LINKS = 50_000
 _LATE_IDS = 2000  # On PostgreSQL a row can appear after one with a higher id.
-_LONGEST_SECONDS = 86_400  # A request that has run for longer belonged to a process that died.
+_LONGEST_SECONDS = DAY_SECONDS  # A request that has run for longer belonged to a process that died.
 _GOES_ON = (None, "tool_use", "pause_turn", "compaction")
 
 

@@ -15,9 +15,10 @@ from keepwarm.analysis.spend.counters import Counters, Source
 from keepwarm.analysis.spend.losses import losses_among
 from keepwarm.api.profiles import Profiles
 from keepwarm.errors import StoreError
+from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store import queries, totals
 from keepwarm.store.ledger import Ledger
-from keepwarm.store.totals import DAY_SECONDS, Entries, Kind, Loss, Sums
+from keepwarm.store.totals import Entries, Kind, Loss, Sums
 
 
 class Books(Struct):

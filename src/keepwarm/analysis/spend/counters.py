@@ -9,7 +9,8 @@ from msgspec import Struct, field
 from keepwarm.analysis.pilot.measures import Calls, Measures, Tally, ToolVersion
 from keepwarm.api.profiles import Profiles
 from keepwarm.labels import stored_labels, write_labels
-from keepwarm.store.totals import DAY_SECONDS, Kind, Sums
+from keepwarm.planner.pauses import DAY_SECONDS
+from keepwarm.store.totals import Kind, Sums
 from keepwarm.text import printable, shorten
 
 MAX_LABEL_NAMES = 8

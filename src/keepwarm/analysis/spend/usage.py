@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 
 from keepwarm.errors import KeepwarmError
 from keepwarm.labels import BadLabels, read_labels, stored_labels
+from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store import spending
 from keepwarm.store.database import Database
 from keepwarm.store.spending import Selection
-from keepwarm.store.totals import DAY_SECONDS, Kind, Sums
+from keepwarm.store.totals import Kind, Sums
 
 EPOCH = date(1970, 1, 1)
 _FIELDS = ("day", "model", "arm", "cause")
