@@ -59,9 +59,15 @@ def test_draining_has_an_end(make_gateway, upstream, state):
 def test_workers_share_one_file_and_a_dead_one_is_replaced(upstream, tmp_path):
     with Served(upstream, tmp_path / "state.db", "--workers", "2") as gateway:
 
+        def is_worker(pid):
+            try:
+                return b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()
+            except (FileNotFoundError, ProcessLookupError):  # The killed one may be reaped at any moment.
+                return False
+
         def workers():
             children = Path(f"/proc/{gateway.process.pid}/task/{gateway.process.pid}/children").read_text().split()
-            return [int(pid) for pid in children if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+            return [int(pid) for pid in children if is_worker(pid)]
 
         agent, (first, second) = Agent(gateway), until(lambda: len(found := workers()) == 2 and found)
         os.kill(second, signal.SIGSTOP)
