@@ -2,9 +2,5 @@
 ALTER TABLE requests ADD COLUMN head BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE requests ADD COLUMN head_tokens INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE requests ADD COLUMN head_lifetime INTEGER NOT NULL DEFAULT 0;
--- What a request that was only observed or held out would have held and read, and how long its entry would have lived.
-ALTER TABLE requests ADD COLUMN tried_tokens BIGINT;
-ALTER TABLE requests ADD COLUMN tried_read_tokens BIGINT;
-ALTER TABLE requests ADD COLUMN tried_lifetime INTEGER;
 -- What keep-alive has spent on each day, counted in UTC from 1970, by all processes together.
 CREATE TABLE refresh_spend (day INTEGER PRIMARY KEY, usd DOUBLE PRECISION NOT NULL);
