@@ -119,7 +119,8 @@ def _read_reply(message: Message, content: list[dict[str, Any]]) -> None:
             calls.append((str(block["id"]), str(block["name"])))
         if clue := strong_clue(block):
             clues.append(clue)
-            thinking += [clue] * (kind in THINKING)
+            if kind in THINKING:
+                thinking.append(clue)
     message.clues, message.thinking, message.calls = tuple(clues), tuple(thinking), tuple(calls)
     message.reply = fingerprint(reply_sample("".join(texts)).encode())
 

@@ -78,11 +78,12 @@ def _tools(request: Request, tools: tuple[Tool, ...], markers: dict[int, bytes])
         if len(tools) == len(entries):
             return {}
         raws += request.fields.get("tools") or ()
-    written = [tool.definition for tool in tools]
-    for index, control in () if raws else markers.items():
-        written[index] = with_marker(written[index], control)
+    written = [
+        with_marker(tool.definition, markers[index]) if index in markers else tool.definition
+        for index, tool in enumerate(tools[len(raws) :], start=len(raws))
+    ]
     # One item stands for all the others, since a Raw for each takes longer than the encoding.
-    return {"tools": [*raws, Raw(b",".join(written[len(raws) :]))] if tools else None}
+    return {"tools": [*raws, Raw(b",".join(written))] if tools else None}
 
 
 def _system(request: Request, rewrite: Rewrite, markers: dict[int, bytes]) -> dict[str, Any]:

@@ -2,8 +2,10 @@
 
 import re
 from dataclasses import dataclass
+from operator import eq
 from typing import Literal
 
+from keepwarm.api.cuts import is_subsequence
 from keepwarm.planner import restating
 from keepwarm.planner.clocks import Times, lasting_words, ticks
 from keepwarm.planner.declared_parts import Outline, outline
@@ -75,7 +77,8 @@ def withdraws_nothing(old: str, new: str, times: Times) -> bool:
             if other in earlier or not _has_in_order(other, words):
                 continue
             may_have_ticked = abs(len(line) - len(other)) < 40 and next(trials, None) is not None
-            has_grown = len(other) >= len(line.rstrip()) and _holds(_SENTENCE_END.split(other.rstrip()), sentences)
+            is_long_enough = len(other) >= len(line.rstrip())
+            has_grown = is_long_enough and is_subsequence(_SENTENCE_END.split(other.rstrip()), sentences, eq)
             if has_grown or (may_have_ticked and ticks(line, other, times) is not None):
                 return True
         return False
@@ -87,11 +90,6 @@ def withdraws_nothing(old: str, new: str, times: Times) -> bool:
 def _has_in_order(line: str, words: list[str]) -> bool:
     at = 0
     return all((at := line.find(word, at) + 1) for word in words)
-
-
-def _holds(sentences: list[str], earlier: list[str]) -> bool:
-    remaining = iter(sentences)
-    return all(sentence in remaining for sentence in earlier)
 
 
 def _classify(inputs: Inputs, old: str, new: str, times: Times) -> TextChange:
