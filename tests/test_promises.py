@@ -8,6 +8,7 @@ import pytest
 from msgspec import structs
 
 from keepwarm.api import history
+from keepwarm.api.codec import joined
 from keepwarm.planner import changes, choosing, forms, markers, prices, wire
 from keepwarm.planner.inputs import Rebase
 from tests.support import promises
@@ -124,7 +125,7 @@ def _always_rebases(*_):
 
 def _drops_from_carried_text(words, write=wire.body):
     def broken(*arguments):
-        body = json.loads(write(*arguments))
+        body = json.loads(joined(write(*arguments)))
         for message in body["messages"]:
             for block in message["content"] if message["role"] == "system" else ():
                 block["text"] = block["text"].replace(words, "")
@@ -138,7 +139,7 @@ def _trusts_any_parent(inputs, parent, wanted, extend=choosing.extend):
 
 
 def _five_markers(*arguments, write=wire.body):
-    body = json.loads(write(*arguments))
+    body = json.loads(joined(write(*arguments)))
     body["system"] = [{"type": "text", "text": f"Rule {n}", "cache_control": {"type": "ephemeral"}} for n in range(5)]
     return json.dumps(body).encode()
 

@@ -8,6 +8,8 @@ from msgspec import Raw
 from xxhash import xxh3_64_intdigest
 
 Json = bytes | Raw
+# A body, or its pieces in order. Most of a long one is the client's own text, which is then sent without being copied.
+Pieces = bytes | tuple[bytes | memoryview, ...]
 
 decode = msgspec.json.Decoder(float_hook=float).decode
 encode = msgspec.json.Encoder().encode
@@ -27,6 +29,10 @@ def hide_surrogates(body: bytes) -> bytes:
 
 def restore_surrogates(body: bytes) -> bytes:
     return body.replace(_DISGUISE, b"\\u") if _DISGUISE[:1] in body else body
+
+
+def joined(pieces: Pieces) -> bytes:
+    return pieces if isinstance(pieces, bytes) else b"".join(pieces)
 
 
 def fingerprint(data: bytes | memoryview) -> int:

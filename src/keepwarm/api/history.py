@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import accumulate
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from msgspec import DecodeError, Raw
@@ -16,6 +17,8 @@ KEY_BYTES = 2**16  # an opening is filed under the hash of this much of it; a sh
 _UNSETTLED = 6  # the last messages, among which clients move their markers
 _GROWS_BY = 8  # messages
 _LIST_START = re.compile(rb'"messages":( ?)\[')
+
+Stretch = Raw | memoryview  # One message, or a view of several in the opening, exactly as the client wrote them.
 
 
 class Opening(NamedTuple):
@@ -60,23 +63,34 @@ class History:
         return memoryview(self.body)[self.start + start : self.start + end]
 
     def __getitem__(self, index: int) -> Raw:
-        return self._between(index, index + 1)[0]
+        return _as_json(self._between(index, index + 1)[0])
 
     def spliced(self, replaced: Mapping[int, Raw | None], inserted: Iterable[tuple[int, Raw]] = ()) -> list[Raw]:
         """To encode as a list. One item may hold several messages. None drops a message."""
+        return [*map(_as_json, self.stretches(replaced, inserted))]
+
+    def stretches(self, replaced: Mapping[int, Raw | None], inserted: Iterable[tuple[int, Raw]] = ()) -> list[Stretch]:
         edits = [*((at, 0, raw) for at, raw in inserted), *((at, 1, raw) for at, raw in replaced.items())]
-        items, done = [], 0
-        for at, skipped, raw in sorted(edits, key=lambda edit: edit[:2]):
-            items += self._between(done, at) + ([] if raw is None else [raw])
+        items, done = list[Stretch](), 0
+        for at, skipped, raw in sorted(edits, key=itemgetter(0, 1)):
+            items += self._between(done, at)
+            if raw is not None:
+                items.append(raw)
             done = at + skipped
         return items + self._between(done, len(self.opening.messages) + len(self.rest))
 
-    def _between(self, start: int, end: int) -> list[Raw]:
-        opening, known = self.opening, len(self.opening.messages)
-        items = self.rest[max(0, start - known) : max(0, end - known)]
-        if start < (end := min(end, known)):
-            items.insert(0, Raw(self.text(opening.offsets[start], opening.offsets[end] - len(opening.separator))))
-        return items
+    def _between(self, start: int, end: int) -> list[Stretch]:
+        offsets, known = self.opening.offsets, len(self.opening.messages)
+        if start >= known:
+            return [*self.rest[start - known : max(0, end - known)]]
+        if start >= end:
+            return []
+        view = self.text(offsets[start], offsets[min(end, known)] - len(self.opening.separator))
+        return [view, *self.rest[: end - known]] if end > known else [view]
+
+
+def _as_json(stretch: Stretch) -> Raw:
+    return stretch if isinstance(stretch, Raw) else Raw(stretch)
 
 
 class Openings:

@@ -4,7 +4,17 @@ from typing import Any
 
 from msgspec import Raw, Struct
 
-from keepwarm.api.codec import decode, encode, fields_of, hide_surrogates, restore_surrogates, with_field, with_marker
+from keepwarm.api.codec import (
+    Pieces,
+    decode,
+    encode,
+    fields_of,
+    hide_surrogates,
+    restore_surrogates,
+    with_field,
+    with_marker,
+)
+from keepwarm.api.history import Stretch
 from keepwarm.api.markers import MESSAGES, SYSTEM, TOOLS, Marker, message_markers
 from keepwarm.api.messages import with_block_marker, without_inner_markers, without_thinking
 from keepwarm.api.request import Request
@@ -28,7 +38,7 @@ class Rewrite(Struct, frozen=True):
     absent_servers: list[str]
 
 
-def write(request: Request, rewrite: Rewrite) -> bytes:
+def write(request: Request, rewrite: Rewrite) -> Pieces:
     """The client's own bytes if nothing differs."""
     markers = rewrite.markers
     edits: dict[str, Any] = {
@@ -45,7 +55,25 @@ def write(request: Request, rewrite: Rewrite) -> bytes:
     if not edits:
         return request.body
     fields = {key: value for key, value in (request.fields | edits).items() if value is not None or key not in edits}
-    return restore_surrogates(encode(fields))
+    if not request.history.opening.messages:
+        return restore_surrogates(encode(fields))
+    return _around(edits.get("messages") or request.history.stretches({}), fields)
+
+
+def _around(messages: list[Stretch], fields: dict[str, Any]) -> Pieces:
+    """The fields as JSON with these messages, whose views of the client's text stay pieces of their own."""
+    items, at = [*fields.items()], [*fields].index("messages")
+    before, after = encode(dict(items[:at]))[1:-1], encode(dict(items[at + 1 :]))[1:-1]
+    pieces: list[bytes | memoryview] = []
+    written: list[bytes | Raw] = [b"{", before, b',"messages":[' if before else b'"messages":[']
+    for stretch in messages:
+        if isinstance(stretch, memoryview):
+            pieces += restore_surrogates(b"".join(written)), stretch
+            written = [b","]
+        else:
+            written += stretch, b","
+    written[-1:] = b"]," if after else b"]", after, b"}"
+    return (*pieces, restore_surrogates(b"".join(written)))
 
 
 def with_messages(request: Request, messages: list[Raw]) -> bytes:
@@ -120,4 +148,4 @@ def _messages(request: Request, rewrite: Rewrite, markers: list[Marker]) -> dict
             if not rewrite.stripped.isdisjoint(message.thinking):
                 raws[index] = without_thinking(raws.get(index) or request.history[index], rewrite.stripped)
     inserted = [(at, Raw(source)) for at, source in rewrite.insertions]
-    return edits | {"messages": request.history.spliced(raws, inserted)}
+    return edits | {"messages": request.history.stretches(raws, inserted)}

@@ -40,7 +40,7 @@ def commit(services: Services, intent: Intent, replaces: Row | None = None, *, i
         note = partial(_note, intent, plan, insists)
         services.ledger.begin(row, plan.turn, clues, match.candidate if match else None, note)
     if intent.arm == "keepwarm":
-        return Exchange(intent.call, Wire(plan.body, plan.betas), plan.action, reason, row, intent)
+        return Exchange(intent.call, Wire(plan.pieces, plan.betas), plan.action, reason, row, intent)
     reason = f"{intent.arm}: would be {plan.action}: {reason}"
     return Exchange(intent.call, Wire(intent.as_sent.body, request.betas), "passed", reason, row, intent)
 

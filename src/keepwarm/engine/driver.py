@@ -176,8 +176,8 @@ class Driver:
         if intent and intent.plan:
             for request in filter(None, (intent.inputs.request, intent.unprefaced, intent.original)):
                 request.forget_text()
-            intent = structs.replace(intent, plan=structs.replace(intent.plan, body=b""), patience=None)
-        self.exchange = structs.replace(exchange, wire=exchange.wire._replace(body=b""), intent=intent)
+            intent = structs.replace(intent, plan=structs.replace(intent.plan, pieces=b""), patience=None)
+        self.exchange = structs.replace(exchange, wire=exchange.wire._replace(pieces=b""), intent=intent)
 
 
 def _is_idle(rewriter: Rewriter) -> bool:

@@ -55,4 +55,4 @@ class Resuming:
         self._resumptions += 1
         if self._resumptions > MAX_RESUMPTIONS:
             raise Refusal(502, _GAVE_UP)
-        self._part = await self._transport.send(self._wire._replace(body=self._joiner.resumption(self._wire.body)))
+        self._part = await self._transport.send(self._wire._replace(pieces=self._joiner.resumption(self._wire.body)))

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 from msgspec import Struct
 
 from keepwarm.api.bill import Course
+from keepwarm.api.codec import Pieces, joined
 from keepwarm.api.markers import Marker
 from keepwarm.api.request import Request
 from keepwarm.engine.call import Call
@@ -21,8 +22,12 @@ from keepwarm.store.prefixes import Prefixes
 class Wire(NamedTuple):
     """What goes upstream."""
 
-    body: bytes
+    pieces: Pieces
     betas: tuple[str, ...]
+
+    @property
+    def body(self) -> bytes:
+        return joined(self.pieces)
 
 
 class Rewriter(Protocol):

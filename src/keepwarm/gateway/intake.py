@@ -91,15 +91,18 @@ async def arriving(request: web.BaseRequest, patience: float) -> AsyncIterator[b
     """The body. After `patience` seconds of silence, or as many behind the slowest rate, the client is refused."""
     if request.headers.get("expect", "").lower() == "100-continue" and request.transport:
         request.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
-    content, left = request.content, patience
+    content, left, taken = request.content, patience, 0
     try:
+        # Other ways to read would join the chunks that are waiting, which copies them.
         while not content.at_eof():
-            if not (chunk := content.read_nowait()):
+            if content.total_bytes > taken:
+                chunk, _ = await content.readchunk()
+            else:
                 began = time.monotonic()
                 async with asyncio.timeout(left):
-                    chunk = await content.readany()
+                    chunk, _ = await content.readchunk()
                 left -= time.monotonic() - began
-            left = min(patience, left + len(chunk) / SLOWEST_BYTES_PER_SECOND)
+            left, taken = min(patience, left + len(chunk) / SLOWEST_BYTES_PER_SECOND), taken + len(chunk)
             yield chunk
     except TimeoutError as error:
         raise Refusal(408, "the request's body came too slowly. Send it again.") from error

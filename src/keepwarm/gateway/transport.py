@@ -65,7 +65,7 @@ class Forwarding(Transport):
     async def send(self, wire: Wire) -> Arriving:
         headers, call, compressed = self._headers, self._call, self._compressed
         self._compressed = None
-        if self._is_inflated and not (compressed and wire.body is call.body):
+        if self._is_inflated and not (compressed and wire.pieces is call.body):
             headers.popall("content-encoding", None)
             compressed = None
         if not call.untouchable and ",".join(wire.betas) != headers.get("anthropic-beta", "").replace(" ", ""):
@@ -73,7 +73,8 @@ class Forwarding(Transport):
             if not wire.betas:
                 del headers["anthropic-beta"]
         flush = self._shared.store.start_flush()
-        http = await self._shared.upstream.send("POST", self._target, headers, compressed or wire.body, decompress=True)
+        body = compressed or wire.pieces
+        http = await self._shared.upstream.send("POST", self._target, headers, body, decompress=True)
         self.reply = Arriving(http)
         await flushed(flush)
         return self.reply

@@ -8,9 +8,11 @@ from typing import Any
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
+from aiohttp.http import StreamWriter
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
+from keepwarm.api.codec import Pieces
 from keepwarm.connection import CONNECT_SECONDS, tls_of
 from keepwarm.engine import Refusal
 from keepwarm.errors import SettingsError
@@ -86,12 +88,19 @@ def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
 
 
 class _LargeBody(aiohttp.BytesPayload):
-    """aiohttp copies the first write behind the headers, which for a whole large body takes longer than sending it."""
+    """aiohttp would copy the body behind the headers, which for a large one takes longer than sending it."""
+
+    def __init__(self, pieces: Pieces) -> None:
+        first, *rest = (memoryview(pieces),) if isinstance(pieces, bytes) else pieces
+        super().__init__(first[:_FIRST_WRITE_BYTES])
+        self._rest = [first[_FIRST_WRITE_BYTES:], *rest]
+        self._size = len(first) + sum(map(len, rest))
 
     async def write_with_length(self, writer: AbstractStreamWriter, content_length: int | None) -> None:
-        body = memoryview(self._value)
-        await writer.write(body[:_FIRST_WRITE_BYTES])
-        await writer.write(body[_FIRST_WRITE_BYTES:])
+        await super().write_with_length(writer, content_length)
+        assert isinstance(writer, StreamWriter) and writer.transport
+        writer.transport.writelines(self._rest)
+        await writer.drain()
 
 
 class Upstream:
@@ -113,7 +122,7 @@ class Upstream:
         """`target` is a path with its query. Redirects go to the client, never followed with its credential."""
         url = URL(self._base + target, encoded=True)
         patience = max(self._patience, _asked_patience(headers))
-        if isinstance(body, bytes) and len(body) > _LARGE_BODY_BYTES:
+        if isinstance(body, tuple) or (isinstance(body, bytes) and len(body) > _LARGE_BODY_BYTES):
             body = _LargeBody(body)
         timeout = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=patience)
         try:

@@ -39,7 +39,9 @@ class SyncChain(Transport):
         self._as_bytes, self._untouchable = as_bytes, untouchable
 
     def _outgoing(self, wire: Wire) -> APIRequest:
-        return self._request if self._untouchable else sdk.rewritten(self._request, *wire, self._as_bytes)
+        return (
+            self._request if self._untouchable else sdk.rewritten(self._request, wire.body, wire.betas, self._as_bytes)
+        )
 
     def _response(self, kind: type["_Sync"]) -> Response:
         http = self.http = sdk.http_of(self.answer)
@@ -60,7 +62,7 @@ class SyncChain(Transport):
 
         def send(wire: Wire) -> Whole:
             check_open()
-            return post(sdk.rewritten(bare, *wire, as_bytes))
+            return post(sdk.rewritten(bare, wire.body, wire.betas, as_bytes))
 
         return send
 

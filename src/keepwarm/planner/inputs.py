@@ -4,6 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
+from keepwarm.api.codec import Pieces, joined
 from keepwarm.api.layout import At, Layout, as_sent
 from keepwarm.api.markers import Marker
 from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
@@ -133,7 +134,7 @@ class Forecast(Struct, frozen=True):
 
 
 class Plan(Struct, frozen=True):
-    body: bytes
+    pieces: Pieces
     betas: tuple[str, ...]
     turn: Turn
     action: Action
@@ -147,6 +148,10 @@ class Plan(Struct, frozen=True):
     forecast: Forecast | None = None
     sightings: dict[int, Entry] = {}
     choices: Choices | None = None
+
+    @property
+    def body(self) -> bytes:
+        return joined(self.pieces)
 
 
 class Rebase(Exception):

@@ -69,7 +69,7 @@ def _plan(inputs: Inputs) -> Plan:
     goes_as_sent = body is request.body and betas is request.betas
     said = changes.summary(changed)
     plan = Plan(
-        body=body,
+        pieces=body,
         betas=betas,
         turn=Turn(state, offered, declared, trace),
         action="marked" if moved and form.action == "unchanged" else form.action,

@@ -1,5 +1,6 @@
 """The betas, tools and body that a state puts on the wire."""
 
+from keepwarm.api.codec import Pieces
 from keepwarm.api.markers import Marker
 from keepwarm.api.profiles import INLINE_TOOLS_BETA, TOOL_CHANGES_BETA
 from keepwarm.api.tools import PLACEHOLDER, Tool
@@ -38,7 +39,7 @@ def declared_tools(inputs: Inputs, state: State) -> tuple[Tool, ...]:
     return fixed + state.deferred
 
 
-def body(inputs: Inputs, state: State, tools: tuple[Tool, ...], markers: list[Marker], absent: list[str]) -> bytes:
+def body(inputs: Inputs, state: State, tools: tuple[Tool, ...], markers: list[Marker], absent: list[str]) -> Pieces:
     insertions = [(insertion.at, insertion.source) for insertion in state.insertions]
     rewrite = Rewrite(tools, state.system, state.split, markers, insertions, state.stripped, state.effort, absent)
     return write(inputs.request, rewrite)

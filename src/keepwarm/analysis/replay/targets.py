@@ -94,7 +94,7 @@ class Emulated(Target):
         if self._last:
             recorded, wire = self._last
             body = wire.body if row.parent else head_alone(wire.body) or wire.body
-            answer = super().send(recorded._replace(row=row), wire._replace(body=as_refresh(body)))
+            answer = super().send(recorded._replace(row=row), wire._replace(pieces=as_refresh(body)))
             self.refreshes_usd += answer.cost_usd or 0
 
     def _adjust(self, usage: dict[str, Any], row: Row) -> None:
