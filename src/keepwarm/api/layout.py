@@ -17,7 +17,7 @@ from keepwarm.api.profiles import Profile
 from keepwarm.api.request import Request
 from keepwarm.api.system import Piece
 from keepwarm.api.tokens import MEDIA_TOKENS, TOOL_PROMPT_BEFORE_SYSTEM, scale_for
-from keepwarm.api.tools import Tool
+from keepwarm.api.tools import Loaded, Tool
 from keepwarm.api.usage import Usage
 
 # A section, an entry in it and a block in that, as in a Marker. It names the prefix that ends there.
@@ -29,6 +29,7 @@ _KEY_BYTES = 8
 
 class Head(NamedTuple):
     tools: Sequence[Tool]  # deferred ones too
+    loaded: Loaded
     system: Sequence[Piece]
     betas: Sequence[str]
     effort: str | None
@@ -47,13 +48,13 @@ class Layout:
     ) -> None:
         self.request, self._profile, self._scale = request, profile, scale_for(profile)
         self._tokens_at: dict[At, float] = {}
-        self._declared, self._tools = head.tools, [tool for tool in head.tools if not tool.deferred]
+        self._declared, self._tools, self._tool_keys = head.tools, head.loaded.tools, head.loaded.keys
         self._system, model, defers = head.system, profile.model, len(self._tools) < len(head.tools)
         for_all, for_system, for_messages = request.cache_salts
         self._salt = repr((profile.model_id, sorted(head.betas), head.effort or model.default_effort, defers, for_all))
         self._after_system = max(0, model.tool_prompt_tokens - TOOL_PROMPT_BEFORE_SYSTEM) * bool(head.tools)
         self._hidden = TOOL_PROMPT_BEFORE_SYSTEM * bool(head.tools) + model.deferred_prompt_tokens * defers
-        self._tool_tokens = self._hidden + self._scale * sum([tool.tokens for tool in self._tools])
+        self._tool_tokens = self._hidden + self._scale * head.loaded.tokens
         self._system_tokens = [*accumulate([self._scale * p.tokens for p in head.system], initial=self._tool_tokens)]
         self._tools_key = self._key_of_tools(len(self._tools))
         self._before_system = b"%d %b" % (self._tools_key, for_system)
@@ -95,7 +96,7 @@ class Layout:
         return [index for index, tool in enumerate(self._declared) if not tool.deferred]
 
     def _key_of_tools(self, count: int) -> int:
-        return fingerprint(self._salt.encode() + b"".join([tool.key for tool in self._tools[:count]]))
+        return fingerprint(self._salt.encode() + self._tool_keys[: count * _KEY_BYTES])
 
     def key(self, at: At) -> int:
         section, entry, block = at
@@ -219,5 +220,5 @@ def _thinking_tokens(message: Message) -> float:
 
 
 def as_sent(request: Request, profile: Profile, stripped: frozenset[int] = frozenset()) -> Layout:
-    head = Head(request.tools.entries, request.system.pieces, request.betas, request.effort)
+    head = Head(request.tools.entries, request.tools.in_prompt, request.system.pieces, request.betas, request.effort)
     return Layout(request, profile, head, (), stripped)

@@ -1,7 +1,8 @@
 """Tool definitions, and the blocks that change which of them are on offer."""
 
+from collections.abc import Iterable
 from hashlib import sha256
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Raw, Struct
@@ -97,6 +98,19 @@ def tombstone(name: str) -> Tool:
     return _inert_tool(name, "This tool is no longer available. Do not call it.")
 
 
+class Loaded(NamedTuple):
+    """The tools of a list that are in the prompt, as the cache sees them."""
+
+    tools: tuple[Tool, ...] = ()
+    keys: bytes = b""
+    tokens: float = 0
+
+    @classmethod
+    def among(cls, tools: Iterable[Tool]) -> "Loaded":
+        loaded = tuple([tool for tool in tools if not tool.deferred])
+        return cls(loaded, b"".join([tool.key for tool in loaded]), sum([tool.tokens for tool in loaded]))
+
+
 class ToolList(Struct, frozen=True):
     """A request's `tools`."""
 
@@ -109,6 +123,7 @@ class ToolList(Struct, frozen=True):
     form: int = 0  # of the loaded tools as written: order and key order count
     content: int = 0  # of the same as a set
     size: int = 0  # of the same, in bytes
+    in_prompt: Loaded = Loaded()
 
     @classmethod
     def of(cls, marked: list[tuple[Tool, bytes | None]]) -> "ToolList":
@@ -127,6 +142,7 @@ class ToolList(Struct, frozen=True):
             fingerprint(b"".join(tool.definition for tool in loaded)),
             fingerprint("".join(sorted(tool.digest for tool in loaded)).encode()),
             sum(len(tool.definition) for tool in loaded),
+            Loaded.among(loaded),
         )
 
 

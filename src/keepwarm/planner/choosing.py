@@ -189,7 +189,7 @@ def _lay(inputs: Inputs, form: Form, edited_at: int | None, run: Run) -> Laid:
         state = form.state = structs.replace(state, stripped=state.stripped | replayed)
     tools = wire.declared_tools(inputs, state)
     betas = request.betas if form.action == "passed" else wire.betas(inputs, state)
-    head = Head(tools, (state.split or state.system).pieces, betas, state.effort)
+    head = Head(tools, state.in_prompt, (state.split or state.system).pieces, betas, state.effort)
     inserted = [(insertion.at, insertion.message) for insertion in state.insertions]
     layout = Layout(request, inputs.profile, head, inserted, state.stripped)
     theirs = markers.client_markers(request, state, tools)

@@ -1,5 +1,6 @@
 """What keepwarm remembers of a request, so that the next one can extend it."""
 
+from functools import cached_property
 from typing import Literal
 
 from msgspec import Struct, msgpack
@@ -8,7 +9,7 @@ from keepwarm.api.deferring import SEARCH_NAMES
 from keepwarm.api.markers import Marker
 from keepwarm.api.messages import Message
 from keepwarm.api.system import Split, System
-from keepwarm.api.tools import PLACEHOLDER, Tool
+from keepwarm.api.tools import PLACEHOLDER, Loaded, Tool
 from keepwarm.api.usage import Usage
 from keepwarm.planner.deferral_state import Deferral
 
@@ -31,7 +32,7 @@ class Insertion(Struct, frozen=True):
     withdraws: bool = False  # and that was more than a clock
 
 
-class State(Struct, frozen=True):
+class State(Struct, frozen=True, dict=True):
     """What the API has seen of a conversation besides the client's messages. Most requests leave it as it is."""
 
     tools: tuple[Tool, ...] = ()  # the head's loaded tools, then the deferred ones that must stay declared
@@ -50,6 +51,10 @@ class State(Struct, frozen=True):
     deferral: Deferral | None = None  # if keepwarm defers its tools
     announcement: str = ""  # of the tag for system text, at the start of `system`
     cuts: tuple[int, ...] = ()  # where `split` was made, if other conversations and no boundary line showed that
+
+    @cached_property
+    def in_prompt(self) -> Loaded:
+        return Loaded.among(self.tools)
 
 
 class Spot(Struct, frozen=True, array_like=True, gc=False):
