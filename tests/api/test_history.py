@@ -7,8 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec import Raw
 
-from keepwarm.api.codec import encode, restore_surrogates
+from keepwarm.api.codec import encode, hide_surrogates, joined, restore_surrogates
+from keepwarm.api.markers import message_markers
 from keepwarm.api.request import Reader, Unreadable
+from keepwarm.api.writing import Rewrite, write
 
 STYLES = [{"separators": (",", ":")}, {}, {"indent": 1}]
 MARKER = {"cache_control": {"type": "ephemeral"}}
@@ -43,6 +45,18 @@ def test_a_growing_conversation_is_split_only_at_its_end(style):
     for count in range(32, 80, 2):
         request = reader.read(body(conversation(count), style))
         assert (len(request.messages), len(request.history.rest) <= 16) == (count, True)
+
+
+@pytest.mark.parametrize("style", STYLES[:2])
+def test_a_known_opening_is_written_without_a_copy_and_half_characters_survive(style):
+    messages, said = [*conversation(32), message(32, "cut at \ud83d")], {"role": "system", "content": "\udc00"}
+    request = knowing(30, style).read(body(messages, style))
+    insertions = [(at, hide_surrogates(json.dumps(said).encode())) for at in (1, 9, 33)]
+    pieces = write(
+        request, Rewrite((), request.system, None, message_markers(request), insertions, frozenset(), None, [])
+    )
+    assert json.loads(joined(pieces))["messages"] == [messages[0], said, *messages[1:9], said, *messages[9:], said]
+    assert sum(isinstance(piece, memoryview) and piece.obj is request.body for piece in pieces) == 3
 
 
 def test_one_credentials_opening_is_not_anothers():

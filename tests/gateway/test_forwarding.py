@@ -10,7 +10,7 @@ import pytest
 
 from keepwarm.emulator import Reply
 from tests.gateway.support import HEADERS, HELLO, PING, error_of, until
-from tests.support.world import INLINE, Agent, tool
+from tests.support.world import INLINE, Agent, World, tool, unmarked
 
 try:
     from compression import zstd
@@ -47,6 +47,23 @@ def test_the_sdk_keeps_its_cache_under_either_credential_header(gateway, upstrea
     row = gateway.last_row()
     assert (row.action, row.output_tokens) == ("carried", usages[1].output_tokens)
     assert 0 < row.first_token_ms <= row.total_ms
+
+
+@pytest.mark.parametrize("order", [sorted, list, lambda names: sorted(names, key=lambda name: name != "messages")])
+def test_a_long_history_arrives_whole_around_what_is_carried(tmp_path, order):
+    with World(tmp_path, "gateway") as world:
+        agent, before = Agent(world, thinking=False), None
+        agent.result_words = 2000
+        for turn in range(24):
+            agent.tools[-1] = tool("last", turn // 3)
+            request = agent.request()
+            world.emulator.script(Reply.tool_use("t0"))
+            result = world.post({name: request[name] for name in order(request)})
+            theirs = [unmarked(message) for message in result.wire["messages"] if message["role"] != "system"]
+            assert theirs == [*map(unmarked, request["messages"])]
+            assert before is None or result.hits(before)
+            agent.take(before := result)
+        assert result.inserted[-1]["content"][-1]["tool"]["definition"] == agent.tools[-1]
 
 
 def test_response_headers_and_the_log_line(gateway, caplog):

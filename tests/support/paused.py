@@ -10,7 +10,11 @@ class Paused(Transport):
     def __init__(self, engine, call):
         self.driver = Driver(engine, call, self)
         self._steps = self.driver.start()
-        self.body, self.betas = self._steps.send(None)
+        self._go_on(None)
+
+    def _go_on(self, response):
+        wire = self._steps.send(response)
+        self.body, self.betas = wire.body, wire.betas
 
     def __getattr__(self, name):
         return getattr(self.driver.exchange, name)
@@ -25,7 +29,7 @@ class Paused(Transport):
     def answer(self, status, body=b"{}", *, closes_with=None):
         """True if the driver wants to send again. A stream stays open if it is incomplete, unless `closes_with`."""
         try:
-            self.body, self.betas = self._steps.send(Whole.recorded(status, body))
+            self._go_on(Whole.recorded(status, body))
         except StopIteration as done:
             if done.value is None:
                 run_now(self.driver.next_chunk())

@@ -103,7 +103,7 @@ class BilledRehearsal(Rehearsal):
 
     def _answer(self, past: Past, as_sent: Prompt | None, follower: Past | None, wire: Wire) -> Whole:
         prompts, reply = [as_sent] if as_sent else [], past.reply
-        if as_sent is None or wire != (past.call.body, past.call.betas):
+        if as_sent is None or not wire.is_same_as(Wire(past.call.body, past.call.betas)):
             with suppress(*MALFORMED):
                 body = decode(wire.body)
                 prompts = [render(body, wire.betas, past.profile)]

@@ -29,6 +29,10 @@ class Wire(NamedTuple):
     def body(self) -> bytes:
         return joined(self.pieces)
 
+    def is_same_as(self, other: "Wire") -> bool:
+        """However each is cut into pieces."""
+        return self.betas == other.betas and self.body == other.body
+
 
 class Rewriter(Protocol):
     """Changes one reply on its way to the client. The ledger and the next request's clues see the original."""

@@ -100,7 +100,7 @@ def _run(recorded: Recorded, result: Result, plan: ReplayPlan, rerun: Rerun, dif
 
     def upstream(wire: Wire) -> Whole:
         """The engine is shown the recorded reply, since that is what the client's next request echoes."""
-        result.identical = wire == recorded.wire
+        result.identical = wire.is_same_as(recorded.wire)
         if not result.identical:
             result.diff = differences.between(recorded.wire, wire)
             _save(plan.out, f"{result.request:04}.changed.json", wire.body)
