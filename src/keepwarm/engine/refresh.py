@@ -17,7 +17,6 @@ from keepwarm.engine.foresee import Application, outlook_for
 from keepwarm.engine.held import Idle
 from keepwarm.engine.transport import Send, Whole
 from keepwarm.engine.values import Exchange, Wire
-from keepwarm.planner.cache_map import Entry
 from keepwarm.planner.heads import count_in_head
 from keepwarm.planner.outlook import Outlook
 from keepwarm.planner.pacing import Pace
@@ -175,9 +174,7 @@ def send(engine: "Engine", idle: Idle, body: bytes, pace: Pace) -> Outcome:
         return Outcome("ended", was_taken=response.status < 400)
     idle.expires = done.started + idle.lifetime
     if idle.prefixes:
-        renewed_entries = {key: Entry(done.started + life, done.started, life) for key, life in idle.entries.items()}
-        with database.transaction(checked=False) as connection:
-            idle.prefixes.renew(connection, renewed_entries)
+        idle.prefixes.refresh(idle.entries, done.started)
     return Outcome("renewed", was_taken=True)
 
 

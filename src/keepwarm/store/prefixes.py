@@ -63,6 +63,11 @@ class Prefixes:
     def renew(self, connection: Connection, entries: Mapping[int, Entry]) -> None:
         self._write(connection, _RENEW, entries)
 
+    def refresh(self, lifetimes: Mapping[int, int], now: float) -> None:
+        """Keep-alive has read these entries."""
+        with self._database.transaction(checked=False) as connection:
+            self.renew(connection, {key: Entry(now + seconds, now, seconds) for key, seconds in lifetimes.items()})
+
     def _write(self, connection: Connection, statement: str, entries: Mapping[int, Entry]) -> None:
         if entries:  # In one order for everybody, or two writers could each wait for the other's row.
             connection.executemany(statement, sorted((self._digest(key), *entry) for key, entry in entries.items()))

@@ -43,6 +43,15 @@ def test_every_wire_request_is_rebuilt_byte_for_byte(site, tmp_path, request_fie
     assert len([*site.ledger.rows()]) == 6
 
 
+def test_a_long_history_is_rebuilt_byte_for_byte(site):
+    site.restart(record=True)
+    agent = Agent(site)
+    for _ in range(20):
+        agent.call(words=2000)
+    report = replay(site, agent.answer())
+    assert report["identical"] == report["rebuilt"] == 21
+
+
 def test_signatures_of_the_real_api_pass(site):
     site.restart(record=True)
     agent = Agent(site, **THINKING)
@@ -107,6 +116,20 @@ def test_pauses_refreshes_outages_and_gaps_are_kept(site):
     report = replay(site, agent.answer())
     sent = [each["as_recorded"] and each["as_recorded"]["usage"]["read"] > 0 for each in report["requests"]]
     assert sent == [False, False, None, True, None] and report["rebuilt"] == 4
+
+
+def test_what_a_refresh_kept_warm_is_warm_under_other_settings_too(site):
+    site.restart(record=True, ttl="5m")
+    agent = Agent(site, words=4000).call()
+    agent.tools |= {f"new{n}": tool(f"new{n}") for n in range(30)}
+    agent.call(seconds=280)
+    refresh = Row(conversation=agent.conversation, parent=2, started=site.now, kind="refresh", status=200)
+    refresh.read_tokens = 5000
+    site.ledger.begin(refresh, None, ())
+    site.ledger.finish(refresh)
+    site.now += 280
+    report = replay(site, agent.answer(), "--instructions", "supersede")
+    assert [each["new_action"] for each in report["requests"]][1:] == ["carried", "unchanged"]
 
 
 def test_a_thread_goes_on_under_the_emulators_own_ids(site):

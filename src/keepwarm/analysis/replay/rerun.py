@@ -22,6 +22,7 @@ from keepwarm.settings import Settings
 from keepwarm.store import queries
 from keepwarm.store.database import Database
 from keepwarm.store.ledger import Arm, Row
+from keepwarm.store.prefixes import Prefixes
 from keepwarm.store.turns import Turns
 
 
@@ -35,6 +36,7 @@ class Rerun:
         self._forced_arm, self._swapped, self._turns = arm, tools, Turns(source)
         self._decisions = queries.decisions_in_order(source)
         self.ids: dict[int | None, int] = {}  # the scratch store's row for each recorded one
+        self._entries: dict[int | None, tuple[Prefixes, Mapping[int, int]]] = {}  # what a refresh of each renews
 
     def send(self, recorded: Recorded, upstream: Send) -> Exchange:
         self._recorded, row, envelope = recorded, recorded.row, recorded.envelope
@@ -53,12 +55,17 @@ class Rerun:
         exchange = self._rehearsal.send(call, row.started, upstream)
         if exchange.row:
             self.ids[row.id] = exchange.row.id
+        if exchange.intent and exchange.intent.prefixes:
+            self._entries[row.id] = exchange.intent.prefixes, exchange.renewable
         return exchange
 
     def refresh(self, row: Row) -> None:
         ledger, copy = self._rehearsal.engine.ledger, structs.replace(row, id=0, parent=self.ids.get(row.parent))
         ledger.begin(copy, None, ())
         ledger.finish(copy)
+        if row.read_tokens and row.parent in self._entries:
+            prefixes, lifetimes = self._entries[row.parent]
+            prefixes.refresh(lifetimes, row.started)
 
     def _is_as_recorded(self, settings: Settings) -> bool:
         """Choices that were made under other settings, or for other tools, do not carry over."""
