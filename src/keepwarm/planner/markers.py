@@ -30,6 +30,7 @@ from keepwarm.planner.pauses import LONG, SHORT
 from keepwarm.planner.prices import price_ratios
 from keepwarm.planner.state import Habit, Parent, State
 
+DROPPED = "dropped a marker"  # of the client's. The ledger's note on that starts so.
 _FEWEST_CONTINUED = 3  # conversations, before a first request is marked on the strength of them
 _LIKELY = {SHORT: 0.6, LONG: 0.7}  # An hour's write takes two reads to pay.
 _NEAR_THE_MINIMUM = 0.85  # A marker on too short a prefix does no harm, and sizes are estimates.
@@ -333,4 +334,4 @@ class Placer:
         for marker in markers:
             self._markers.remove(marker)
         if any(marker.origin != "own" for marker in markers):
-            self._marking.notes.append(f"dropped a marker {why}")
+            self._marking.notes.append(f"{DROPPED} {why}")

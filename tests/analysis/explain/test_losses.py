@@ -206,3 +206,17 @@ def test_labels_are_shown_and_filter(observed, reports, cli, tmp_path):
         assert by_label["team=pay"] == pytest.approx(pay["cost_usd"])
         assert "team=search" in cli(source).stdout
     assert "Bad --label" in cli(tmp_path / "log", "--label", "pay").output
+
+
+def test_a_marker_that_keepwarm_dropped_is_not_blamed_on_the_client(through):
+    live = through()
+    for number in range(60):
+        agent = Agent(f"user {number}", **live).mark_system()
+        agent.body["messages"][0]["content"] = f"Document {number}. " * 2000
+        agent.send()
+        live["emulator"].advance(100)
+    agent = Agent("the one who stays", **live).mark_system()
+    agent.body["messages"][0]["content"] = "A long document. " * 2000
+    agent.turns(2)
+    [miss] = explain_ledger(live["engine"].ledger, SETTINGS.profiles).conversations[-1].misses
+    assert miss.cause == "rebased" and "dropped a marker" in miss.detail and 'markers = "keep"' in miss.fix

@@ -24,6 +24,7 @@ from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
 from keepwarm.api.messages import outline_has_image
 from keepwarm.api.profiles import Profiles
 from keepwarm.planner.lineage import Candidate
+from keepwarm.planner.markers import DROPPED
 from keepwarm.planner.state import Change, Trace, Turn, read_trace
 from keepwarm.store.ledger import Ledger, Row
 from keepwarm.store.neighbours import just_before
@@ -142,7 +143,8 @@ class _Explainer:
             warm_at = max(warm_at, newest.started)  # A rewind finds its entry renewed by what went on from it.
         gap = Gap(before.last, row.started - warm_at, parent.lifetime, by_keepwarm=row.arm == "keepwarm")
         if gap.by_keepwarm and before.last.input >= WORTH_A_MARKER:
-            gap = structs.replace(gap, ended_in_passing_text=bool(self._trace(parent).parts))
+            ended_in_passing_text = bool(self._trace(parent).parts)
+            gap = structs.replace(gap, ended_in_passing_text=ended_in_passing_text, dropped_marker=_dropped(parent))
         findings = [*self._findings(parent, row), *findings]
         findings = findings or [*_unrecorded(outlines_of(self._trace(parent)), outlines_of(self._trace(row)))]
         return diagnose(gap, paid, self._profiles.get(row.model).model, findings, row.miss_reason)
@@ -244,6 +246,11 @@ def _why_rebased(row: Row) -> str:
     for change in row.change_list:
         reason = reason.replace(f"; {change.detail}", "") if change.kind == "markers" else reason
     return reason
+
+
+def _dropped(row: Row) -> str:
+    notes = (note for change in row.change_list if change.kind == "markers" for note in change.detail.split(", "))
+    return next((note for note in notes if note.startswith(DROPPED)), "")
 
 
 def _unrecorded(before: dict[int, bytes], after: dict[int, bytes]) -> Iterator[Finding]:

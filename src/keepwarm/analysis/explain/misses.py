@@ -56,6 +56,9 @@ _FIXES_ON_OLDER_MODELS: dict[Cause, str] = FIXES | {
     "system_changed": "Keep the system prompt fixed, and put what changes in a user turn.",
 }
 _STILL_LEARNING = "keepwarm marks a history once it expects it to be read again. A marker of your own says so at once."
+_LOST_A_BET = (
+    'Nothing to change: most such writes of this application go unread. markers = "keep" always pays for them.'
+)
 _REFUSALS: dict[str | None, tuple[str, str]] = {
     "refused_thinking": (
         "thinking that no longer fits the prompt before it",
@@ -98,6 +101,7 @@ class Gap(Struct, frozen=True, gc=False):
     summed: bool = False  # a server tool ran, so `before` may be an average of several passes
     by_keepwarm: bool = False  # keepwarm chose the markers, and leaves out those that it expects to go unread
     ended_in_passing_text: bool = False  # a turn-scoped message, which is never cached and is gone now
+    dropped_marker: str = ""  # the ledger's note, if keepwarm took the client's marker off the earlier request
 
 
 def lost_tokens(before: Usage, now: Usage) -> int:
@@ -127,7 +131,9 @@ def diagnose(
         blamed = structs.replace(changes[0], detail=f"{changes[0].detail} (nothing was cached yet)")
     elif gap.by_keepwarm and changes and (lost := min(before.prompt, now.prompt) - now.read) >= least:
         blamed = _blame(gap, now, findings, api_reason)
-    elif (lost := _resent_uncached(gap, now)) >= least:
+    elif gap.dropped_marker and (lost := _resent(gap, now) - now.read) >= least:
+        blamed = Finding("rebased", f"on the request before, keepwarm {gap.dropped_marker}", fix=_LOST_A_BET)
+    elif (lost := _resent(gap, now) - now.cached) >= least:
         where = "no marker covered the last" if before.cached else "no marker cached the"
         blamed = Finding("no_marker", f"{where} {before.input:,} tokens of the request before", inferred=not gap.seen)
         blamed = structs.replace(blamed, fix=_STILL_LEARNING) if gap.by_keepwarm else blamed
@@ -162,13 +168,11 @@ def _rank(finding: Finding) -> tuple[bool, int]:
     return finding.weak, CAUSES.index("tool_added" if finding.cause in TOOL_CAUSES else finding.cause)
 
 
-def _resent_uncached(gap: Gap, now: Usage) -> int:
-    """Tokens that both requests left uncached, close enough together for a marker to have paid."""
+def _resent(gap: Gap, now: Usage) -> int:
+    """Tokens that both requests had, close enough together for a marker to have paid."""
     would_have_expired = (gap.idle or 0) >= LIFETIME_SECONDS["5m"]
     sizes_are_comparable = not (gap.summed or gap.ended_in_passing_text) and now.prompt >= gap.before.prompt
-    if would_have_expired or not sizes_are_comparable:
-        return 0
-    return gap.before.prompt - now.cached
+    return gap.before.prompt if sizes_are_comparable and not would_have_expired else 0
 
 
 def _blame(gap: Gap, now: Usage, findings: list[Finding], api_reason: str | None) -> Finding:
