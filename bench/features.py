@@ -15,6 +15,7 @@ import time
 from pathlib import Path
 
 from keepwarm.api.system import BOUNDARY
+from tests.support.fleets import use_store
 from tests.support.site import keepwarm
 from tests.support.world import Agent, World, prose, text, tool
 
@@ -203,6 +204,23 @@ def tools_are_deferred(world, scale):
     agent = Agent(world, tools=[tool("always"), *(tool(f"t{n}") for n in range(60 * scale))])
     for _ in turns(world):
         agent.turn({"type": "tool_use", "name": "always", "input": {}})
+
+
+@feature()
+def workers_start_on_a_cold_prompt(world, scale):
+    """They go one after another, so this is the price of claiming a prefix, without any waiting."""
+    for job in turns(world, 6):
+        for n in range(4):
+            speak(chat(world, f"worker{n}", system=rules(300 * scale, job), markers="system"))
+
+
+@feature()
+def the_store_is_lost(world, scale):
+    agent = Agent(world, system=rules(200 * scale))
+    for turn in turns(world):
+        if turn % 4 == 3:
+            use_store(world, f"{world.settings.state}{turn}")
+        agent.turn()
 
 
 def timed(world):

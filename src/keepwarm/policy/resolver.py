@@ -23,12 +23,13 @@ class Resolver:
         self.retired = versions.retired(database)
         self.passed_a_toolbox = lru_cache(MOST_CACHED)(partial(versions.passed_a_toolbox, database, app))
         self.recorded: set[tuple[object, ...]] = set()  # the refusals that are in the log already
+        self._judge = lru_cache(MOST_CACHED)(policy.judge)  # It is asked about every tool of every request.
         self._stand_in = lru_cache(256)(partial(versions.stand_in, database))
         self._standings: dict[tuple[str, str], versions.Standing] = {}
         self._database = database
 
     def ruling(self, change: ProposedChange, digest: str) -> Ruling:
-        return self.policy.judge(change, self.decisions.get(digest))
+        return self._judge(change, self.decisions.get(digest))
 
     def fallbacks(self, asker: Asker, refused: Tool, kinds: Collection[Kind], in_force: Tool | None) -> list[Tool]:
         """What may take the place of a refused definition, best first. Each must still pass the policy itself.
