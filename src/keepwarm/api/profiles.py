@@ -82,6 +82,11 @@ class Model(Capabilities, frozen=True, kw_only=True):
     forced_tool_prompt_tokens: int = 406  # the same when tool_choice is "any" or "tool"
     deferred_prompt_tokens: int = 85  # hidden text that comes with the first deferred tool
 
+    @property
+    def binds_thinking(self) -> bool:
+        """Its thinking is signed over the prompt before it, so a change there can make it a 400."""
+        return self.prefix_check != "none"
+
 
 class Platform(Capabilities, frozen=True, kw_only=True):
     """The defaults describe an unknown upstream, which may ignore inserted messages silently."""

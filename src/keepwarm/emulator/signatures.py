@@ -115,7 +115,7 @@ class Binding:
                     "modified. These blocks must remain as they were in the original response."
                 )
             raise ApiError(f"{self._merged_path(block)}: Invalid `{field}` in `{block.kind}` block")
-        difference = call.profile.model.prefix_check != "none" and self._difference(seal)
+        difference = call.profile.model.binds_thinking and self._difference(seal)
         if difference:
             outcome = self._outcome()
             if outcome == "error":

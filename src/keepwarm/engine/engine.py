@@ -117,7 +117,7 @@ class Engine(Services):
         return self._prepare(unheld, hold_back_cuts) if unheld else None
 
     def _needs_its_state(self, intent: Intent) -> bool:
-        checks_thinking = intent.inputs.profile.model.prefix_check != "none"
+        checks_thinking = intent.inputs.profile.model.binds_thinking
         return checks_thinking and not self.settings.observe and intent.inputs.request.replays_thinking()
 
     def _open_batch(self, call: Call) -> Exchange:

@@ -44,7 +44,7 @@ def without_prefaces(intent: Intent) -> Intent:
 
 def is_bound_without(inputs: Inputs, *, parent_had_it: bool) -> bool:
     """Whether its thinking was, as far as keepwarm knows, signed over a prompt without that preface."""
-    parent, checks = inputs.parent, inputs.profile.model.prefix_check != "none"
+    parent, checks = inputs.parent, inputs.profile.model.binds_thinking
     if inputs.state_was_lost or not checks or (parent and parent_had_it and not parent.bypassed):
         return False
     return inputs.request.replays_thinking(parent.turn.state.stripped if parent else frozenset())

@@ -140,7 +140,7 @@ def _may_have_begun_without_keepwarm(inputs: Inputs) -> bool:
     request = inputs.request
     if not any(m.role == "assistant" and (m.clues or i < request.end) for i, m in enumerate(request.messages)):
         return False
-    has_bound_thinking = inputs.profile.model.prefix_check != "none" and request.replays_thinking()
+    has_bound_thinking = inputs.profile.model.binds_thinking and request.replays_thinking()
     is_newly_deployed = inputs.now - inputs.outlook.known_since <= max(lifetime(sent_markers(request)), SHORT)
     is_first_to_see_it = is_newly_deployed and not inputs.options.store_is_fleeting
     return has_bound_thinking or is_first_to_see_it or bool(request.repeat_token)

@@ -155,7 +155,7 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
     if effort != state.effort:
         form.state = structs.replace(form.state, effort=effort)
 
-    checks_thinking = inputs.profile.model.prefix_check != "none" and not inputs.strip_thinking
+    checks_thinking = inputs.profile.model.binds_thinking and not inputs.strip_thinking
     bound = form.keeps_thinking = checks_thinking and request.replays_thinking(state.stripped)
     if form.tools.blocks and not (bound or state.prepared or _prepared_by_client(inputs, state)):
         raise Rebase("the tools changed in a conversation that was not set up for tool changes; it is now")

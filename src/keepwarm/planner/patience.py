@@ -137,7 +137,7 @@ def why_cut(inputs: Inputs, parent: Parent, sizes: Sizes) -> str | None:
     if model.long_prompt_tokens and prompt > _NEAR * model.long_prompt_tokens >= prompt - sizes.held:
         return "the prompt would near the higher price of long ones"
     # A cut costs the thinking, which the model needs most in the middle of its tool calls.
-    if model.prefix_check != "none" and not request.messages[request.end - 1].new_input:
+    if model.binds_thinking and not request.messages[request.end - 1].new_input:
         turn_began = next((i for i in reversed(range(request.end)) if request.messages[i].new_input), 0)
         if request.replays_thinking(parent.turn.state.stripped, turn_began):
             return None

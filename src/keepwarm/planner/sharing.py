@@ -56,7 +56,7 @@ def find_cuts(inputs: Inputs, *, anew: bool) -> Cuts:
 def _would_be_lost(inputs: Inputs, offsets: tuple[int, ...]) -> bool:
     """Whether thinking would be signed over cuts that the next instance of a serverless host could not guess."""
     request = inputs.request
-    is_signed_over = inputs.profile.model.prefix_check != "none" and request.thinks
+    is_signed_over = inputs.profile.model.binds_thinking and request.thinks
     return inputs.options.store_is_fleeting and is_signed_over and offsets != next_guess(request, frozenset([()]))
 
 
@@ -74,7 +74,7 @@ def _ending_key(inputs: Inputs) -> int:
 
 def _cut_before_the_ending(inputs: Inputs) -> tuple[int, ...]:
     """A prompt that is one user's own shares nothing. But its last lines are likely to change, if others' did."""
-    is_signed_over = inputs.profile.model.prefix_check != "none"  # A lost store could not make this cut again.
+    is_signed_over = inputs.profile.model.binds_thinking  # A lost store could not make this cut again.
     if is_signed_over or inputs.outlook.first.cautious_chance < _LIKELY_TO_GO_ON:
         return ()
     ending = inputs.cache.find([key := _ending_key(inputs)]).get(key)
