@@ -31,7 +31,8 @@ def body(messages, style=STYLES[0], **before):
 def facts(request):
     sources = [bytes(request.history[index]) for index in range(len(request.messages))]
     whole = json.loads(restore_surrogates(encode(request.fields)))
-    return request.messages, bytes(request.digests), request.notable, request.end, request.system, sources, whole
+    sums = bytes(request.digests), bytes(request.keys), request.outlines
+    return request.messages, sums, request.notable, request.end, request.system, sources, whole
 
 
 def knowing(count, style=STYLES[0]):

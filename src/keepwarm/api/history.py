@@ -35,9 +35,13 @@ class Opening(NamedTuple):
     tokens_before: tuple[float, ...] = (0.0,)
     has_media: bool = False
     spelling: bytes = b""
+    outlines: bytes = b""
 
     def keys_with(self, more: list[Message]) -> bytes:
         return self.keys + b"".join([message.key for message in more])
+
+    def outlines_with(self, more: list[Message]) -> bytes:
+        return self.outlines + b"".join([message.outline for message in more])
 
     def tokens_with(self, more: list[Message]) -> tuple[float, ...]:
         last = self.tokens_before[-1]
@@ -145,6 +149,7 @@ class Openings:
             old.tokens_with(settled),
             old.has_media_with(settled),
             old.spelling + b"".join([message.spelling for message in settled]),
+            old.outlines_with(settled),
         )
         self._memo.put(xxh3_128_digest(history.text(0, KEY_BYTES), seed), opening, opening.weight)
 

@@ -71,6 +71,7 @@ class Request:
     effort: str | None
     thread: str | None  # "create" or "continue", if the server holds the conversation
     keys: memoryview  # each message's cache key in turn
+    outlines: bytes  # and its `outline`
     tokens_before: tuple[float, ...]  # an estimate for the messages before each index
     media_before: list[int]  # how many images and PDFs; empty if it has none
     cache_salts: tuple[
@@ -261,6 +262,7 @@ class Reader:
             _option(fields, "output_config", "effort"),
             str(_option(fields, "thread", "type")) if fields.get("thread") else None,
             memoryview(opening.keys_with(rest)),
+            opening.outlines_with(rest),
             opening.tokens_with(rest),
             [*accumulate([message.media for message in messages], initial=0)] if has_media else [],
             _cache_salts(fields, has_images=has_media and any(map(attrgetter("has_image"), messages))),

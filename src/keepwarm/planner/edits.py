@@ -20,7 +20,7 @@ _SURE = (True,) * 4
 
 
 def outline(request: Request) -> bytes:
-    return b"".join([message.outline for message in request.messages[max(0, request.end - OUTLINED) : request.end]])
+    return request.outlines[max(0, request.end - OUTLINED) * _BYTES : request.end * _BYTES]
 
 
 def holds(request: Request, spot: Spot) -> bool:
@@ -37,7 +37,7 @@ def first_edit(request: Request, parent: Parent) -> int | None:
     """The index of the first of the parent's messages that this request has in another form."""
     trace = parent.turn.trace
     start = trace.end - len(trace.outline) // _BYTES
-    now = b"".join([message.outline for message in request.messages[start : trace.end]])
+    now = request.outlines[start * _BYTES : trace.end * _BYTES]
     if now == trace.outline:
         return None if rebuilt_blocks(request, parent) == 0 else 0
     index = next(
