@@ -132,5 +132,5 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
     kept = wire_view.kept_by(wire.markers, wire_warm, honours_1h=honours_1h)
     entries = wire_view.renewed(kept, began)
     entries |= direct_view.renewed(direct_view.kept_by(markers, direct_warm, honours_1h=honours_1h), began)
-    renewable = {wire_view.key(at): seconds for at, seconds in kept.items()}
+    renewable = {wire_view.key(at): seconds for at, seconds in sorted(kept.items())}
     return structs.replace(exchange, row=row, entries=entries, renewable=renewable)

@@ -55,7 +55,8 @@ def conversation_of(exchange: Exchange, send: Send, settings: Settings) -> Idle 
     row = exchange.row
     if not (row and row.lifetime and (usage := first_pass(row))) or usage.cached < SMALLEST_STAKE_TOKENS:
         return None
-    lifetime = SHORT if usage.write_5m else min(exchange.renewable.values(), default=row.lifetime)
+    # The last entry holds the whole prompt, so it does not matter if one at the head expires sooner.
+    lifetime = SHORT if usage.write_5m else [row.lifetime, *exchange.renewable.values()][-1]
     return _idle(exchange, send, settings, exchange.wire.body, usage, lifetime, is_head=False)
 
 

@@ -103,4 +103,4 @@ class Exchange(Struct, frozen=True):
     claims: tuple[int, ...] = ()  # on cold prefixes, which other requests wait for
     waited: bool = False  # for another request's claim
     entries: Mapping[int, Entry] = {}  # what it writes or renews in the cache map
-    renewable: Mapping[int, int] = {}  # the keys that a refresh would renew, with their lifetimes
+    renewable: Mapping[int, int] = {}  # the keys that a refresh would renew, in prompt order, with their lifetimes

@@ -58,9 +58,9 @@ def choose(inputs: Inputs, markers: list[Marker], readable: Readable) -> list[Ma
     return chosen
 
 
-def usual(inputs: Inputs) -> int:
+def usual(inputs: Inputs, prompt_tokens: int = 0) -> int:
     """The lifetime, in seconds, that a marker of keepwarm's own at the end of a cold prompt would get."""
-    if inputs.options.ttl == "1h" or (_may_learn(inputs) and _tail_should_last(inputs, _size(inputs))):
+    if inputs.options.ttl == "1h" or (_may_learn(inputs) and _tail_should_last(inputs, prompt_tokens or _size(inputs))):
         return LONG
     return SHORT
 

@@ -256,7 +256,7 @@ class Placer:
         later = sorted(at for at in map(layout.place_of, self._markers) if at >= warm)
         # A shared prefix that is about to be rewritten for an hour needs a marker, or it would never get that entry.
         is_shared = not (self._inputs.parent and self._inputs.parent.warm)
-        is_upgraded = is_shared and self._view.deepest().lifetime < lifetimes.usual(self._inputs)
+        is_upgraded = is_shared and self._view.deepest().lifetime < lifetimes.usual(self._inputs, round(layout.tokens))
         if warm == NOWHERE or (later and layout.reaches(later[0], warm) and not is_upgraded):
             return
         if warm[2] == INSERTED:  # Only a top-level marker can fall there, so mark the block after it, or else before.

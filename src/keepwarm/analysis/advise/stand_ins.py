@@ -76,8 +76,9 @@ def _body(row: Row, turn: Turn, messages: list[Filler], profile: Profile) -> byt
         [*map(decode, turn.state.system.blocks)] if is_as_stored else [{"type": "text", "text": text}] * bool(text)
     )
     contents = [message.blocks(profile) for message in messages]
-    # Where the client's markers were is not stored. These are the usual places, and keepwarm moves them if need be.
-    for marked in [*system[-1:], contents[-1][-1]] if lifetime else ():
+    # The ledger says only whether the head had a marker. These are the usual places, and keepwarm moves them if need be.
+    on_the_head = [] if trace_of(row).head_is_unmarked else system[-1:]
+    for marked in [*on_the_head, contents[-1][-1]] if lifetime else ():
         marked["cache_control"] = {"type": "ephemeral"} | ({"ttl": "1h"} if lifetime.startswith("1h") else {})
     fields: dict[str, Any] = {
         "model": row.model,
