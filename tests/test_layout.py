@@ -22,7 +22,7 @@ PURE = {
     "math",
     "operator",
 }
-PURE |= {"datetime", "dateutil", "msgspec", "re", "regex", "string", "typing", "xxhash"}
+PURE |= {"datetime", "dateutil", "msgspec", "re", "regex", "string", "struct", "heapq", "typing", "xxhash"}
 CACHE_MODEL = {f"keepwarm.api.{name}" for name in ("prompt", "cache", "profiles", "usage", "limits", "text", "tokens")}
 
 

@@ -112,7 +112,8 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, object, object]:
         from keepwarm.analysis.explain.watch import losses
 
         allowed = {cause for mark in item.iter_markers("keepwarm_allow") for cause in mark.args}
-        if found := losses(emulator, allowed, behind_keepwarm=item.stash[_STORE].exists()):
+        store = item.stash[_STORE]
+        if found := losses(emulator, allowed, store if store.exists() else None):
             advice = 'If that is meant, mark the test with @pytest.mark.keepwarm_allow("CAUSE").'
             pytest.fail("\n".join(["The agent lost the cache.", *found, advice]), pytrace=False)
     return result

@@ -34,6 +34,17 @@ def test_an_idle_conversation_is_still_warm_after_twenty_minutes(worlds, via):
     assert len(world.ledger.conversation(first.conversation)) == 2
 
 
+def test_an_entry_of_an_hour_is_not_refreshed_because_the_head_has_a_shorter_one(worlds):
+    world = worlds(keep_alive=True)
+    short, long = Agent(world, markers="tools system", tools=20), Agent(world, markers="", tools=20)
+    short.turn()
+    long.messages[0]["content"], long.fields["cache_control"] = prose("task", 4000), {"type": "ephemeral", "ttl": "1h"}
+    long.turn()
+    conversation = long.turn().conversation
+    idle(world, 1200)
+    assert [row for row in refreshes(world) if row.conversation == conversation and row.parent] == []
+
+
 def test_with_nothing_learnt_it_soon_gives_up(worlds):
     world = worlds(keep_alive=True)
     Agent(world).turn()

@@ -23,6 +23,7 @@ _MEDIA = ("image", "document", "search_result")
 _ONLY_DOTS = re.compile(r"[\s.…]*|\s*[\[(<][.…]+[\])>]\s*")
 _WORD = re.compile(r"[^\W\d]\w*")
 _SET_APART = re.compile(r"[\[(<…]|\.\.\.")
+_ASIDE = re.compile(r"[\[(<][^\[(<\])>]+[\])>]")
 _SHORTENED = re.compile(r"(?:truncat|omit|elid|prun|trim|snip|shorten)[a-z]{0,4}")
 _GONE = re.compile(
     r"(?:clear|remov|cut|drop|strip|evict|expir|hidden|compact|delet|discard|blank|more|longer)[a-z]{0,4}"
@@ -44,6 +45,21 @@ def is_cut(old: Json, new: Json) -> bool:
     before, after = decode(old), decode(new)
     blocks = _blocks(before.pop("content", None)), _blocks(after.pop("content", None))
     return before == after and is_subsequence(*blocks, _block_is_cut)
+
+
+def has_a_note(source: Json) -> bool:
+    """Whether a message says that something of it was left out, or has an emptied call or result."""
+    return any(map(_block_has_a_note, _blocks(decode(source).get("content"))))
+
+
+def _block_has_a_note(block: _Block) -> bool:
+    if block["type"] in CALLS:
+        return "input" not in block
+    if block["type"] == "tool_result":
+        return "content" not in block or any(map(_block_has_a_note, _blocks(block["content"])))
+    text = str(block.get("text", "")).strip()
+    is_cut_short = text.endswith(("...", "…")) or any(map(_is_note, _ASIDE.findall(text)))
+    return block["type"] == "text" and (is_cut_short or _is_note(text))
 
 
 def is_subsequence(old: Sequence[_T], new: Sequence[_T], stands_for: Callable[[_T, _T], bool]) -> bool:

@@ -37,6 +37,6 @@ def command(paths: tuple[str, ...], only: tuple[str, ...], as_json: bool, as_tom
         options.print_json(advice)
     elif as_toml:
         existing = file.read_text(encoding="utf-8-sig") if (file := settings_file(config)) else ""
-        click.echo(printing.as_toml(advice, existing).encode(), nl=False)
+        click.echo(printing.as_toml(advice, existing, flags["platform"]).encode(), nl=False)
     else:
         printing.print_advice(advice)

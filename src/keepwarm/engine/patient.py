@@ -14,7 +14,7 @@ from keepwarm.engine.services import Services
 from keepwarm.engine.values import Exchange, Intent, Patience
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.planner import patience
-from keepwarm.planner.patience import digest_of, key_of
+from keepwarm.planner.patience import CHOSEN, digest_of, key_of
 from keepwarm.planner.state import Change, Kept, Parent
 from keepwarm.store.histories import SWEEP_EVERY_SECONDS
 
@@ -115,7 +115,7 @@ def _verdict(services: Services, intent: Intent, key: bytes, judge: Callable[[],
 
 def _cut(intent: Intent, why: str, *, is_ours: bool = True) -> Intent:
     """Where keepwarm chose the moment, the thinking that the cut makes stale is keepwarm's to recover."""
-    note = Change("history_cut", "applied", detail=f"the history went as sent: {why}")
+    note = Change("history_cut", "applied", CHOSEN if is_ours else "", detail=f"the history went as sent: {why}")
     inputs = structs.replace(intent.inputs, governed=intent.inputs.governed or is_ours)
     return structs.replace(intent, inputs=inputs, notes=(*intent.notes, note))
 

@@ -6,6 +6,7 @@ conversation grows, and whatever the rhythm: it fits sliding windows, pruned res
 
 from itertools import islice, pairwise
 
+from keepwarm.api.cuts import has_a_note
 from keepwarm.api.layout import NOWHERE, At
 from keepwarm.api.markers import MESSAGES, first_markable, places_backwards
 from keepwarm.api.request import Request
@@ -44,6 +45,13 @@ def first_edit(request: Request, parent: Parent) -> int | None:
         i for i in range(0, len(trace.outline), _BYTES) if now[i : i + _BYTES] != trace.outline[i : i + _BYTES]
     )
     return start + index // _BYTES if index else 0
+
+
+def left_a_note(request: Request, parent: Parent | None, edited_at: int | None) -> bool:
+    """The ledger holds no text, so this is all that `advise` has to tell a cut from a summary."""
+    if parent is None or edited_at is None or not edited_at < parent.turn.trace.end == parent.echo:
+        return False
+    return has_a_note(request.history[edited_at])
 
 
 def learn(request: Request, parent: Parent, edited_at: int | None, *, head_changed: bool) -> Habit | None:

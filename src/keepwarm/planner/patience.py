@@ -15,6 +15,7 @@ from keepwarm.planner.inputs import Inputs, Plan
 from keepwarm.planner.prices import price_ratios
 from keepwarm.planner.state import Parent
 
+CHOSEN = "chosen"  # the name on the ledger's note of a cut whose moment keepwarm chose
 _MOST_GROWTH = 1.9  # The promise is twice the client's prompt, and sizes are estimates.
 _NEAR = 0.9
 

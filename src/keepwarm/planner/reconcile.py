@@ -4,9 +4,11 @@ from itertools import islice
 
 from msgspec import structs
 
+from keepwarm.api.layout import NOWHERE
 from keepwarm.api.markers import MESSAGES, Marker, lifetime, places_backwards
 from keepwarm.api.profiles import EFFORT_BETA, TURN_SCOPED_BETA
 from keepwarm.api.request import Request
+from keepwarm.api.sketch import sketch_of
 from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.planner import changes, edits, lifetimes, markers, wire
 from keepwarm.planner.cache_map import Entry, key_in
@@ -20,6 +22,7 @@ from keepwarm.planner.state import Change, Habit, Parent, Route, Spot, State, Tr
 
 _TAIL_BLOCKS = 6
 _WORTH_WAITING_TOKENS = 2000
+_WORTH_A_SKETCH_TOKENS = 1000
 
 
 def reconcile(inputs: Inputs) -> Plan:
@@ -194,6 +197,8 @@ def _trace(
         lines_added=inputs.lines_added,
         is_by_price=form.is_by_price,
         head_is_unmarked=all(marker.section == MESSAGES for marker in theirs),
+        sketch=sketch_of(request) if parent is None and _has_large_cold_messages(inputs, forecast) else b"",
+        edit_left_a_note=edits.left_a_note(request, parent, choice.edited_at),
         outline=edits.outline(request),
         habit=habit,
         run_began=choice.run.began or inputs.now,
@@ -203,6 +208,12 @@ def _trace(
         proof=inputs.parent.proof if inputs.parent else 0,
         head_unknown=request.thread == "continue",
     )
+
+
+def _has_large_cold_messages(inputs: Inputs, forecast: Forecast) -> bool:
+    """What is warm in an observed request's plan may be cold for the request itself."""
+    layout, warm = forecast.layout, forecast.warm.at if inputs.world == "wire" else NOWHERE
+    return layout.tokens - layout.tokens_at(max(warm, layout.end_of_head)) >= _WORTH_A_SKETCH_TOKENS
 
 
 def _rewritten_from(inputs: Inputs, state: State, rewritten: bool, altered: bool) -> int | None:

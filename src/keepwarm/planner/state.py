@@ -122,6 +122,8 @@ class Trace(Struct, array_like=True):
     lines_added: int = 0  # by that stage, at the start of the system prompt
     is_by_price: bool = False  # it was a rebase that keepwarm chose
     head_is_unmarked: bool = False  # by the client
+    sketch: bytes = b""  # of a first request's messages, if they are large and not cached
+    edit_left_a_note: bool = False  # The first message that the client edited says that something was left out.
 
 
 class Turn(Struct, frozen=True):

@@ -35,6 +35,7 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
         (partial(workloads.retrieves, markers=""), "observed", {"observe", "volatile"}),
         (workloads.slides, "ledger", {"history"}),
         (workloads.blanks, "recorded", {"history"}),
+        (workloads.blanks, "ledger", {"history"}),
         (workloads.pauses, "log", {"keep_alive"}),
         (workloads.many_tools, "ledger", {"defer"}),
         (workloads.rewords, "log", {"instructions"}),
@@ -64,6 +65,19 @@ def test_blanked_screenshots_are_priced_without_their_text():
     before, advice, settings, _ = advised(screenshots(2, every=3), OPUS, 1, "ledger")
     assert advice["saves_usd"] == pytest.approx(before - bill(screenshots(2, every=3), OPUS, 1, settings), rel=0.3)
     assert settings == {"history": "patient"}
+
+
+@pytest.mark.parametrize("workload", [workloads.summarises, workloads.renames_its_calls])
+def test_an_edit_that_cannot_be_held_back_is_left_to_the_application(tmp_path, workload):
+    with played(workload, tmp_path / "run"):
+        [item] = json.loads(run("advise", tmp_path / "run/state.db", "--json"))["advice"]
+    assert item["kind"] == "application" and item["title"].startswith("Send earlier messages back")
+
+
+def test_the_toml_keeps_the_platform_that_the_advice_was_for(tmp_path):
+    with played(workloads.slides, tmp_path / "run"):
+        printed = run("advise", tmp_path / "run/state.db", "--platform", "anthropic", "--toml")
+    assert tomllib.loads(printed) == {"history": "patient", "platform": "anthropic"}
 
 
 def test_advice_that_was_taken_is_not_given_again(tmp_path):

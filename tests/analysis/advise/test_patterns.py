@@ -23,6 +23,9 @@ LAYOUTS = {
     "on top": "{items}\n\n{rules}",
     "behind a name": "{rules}\nCustomer: {user}\n{items}",
     "two parts and a clock": "Today is 2027-01-{day:02}.\nMood: {words}\n{rules}\n# Notes\n{items}",
+    "items that begin as a rule does": "Note: tell nobody.\n{rules}\nNote: {words}\nNote: {words}",
+    "six lines": "".join(f"Gauge {name}: {{words}}\nAbout {name}: {prose(name, 150)}\n" for name in "abcdef")
+    + "{rules}",
     "Windows": "{rules}\r\n# Memories\r\n{items}\r\n",
     "Chinese": "{rules}\n相关记忆\n{items}",
     "a control code": "{rules}\n\x1b[31mNotes\n{items}",
@@ -46,7 +49,7 @@ def test_the_pattern_fits_another_user(layout):
     assert found.covered == found.checked == 8
     assert find_patterns(edits(layout, "Cy"), found.patterns).checked == 0
     lasting = "".join(outline(prompt(layout, "Cy", 1), compile_patterns(found.patterns)).lasting)
-    assert RULES in lasting
+    assert RULES in lasting and lasting.count("About ") == LAYOUTS[layout].count("About ")
     assert (MORE in lasting) == ("{more}" in LAYOUTS[layout])
     assert all(re.compile(pattern) and pattern.isprintable() for pattern in found.patterns)
 

@@ -71,6 +71,24 @@ def blanks(world, model=OPUS):
             agent.messages[-13]["content"][0]["content"] = "[cut]"
 
 
+def summarises(world, model=OPUS):
+    agent = chat(world, "ann", model)
+    for turn in range(20):
+        world.advance(10)
+        agent.turn(content=prose(turn, 500))
+        if len(agent.messages) > 14:
+            agent.messages[-13]["content"][0]["content"] = f"In short, {prose(-turn, 10)}."
+
+
+def renames_its_calls(world, model=OPUS):
+    agent = chat(world, "ann", model)
+    for turn in range(10):
+        world.advance(10)
+        agent.turn(content=prose(turn, 500))
+        for index, (call, result) in enumerate(zip(agent.messages[1::2], agent.messages[2::2], strict=True)):
+            call["content"][0]["id"] = result["content"][0]["tool_use_id"] = f"toolu_{turn}_{index}"
+
+
 def pauses(world, model=OPUS):
     agent = chat(world, "ann", model)
     agent.messages[0]["content"] += prose("document", 6000)

@@ -13,6 +13,7 @@ from keepwarm.cli import main
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.settings import Settings
 from tests.analysis.explain.samples import Agent, lines, tool, without_responses
+from tests.support.world import text
 
 SETTINGS = Settings()
 WRITE_OVER_READ = (6.25 - 0.5) / 1e6
@@ -220,3 +221,42 @@ def test_a_marker_that_keepwarm_dropped_is_not_blamed_on_the_client(through):
     agent.turns(2)
     [miss] = explain_ledger(live["engine"].ledger, SETTINGS.profiles).conversations[-1].misses
     assert miss.cause == "rebased" and "dropped a marker" in miss.detail and 'markers = "keep"' in miss.fix
+
+
+DOCUMENT = "\n".join(f"Clause {n} of the contract says what it says." for n in range(400))
+ASKING = {
+    "in one string": (lambda name: f"{DOCUMENT}\nWhat about {name}?", True),
+    "the question first": (lambda name: [text(f"What about {name}?"), text(DOCUMENT)], True),
+    "the document first": (lambda name: [text(DOCUMENT), text(f"What about {name}?")], False),
+}
+
+
+@pytest.mark.parametrize("how", ASKING)
+def test_a_document_that_first_messages_could_have_shared(observed, reports, how):
+    content, must_move = ASKING[how]
+    for name in "abcdefgh":
+        agent = Agent(name, **observed, words=10)
+        agent.body["messages"][0]["content"] = content(name)
+        agent.send()
+    size = observed["emulator"].requests[-1].usage.prompt
+    for report in reports():
+        assert causes(report)["prefix_not_shared"] >= 5
+        for miss in report.misses:
+            assert miss.lost_tokens == pytest.approx(size, rel=0.1)
+            assert bool(miss.behind_tokens) == must_move
+
+
+def test_documents_of_their_own_are_no_loss(observed, reports):
+    for name in "abcdefgh":
+        agent = Agent(name, **observed, words=10)
+        agent.body["messages"][0]["content"] = DOCUMENT.replace("the contract", f"contract {name}")
+        agent.send()
+    assert [report.misses for report in reports()] == [[], []]
+
+
+def test_an_observed_request_expires_when_its_own_marker_does(through):
+    observing = through(observe=True, ttl="1h")
+    agent = Agent(**observing).turns()
+    observing["emulator"].advance(420)
+    agent.turns()
+    assert causes(explain_ledger(observing["engine"].ledger, SETTINGS.profiles)) == {"expired": 1}

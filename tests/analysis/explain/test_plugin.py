@@ -95,6 +95,15 @@ def test_fails_on_what_keepwarm_cannot_carry(keepwarm_url):
     talk(anthropic.Anthropic(), *[{"system": f"{LONG}\\nMode: {mode}", "cache_control": MARK} for mode in "AB"])
 
 
+@pytest.mark.keepwarm_deployed(history="patient")
+def test_cuts_that_keepwarm_makes_at_once(keepwarm_client):
+    messages, request = [], {"model": "claude-opus-5-6", "max_tokens": 9, "metadata": {"user_id": "ann"}}
+    for turn in range(14):
+        messages.append({"role": "user", "content": f"Question {turn}. " * 200})
+        reply = keepwarm_client.messages.create(messages=messages[-5:], **request, **marked(LONG))
+        messages.append({"role": "assistant", "content": reply.content})
+
+
 def test_async(keepwarm_async_client):
     turn = {"role": "user", "content": "Hi."}
     assert asyncio.run(keepwarm_async_client.messages.create(model="claude-opus-5-5", max_tokens=9, messages=[turn]))
@@ -105,7 +114,7 @@ def test_the_fixture_fails_a_test_that_loses_the_cache(tmp_path):
     (tmp_path / "test_agent.py").write_text(AGENT_TESTS)
     command = [sys.executable, "-m", "pytest", "-q", "--strict-markers"]
     output = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert "7 failed, 7 passed" in output, output
+    assert "7 failed, 8 passed" in output, output
     # Where CI is set, pytest repeats each message whole in its summary, so only whole lines are counted.
     lines = output.split("\n")
     assert output.count("FAILED test_agent.py::test_fails_") == lines.count("The agent lost the cache.") == 7, output

@@ -7,10 +7,12 @@ from collections.abc import Iterator, Mapping
 from keepwarm.analysis.advise.items import Item
 from keepwarm.analysis.advise.signs import evidence
 from keepwarm.analysis.explain.report import Cause, Miss, Report
+from keepwarm.analysis.explain.sharing import IN_MESSAGES
 from keepwarm.api.system import BOUNDARY
 from keepwarm.text import shorten
 
 _AT_MOST = "The saving is what these misses cost, so it is the most that the change can gain."
+_IF_ONLY_CUTS = 'If the edits only take text out, history = "patient" does this for you.'
 # What to do about a cause, and whether the model would notice. Keeping removed tools may cost more than the misses.
 _REMEDIES: dict[Cause, tuple[str, bool]] = {
     "system_changed": ("Move what changes in the system prompt into a message.", True),
@@ -38,6 +40,8 @@ def lines_to_move(report: Report) -> Iterator[Item]:
         if place := re.match(r"system (line \d+|text)", first.detail):
             title = f'Move "{shorten(line, 80)}" from {place[1]} of the system prompt to its end.'
             catch = f"Put a {BOUNDARY} line before it. The model reads the same words in another place."
+        elif first.detail == IN_MESSAGES:
+            title, catch = first.fix, "The model reads the same words, in another order or in two blocks."
         else:
             title, catch = "Give every conversation the same tool definitions.", first.fix
         detail = f"{len(misses):,} conversations paid for text that another had just sent: {first.detail}."
@@ -52,7 +56,8 @@ def remedies(report: Report, left_usd: Mapping[Cause, float]) -> Iterator[Item]:
             dearest = next(miss for miss in report.misses if miss.cause == total.cause)
             detail = f"{evidence(report, total.cause)} In the dearest, {dearest.detail}."
             saving = min(total.cost_usd or 0, left_usd.get(total.cause, 0))
-            yield _change(title, saving, detail, dearest.diff, _AT_MOST, is_noticed=is_noticed)
+            catch = f"{_AT_MOST} {_IF_ONLY_CUTS}" if total.cause == "history_changed" else _AT_MOST
+            yield _change(title, saving, detail, dearest.diff, catch, is_noticed=is_noticed)
 
 
 def refusals(report: Report, *topics: str) -> Iterator[Item]:

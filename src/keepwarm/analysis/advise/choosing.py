@@ -10,7 +10,7 @@ from keepwarm.analysis.advise.candidates import candidates
 from keepwarm.analysis.advise.items import Item, is_worthwhile
 from keepwarm.analysis.advise.sample import Budget, sample
 from keepwarm.analysis.advise.trials import Result, names_its_user, rehearse
-from keepwarm.analysis.explain.report import Cause
+from keepwarm.analysis.explain.report import Cause, Report
 from keepwarm.analysis.explain.sources import Source
 from keepwarm.analysis.rehearsal import Past
 from keepwarm.settings import Settings
@@ -27,7 +27,7 @@ class Chosen(NamedTuple):
 def choose(source: Source, settings: Settings, budget: Budget, input_usd: float) -> Chosen:
     """`input_usd` is the input bill of all the traffic under `settings`. A rehearsal gives shares of it."""
     report, past = source.report, _recall(source, settings, budget)
-    best = rehearse(past, settings, {})
+    best = unchanged = rehearse(past, settings, {})
     scale = input_usd / best.input_usd if best.input_usd else 0
     is_sample = 2 * len(past) < report.requests
     taken: dict[str, Any] = {}
@@ -59,9 +59,19 @@ def choose(source: Source, settings: Settings, budget: Budget, input_usd: float)
             best = result
             break
     left = {cause: lost * scale for cause, lost in best.lost_usd.items()}
-    if any(item.settings.get("history") for item in items) or settings.history == "patient":
-        left.pop("history_changed", None)  # What is left are the cuts that keepwarm makes all at once.
+    if source.ledger and "history_changed" not in unchanged.lost_usd:  # Filler cannot repeat every kind of edit.
+        left["history_changed"] = _unmended_edits_usd(report)
     return Chosen(items, left, len(past))
+
+
+def _unmended_edits_usd(report: Report) -> float:
+    total = 0.0
+    for conversation in report.conversations:
+        for step in conversation.steps:
+            if step.miss and step.miss.cause == "history_changed":
+                would_save = 0 if conversation.arm == "keepwarm" else step.saved_usd or 0
+                total += max(0, (step.miss.cost_usd or 0) - would_save)
+    return total
 
 
 def _recall(source: Source, settings: Settings, budget: Budget) -> list[Past]:

@@ -99,9 +99,10 @@ def _edited(parent: History, row: Row, size: int, read: int) -> list[Filler]:
     step = size - _tokens(kept)
     is_shortened = step < _SHORTENED * parent.usual_step
     for at in edited:
-        if is_shortened and at < len(kept) - 1:
+        shrinks = is_shortened and at < len(kept) - 1
+        if shrinks:
             kept[at] = kept[at]._replace(words=max(0, kept[at].words - (parent.usual_step - step) // len(edited)))
-        else:
+        if not (shrinks and trace_of(row).edit_left_a_note):  # A summary is shorter too, but cannot be held back.
             kept[at] = kept[at]._replace(name=f"{row.id} again")
     return kept
 

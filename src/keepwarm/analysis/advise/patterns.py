@@ -11,9 +11,10 @@ from keepwarm.planner.clocks import Times, ticks
 from keepwarm.planner.declared_parts import Pattern, compile_patterns, outline
 from keepwarm.planner.text_diff import diff, shared_length
 
-_MOST_EDITS, _MOST_CANDIDATES, _MOST_PATTERNS = 100, 40, 4
+_MOST_EDITS, _MOST_CANDIDATES, _MOST_PATTERNS = 100, 80, 12
 _LANDMARKS = 3  # lasting lines that are tried on each side of a change
 _QUOTE_LENGTH = 60
+_SLIGHT_SPILL = 500  # characters of lasting text in a part, such as its heading, that hardly count against a pattern
 _OPENING_TAG = re.compile(r"<([A-Za-z][\w.-]*)(?:\s[^<>]*)?>")
 _LIST_ITEM = re.compile(r"\s*(?:[-*•]|\d+[.)]|\[\d+\])\s")
 _SPECIAL = re.compile(r"[\\.^$*+?{}\[\]|()]")
@@ -156,15 +157,24 @@ def _fewest_that_cover(stretches: list[_Stretch]) -> tuple[str, ...]:
     votes = Counter(pattern for stretch in stretches for pattern in dict.fromkeys(_candidates(stretch)))
     popular = {pattern for pattern, _ in votes.most_common(_MOST_CANDIDATES)}
     covers = {pattern: _covered_by(pattern, stretches) for pattern in votes if pattern in popular}
+    # A pattern that also matches lasting text declares rules to be volatile, and has them restated with every change.
+    spills = {pattern: _spill(pattern, stretches[min(held)]) if held else 0 for pattern, held in covers.items()}
     chosen: list[str] = []
     left = set(range(len(stretches)))
     while covers and len(chosen) < _MOST_PATTERNS:
-        best = max(covers, key=lambda pattern: len(covers[pattern] & left))
+        best = max(covers, key=lambda pattern: len(covers[pattern] & left) / (1 + spills[pattern] // _SLIGHT_SPILL))
         gained = covers.pop(best) & left
         if len({_lines_of(stretches[index].new) for index in gained}) >= 2:
             chosen.append(best)
             left -= gained
     return tuple(chosen)
+
+
+def _spill(pattern: str, stretch: _Stretch) -> int:
+    """How many characters of what it matches are in lines that the edit left alone."""
+    earlier = set(stretch.old.text.split("\n"))
+    parts = outline(stretch.new.text, compile_patterns([pattern])).parts
+    return sum(len(line) for part in parts for line in part.split("\n") if line in earlier)
 
 
 def _covered_by(pattern: str, stretches: list[_Stretch]) -> set[int]:

@@ -40,7 +40,7 @@ def print_advice(advice: Advice) -> None:
         console.print(f"Settings were priced on {advice.rehearsed_requests:,} of the requests, with an emulated cache.")
 
 
-def as_toml(advice: Advice, existing: str) -> str:
+def as_toml(advice: Advice, existing: str, platform: str | None = None) -> str:
     """The `existing` keepwarm.toml, with the advice at its top. Changes in the application are comments."""
     kept, top = tomlkit.parse(existing), tomlkit.document()
     settings = advice.settings
@@ -56,6 +56,9 @@ def as_toml(advice: Advice, existing: str) -> str:
             kept.pop(name, None)
             if name not in top:
                 top.add(name, _as_toml(settings[name]))
+    if platform:  # The advice holds only for the platform that the command was told of.
+        kept.pop("platform", None)
+        top.add(tomlkit.nl()).add("platform", tomlkit.item(platform))
     rest = kept.as_string().strip()
     return top.as_string() + (f"\n{rest}\n" if rest else "")
 

@@ -76,7 +76,7 @@ def _body(row: Row, turn: Turn, messages: list[Filler], profile: Profile) -> byt
         [*map(decode, turn.state.system.blocks)] if is_as_stored else [{"type": "text", "text": text}] * bool(text)
     )
     contents = [message.blocks(profile) for message in messages]
-    # The ledger says only whether the head had a marker. These are the usual places, and keepwarm moves them if need be.
+    # The ledger says only whether the head was marked. These are the usual places, and keepwarm can move them.
     on_the_head = [] if trace_of(row).head_is_unmarked else system[-1:]
     for marked in [*on_the_head, contents[-1][-1]] if lifetime else ():
         marked["cache_control"] = {"type": "ephemeral"} | ({"ttl": "1h"} if lifetime.startswith("1h") else {})

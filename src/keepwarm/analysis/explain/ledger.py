@@ -21,10 +21,12 @@ from keepwarm.analysis.explain.misses import (
 from keepwarm.analysis.explain.pauses import price_pauses
 from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest, Miss, Report
 from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
+from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.messages import outline_has_image
 from keepwarm.api.profiles import Profiles
 from keepwarm.planner.lineage import Candidate
 from keepwarm.planner.markers import DROPPED
+from keepwarm.planner.patience import CHOSEN
 from keepwarm.planner.state import Change, Trace, Turn, read_trace
 from keepwarm.store.ledger import Ledger, Row
 from keepwarm.store.neighbours import just_before
@@ -141,7 +143,7 @@ class _Explainer:
         warm_at = renewed.get(parent.id, parent.started)
         if newest and newest.id > parent.id and (newest.read_tokens or 0) >= before.last.cached:
             warm_at = max(warm_at, newest.started)  # A rewind finds its entry renewed by what went on from it.
-        gap = Gap(before.last, row.started - warm_at, parent.lifetime, by_keepwarm=row.arm == "keepwarm")
+        gap = Gap(before.last, row.started - warm_at, self._lifetime(parent), by_keepwarm=row.arm == "keepwarm")
         if gap.by_keepwarm and before.last.input >= WORTH_A_MARKER:
             ended_in_passing_text = bool(self._trace(parent).parts)
             gap = structs.replace(gap, ended_in_passing_text=ended_in_passing_text, dropped_marker=_dropped(parent))
@@ -179,20 +181,34 @@ class _Explainer:
         neighbours = just_before(self._ledger.database, row, sharing.NEIGHBOURS)
         latest = {other.conversation: other for other in reversed(neighbours)}.values()
         others = [opening for other in reversed(latest) if (opening := self._opening(other, row))]
+        # The ledger does not say where in the messages the common text stands. If keepwarm can read it, it is in front.
+        if sum(sharing.messages_are_alike(own, other) for other in others) <= _LEARNING:
+            own = structs.replace(own, sketch=b"")
+        in_front = max(0, (row.tried_read_tokens or 0) - sharing.head_tokens(own, profile)) if own.sketch else 0
+        others = [structs.replace(other, message_tokens=in_front) for other in others]
         return sharing.unshared(own, others, paid, profile, _LEARNING if row.arm == "keepwarm" else 0)
 
     def _opening(self, row: Row, later: Row) -> sharing.Opening | None:
         if not (turn := self._turn(row)):
             return None
         tools, age = tuple(tool for tool in turn.state.tools if not tool.deferred), later.started - row.started
+        lifetime = self._lifetime(row)
         both_wrote = all(each.write_5m_tokens or each.write_1h_tokens for each in (row, later))
         had_not_begun = age < (row.first_token_ms or row.total_ms or 0) / 1000
         if row.status is None:  # The totals judge a request when it ends, and its neighbour may end later.
-            both_wrote = bool(row.lifetime and (later.write_5m_tokens or later.write_1h_tokens))
+            both_wrote = bool(lifetime and (later.write_5m_tokens or later.write_1h_tokens))
             had_not_begun = age < (later.first_token_ms or later.total_ms or 0) / 1000
         overlapped = both_wrote and had_not_begun and row is not later
-        was_being_written = overlapped and (row.arm == "keepwarm" or not trace_of(row).head_is_unmarked)
-        return sharing.Opening(tools, turn.state.system.text, age, row.lifetime, was_being_written)
+        trace = self._trace(row)
+        was_being_written = overlapped and (row.arm == "keepwarm" or not trace.head_is_unmarked)
+        return sharing.Opening(tools, turn.state.system.text, age, lifetime, was_being_written, 0, trace.sketch)
+
+    def _lifetime(self, row: Row) -> int:
+        """What its last marker really got. `row.lifetime` is what keepwarm asked for, or would have."""
+        asked = row.lifetime
+        if row.arm != "keepwarm" and (turn := self._turn(row)):
+            asked = LIFETIME_SECONDS.get(turn.state.parameters.get("markers", "")[:2], 0)
+        return min(asked, LIFETIME_SECONDS["5m"]) if row.write_5m_tokens else asked
 
     def _bill(self, row: Row) -> Bill | None:
         if (usage := row.usage) is None:
@@ -206,7 +222,7 @@ class _Explainer:
     def _warn(self, result: ExplainedConversation, rows: list[Row]) -> None:
         if turn := self._turn(rows[0]):
             result.warnings += hazards.head_warnings(result.id, turn.state.tools, turn.state.system.text, shared=False)
-        marked = [(row.model, usage) for row in rows if row.lifetime and (usage := row.usage)]
+        marked = [(row.model, usage) for row in rows if (usage := row.usage) and self._lifetime(row)]
         short = {model for model, usage in marked if usage.prompt and not usage.cached}
         result.warnings += [hazards.under_minimum(result.id, model, self._profiles) for model in sorted(short)]
         result.warnings += hazards.repeated_compaction(result)
@@ -214,6 +230,8 @@ class _Explainer:
     def _findings(self, parent: Row, row: Row) -> Iterator[Finding]:
         before, after = self._turn(parent), self._turn(row)
         live = row.arm == "keepwarm"
+        if cut := chosen_cut(parent, row):
+            yield Finding("rebased", cut.detail, fix="Nothing to change: keepwarm made many cuts at once.")
         for change in row.change_list:
             finding = _describe(change, before, after)
             if change.kind == "respelled" and not live:
@@ -246,6 +264,12 @@ def _why_rebased(row: Row) -> str:
     for change in row.change_list:
         reason = reason.replace(f"; {change.detail}", "") if change.kind == "markers" else reason
     return reason
+
+
+def chosen_cut(parent: Row, row: Row) -> Change | None:
+    """The note on a request at which patient history let through the cuts that it had held back."""
+    cut = next((each for each in row.change_list if (each.kind, each.name) == ("history_cut", CHOSEN)), None)
+    return cut if cut and any(each.kind == "history_held" for each in parent.change_list) else None
 
 
 def _dropped(row: Row) -> str:

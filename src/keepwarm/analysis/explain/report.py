@@ -215,7 +215,7 @@ class Report(Struct):
             saved_usd=sum(saved) if saved else None,
             would_save_usd=sum(would_save) if would_save else None,
             saving=saving,
-            labels=_by_label(steps),
+            labels=_by_label(conversations),
         )
 
     def only(self, labels: Mapping[str, str]) -> "Report":
@@ -269,12 +269,14 @@ def _by_cause(misses: list[Miss]) -> list[CauseTotal]:
     return sorted(totals.values(), key=_dearest_first)
 
 
-def _by_label(steps: list[ExplainedRequest]) -> list[LabelTotal]:
+def _by_label(conversations: list[ExplainedConversation]) -> list[LabelTotal]:
     totals: dict[tuple[str, str], LabelTotal] = {}
-    for step in filter(attrgetter("labels"), steps):
+    requests = [(step, 1) for each in conversations for step in each.steps if step.labels]
+    refreshes = [(step, 0) for each in conversations for step in each.refreshes]
+    for step, count in requests + refreshes:
         for pair in (step.labels or {}).items():
             total = totals.get(pair) or totals.setdefault(pair, LabelTotal("=".join(pair)))
-            total.requests += 1
+            total.requests += count
             total.cost_usd += step.cost_usd or 0
             total.lost_usd += (step.miss and step.miss.cost_usd) or 0
     return sorted(totals.values(), key=lambda total: (-total.lost_usd, -total.cost_usd))

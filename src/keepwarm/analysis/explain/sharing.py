@@ -14,6 +14,7 @@ from keepwarm.api.codec import decode
 from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.profiles import Profile
 from keepwarm.api.prompt import Reading, render
+from keepwarm.api.sketch import common_share
 from keepwarm.api.system import BOUNDARY
 from keepwarm.api.tools import Tool
 from keepwarm.planner.text_diff import shared_length
@@ -22,6 +23,9 @@ NEIGHBOURS = 24  # the requests just before, with which a first request is compa
 _ESTIMATE_ERROR = 0.3  # Sizes are estimates, so a smaller shortfall may be no loss at all.
 MOVE_THE_LINE = f"Move what differs to the end of the system prompt, after a {BOUNDARY} line, or into a message."
 _CUT_THE_PROMPT = "Put a marker before the first line that differs. keepwarm cuts the prompt there by itself."
+IN_MESSAGES = "the messages differ before text that conversations share"
+_OWN_BLOCK = "Put what they share in a block of its own, ahead of all that differs."
+_MOSTLY = 0.5
 _SAME_TOOLS = "Send every conversation the same definitions in the same order, and what is personal in a message."
 
 
@@ -34,6 +38,7 @@ class Opening(Struct, frozen=True):
     lifetime: int = 0
     was_being_written: bool = False  # It marked what the two share, and its response had not begun.
     message_tokens: int = 0  # of the first messages, if the two share those too
+    sketch: bytes = b""  # of all its messages
 
 
 class _Overlap(NamedTuple):
@@ -50,7 +55,7 @@ def may_have_shared(paid: Bill, profile: Profile) -> bool:
 def unshared(own: Opening, others: Sequence[Opening], paid: Bill, profile: Profile, forgiven: int = 0) -> Miss | None:
     """`others` are newest first. A front that only `forgiven` of them share is the price of learning that it recurs."""
     warm = [other for other in others if (other.age or 0) < max(other.lifetime, LIFETIME_SECONDS["5m"])]
-    overlaps = [overlap for other in warm if (overlap := _overlap(own, other, profile))]
+    overlaps = [overlap for other in warm if (overlap := _overlap(own, other, paid.first.prompt, profile))]
     if not overlaps:
         return None
     front, behind, other = max(overlaps, key=lambda each: (each.front + each.behind, each.other.was_being_written))
@@ -85,10 +90,12 @@ def _finding(own: Opening, other: Opening, behind: int) -> Finding:
         edit = system_edit(other.system, own.system)
         detail = f"system {edit.name or 'text'} differs between conversations that otherwise share the prompt"
         return Finding("prefix_not_shared", detail, edit.diff, fix=MOVE_THE_LINE if behind else _CUT_THE_PROMPT)
+    if behind:
+        return Finding("prefix_not_shared", IN_MESSAGES, fix=_OWN_BLOCK)
     return Finding("prefix_not_shared", "another conversation began in the same way, but left no entry there")
 
 
-def _overlap(own: Opening, other: Opening, profile: Profile) -> _Overlap | None:
+def _overlap(own: Opening, other: Opening, prompt_tokens: int, profile: Profile) -> _Overlap | None:
     """None for a request with other tools, which is another application's."""
     same_tools = own.tools == other.tools
     if not same_tools and {tool.name for tool in own.tools} != {tool.name for tool in other.tools}:
@@ -100,7 +107,21 @@ def _overlap(own: Opening, other: Opening, profile: Profile) -> _Overlap | None:
         tools = tool_tokens(tuple(tool.definition for tool in own.tools if tool.digest in common), profile)
         return _Overlap(0, tools + front + behind, other)
     tools = tool_tokens(tuple(tool.definition for tool in own.tools), profile)
+    if messages_are_alike(own, other):
+        common_tokens = round(common_share(own.sketch, other.sketch) * (prompt_tokens - tools - tokens))
+        unreached = common_tokens - other.message_tokens
+        behind += unreached if unreached >= WORTH_A_MARKER else 0
     return _Overlap(tools + front + other.message_tokens, behind, other)
+
+
+def messages_are_alike(own: Opening, other: Opening) -> bool:
+    """Whether most of its messages' text is in the other's too, under the same head."""
+    is_mostly_common = bool(own.sketch) and common_share(own.sketch, other.sketch) >= _MOSTLY
+    return is_mostly_common and (own.tools, own.system) == (other.tools, other.system)
+
+
+def head_tokens(own: Opening, profile: Profile) -> int:
+    return tool_tokens(tuple(tool.definition for tool in own.tools), profile) + text_tokens(own.system, profile)
 
 
 @lru_cache(maxsize=64)

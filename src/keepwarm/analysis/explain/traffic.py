@@ -28,6 +28,7 @@ from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.prompt import blocks_of
 from keepwarm.api.reply import is_whole
 from keepwarm.api.request import Reader, Request, Unreadable
+from keepwarm.api.sketch import sketch_of
 from keepwarm.api.usage import Usage, cost_usd, terms_of
 from keepwarm.engine import Call
 from keepwarm.settings import Settings
@@ -147,9 +148,10 @@ class Traffic:
             if before and parent is not None and not sent.side:
                 self._compare(before, sent, step, view_of(parent), view, outcome)
             account = logged.headers.get("x-api-key", "")
-            if before is None and (miss := workspace.unshared(account, view, logged.started, paid)):
+            sketch = b"" if before else sketch_of(request)
+            if before is None and (miss := workspace.unshared(account, view, logged.started, paid, sketch)):
                 step.miss, miss.emulated = miss, step.emulated
-            workspace.note(account, view, logged.started, paid)
+            workspace.note(account, view, logged.started, paid, sketch)
             self._count_saving(sent, step, as_sent, outcome.usage)
             past.parent = before.past if before else None
             self.past.append(past)

@@ -1,8 +1,10 @@
 """What the pytest fixtures check."""
 
 from collections.abc import Collection, Iterator
+from pathlib import Path
 
 from keepwarm.analysis.explain.hazards import line_with_an_id
+from keepwarm.analysis.explain.ledger import chosen_cut
 from keepwarm.analysis.explain.logs import Logged
 from keepwarm.analysis.explain.misses import CAUSES, FIXES, WORTH_A_MARKER, Finding
 from keepwarm.analysis.explain.report import ExplainedRequest
@@ -12,23 +14,30 @@ from keepwarm.api.codec import encode
 from keepwarm.api.errors import error_body
 from keepwarm.api.system import BOUNDARY_LINE
 from keepwarm.api.tools import PLACEHOLDER
+from keepwarm.api.usage import Usage
 from keepwarm.emulator import Emulator
 from keepwarm.emulator.call import Exchange
 from keepwarm.engine import endpoint_of
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import Settings
+from keepwarm.store.ledger import Row
+from keepwarm.store.queries import existing_ledger
 from keepwarm.text import printable
 
 # keepwarm marks what it has learnt will be read again, and a test is too short for it to learn.
 _LEFT_TO_KEEPWARM = ("no_marker", "prefix_not_shared", "simultaneous_write")
 
 
-def losses(emulator: Emulator, allowed: Collection[str] = (), *, behind_keepwarm: bool = False) -> list[str]:
-    """Lines that describe each loss. A change counts even where a test's prompt is too short to be cached."""
+def losses(emulator: Emulator, allowed: Collection[str] = (), store: Path | None = None) -> list[str]:
+    """Lines that describe each loss. A change counts even where a test's prompt is too short to be cached.
+
+    `store` is that of the keepwarm in front of the emulator, if there is one.
+    """
     for cause in set(allowed) - set(CAUSES):
         raise KeepwarmError(f"keepwarm_allow does not know {cause!r}. The causes are: {', '.join(CAUSES)}")
     log = [logged for entry in emulator.requests if (logged := _logged(entry))]
-    behind_keepwarm = behind_keepwarm or any(PLACEHOLDER.name.encode() in logged.body for logged in log)
+    chosen_cuts = _chosen_cuts(store) if store else []
+    behind_keepwarm = bool(store) or any(PLACEHOLDER.name.encode() in logged.body for logged in log)
     traffic = Traffic(Settings(platform=emulator.platform))
     traffic.explain([log])
     found = [
@@ -36,6 +45,7 @@ def losses(emulator: Emulator, allowed: Collection[str] = (), *, behind_keepwarm
         for conversation in traffic.conversations
         for index, step in enumerate(conversation.steps)
         for finding in _findings(step, behind_keepwarm)
+        if not (finding.cause == "history_changed" and step.usage in chosen_cuts)
     ]
     found = found or [("the first request", finding) for finding in _ids_in_front(traffic)]
     lines = []
@@ -45,6 +55,13 @@ def losses(emulator: Emulator, allowed: Collection[str] = (), *, behind_keepwarm
             rest = [*filter(None, finding.diff.split("\n")), f"Fix: {finding.fix or FIXES[finding.cause]}"]
             lines += [f"    {printable(line)}" for line in rest]
     return lines
+
+
+def _chosen_cuts(store: Path) -> list[Usage | None]:
+    """On the wire they look like the client's own edits, so they are known by their `usage`."""
+    with existing_ledger(str(store)) as ledger:
+        rows: dict[int | None, Row] = {row.id: row for row in ledger.rows()}
+    return [row.usage for row in rows.values() if row.parent in rows and chosen_cut(rows[row.parent], row)]
 
 
 def _logged(entry: Exchange) -> Logged | None:

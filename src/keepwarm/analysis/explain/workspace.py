@@ -24,6 +24,7 @@ class _Seen(NamedTuple):
     started: float | None
     lifetime: int
     wrote: bool
+    sketch: bytes
 
 
 class Workspace:
@@ -40,16 +41,16 @@ class Workspace:
         self._unwritten.append((prompt, found, now))
         return PromptCache().write(prompt, found, now)
 
-    def note(self, account: str, view: View, started: float | None, paid: Bill) -> None:
+    def note(self, account: str, view: View, started: float | None, paid: Bill, sketch: bytes) -> None:
         lifetime = LIFETIME_SECONDS.get(view.ttl or "", 0)
-        seen = _Seen(view.request, view.prompt.positions, started, lifetime, bool(paid.first.written))
+        seen = _Seen(view.request, view.prompt.positions, started, lifetime, bool(paid.first.written), sketch)
         self._recent[account, view.profile.model_id].appendleft(seen)
 
-    def unshared(self, account: str, view: View, started: float | None, paid: Bill) -> Miss | None:
+    def unshared(self, account: str, view: View, started: float | None, paid: Bill, sketch: bytes) -> Miss | None:
         if not sharing.may_have_shared(paid, view.profile):
             return None
         others = [_opening(seen, view, started, paid) for seen in self._recent[account, view.profile.model_id]]
-        own = sharing.Opening(view.request.tools.loaded, view.request.system.text)
+        own = sharing.Opening(view.request.tools.loaded, view.request.system.text, sketch=sketch)
         return sharing.unshared(own, others, paid, view.profile)
 
 
@@ -64,5 +65,5 @@ def _opening(seen: _Seen, view: View, now: float | None, paid: Bill) -> sharing.
     was_being_written = both_wrote_it and (age or 0) < _LATEST_SECONDS
     request = seen.request
     return sharing.Opening(
-        request.tools.loaded, request.system.text, age, seen.lifetime, was_being_written, whole - head
+        request.tools.loaded, request.system.text, age, seen.lifetime, was_being_written, whole - head, seen.sketch
     )
