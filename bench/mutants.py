@@ -289,14 +289,14 @@ MUTANTS = [
     Mutant(
         "sharing: a prompt is cut past what others have",
         "planner/sharing.py",
-        "if offset <= shared)",
+        "if offset <= shared_head)",
         "if offset)",
         SHARING,
     ),
     Mutant(
         "sharing: a head is marked though nobody else has it",
         "planner/markers.py",
-        "if count > own + self._view.went_unread(at)",
+        "if count >= self._sightings_needed(at, recently)",
         "if count >= 0",
         SHARING,
     ),

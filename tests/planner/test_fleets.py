@@ -16,6 +16,7 @@ from tests.support.workloads import (
     FLEETS,
     HISTORIES,
     Site,
+    conversations,
     generate,
     manual,
     marked,
@@ -364,6 +365,21 @@ def test_an_unmarked_fan_out_is_seen_though_all_plan_at_once(worlds, ending):
     assert (writes(world), sum(bool(entry.usage.read) for entry in world.emulator.requests)) == (1, 4)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_fan_out_writes_each_of_its_documents_once(worlds, stream):
+    def ask(n):
+        body = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", 40)), "stream": stream}
+        body["messages"] = asking(*marked(manual(n % 2, 60)), f"Job {n}.")
+        return world.send(
+            "/v1/messages", {"x-api-key": "k", "anthropic-version": "2023-06-01"}, json.dumps(body).encode()
+        )[0]
+
+    world = worlds(emulator=Emulator(latency_seconds=0.2), fan_out_wait_seconds=30)
+    with ThreadPoolExecutor(8) as workers:
+        assert [*workers.map(ask, range(8))] == [200] * 8
+    assert writes(world) == 2
+
+
 def test_requests_that_begin_together_cut_their_prompt_alike(world, monkeypatch):
     """The first is stored between two of the second's look-ups."""
     body, find = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", 60))}, prefixes.Prefixes.find
@@ -427,3 +443,85 @@ def test_a_head_that_is_too_short_to_cache_says_nothing_of_the_hour(caplog):
 
     run(workload, SONNET)
     assert "does not honour" not in caplog.text
+
+
+def asking(*parts):
+    return [{"role": "user", "content": [text(part) if isinstance(part, str) else part for part in parts]}]
+
+
+@pytest.mark.parametrize("questions", [2, 10])
+def test_a_marked_document_that_other_one_shot_calls_read_keeps_its_marker(questions):
+    def workload(site):
+        for n in range(40):
+            site.ask("Read.", asking(*marked(manual(n // questions, 40)), f"Question {n}.", "Answer in JSON."))
+            site.wait(40)
+
+    direct, kept = bills(workload)
+    assert kept <= 1.001 * direct
+
+
+@pytest.mark.parametrize("large_ones_go_on", [True, False])
+def test_many_small_requests_do_not_decide_for_a_few_large_ones(large_ones_go_on):
+    every, fields = (15, {"cache_control": MARK}) if large_ones_go_on else (4, {})
+
+    def workload(site):
+        for n in range(45):
+            is_large = n % every == every - 1
+            history = [says(n, 12_000 if is_large else 5)]
+            for turn in range(3 if is_large == large_ones_go_on else 1):
+                history += [site.ask(marked(manual("app", 20)), history, user=n, **fields), says((n, turn), 5)]
+                site.wait(40)
+
+    direct, kept = bills(workload)
+    assert kept <= 1.02 * direct
+
+
+def test_a_document_is_shared_though_several_blocks_follow_it():
+    def workload(site):
+        for n in range(20):
+            site.ask("Read.", asking(manual("document", 80), *(f"Passage {n}.{part}" for part in range(8))))
+
+    direct, kept = bills(workload)
+    assert kept < 0.3 * direct
+
+
+def test_a_prompt_of_several_levels_is_shared_at_each():
+    with Site() as site:
+        for n in range(40):
+            levels = [manual("all", 20), manual(("product", n % 2), 30), manual(("tenant", n % 4), 30)]
+            site.ask("\n".join([*levels, f"Customer: {n}"]), [says(n)], user=n)
+            assert n < 20 or site.last.usage.read > 0.95 * site.last.usage.prompt
+
+
+@pytest.mark.parametrize("model", [OPUS, SONNET])
+def test_a_manual_that_everybody_gains_before_their_name_is_shared(model):
+    def workload(site):
+        conversations(site, 2, lambda n, turn: (f"{manual('app', 40)}\n{manual('more', 120 * turn)}\nFor {n}.", ()))
+
+    direct, kept = bills(workload, model, size=20)
+    assert kept < 0.4 * direct
+
+
+def test_once_changes_have_spread_the_next_is_written_for_all_at_its_second_sighting():
+    def workload(site):
+        conversations(site, 5, lambda n, turn: (manual("app", 40), CATALOGUE[: 3 + 12 * turn]), together=True)
+
+    direct, kept = bills(workload, size=16)
+    assert kept < 1.13 * direct
+
+
+def test_prompts_that_come_just_twice_soon_stop_being_written():
+    def workload(site):
+        for n in range(120):
+            site.ask(manual(n // 2, 30), [says(n)])
+            site.wait(60)
+
+    direct, kept = bills(workload)
+    assert kept < 1.04 * direct
+
+
+def test_a_retry_is_not_a_second_sighting(world):
+    request = {"model": OPUS, "max_tokens": 9, "messages": [says("unique", 3000)]}
+    world.emulator.script(Reply.error(529, "Overloaded"))
+    assert world.post(request).status == 529
+    assert [world.post(request).usage.written > 0 for _ in range(2)] == [False, True]

@@ -18,7 +18,7 @@ from keepwarm.api.codec import (
     with_marker,
 )
 from keepwarm.api.spelling import spelling_of
-from keepwarm.api.tokens import text_tokens
+from keepwarm.api.tokens import text_tokens, tool_tokens
 from keepwarm.api.tools import ToolEvent, read_tool_change
 
 THINKING = ("thinking", "redacted_thinking")
@@ -211,6 +211,10 @@ def _media_in(block: dict[str, Any]) -> int:
 def _tokens(block: dict[str, Any], said: bytes, media: int) -> float:
     if block["type"] == "text":
         return text_tokens(str(block.get("text")).encode())
+    if block["type"] == "tool_addition":  # A reference stands for its definition, which the layout adds.
+        return tool_tokens(encode(definition)) if (definition := block["tool"].get("definition")) else 0
+    if block["type"] == "tool_removal":
+        return tool_tokens(b"")
     if block["type"] != "tool_result" or not isinstance(block.get("content"), list):
         return 0 if media else text_tokens(said)
     texts = [str(part.get("text", "")) for part in block["content"] if isinstance(part, dict)]

@@ -91,14 +91,14 @@ def split_at_boundary(system: System) -> Split | None:
 
 
 def split_at(system: System, offsets: tuple[int, ...]) -> Split | None:
-    """Cut at these offsets in `system.text`. No character is lost, and no block is left blank."""
+    """Cut at those offsets in `system.text` that begin a line. No character is lost, and no block is left blank."""
     blocks: list[bytes] = []
     origins: list[int] = []
     static = start = 0
     for origin, block in enumerate(system.blocks):
         text, done = decode(block)["text"], 0
         for cut in (offset - start for offset in offsets):
-            if cut > done and text[done:cut].strip() and text[cut:].strip():
+            if cut > done and text.startswith("\n", cut - 1) and text[done:cut].strip() and text[cut:].strip():
                 blocks.append(with_field(block, "text", text[done:cut]))
                 static, done = len(blocks), cut
         blocks.append(with_field(block, "text", text[done:]) if done else block)

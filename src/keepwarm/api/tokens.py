@@ -6,6 +6,7 @@ from keepwarm.api.profiles import Profile
 
 MEDIA_TOKENS = 1600  # an image or a PDF, whatever its size
 TOOL_PROMPT_BEFORE_SYSTEM = 180  # The rest of the hidden tool prompt comes after the system prompt.
+_TOOL_FRAME_TOKENS = 12
 
 # Tokens for each byte of a kind, fitted to recorded replies from models that average 4.1 bytes a token.
 _FITTED_BYTES_PER_TOKEN = 4.1
@@ -21,6 +22,10 @@ def text_tokens(text: bytes) -> float:
     excess = max(0, letters - _LONGEST_WORD * (len(rest) + 1))
     tokens = spaces * _SPACE + letters * _LETTER + (len(rest) - spaces) * _SYMBOL + excess * _EXCESS_LETTER
     return min(tokens, len(text) / 2)
+
+
+def tool_tokens(definition: bytes) -> float:
+    return _TOOL_FRAME_TOKENS + text_tokens(definition)
 
 
 def scale_for(profile: Profile) -> float:

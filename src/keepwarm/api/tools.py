@@ -9,7 +9,7 @@ from msgspec import Raw, Struct
 from xxhash import xxh3_64_digest
 
 from keepwarm.api.codec import Json, canonical, decode, encode, fields_of, fingerprint, marker_of, with_field
-from keepwarm.api.tokens import text_tokens
+from keepwarm.api.tokens import tool_tokens
 
 TOOLSET_PREFIX = "mcp:"
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
@@ -71,7 +71,7 @@ def read_marked_tool(source: Json) -> tuple[Tool, bytes | None]:
     entry, deferred = _without_deferral(entry)
     digest = sha256(canonical(entry)).hexdigest()
     compact = msgspec.json.format(bytes(source), indent=-1)
-    return Tool(name, digest, compact, kind, deferred, xxh3_64_digest(compact), 12 + text_tokens(compact)), marker
+    return Tool(name, digest, compact, kind, deferred, xxh3_64_digest(compact), tool_tokens(compact)), marker
 
 
 def _without_deferral(entry: dict[str, Any]) -> tuple[dict[str, Any], bool]:

@@ -65,6 +65,9 @@ def _update_map(exchange: Exchange, connection: Connection) -> None:
     if exchange.intent and (prefixes := exchange.intent.prefixes):
         prefixes.renew(connection, exchange.entries)
         prefixes.release(connection, exchange.claims)
+        if exchange.reply.status >= 400 and exchange.intent.plan:
+            # Its retry would otherwise be taken for a second request with the same prefix.
+            prefixes.release(connection, exchange.intent.plan.first_seen)
 
 
 def _billed(row: Row, exchange: Exchange, settings: Settings) -> Row:

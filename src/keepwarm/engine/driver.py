@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Mapping
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -105,9 +106,9 @@ class Driver:
         return headers
 
     async def _wait_for_its_turn(self) -> None:
-        if keys := fan_out.cold_prefixes(self._engine, self.exchange):
+        if sizes := fan_out.cold_prefixes(self._engine, self.exchange):
             deadline = time.monotonic() + self._engine.settings.fan_out_wait_seconds
-            while not await self._transport.work(partial(self._take_turn, keys), is_planning=False):
+            while not await self._transport.work(partial(self._take_turn, sizes), is_planning=False):
                 if time.monotonic() >= deadline:
                     return
                 await self._transport.sleep(fan_out.POLL_SECONDS)
@@ -144,8 +145,8 @@ class Driver:
         self.exchange = self._engine.open(self._call)
         self._tap = Tap(records=self._engine.settings.record and self.exchange.row is not None)
 
-    def _take_turn(self, keys: tuple[int, ...]) -> bool:
-        claims = fan_out.take_turn(self._engine, self.exchange, keys)
+    def _take_turn(self, sizes: Mapping[int, float]) -> bool:
+        claims = fan_out.take_turn(self._engine, self.exchange, sizes)
         self.exchange = structs.replace(
             self.exchange, claims=claims or (), waited=self.exchange.waited or claims is None
         )

@@ -5,31 +5,34 @@ map, where every worker sees that, and gives them up when its response begins or
 """
 
 import logging
+from collections.abc import Mapping
 
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Exchange
 from keepwarm.errors import StoreBusy, StoreError
-from keepwarm.planner.cache_map import Entry, key_in
+from keepwarm.planner.cache_map import WORTH_WAITING_TOKENS, Entry, claim_on
 from keepwarm.planner.pauses import SHORT
 
 log = logging.getLogger("keepwarm")
 POLL_SECONDS = 0.025
 
 
-def cold_prefixes(services: Services, exchange: Exchange) -> tuple[int, ...]:
+def cold_prefixes(services: Services, exchange: Exchange) -> Mapping[int, float]:
     intent = exchange.intent
     may_wait = intent and intent.prefixes and intent.arm == "keepwarm" and services.settings.fan_out_wait_seconds
-    return intent.plan.forecast.claims if may_wait and intent and intent.plan and intent.plan.forecast else ()
+    return intent.plan.forecast.claims if may_wait and intent and intent.plan and intent.plan.forecast else {}
 
 
-def take_turn(services: Services, exchange: Exchange, keys: tuple[int, ...]) -> tuple[int, ...] | None:
-    """The claims that it now holds, or None if it should wait. It stops waiting as soon as it can read something."""
+def take_turn(services: Services, exchange: Exchange, sizes: Mapping[int, float]) -> tuple[int, ...] | None:
+    """The claims that it now holds, or None if it should wait. Once a front is warm, only what lies behind counts."""
     assert exchange.intent and exchange.intent.prefixes
     prefixes, now = exchange.intent.prefixes, services.clock()
-    claims = tuple(key_in("claim", key) for key in keys)
+    every_claim = {claim_on(key): size for key, size in sizes.items()}
     try:
-        live = {key for key, entry in prefixes.find([*keys, *claims]).items() if entry.expires > now}
-        if not live.isdisjoint(keys):
+        live = {key for key, entry in prefixes.find([*sizes, *every_claim]).items() if entry.expires > now}
+        warm = max([size for key, size in sizes.items() if key in live], default=0)
+        claims = tuple(claim for claim, size in every_claim.items() if size >= warm + WORTH_WAITING_TOKENS)
+        if not claims:
             return ()
         is_first = live.isdisjoint(claims) and prefixes.claim(claims, now, services.settings.fan_out_wait_seconds)
         return claims if is_first else None

@@ -70,7 +70,9 @@ def outlook_for(services: Services, whose: Application, now: float, returning: s
     own = learnt("app", whose.app, account)
     if own.size >= _OWN_EVIDENCE:
         return own.outlook
-    borrowed = {name: getattr(account, name) for name in ("first", "second", "later", "heads", "waits")}
+    borrowed = {
+        name: getattr(account, name) for name in ("first", "second", "later", "heads", "depths", "has_lost_its_bets")
+    }
     return structs.replace(own.outlook, **borrowed)
 
 

@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import structs
 
 from keepwarm.api.bill import Pass, read_passes
-from keepwarm.api.layout import as_sent
+from keepwarm.api.layout import INSERTED, Layout, as_sent
 from keepwarm.api.markers import MESSAGES, sent_markers
 from keepwarm.api.usage import STANDARD, Usage
 from keepwarm.engine.account import first_pass
@@ -14,7 +14,7 @@ from keepwarm.engine.services import Services
 from keepwarm.engine.values import Exchange, Intent
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.planner import search_bill
-from keepwarm.planner.cache_map import Entry, View, World
+from keepwarm.planner.cache_map import Entry, View, Warm, World, claim_on
 from keepwarm.planner.direct_bill import Bill, saved_usd
 from keepwarm.planner.inputs import Forecast, Inputs
 from keepwarm.planner.pauses import SHORT
@@ -78,6 +78,11 @@ def _follows_an_unseen_request(inputs: Inputs) -> bool:
     return any(message.clues for message in later)
 
 
+def _reread(inputs: Inputs, layout: Layout, warm: Warm) -> int:
+    new_from = (MESSAGES, min(inputs.parent.echo, layout.end[1]) if inputs.parent else 0, INSERTED)
+    return round(layout.tokens_at(warm.at) - layout.tokens_at(new_from)) if warm.at > new_from else 0
+
+
 def _as_tried(row: Row, tried: Usage, scale: float) -> Row:
     """`scale` is the number of real tokens for each estimated one."""
     seconds = 0 if tried.input * scale > UNMARKED_TOKENS else SHORT if tried.write_5m else row.lifetime
@@ -95,10 +100,12 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
     ready_by = inputs.now - 1e-6 if exchange.waited else inputs.now
     direct_view = View(inputs.cache, "direct", layout, inputs.now, *forecast.run, ready_by)
     wire_view, wire_warm = forecast.view, forecast.warm
-    # Another request may have written its prefixes since it was planned. If it claimed them, the entries are its own.
-    if forecast.claims and not exchange.claims:
+    # Another request may have written its prefixes since it was planned. Those that it claimed are its own.
+    if len(exchange.claims) < len(forecast.claims):
         waits = services.settings.fan_out_wait_seconds
         wire_view = View(inputs.cache, inputs.world, forecast.layout, inputs.now, *forecast.run, inputs.now + waits)
+        marked = map(forecast.layout.place_of, forecast.markers)
+        wire_view.take_as_cold([at for at in marked if claim_on(wire_view.key(at)) in exchange.claims])
         wire_warm = wire_view.read_by(forecast.markers)
     direct_warm = direct_view.read_by(markers)
     wire = Bill.of(forecast.layout, forecast.markers, forecast.layout.tokens_at(wire_warm.at))
@@ -126,7 +133,7 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
 
     honours_1h = bool(real.write_1h or not real.written or not (wire if is_live else direct).usage.write_1h)
     caches_nothing = (wire if is_live else direct).usage.cached and not real.cached
-    row = structs.replace(row, saved_usd=saved, verified=verified)
+    row = structs.replace(row, saved_usd=saved, verified=verified, reread_tokens=_reread(inputs, layout, direct_warm))
     if caches_nothing:
         return structs.replace(exchange, row=row)
     kept = wire_view.kept_by(wire.markers, wire_warm, honours_1h=honours_1h)

@@ -15,8 +15,9 @@ from keepwarm.planner.state import State
 
 # `tried` is the wire of requests that were only observed or held out.
 World = Literal["wire", "tried", "direct"]
-Topic = World | Literal["seen", "prompt", "opening", "ending", "carried", "habit", "claim"]
+Topic = World | Literal["seen", "cuts", "opening", "ending", "carried", "spreads", "habit", "claim"]
 
+WORTH_WAITING_TOKENS = 2000  # for another request to write them
 _CLOSE_BLOCKS = 6
 _FRESH_ENOUGH_SECONDS = 5  # An entry that many requests read is not written again for each.
 
@@ -62,6 +63,11 @@ def key_in(topic: Topic, *parts: int) -> int:
     return fingerprint(repr((topic, parts)).encode())
 
 
+def claim_on(key: int) -> int:
+    """The key under which a request says that it is about to write that entry."""
+    return key_in("claim", key)
+
+
 _SALTS = {world: key_in(world) for world in get_args(World)}
 
 
@@ -97,6 +103,10 @@ class View:
             self._keys |= new
             found = self._cache.find(new.values())
             self._entries |= {at: found[key] for at, key in new.items() if key in found}
+
+    def take_as_cold(self, places: Iterable[At]) -> None:
+        """Call it before they are looked up."""
+        self._keys |= {at: self.key(at) for at in places}
 
     def entry(self, at: At) -> Entry | None:
         """Only what was looked up is known."""

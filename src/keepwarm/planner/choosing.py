@@ -93,8 +93,10 @@ def choose(inputs: Inputs, wanted: Offering) -> Choice:
         verdict = prices.Verdict(inputs.as_before.rebase)
     if verdict.rebase:
         rebased.laid.form.reason, rebased.laid.form.is_by_price = verdict.rebase, True
-        return rebased
-    return carried._replace(carrying_cost=verdict.carrying_cost, sightings=verdict.sightings)
+        return rebased._replace(sightings=rebased.sightings | verdict.sightings)
+    # The next conversation to make this change must find this one's text, to see where the two stop agreeing.
+    openings = {key: entry for key, entry in rebased.sightings.items() if entry.note == sharing.THIS_REQUEST}
+    return carried._replace(carrying_cost=verdict.carrying_cost, sightings=verdict.sightings | openings)
 
 
 def _is_worth_pricing(parent: Parent, laid: Laid, overhead: int) -> bool:

@@ -112,7 +112,7 @@ def _may_go_on(inputs: Inputs) -> bool:
     is_nearly_free = inputs.outlook.shared_tokens >= _LARGE_HEAD_TOKENS
     is_going_on = inputs.parent is not None or inputs.state_was_lost
     sees_no_sequels = inputs.options.store_is_fleeting
-    return is_going_on or sees_no_sequels or is_nearly_free or first.continued > 0 or first.hopeful_chance > 0.05
+    return is_going_on or sees_no_sequels or is_nearly_free or first.count.continued > 0 or first.hopeful_chance > 0.05
 
 
 def _lasting(inputs: Inputs) -> dict[str, Any]:

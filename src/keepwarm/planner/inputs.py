@@ -129,7 +129,7 @@ class Forecast(Struct, frozen=True):
     view: View
     warm: Warm  # what it will read
     run: tuple[float | None, At]
-    claims: tuple[int, ...]  # the keys of large cold prefixes, which other requests may be about to write too
+    claims: dict[int, float]  # the keys and sizes of large cold prefixes, which others may be about to write too
     reads_its_parent: bool
 
 
@@ -147,6 +147,7 @@ class Plan(Struct, frozen=True):
     overhead_tokens: int = 0  # estimated
     forecast: Forecast | None = None
     sightings: dict[int, Entry] = {}
+    first_seen: tuple[int, ...] = ()  # the keys of those that say that a prefix has come for the first time
     choices: Choices | None = None
 
     @property

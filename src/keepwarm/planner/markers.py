@@ -35,6 +35,8 @@ _FEWEST_CONTINUED = 3  # conversations, before a first request is marked on the 
 _LIKELY = {SHORT: 0.6, LONG: 0.7}  # An hour's write takes two reads to pay.
 _NEAR_THE_MINIMUM = 0.85  # A marker on too short a prefix does no harm, and sizes are estimates.
 _LARGE_INSERTION_TOKENS = 250
+_SIGHTED_BLOCKS = 6  # at the end of a first request, among which what it shares with others is likely to end
+_RECURS_SURELY = 12  # After so many uncached requests, a wasted write adds only 2% to their bill.
 
 
 @dataclass(slots=True)
@@ -119,13 +121,10 @@ class Placer:
 
     def _shared(self) -> At:
         """The longest cold prefix that another request has had lately, and a sighting of this one's."""
-        inputs, layout, request = self._inputs, self._layout, self._request
+        inputs, layout = self._inputs, self._layout
         if self._warm[0] == MESSAGES and inputs.parent:
             return NOWHERE
-        # One-shot calls may also share a document or examples, up to their last block, or be alike in everything.
-        last_blocks = islice(places_backwards(request, request.end), 0 if inputs.parent else 2)
-        ends = [(MESSAGES, *place) for place in last_blocks if request.messages[place[0]].blocks[place[1]].markable]
-        places = {*ends, layout.end_of_head, layout.end_of_tools, *cuts_of(self._state)}
+        places = {*self._ends_of_examples(), layout.end_of_head, layout.end_of_tools, *cuts_of(self._state)}
         keys = {
             at: key_in("seen", layout.key(at))
             for at in places
@@ -137,11 +136,26 @@ class Placer:
         for at, count in counts.items():
             sighting = Entry if count else FirstSighting
             self._marking.sightings[keys[at]] = sighting(inputs.now + LONG, inputs.now, count + 1)
-        # The parent's own sighting is no sign of others, and after a write that nobody read it takes one more.
-        own = inputs.parent is not None and inputs.parent.turn.trace.started > recently
-        seen = [at for at, count in counts.items() if count > own + self._view.went_unread(at)]
+        seen = [at for at, count in counts.items() if count >= self._sightings_needed(at, recently)]
         # A cut is made only where another conversation agreed.
         return max([*seen, *(at for at in cuts_of(self._state) if at in keys and self._state.cuts)], default=NOWHERE)
+
+    def _sightings_needed(self, at: At, recently: float) -> int:
+        """The parent's own sighting is no sign of others, and after a write that nobody read it takes one more."""
+        inputs = self._inputs
+        own = inputs.parent is not None and inputs.parent.turn.trace.started > recently
+        is_a_doubtful_bet = inputs.outlook.has_lost_its_bets and at not in map(self._layout.place_of, self._markers)
+        return (_RECURS_SURELY if is_a_doubtful_bet else 1) + own + self._view.went_unread(at)
+
+    def _ends_of_examples(self) -> list[At]:
+        """One-shot calls may also share a document or examples, or be alike in everything."""
+        if self._inputs.parent:
+            return []
+        request = self._request
+        places = [*islice(places_backwards(request, request.end), _SIGHTED_BLOCKS), (0, 0), (0, 1)]
+        places += [(marker.entry, marker.block) for marker in self._markers if marker.section == MESSAGES]
+        blocks = {(index, block): request.messages[index].blocks[block : block + 1] for index, block in places}
+        return [(MESSAGES, *place) for place, found in blocks.items() if found and found[0].markable]
 
     def _settle_the_tail(self, shared: At) -> None:
         inputs, request, layout = self._inputs, self._request, self._layout
@@ -179,29 +193,36 @@ class Placer:
         if inputs.parent or has_later_marker or not self._may_drop:
             return
         cold = [m for m in self._markers if m.section == SYSTEM and layout.place_of(m) > max(shared, self._warm)]
-        is_seldom_repeated = inputs.outlook.heads.hopeful_chance < self._break_even / 2
+        is_seldom_repeated = inputs.outlook.heads.hopeful_share(self._stake(layout.end_of_head)) < self._break_even / 2
         # Where the prompt has several marked parts, the first may be shared though the whole never is.
         if len(cold) == 1 and is_seldom_repeated and self._will_end(cold):
             self._drop(cold, "on a system prompt that is unlikely to come again")
 
     def _will_end(self, markers: list[Marker]) -> bool:
         """It overrules the client, so it takes clear evidence."""
-        chance = self._inputs.outlook.at(self._inputs.depth).hopeful_chance
-        return chance < self._break_even / 2 and not any(marker.is_long for marker in markers)
+        share = self._inputs.outlook.at(self._inputs.depth).hopeful_share(self._stake())
+        return share < self._break_even / 2 and not any(marker.is_long for marker in markers)
+
+    def _stake(self, through: At | None = None) -> float:
+        """The tokens that a marker would write: up to `through`, or else of the messages."""
+        layout = self._layout
+        start = self._warm if through else max(self._warm, layout.end_of_head)
+        return layout.tokens_at(through or layout.end) - layout.tokens_at(start)
 
     def _is_worth_marking(self) -> bool:
         """For a client that leaves its newest turn unmarked."""
         inputs, parent = self._inputs, self._inputs.parent
         tally = inputs.outlook.at(inputs.depth)
-        if tally.continued >= _FEWEST_CONTINUED and tally.cautious_chance > _LIKELY[lifetimes.usual(inputs)]:
+        has_evidence, cautious = tally.count.continued >= _FEWEST_CONTINUED, tally.cautious_share(self._stake())
+        if has_evidence and cautious > _LIKELY[lifetimes.usual(inputs)]:
             return True
         if parent is None:
-            return tally.continued >= _FEWEST_CONTINUED and tally.cautious_chance > self._break_even
-        if parent.age >= lifetimes.reach(inputs) or tally.hopeful_chance < self._break_even:
+            return has_evidence and cautious > self._break_even
+        if parent.age >= lifetimes.reach(inputs) or tally.hopeful_share(self._stake()) < self._break_even:
             return False
         # Many conversations stop at their second request, so only the first two get the benefit of the doubt.
-        has_doubt = tally.continued + tally.ended + tally.pending < 2
-        if inputs.depth == 2 and not has_doubt and tally.cautious_chance < self._break_even:
+        has_doubt = sum(tally.count) < 2
+        if inputs.depth == 2 and not has_doubt and cautious < self._break_even:
             return False
         # After a write that went unread, only earlier savings can pay for another.
         trace = parent.turn.trace
@@ -302,7 +323,7 @@ class Placer:
     def _may_go_on(self) -> bool:
         """Of a first request. An application's first few get the benefit of the doubt."""
         tally = self._inputs.outlook.first
-        has_doubt = tally.continued + tally.ended + tally.pending < _FEWEST_CONTINUED
+        has_doubt = sum(tally.count) < _FEWEST_CONTINUED
         return has_doubt or tally.cautious_chance > self._break_even
 
     def _add(self, at: At, what: str, control: bytes | None = None, *, is_needed: bool = False) -> bool:

@@ -3,47 +3,90 @@
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
+from itertools import accumulate
 from math import inf
+from typing import NamedTuple
 
 from msgspec import Struct, structs
 
 from keepwarm.planner import visits as seen
 from keepwarm.planner.pauses import SHORT, UNKNOWN, Pauses, pauses_of
-from keepwarm.planner.visits import Visit
+from keepwarm.planner.visits import LEAST_STAKE_TOKENS, Visit
 
 _ENOUGH = 8  # conversations that have plainly ended or gone on, before their evidence overrules a client
 _MOST_OF_IT = 0.5  # of a head, whose size is only estimated
 _FEWEST_TO_COME, _MOST_TO_COME = 1, 30
 
 
-class Tally(Struct, frozen=True):
-    """Of the requests at one depth. Those that are too recent to have ended are `pending`."""
+class Fates(NamedTuple):
+    """Of some requests. Those that are too recent to have ended are `pending`."""
 
-    continued: int = 0  # while an entry would have been warm
-    ended: int = 0
-    pending: int = 0
+    continued: float = 0  # while an entry would have been warm
+    ended: float = 0
+    pending: float = 0
+
+
+class Tally(Struct, frozen=True):
+    """The requests at one depth, counted, and weighed by their tokens, since a write is paid for by the token."""
+
+    count: Fates = Fates()
+    tokens: Fates = Fates()
+    reread: int = 0  # of those tokens, how many a request read that did not go on from their writer
 
     @property
     def cautious_chance(self) -> float:
         """Of a continuation, with every pending request taken to have ended."""
-        return self.continued / (self.continued + self.ended + self.pending + 1)
+        return self.count.continued / (sum(self.count) + 1)
 
     @property
     def hopeful_chance(self) -> float:
         """The same with the pending requests left out. It is 1 until there is enough to go by."""
-        settled = self.continued + self.ended
-        return (self.continued + 1) / (settled + 1) if settled >= _ENOUGH else 1
+        continued, ended, _ = self.count
+        return (continued + 1) / (continued + ended + 1) if continued + ended >= _ENOUGH else 1
+
+    def cautious_share(self, stake: float) -> float:
+        """Of a write of so many tokens, how much will be read. Small requests say little of a large one."""
+        return self.tokens.continued / (sum(self.tokens) + max(stake, LEAST_STAKE_TOKENS))
+
+    def hopeful_share(self, stake: float) -> float:
+        if self.count.continued + self.count.ended < _ENOUGH:
+            return 1
+        (continued, ended, _), stake = self.tokens, max(stake, LEAST_STAKE_TOKENS)
+        return (continued + self.reread + stake) / (continued + ended + stake)
 
 
 class Waits(Struct, frozen=True):
-    """Of the requests at one depth, in seconds and sorted. A wait counts as 0 while the request's own entry lives."""
+    """Some requests, sorted by how long each has waited. A wait counts as 0 while the request's own entry lives."""
 
-    gaps: list[float]  # until each that was continued was
-    ages: list[float]  # of the others
+    seconds: list[float]
+    tokens_before: list[int]
+
+    @classmethod
+    def of(cls, waits: list[tuple[float, int]]) -> "Waits":
+        """Each is a time and a number of tokens."""
+        waits = sorted(waits)
+        return cls([seconds for seconds, _ in waits], [*accumulate([tokens for _, tokens in waits], initial=0)])
+
+    def under(self, seconds: float) -> tuple[int, int]:
+        """How many are shorter, and their tokens."""
+        count = bisect_left(self.seconds, seconds)
+        return count, self.tokens_before[count]
+
+
+class Depth(Struct, frozen=True):
+    """The requests at one depth."""
+
+    gaps: Waits  # until each that was continued was
+    ages: Waits  # of the others
+    reread: int
 
     def tally(self, seconds: float) -> Tally:
-        continued, pending = bisect_left(self.gaps, seconds), bisect_left(self.ages, seconds)
-        return Tally(continued, len(self.gaps) + len(self.ages) - continued - pending, pending)
+        sums = self.gaps.under(seconds), self.ages.under(seconds), self.gaps.under(inf), self.ages.under(inf)
+        count, tokens = (
+            Fates(continued, gaps + ages - continued - pending, pending)
+            for continued, pending, gaps, ages in zip(*sums, strict=True)
+        )
+        return Tally(count, tokens, self.reread)
 
 
 class Outlook(Struct, frozen=True):
@@ -51,7 +94,8 @@ class Outlook(Struct, frozen=True):
     second: Tally = Tally()
     later: Tally = Tally()
     heads: Tally = Tally()  # of distinct heads; one is continued if a second request had it too
-    waits: tuple[Waits, ...] = ()  # behind those three
+    depths: tuple[Depth, ...] = ()  # behind the first three
+    has_lost_its_bets: bool = False
     known_since: float = inf  # the start of the oldest request that was read
 
     pauses: Pauses = UNKNOWN
@@ -66,9 +110,9 @@ class Outlook(Struct, frozen=True):
 
     def within(self, seconds: float) -> "Outlook":
         """With the tallies for entries that stay warm so long."""
-        if not self.waits:
+        if not self.depths:
             return self
-        first, second, later = (waits.tally(seconds) for waits in self.waits)
+        first, second, later = (depth.tally(seconds) for depth in self.depths)
         return structs.replace(self, first=first, second=second, later=later)
 
     def pauses_at(self, depth: int) -> Pauses:
@@ -79,7 +123,7 @@ class Outlook(Struct, frozen=True):
 
     def requests_to_come(self, depth: int) -> float:
         """Without evidence, a conversation is taken to be halfway through."""
-        now, later = self.at(depth), self.later
+        now, later = self.at(depth), self.later.count
         settled = later.continued + later.ended
         run = (later.continued + 1) / (later.ended + 1) if settled >= _ENOUGH and later.ended else depth
         return min(max(now.hopeful_chance * (1 + run), _FEWEST_TO_COME), _MOST_TO_COME)
@@ -87,24 +131,33 @@ class Outlook(Struct, frozen=True):
 
 def outlook_of(visits: Sequence[Visit], now: float) -> Outlook:
     """Who comes back. `visits` are newest first."""
-    by_depth: list[tuple[list[float], list[float]]] = [([], []) for _ in range(3)]
+    depths = tuple(_depth([each for each in visits if min(each.depth, 3) == depth], now) for depth in (1, 2, 3))
+    return Outlook(
+        heads=_heads_tally(visits, now),
+        depths=depths,
+        has_lost_its_bets=seen.has_lost_its_bets(visits, now),
+        known_since=visits[-1].started if visits else inf,
+    ).within(SHORT)
+
+
+def _depth(visits: Sequence[Visit], now: float) -> Depth:
+    gaps, ages = list[tuple[float, int]](), list[tuple[float, int]]()
     for visit in visits:
-        gaps, ages = by_depth[min(visit.depth, 3) - 1]
-        if visit.continued_at is not None:
-            gaps.append(0 if visit.continued_at < visit.warm_until else visit.continued_at - visit.started)
-        else:
-            ages.append(0 if now < visit.warm_until else now - visit.started)
-    waits = tuple(Waits(sorted(gaps), sorted(ages)) for gaps, ages in by_depth)
-    since = visits[-1].started if visits else inf
-    return Outlook(heads=_heads_tally(visits, now), waits=waits, known_since=since).within(SHORT)
+        waits, until = (ages, now) if visit.continued_at is None else (gaps, visit.continued_at)
+        waits.append((0 if until < visit.warm_until else until - visit.started, visit.stake))
+    return Depth(Waits.of(gaps), Waits.of(ages), sum([visit.reread for visit in visits]))
 
 
 def _heads_tally(visits: Sequence[Visit], now: float) -> Tally:
     uses = Counter(visit.head for visit in visits)
-    # A busy application's sample leaves most requests out, so a read is a sign of another use too.
-    once = [now - v.started for v in visits if uses[v.head] == 1 and v.read < _MOST_OF_IT * v.head_tokens]
-    pending = sum(age < SHORT for age in once)
-    return Tally(len(uses) - len(once), len(once) - pending, pending)
+    gaps, ages = list[tuple[float, int]](), list[tuple[float, int]]()
+    for visit in {visit.head: visit for visit in visits}.values():
+        # A busy application's sample leaves most requests out, so a read is a sign of another use too.
+        if uses[visit.head] > 1 or visit.read >= _MOST_OF_IT * visit.head_tokens:
+            gaps.append((0, visit.head_tokens))
+        else:
+            ages.append((now - visit.started, visit.head_tokens))
+    return Depth(Waits.of(gaps), Waits.of(ages), 0).tally(SHORT)
 
 
 def with_pauses(outlook: Outlook, visits: Sequence[Visit], unbroken: int, now: float, like: Outlook | None) -> Outlook:

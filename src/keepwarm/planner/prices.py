@@ -97,9 +97,14 @@ def compare(
         if at > rebased.warm.at
     }
     wasted = {key: costs.excess + price for key, price in writing.items() if costs.excess + price > LEAST_GAIN}
-    by_others = {key: entry.note for key, entry in inputs.cache.find(wasted).items() if entry.expires > inputs.now}
+    spreads = key_in("spreads", inputs.app)  # This application has lately made one change in many conversations.
+    found = {key: e.note for key, e in inputs.cache.find([*wasted, spreads]).items() if e.expires > inputs.now}
+    by_others = {key: note for key, note in found.items() if key != spreads}
+    reason = "other conversations have carried the same change, so its head is written once for all"
     if any(note + wasted[key] >= writing[key] for key, note in by_others.items()):
-        return Verdict("other conversations have carried the same change, so its head is written once for all")
+        return Verdict(reason, sightings={spreads: Entry(inputs.now + lifetime, inputs.now, 0)})
+    if by_others and spreads in found:
+        return Verdict(reason)
     totals = {key: by_others.get(key, 0) + round(mine) for key, mine in wasted.items()}
     sightings = {key: Entry(inputs.now + lifetime, inputs.now, total) for key, total in totals.items()}
     return Verdict("", paid + costs.each_request, sightings)

@@ -11,7 +11,7 @@ from keepwarm.api.request import Request
 from keepwarm.api.sketch import sketch_of
 from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.planner import changes, edits, lifetimes, markers, wire
-from keepwarm.planner.cache_map import Entry, key_in
+from keepwarm.planner.cache_map import WORTH_WAITING_TOKENS, Entry, FirstSighting, key_in
 from keepwarm.planner.choosing import Choice, Laid, choose
 from keepwarm.planner.forms import UNPROVEN, withdrawn_from
 from keepwarm.planner.inputs import Choices, Forecast, Inputs, Plan
@@ -21,7 +21,6 @@ from keepwarm.planner.prices import price_ratios
 from keepwarm.planner.state import Change, Habit, Parent, Route, Spot, State, Trace, Turn
 
 _TAIL_BLOCKS = 6
-_WORTH_WAITING_TOKENS = 2000
 _WORTH_A_SKETCH_TOKENS = 1000
 
 
@@ -83,6 +82,7 @@ def _plan(inputs: Inputs) -> Plan:
         overhead_tokens=choice.overhead,
         forecast=forecast,
         sightings=choice.sightings | marking.sightings | lesson,
+        first_seen=tuple([key for key, entry in marking.sightings.items() if isinstance(entry, FirstSighting)]),
         choices=Choices(marking.markers, state.cuts, form.reason if form.is_by_price else "", state.prepared),
     )
     if not plan.reason:
@@ -134,10 +134,11 @@ def _forecast(inputs: Inputs, choice: Choice, placed: list[Marker]) -> Forecast:
     if warm.lifetime and (builds_on_a_shorter_life or not (later and layout.reaches(min(later), warm.at))):
         warm = view.read_by(placed)
     # A request that goes on from its own history has little that others could be writing.
-    least = layout.tokens_at(warm.at) + _WORTH_WAITING_TOKENS
+    least = layout.tokens_at(warm.at) + WORTH_WAITING_TOKENS
     cold = [at for at in later if layout.tokens_at(at) >= least] if warm.at[0] != MESSAGES else []
     reads_its_parent = parent is not None and parent.usage is not None and bool(parent.usage.cached and warm.lifetime)
-    return Forecast(layout, placed, view, warm, choice.run, tuple({*map(view.key, cold)}), reads_its_parent)
+    claims = {view.key(at): layout.tokens_at(at) for at in cold}
+    return Forecast(layout, placed, view, warm, choice.run, claims, reads_its_parent)
 
 
 def _continue_thread(inputs: Inputs, parent: Parent) -> Plan:

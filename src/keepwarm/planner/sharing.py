@@ -6,16 +6,19 @@ from keepwarm.api.codec import fingerprint
 from keepwarm.api.request import Request
 from keepwarm.api.tokens import scale_for, text_tokens
 from keepwarm.planner.cache_map import Entry, FirstSighting, key_in
+from keepwarm.planner.carry_text import text_in_force
 from keepwarm.planner.inputs import Inputs
 from keepwarm.planner.pauses import LONG
+from keepwarm.planner.state import State
 from keepwarm.planner.text_diff import shared_length
 
 THIS_REQUEST = -1  # as a sighting's note: the store puts the request's id there
 _FIRST_OPENING, _OPENINGS_GROW_BY = 256, 2  # characters
+_OWN_LAST_LINES = (1, 4, 16)
 _LEAST_GAIN_TOKENS, _LEAST_GAIN_SHARE = 200, 0.05
 _LEAST_KEPT_SHARE = 0.5  # of a prompt whose ending changes
 _LIKELY_TO_GO_ON = 0.3  # enough to repay a write
-_CUT_BITS = 31
+_MOST_CUTS, _CUT_BITS = 3, 21  # They share one number of 63 bits, and each takes one of the four markers.
 _SHORT_LINE = 200  # characters
 
 
@@ -27,30 +30,47 @@ class Cuts(NamedTuple):
 def find_cuts(inputs: Inputs, *, anew: bool) -> Cuts:
     """Where the system prompt stops agreeing with the one most like it. Only a length is taken from that one.
 
-    Without `anew`, it makes only cuts that the other has too.
+    Without `anew`, it makes only cuts that the other has too, unless the other has made the same change.
     """
     request, now = inputs.request, inputs.now
     text, tools = request.system.text, request.tools.content
     if len(text) <= _FIRST_OPENING:
         return Cuts()
-    whole = key_in("prompt", tools, request.system.form)
+    whole = key_in("cuts", tools, request.system.form)
     if (same := inputs.cache.find([whole]).get(whole)) and same.expires > now:
         # Its entries are warm in the blocks that it was cut into.
-        offsets = tuple(filter(None, divmod(same.note, 1 << _CUT_BITS)))
+        offsets = _unpacked(same.note)
         return Cuts(offsets, {whole: Entry(now + LONG, now, same.note)} if now - same.since > 60 else {})
-    lengths = [_FIRST_OPENING * _OPENINGS_GROW_BY**n for n in range((len(text) // _FIRST_OPENING).bit_length())]
-    openings = [key_in("opening", tools, fingerprint(text[:length].encode())) for length in lengths]
+    openings = [key_in("opening", tools, fingerprint(text[:length].encode())) for length in _opening_lengths(text)]
     found = inputs.cache.find(openings)
     nearest = next((found[key].note for key in reversed(openings) if key in found and found[key].expires > now), None)
     other = inputs.cache.state_of(nearest) if nearest is not None else None
-    offsets = _cuts_beside(inputs, other.system.text, other.cuts, anew=anew) if other else ()
-    if not offsets and inputs.parent is None and not (other and other.system.text == text):
+    theirs = text_in_force(other, other.insertions, -1) if other else ""
+    if (
+        inputs.parent and not anew
+    ):  # The other is another conversation's if it has more of the new text than its own had.
+        before = inputs.parent.turn.state
+        anew = shared_length(text, theirs) > shared_length(text, text_in_force(before, before.insertions, -1))
+    offsets = _cuts_beside(inputs, other, theirs, anew=anew) if other else ()
+    if not offsets and inputs.parent is None and theirs != text:
         offsets = _cut_before_the_ending(inputs)
     if _would_be_lost(inputs, offsets):
         offsets = ()
-    note = sum(offset << _CUT_BITS * index for index, offset in enumerate(reversed(offsets)))
+    offsets = tuple(offset for offset in offsets if offset < 1 << _CUT_BITS)
+    note = sum(offset << _CUT_BITS * index for index, offset in enumerate(offsets))
     sightings = {key: (Entry if key in found else FirstSighting)(now + LONG, now, THIS_REQUEST) for key in openings}
     return Cuts(offsets, sightings | {whole: Entry(now + LONG, now, note)})
+
+
+def _opening_lengths(text: str) -> list[int]:
+    """Shortest first. They double, and come closer again near the end, where a user's own lines usually are."""
+    doubling = [_FIRST_OPENING * _OPENINGS_GROW_BY**n for n in range((len(text) // _FIRST_OPENING).bit_length())]
+    fronts = [len(text.rstrip().rsplit("\n", lines)[0]) for lines in _OWN_LAST_LINES]
+    return sorted({*doubling, *(length for length in fronts if length > doubling[-1])})
+
+
+def _unpacked(note: int) -> tuple[int, ...]:
+    return tuple(filter(None, [(note >> _CUT_BITS * index) % (1 << _CUT_BITS) for index in range(_MOST_CUTS)]))
 
 
 def _would_be_lost(inputs: Inputs, offsets: tuple[int, ...]) -> bool:
@@ -94,14 +114,22 @@ def next_guess(request: Request, refused: frozenset[tuple[int, ...]]) -> tuple[i
     return next((cuts for cuts in [(), *[(last_line,)] * may_be_cut] if cuts not in refused), None)
 
 
-def _cuts_beside(inputs: Inputs, other: str, its_cuts: tuple[int, ...], *, anew: bool) -> tuple[int, ...]:
-    """The other's cuts as far as the two agree, since those prefixes are warm, and a later one if that gains enough."""
+def _cuts_beside(inputs: Inputs, other: State, theirs: str, *, anew: bool) -> tuple[int, ...]:
+    """The other's cuts as far as the two agree, since those prefixes are warm, and a later one if that gains enough.
+
+    `theirs` is its text in force, which may be newer than the head that it cut.
+    """
     text = inputs.request.system.text
-    if text == other:  # They began together, and a cut of its own would keep this one from reading the other's entry.
-        return its_cuts
-    shared = text.rfind("\n", 0, min(shared_length(text, other), len(text.rstrip()))) + 1
-    kept = tuple(offset for offset in its_cuts if offset <= shared)
+    if text == other.system.text:  # They began together, and a cut of its own would keep it from reading the other's.
+        return other.cuts
+    shared, shared_head = (_shared_lines(text, each) for each in (theirs, other.system.text))
+    kept = tuple(offset for offset in other.cuts if offset <= shared_head)
     start = kept[-1] if kept else 0
     gain = scale_for(inputs.profile) * text_tokens(text[start:shared].encode())
     is_worth_a_write = gain >= _LEAST_GAIN_TOKENS and shared - start >= _LEAST_GAIN_SHARE * start
-    return (*kept[:1], shared) if anew and is_worth_a_write else kept
+    return (*kept[: _MOST_CUTS - 1], shared) if anew and is_worth_a_write and text != theirs else kept
+
+
+def _shared_lines(text: str, other: str) -> int:
+    """The length of the whole lines that both begin with. The last line of `text` never counts."""
+    return text.rfind("\n", 0, min(shared_length(text, other), len(text.rstrip()))) + 1

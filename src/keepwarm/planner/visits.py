@@ -6,6 +6,7 @@ from typing import NamedTuple
 from keepwarm.planner.pauses import DAY_SECONDS, SHORT, Spell
 
 UNMARKED_TOKENS = 256  # With more uncached than this, the end of the prompt had no marker.
+LEAST_STAKE_TOKENS = 500  # Sizes are estimates, so all smaller requests weigh alike.
 _NEWEST_FIRSTS = 31
 _NEWEST_RETURNS = 60
 _USUALLY_KEPT, _USUAL_WEIGHT = 0.9, 2
@@ -34,6 +35,12 @@ class Visit(NamedTuple):
     is_intact: int = 0  # nothing changed that would have lost the parent's entry
     cost_usd: float | None = None
     saved_usd: float | None = None
+    reread: int = 0  # see `Row.reread_tokens`
+
+    @property
+    def stake(self) -> int:
+        """The tokens that a marker at its end puts at stake."""
+        return max(self.tokens - max(self.read, self.head_tokens), LEAST_STAKE_TOKENS)
 
 
 def as_returned_to(visits: Sequence[Visit], returning: str | None, now: float) -> list[Visit]:
@@ -58,6 +65,11 @@ def shared_tokens(visits: Sequence[Visit]) -> int:
 def leeway_usd(visits: Sequence[Visit]) -> float:
     """What keepwarm could still lose on these requests, and keep its promise not to cost more than going direct."""
     return sum([(visit.saved_usd or 0) + _TOLERATED * (visit.cost_usd or 0) for visit in visits])
+
+
+def has_lost_its_bets(visits: Sequence[Visit], now: float) -> bool:
+    """Whether keepwarm is dearer than it may be, even if every write that is still warm pays for itself."""
+    return leeway_usd([visit for visit in visits if now - visit.started >= SHORT or (visit.saved_usd or 0) >= 0]) < 0
 
 
 def kept_share(visits: Sequence[Visit], shared: int) -> float:
