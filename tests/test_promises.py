@@ -82,9 +82,13 @@ def test_a_clock_is_carried_only_forwards_and_alone(clock):
     check(written("nothing", "next day", "look-alike", "clock back", clock=clock, clock_place="beside", zone_hours=5.5))
 
 
+# In these a cached answer follows messages that another user sent too, or a turn-scoped part returns to its old text.
+RARE = [("sharing", seed) for seed in (5039, 5112, 5134)]
+
+
 @pytest.mark.parametrize(
     ("theme", "seed"),
-    [(theme, seed) for theme, count in SEEDS.items() for seed in range(count)],
+    [*((theme, seed) for theme, count in SEEDS.items() for seed in range(count)), *RARE],
 )
 def test_a_generated_fleet_keeps_the_promises(theme, seed):
     via = {1: "gateway", 2: "middleware"}.get(seed % 6, "engine")

@@ -10,6 +10,7 @@ import pytest
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.engine.stages import BEFORE_SENDING
 from keepwarm.store import prefixes
+from tests.support.fleets import use_store
 from tests.support.scenarios import BOUNDARY
 from tests.support.workloads import (
     CATALOGUE,
@@ -525,3 +526,50 @@ def test_a_retry_is_not_a_second_sighting(world):
     world.emulator.script(Reply.error(529, "Overloaded"))
     assert world.post(request).status == 529
     assert [world.post(request).usage.written > 0 for _ in range(2)] == [False, True]
+
+
+def test_examples_are_shared_though_a_message_of_many_blocks_follows_them():
+    examples = [each for n in range(6) for each in (says(n, 600), {"role": "assistant", "content": f"Label {n}."})]
+
+    def workload(site):
+        for n in range(20):
+            site.ask("Label.", [*examples, *asking(*(f"Passage {n}.{part}" for part in range(9)))])
+
+    direct, kept = bills(workload)
+    assert kept < 0.3 * direct
+
+
+def test_one_shot_calls_do_not_cost_a_chat_the_marker_that_covers_its_own_prompt():
+    def workload(site):
+        for n in range(8):
+            for call in range(5):
+                site.ask(marked(manual("batch", 20)), [says((n, call), 1500)])
+                site.wait(20)
+            history = [says(n, 20)]
+            for turn in range(3 if n > 3 else 0):
+                history += [site.ask(manual(n, 200), history, user=n, cache_control=MARK), says((n, turn), 20)]
+
+    direct, kept = bills(workload)
+    assert kept <= 1.02 * direct
+
+
+def test_short_chats_learn_a_reminder_from_each_other():
+    def workload(site):
+        for n in range(24):
+            reply = site.ask("Review.", asking(manual(n, 60), "Be brief."), user=n)
+            site.ask("Review.", [*asking(manual(n, 60)), reply, *asking("And then?", "Be brief.")], user=n)
+            site.wait(20)
+
+    direct, kept = bills(workload)
+    assert kept < 0.8 * direct
+
+
+@pytest.mark.parametrize("own_lines", [1, 4])
+def test_a_cut_before_a_users_own_lines_is_found_again_without_the_store(tmp_path, own_lines):
+    with World(tmp_path) as world:
+        for name in ("Ann", "Bo"):
+            agent = Agent(world, system=manual("app", 30) + f"\nAbout {name}." * own_lines)
+            agent.turn()
+        use_store(world, str(tmp_path / "other.db"))
+        result = agent.turn()
+    assert len(result.wire["system"]) == 2 and "keepwarm-recovery" not in result.headers

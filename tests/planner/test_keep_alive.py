@@ -45,6 +45,19 @@ def test_an_entry_of_an_hour_is_not_refreshed_because_the_head_has_a_shorter_one
     assert [row for row in refreshes(world) if row.conversation == conversation and row.parent] == []
 
 
+def test_the_saving_is_true_when_it_keeps_a_cut_prompt_warm(worlds):
+    kept, direct = worlds(keep_alive=True), worlds(via="direct")
+    for world in (kept, direct):
+        for name in range(16):
+            rules = "\n".join(prose(n, 60) for n in range(100))
+            agent = Agent(world, system=f"{rules}\nUser: {name}", markers="system last", thinking=False)
+            for _ in range(3):
+                agent.turn()
+            idle(world, 700) if world is kept else world.advance(700)
+    saved = sum(row.saved_usd for row in kept.ledger.rows())
+    assert saved == pytest.approx(direct.cost() - kept.cost(), abs=0.05 * direct.cost())
+
+
 def test_with_nothing_learnt_it_soon_gives_up(worlds):
     world = worlds(keep_alive=True)
     Agent(world).turn()

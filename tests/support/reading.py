@@ -54,8 +54,11 @@ class Reader:
         head, reading = text_of(result.wire["system"]), Reading()
         assert head in self.prompts, f"the top-level prompt is none that the client stated: {head!r}"
         reading.take_prompt(self.prompts[head])
-        for message in result.inserted:
-            if said := text_of(message["content"]):
+        messages = result.wire["messages"]
+        last_spoken = max(index for index, message in enumerate(messages) if message["role"] == "user")
+        for index, message in enumerate(messages):
+            is_cleared = "clear_at" in message and index < last_spoken
+            if message in result.inserted and not is_cleared and (said := text_of(message["content"])):
                 self._take(reading, said, self.first_seen.setdefault(said, []), stated)
         return reading
 

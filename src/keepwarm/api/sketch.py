@@ -14,7 +14,7 @@ from keepwarm.api.request import Request
 
 _SAMPLED = 16
 _SHORTEST_BYTES = 24  # A shorter piece is JSON's own, or a phrase that any text may have.
-_ENTRY = Struct(">HB")  # part of a sentence's hash, and the share of the text that it stands for, in 255ths
+_ENTRY, _WHOLE = Struct(">HH"), 0xFFFF  # part of a sentence's hash, and the share of the text that it stands for
 
 
 def sketch_of(request: Request) -> bytes:
@@ -26,13 +26,13 @@ def sketch_of(request: Request) -> bytes:
     ranked = nsmallest(_SAMPLED + 1, zip(map(truediv, hashes, sizes), hashes, sizes, strict=True))
     least = 2**64 / ranked.pop()[0] if len(ranked) > _SAMPLED else 0
     weights = {digest & 0xFFFF: max(size, least) for _, digest, size in ranked}
-    total = sum(weights.values())
-    return b"".join([_ENTRY.pack(digest, int(255 * weight / total)) for digest, weight in weights.items()])
+    # What is in shorter pieces, such as a table, is not sampled, and counts as the request's own.
+    scale = _WHOLE * sum(sizes) / len(source) / sum(weights.values()) if weights else 0
+    return b"".join([_ENTRY.pack(digest, int(weight * scale)) for digest, weight in weights.items()])
 
 
-def common_share(own: bytes, other: bytes) -> float:
-    """Roughly how much of the text behind `own` is also in the other's."""
-    theirs = {digest for digest, _ in _ENTRY.iter_unpack(other)}
-    weights = [*_ENTRY.iter_unpack(own)]
-    total: int = sum(weight for _, weight in weights)
-    return sum(weight for digest, weight in weights if digest in theirs) / total if total else 0
+def common_share(own: bytes, *others: bytes) -> float:
+    """Roughly how much of the text behind `own` is also in every one of the others."""
+    theirs = set.intersection(*({digest for digest, _ in _ENTRY.iter_unpack(other)} for other in others))
+    common: int = sum(weight for digest, weight in _ENTRY.iter_unpack(own) if digest in theirs)
+    return common / _WHOLE

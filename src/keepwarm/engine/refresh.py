@@ -18,6 +18,7 @@ from keepwarm.engine.held import Idle
 from keepwarm.engine.transport import Send, Whole
 from keepwarm.engine.values import Exchange, Wire
 from keepwarm.planner.heads import count_in_head
+from keepwarm.planner.markers import cuts_of
 from keepwarm.planner.outlook import Outlook
 from keepwarm.planner.pacing import Pace
 from keepwarm.planner.pauses import DAY_SECONDS, SHORT, SMALLEST_STAKE_TOKENS
@@ -70,7 +71,9 @@ def head_of(exchange: Exchange, send: Send, settings: Settings, held: Idle | Non
         return None
     # A conversation that is under way may have left its head unmarked, and renews it all the same.
     markers = sorted(forecast.markers)
-    keys = [forecast.view.key(forecast.layout.place_of(marker)) for marker in markers[: count_in_head(markers)]]
+    places = [forecast.layout.place_of(marker) for marker in markers[: count_in_head(markers)]]
+    marks_its_own_part = any(place > cut for place in places for cut in cuts_of(intent.plan.turn.state))
+    keys = [] if marks_its_own_part else [*map(forecast.view.key, places)]
     entries = {key: exchange.renewable[key] for key in keys if key in exchange.renewable}
     if not (entries := entries or (dict(held.entries) if held else {})):
         return None

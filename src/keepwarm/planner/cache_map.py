@@ -15,7 +15,7 @@ from keepwarm.planner.state import State
 
 # `tried` is the wire of requests that were only observed or held out.
 World = Literal["wire", "tried", "direct"]
-Topic = World | Literal["seen", "cuts", "opening", "ending", "carried", "spreads", "habit", "claim"]
+Topic = World | Literal["seen", "cuts", "opening", "ending", "carried", "spreads", "habit", "second", "claim"]
 
 WORTH_WAITING_TOKENS = 2000  # for another request to write them
 _CLOSE_BLOCKS = 6

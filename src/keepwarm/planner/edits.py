@@ -17,7 +17,6 @@ OUTLINED = 96  # the newest messages, which a trace keeps three bytes of each
 HEAD, FRONT, LAST_BLOCKS = 253, 254, 255
 _BYTES = 3
 _REMEMBERED_OUTCOMES, _REMEMBERED_COUNTS = 12, 3
-_SURE = (True,) * 4
 
 
 def outline(request: Request) -> bytes:
@@ -110,12 +109,3 @@ def last_lasting(request: Request, habit: Habit | None) -> At:
 def _nth_newest(request: Request, kind: int, count: int) -> int | None:
     newest_first = range(request.end - 1, max(-1, request.end - 1 - OUTLINED), -1)
     return next(islice((i for i in newest_first if request.messages[i].outline[0] == kind), count - 1, None), None)
-
-
-def as_note(habit: Habit | None) -> int:
-    """For the application's other conversations. Only a habit that has held every time lately is passed on."""
-    return habit.kind << 8 | max(habit.counts) if habit and habit.outcomes[-len(_SURE) :] == _SURE else 0
-
-
-def from_note(note: int) -> Habit | None:
-    return Habit(note >> 8, (note & 0xFF,), _SURE) if note else None

@@ -141,16 +141,21 @@ def find_parent(request: Request, owner: Owner, index: Index, now: float, *, any
     token = request.follows
     if token and (match := search.by_strong_clue(fingerprint(str(token).encode()), request.end)):
         return match
+    look_alike = None  # It had the same messages but got another reply, so a strong clue further back knows better.
     for count, position in enumerate(islice(_assistant_turns(request), _MAX_TURNS_SEARCHED)):
         message = request.messages[position]
         for clue in dict.fromkeys((*message.clues[:-3:-1], *message.thinking[-1:], *message.clues[:1])):
             if match := search.by_strong_clue(clue, position):
                 return match
+        if look_alike:
+            continue
         if match := search.by_weak_clue(position):
+            if match.kinship == "conversation" or match.candidate.reply in (message.reply, None):
+                return match
+            look_alike = match
+        elif count == 0 and not message.clues and (match := search.by_newest_turns(position)):
             return match
-        if count == 0 and not message.clues and (match := search.by_newest_turns(position)):
-            return match
-    return None
+    return look_alike
 
 
 def _assistant_turns(request: Request) -> Iterator[int]:

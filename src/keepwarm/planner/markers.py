@@ -5,7 +5,7 @@ likely to end or to be edited, a head is marked if others have it too, and a mar
 """
 
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import takewhile
 
 from msgspec import structs
 
@@ -35,7 +35,7 @@ _FEWEST_CONTINUED = 3  # conversations, before a first request is marked on the 
 _LIKELY = {SHORT: 0.6, LONG: 0.7}  # An hour's write takes two reads to pay.
 _NEAR_THE_MINIMUM = 0.85  # A marker on too short a prefix does no harm, and sizes are estimates.
 _LARGE_INSERTION_TOKENS = 250
-_SIGHTED_BLOCKS = 6  # at the end of a first request, among which what it shares with others is likely to end
+_SIGHTED_BLOCKS = 5  # at the end of a first request, and as many again spread over the rest
 _RECURS_SURELY = 12  # After so many uncached requests, a wasted write adds only 2% to their bill.
 
 
@@ -151,8 +151,11 @@ class Placer:
         """One-shot calls may also share a document or examples, or be alike in everything."""
         if self._inputs.parent:
             return []
-        request = self._request
-        places = [*islice(places_backwards(request, request.end), _SIGHTED_BLOCKS), (0, 0), (0, 1)]
+        request, warm = self._request, self._warm
+        cold = [*takewhile(lambda place: (MESSAGES, *place) > warm, places_backwards(request, request.end))]
+        # Each request that reads further has fewer cold blocks to choose from, so this closes in on what they share.
+        places = [*cold[:_SIGHTED_BLOCKS], *cold[:: max(1, len(cold) // _SIGHTED_BLOCKS)], *cold[-2:]]
+        places += [(index, len(request.messages[index].blocks) - 1) for index in range(request.end)[-3:]]
         places += [(marker.entry, marker.block) for marker in self._markers if marker.section == MESSAGES]
         blocks = {(index, block): request.messages[index].blocks[block : block + 1] for index, block in places}
         return [(MESSAGES, *place) for place, found in blocks.items() if found and found[0].markable]
@@ -204,15 +207,15 @@ class Placer:
         return share < self._break_even / 2 and not any(marker.is_long for marker in markers)
 
     def _stake(self, through: At | None = None) -> float:
-        """The tokens that a marker would write: up to `through`, or else of the messages."""
-        layout = self._layout
-        start = self._warm if through else max(self._warm, layout.end_of_head)
-        return layout.tokens_at(through or layout.end) - layout.tokens_at(start)
+        """The tokens that a marker would write, there or at the end."""
+        return self._layout.tokens_at(through or self._layout.end) - self._layout.tokens_at(self._warm)
 
     def _is_worth_marking(self) -> bool:
         """For a client that leaves its newest turn unmarked."""
         inputs, parent = self._inputs, self._inputs.parent
         tally = inputs.outlook.at(inputs.depth)
+        if inputs.outlook.has_lost_its_bets and not (parent and parent.turn.trace.credit > 0):
+            return False
         has_evidence, cautious = tally.count.continued >= _FEWEST_CONTINUED, tally.cautious_share(self._stake())
         if has_evidence and cautious > _LIKELY[lifetimes.usual(inputs)]:
             return True

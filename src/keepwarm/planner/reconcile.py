@@ -10,8 +10,8 @@ from keepwarm.api.profiles import EFFORT_BETA, TURN_SCOPED_BETA
 from keepwarm.api.request import Request
 from keepwarm.api.sketch import sketch_of
 from keepwarm.api.tools import PLACEHOLDER
-from keepwarm.planner import changes, edits, lifetimes, markers, wire
-from keepwarm.planner.cache_map import WORTH_WAITING_TOKENS, Entry, FirstSighting, key_in
+from keepwarm.planner import changes, edits, habits, lifetimes, markers, wire
+from keepwarm.planner.cache_map import WORTH_WAITING_TOKENS, Entry, FirstSighting
 from keepwarm.planner.choosing import Choice, Laid, choose
 from keepwarm.planner.forms import UNPROVEN, withdrawn_from
 from keepwarm.planner.inputs import Choices, Forecast, Inputs, Plan
@@ -92,18 +92,13 @@ def _plan(inputs: Inputs) -> Plan:
 
 def _habit(inputs: Inputs, choice: Choice) -> tuple[Habit | None, dict[int, Entry]]:
     """How this conversation's client edits its history, and what that teaches the application's other conversations."""
-    parent, key = inputs.parent, key_in("habit", inputs.app)
-    if parent is None:
-        known = inputs.cache.find([key]).get(key)
-        return edits.from_note(known.note if known and known.expires > inputs.now else 0), {}
+    if (parent := inputs.parent) is None:
+        return habits.inherited(inputs), {}
     laid = choice.laid
     # A head that comes back, as when a router alternates between two, finds its entries again.
     head_changed = laid.form.action == "rebased" and laid.view.deepest().at[0] != MESSAGES and not laid.form.is_by_price
     habit = edits.learn(inputs.request, parent, choice.edited_at, head_changed=head_changed)
-    note, before = edits.as_note(habit), edits.as_note(parent.turn.trace.habit)
-    return habit, {key: Entry(inputs.now + LONG, inputs.now, note)} if note != before or (
-        note and inputs.depth < 4
-    ) else {}
+    return habit, habits.lessons(inputs, parent.turn.trace.habit, habit, has_edited=choice.edited_at is not None)
 
 
 def _marking(inputs: Inputs, laid: Laid, habit: Habit | None) -> markers.Marking:

@@ -20,6 +20,7 @@ _LEAST_KEPT_SHARE = 0.5  # of a prompt whose ending changes
 _LIKELY_TO_GO_ON = 0.3  # enough to repay a write
 _MOST_CUTS, _CUT_BITS = 3, 21  # They share one number of 63 bits, and each takes one of the four markers.
 _SHORT_LINE = 200  # characters
+_GUESSED_LINES = 6  # A wrong guess is refused free of charge, but takes a round trip.
 
 
 class Cuts(NamedTuple):
@@ -107,11 +108,14 @@ def _cut_before_the_ending(inputs: Inputs) -> tuple[int, ...]:
 
 
 def next_guess(request: Request, refused: frozenset[tuple[int, ...]]) -> tuple[int, ...] | None:
-    """How a store that is lost may have cut this prompt: nowhere, or before a short last line such as a user's name."""
-    text = request.system.text.rstrip()
-    last_line = text.rfind("\n") + 1
-    may_be_cut = len(text) - last_line <= _SHORT_LINE and text_tokens(text[:last_line].encode()) >= _LEAST_GAIN_TOKENS
-    return next((cuts for cuts in [(), *[(last_line,)] * may_be_cut] if cuts not in refused), None)
+    """How a store that is lost may have cut this prompt: nowhere, or before a few short last lines, such as a name."""
+    guesses: list[tuple[int, ...]] = [()]
+    front, *last_lines = request.system.text.rstrip().rsplit("\n", _GUESSED_LINES)
+    while last_lines and len(last_lines.pop()) <= _SHORT_LINE:
+        before = "\n".join([front, *last_lines, ""])
+        if text_tokens(before.encode()) >= _LEAST_GAIN_TOKENS:
+            guesses.append((len(before),))
+    return next((cuts for cuts in guesses if cuts not in refused), None)
 
 
 def _cuts_beside(inputs: Inputs, other: State, theirs: str, *, anew: bool) -> tuple[int, ...]:

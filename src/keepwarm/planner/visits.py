@@ -40,7 +40,7 @@ class Visit(NamedTuple):
     @property
     def stake(self) -> int:
         """The tokens that a marker at its end puts at stake."""
-        return max(self.tokens - max(self.read, self.head_tokens), LEAST_STAKE_TOKENS)
+        return max(self.tokens - self.read, LEAST_STAKE_TOKENS)
 
 
 def as_returned_to(visits: Sequence[Visit], returning: str | None, now: float) -> list[Visit]:
@@ -69,7 +69,8 @@ def leeway_usd(visits: Sequence[Visit]) -> float:
 
 def has_lost_its_bets(visits: Sequence[Visit], now: float) -> bool:
     """Whether keepwarm is dearer than it may be, even if every write that is still warm pays for itself."""
-    return leeway_usd([visit for visit in visits if now - visit.started >= SHORT or (visit.saved_usd or 0) >= 0]) < 0
+    settled = [v for v in visits if now >= max(v.started + SHORT, v.warm_until) or (v.saved_usd or 0) >= 0]
+    return leeway_usd(settled) < 0
 
 
 def kept_share(visits: Sequence[Visit], shared: int) -> float:

@@ -74,6 +74,25 @@ def test_an_edit_that_cannot_be_held_back_is_left_to_the_application(tmp_path, w
     assert item["kind"] == "application" and item["title"].startswith("Send earlier messages back")
 
 
+def test_a_change_that_filler_does_not_repeat_is_still_advised_against(tmp_path):
+    with played(workloads.switches_tool_choice, tmp_path / "run"):
+        [item] = json.loads(run("advise", tmp_path / "run/state.db", "--json"))["advice"]
+    assert "tool_choice" in item["title"]
+
+
+@pytest.mark.parametrize("position", [0, 3])
+def test_a_sample_neither_leaves_out_nor_multiplies_one_applications_loss(tmp_path, position):
+    def workload(world):
+        for number in range(4):
+            workloads.healthy(world)
+            if number == position:
+                workloads.retrieves(world)
+
+    with played(workload, tmp_path / "run"), opened([tmp_path / "run/state.db"], Settings(), {}) as (report, sources):
+        whole, part = (advise(sources, report, Settings(), Budget(count, 10**9)) for count in (1000, 42))
+    assert whole.saves_usd > 0 and part.saves_usd == pytest.approx(whole.saves_usd, rel=0.3)
+
+
 def test_the_toml_keeps_the_platform_that_the_advice_was_for(tmp_path):
     with played(workloads.slides, tmp_path / "run"):
         printed = run("advise", tmp_path / "run/state.db", "--platform", "anthropic", "--toml")

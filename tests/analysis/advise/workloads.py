@@ -89,6 +89,13 @@ def renames_its_calls(world, model=OPUS):
             call["content"][0]["id"] = result["content"][0]["tool_use_id"] = f"toolu_{turn}_{index}"
 
 
+def switches_tool_choice(world, model=OPUS):
+    agent = chat(world, "ann", model)
+    for turn in range(10):
+        agent.fields["tool_choice"] = {"type": "none" if turn % 2 else "auto"}
+        talk(agent, 600)
+
+
 def pauses(world, model=OPUS):
     agent = chat(world, "ann", model)
     agent.messages[0]["content"] += prose("document", 6000)

@@ -3,6 +3,7 @@
 import json
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from random import Random
 
 import pytest
 from click.testing import CliRunner
@@ -246,10 +247,26 @@ def test_a_document_that_first_messages_could_have_shared(observed, reports, how
             assert bool(miss.behind_tokens) == must_move
 
 
-def test_documents_of_their_own_are_no_loss(observed, reports):
+def passages(name):
+    return "\n".join(
+        f"Passage {n}, line {line}, says what it says." for n in Random(name).sample(range(12), 5) for line in range(40)
+    )
+
+
+OWN_TEXT = {
+    "documents": lambda name: DOCUMENT.replace("the contract", f"contract {name}"),
+    "tables": lambda name: (
+        "Sum up the following table for me.\n" + "\n".join(f"{name},{n},{n * 7}" for n in range(900))
+    ),
+    "passages that overlap by chance": passages,
+}
+
+
+@pytest.mark.parametrize("what", OWN_TEXT)
+def test_text_of_their_own_is_no_loss(observed, reports, what):
     for name in "abcdefgh":
         agent = Agent(name, **observed, words=10)
-        agent.body["messages"][0]["content"] = DOCUMENT.replace("the contract", f"contract {name}")
+        agent.body["messages"][0]["content"] = OWN_TEXT[what](name)
         agent.send()
     assert [report.misses for report in reports()] == [[], []]
 

@@ -10,7 +10,6 @@ from keepwarm.analysis.advise.sample import Budget
 from keepwarm.analysis.explain.report import Cause, Report
 from keepwarm.analysis.explain.sources import Source
 from keepwarm.api.profiles import Profiles
-from keepwarm.api.usage import cost_usd
 from keepwarm.settings import Settings
 
 # What keepwarm mends by default, on a model that takes tool changes.
@@ -64,8 +63,7 @@ def _advise_on(source: Source, settings: Settings, budget: Budget) -> tuple[list
     elif _is_worth_trying(report, settings):
         from keepwarm.analysis.advise.choosing import choose  # The engine is slow to import.
 
-        input_usd = _input_usd(report, settings.profiles) - (acting.saves_usd if acting else 0)
-        items, left, rehearsed = choose(source, settings, budget, input_usd)
+        items, left, rehearsed = choose(source, settings, budget)
     items += signs.strip_thinking(report, settings)
     changes = [*application.lines_to_move(report), *application.remedies(report, left)]
     changes += signs.shorter_lifetime(report)
@@ -128,13 +126,3 @@ def _not_carried(report: Report, profiles: Profiles) -> dict[Cause, float]:
         if miss and not (miss.cause in _CARRIED and profiles.get(step.model).can.tool_changes_by_reference):
             left[miss.cause] = left.get(miss.cause, 0) + (miss.cost_usd or 0)
     return left
-
-
-def _input_usd(report: Report, profiles: Profiles) -> float:
-    """The part of the bill that the cache can change."""
-    total = 0.0
-    for step in (step for each in report.conversations for step in each.steps + each.refreshes):
-        model = profiles.get(step.model).model
-        if step.usage and step.cost_usd and (listed := cost_usd(step.usage, model)):
-            total += step.cost_usd * (cost_usd(structs.replace(step.usage, output=0), model) or 0) / listed
-    return total

@@ -7,12 +7,16 @@ from collections.abc import Iterator, Mapping
 from keepwarm.analysis.advise.items import Item
 from keepwarm.analysis.advise.signs import evidence
 from keepwarm.analysis.explain.report import Cause, Miss, Report
-from keepwarm.analysis.explain.sharing import IN_MESSAGES
+from keepwarm.analysis.explain.sharing import IN_MESSAGES, SAME_TOOLS
 from keepwarm.api.system import BOUNDARY
 from keepwarm.text import shorten
 
 _AT_MOST = "The saving is what these misses cost, so it is the most that the change can gain."
-_IF_ONLY_CUTS = 'If the edits only take text out, history = "patient" does this for you.'
+_CATCHES: dict[Cause, str] = {
+    "history_changed": 'If the edits only take text out, history = "patient" does this for you.',
+    "model_changed": "Staying on a dearer model can cost more than that.",
+}
+_TOOLS = "tools"  # One change mends every way in which they differ.
 # What to do about a cause, and whether the model would notice. Keeping removed tools may cost more than the misses.
 _REMEDIES: dict[Cause, tuple[str, bool]] = {
     "system_changed": ("Move what changes in the system prompt into a message.", True),
@@ -33,7 +37,7 @@ def lines_to_move(report: Report) -> Iterator[Item]:
     by_place: defaultdict[str, list[Miss]] = defaultdict(list)
     for miss in report.misses:
         if miss.behind_tokens:
-            by_place[miss.detail].append(miss)
+            by_place[_TOOLS if miss.fix == SAME_TOOLS else miss.detail].append(miss)
     for misses in by_place.values():
         first, saving = misses[0], sum((m.cost_usd or 0) * m.behind_tokens / m.lost_tokens for m in misses)
         line = next((each[2:] for each in first.diff.split("\n") if each.startswith("+")), first.diff[2:])
@@ -56,7 +60,7 @@ def remedies(report: Report, left_usd: Mapping[Cause, float]) -> Iterator[Item]:
             dearest = next(miss for miss in report.misses if miss.cause == total.cause)
             detail = f"{evidence(report, total.cause)} In the dearest, {dearest.detail}."
             saving = min(total.cost_usd or 0, left_usd.get(total.cause, 0))
-            catch = f"{_AT_MOST} {_IF_ONLY_CUTS}" if total.cause == "history_changed" else _AT_MOST
+            catch = f"{_AT_MOST} {_CATCHES.get(total.cause, '')}".strip()
             yield _change(title, saving, detail, dearest.diff, catch, is_noticed=is_noticed)
 
 

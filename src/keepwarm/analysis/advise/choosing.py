@@ -1,6 +1,7 @@
 """Trying each candidate on top of those already taken, and keeping the ones that pay."""
 
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from msgspec import structs
@@ -8,11 +9,13 @@ from msgspec import structs
 from keepwarm.analysis.advise import stand_ins
 from keepwarm.analysis.advise.candidates import candidates
 from keepwarm.analysis.advise.items import Item, is_worthwhile
-from keepwarm.analysis.advise.sample import Budget, sample
+from keepwarm.analysis.advise.sample import Budget, groups, sample
 from keepwarm.analysis.advise.trials import Result, names_its_user, rehearse
-from keepwarm.analysis.explain.report import Cause, Report
+from keepwarm.analysis.explain.report import Cause, ExplainedConversation, ExplainedRequest, Report
 from keepwarm.analysis.explain.sources import Source
 from keepwarm.analysis.rehearsal import Past
+from keepwarm.api.profiles import Profiles
+from keepwarm.api.usage import cost_usd
 from keepwarm.settings import Settings
 
 _NEED_PROOF = {"volatile", "history"}  # keepwarm applies these only to a conversation that is proven to be one user's.
@@ -24,19 +27,44 @@ class Chosen(NamedTuple):
     rehearsed: int  # requests
 
 
-def choose(source: Source, settings: Settings, budget: Budget, input_usd: float) -> Chosen:
-    """`input_usd` is the input bill of all the traffic under `settings`. A rehearsal gives shares of it."""
-    report, past = source.report, _recall(source, settings, budget)
-    best = unchanged = rehearse(past, settings, {})
-    scale = input_usd / best.input_usd if best.input_usd else 0
+class _Trial:
+    """Samples of one source, each of which stands for the input bill of its own group of conversations."""
+
+    def __init__(self, source: Source, settings: Settings, budget: Budget) -> None:
+        self._settings = settings
+        parts = groups(source.report.conversations, budget)
+        self._samples = [_recall(source, settings, sample(*part)) for part in parts]
+        self.past = [each for some in self._samples for each in some]
+        results = [rehearse(some, settings, {}) for some in self._samples]
+        bills = [_input_usd(group, settings.profiles) for group, _ in parts]
+        self._scales = [
+            bill / each.input_usd if each.input_usd else 0 for bill, each in zip(bills, results, strict=True)
+        ]
+        self.unchanged = self._scaled(results)
+
+    def under(self, changes: Mapping[str, Any], *, named: bool) -> Result:
+        return self._scaled([rehearse(some, self._settings, changes, named=named) for some in self._samples])
+
+    def _scaled(self, results: list[Result]) -> Result:
+        input_usd, lost_usd = 0.0, defaultdict[Cause, float](float)
+        for scale, result in zip(self._scales, results, strict=True):
+            input_usd += scale * result.input_usd
+            for cause, lost in result.lost_usd.items():
+                lost_usd[cause] += scale * lost
+        return Result(input_usd, dict(lost_usd))
+
+
+def choose(source: Source, settings: Settings, budget: Budget) -> Chosen:
+    trial = _Trial(source, settings, budget)
+    report, past, best = source.report, trial.past, trial.unchanged
     is_sample = 2 * len(past) < report.requests
     taken: dict[str, Any] = {}
     items: list[Item] = []
     passed_over: list[Item] = []
 
     def priced(item: Item, *, named: bool = False) -> tuple[Item, Result]:
-        result = rehearse(past, settings, taken | item.settings, named=named)
-        return structs.replace(item, saves_usd=(best.input_usd - result.input_usd) * scale), result
+        result = trial.under(taken | item.settings, named=named)
+        return structs.replace(item, saves_usd=best.input_usd - result.input_usd), result
 
     for candidate in candidates(report, past, settings):
         is_moot = candidate.settings == {"instructions": "supersede"} and "system_changed" not in best.lost_usd
@@ -58,24 +86,39 @@ def choose(source: Source, settings: Settings, budget: Budget, input_usd: float)
             items.append(item)
             best = result
             break
-    left = {cause: lost * scale for cause, lost in best.lost_usd.items()}
-    if source.ledger and "history_changed" not in unchanged.lost_usd:  # Filler cannot repeat every kind of edit.
-        left["history_changed"] = _unmended_edits_usd(report)
-    return Chosen(items, left, len(past))
+    # Filler cannot repeat every kind of change, so a cause that the rehearsal never met is not mended by that.
+    unmet = {cause: lost for cause, lost in _unmended_usd(report).items() if cause not in trial.unchanged.lost_usd}
+    return Chosen(items, best.lost_usd | (unmet if source.ledger else {}), len(past))
 
 
-def _unmended_edits_usd(report: Report) -> float:
-    total = 0.0
-    for conversation in report.conversations:
+def _would_save_usd(conversation: ExplainedConversation, step: ExplainedRequest) -> float:
+    """If keepwarm acted on it. A holdout is meant to go untouched."""
+    return 0 if conversation.arm in ("keepwarm", "holdout") else step.saved_usd or 0
+
+
+def _unmended_usd(report: Report) -> dict[Cause, float]:
+    """What each cause loses even when keepwarm acts."""
+    totals = defaultdict[Cause, float](float)
+    for conversation in (each for each in report.conversations if each.arm != "holdout"):
         for step in conversation.steps:
-            if step.miss and step.miss.cause == "history_changed":
-                would_save = 0 if conversation.arm == "keepwarm" else step.saved_usd or 0
-                total += max(0, (step.miss.cost_usd or 0) - would_save)
+            if step.miss:
+                totals[step.miss.cause] += (step.miss.cost_usd or 0) - _would_save_usd(conversation, step)
+    return totals
+
+
+def _input_usd(conversations: list[ExplainedConversation], profiles: Profiles) -> float:
+    """The part of their bill that the cache can change, once keepwarm acts."""
+    total = 0.0
+    for conversation in conversations:
+        for step in conversation.steps + conversation.refreshes:
+            model = profiles.get(step.model).model
+            if step.usage and step.cost_usd and (listed := cost_usd(step.usage, model)):
+                total += step.cost_usd * (cost_usd(structs.replace(step.usage, output=0), model) or 0) / listed
+                total -= _would_save_usd(conversation, step)
     return total
 
 
-def _recall(source: Source, settings: Settings, budget: Budget) -> list[Past]:
-    steps = sample(source.report.conversations, budget)
+def _recall(source: Source, settings: Settings, steps: list[ExplainedRequest]) -> list[Past]:
     if source.ledger:
         return stand_ins.recall(steps, source.ledger, settings)
     chosen = set(map(id, steps))

@@ -1,10 +1,12 @@
 """Choosing the requests that settings are tried on, so that advice takes about as long on any amount of traffic."""
 
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
-from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest
+from keepwarm.analysis.explain.report import Cause, ExplainedConversation, ExplainedRequest, Report
 
 _STRETCHES = 3
+_MOST_CAUSES = 4
 
 
 class Budget(NamedTuple):
@@ -13,6 +15,24 @@ class Budget(NamedTuple):
 
 
 THOROUGH, QUICK = Budget(1500, 15_000_000), Budget(400, 3_000_000)
+
+
+def groups(
+    conversations: list[ExplainedConversation], budget: Budget
+) -> list[tuple[list[ExplainedConversation], Budget]]:
+    """Traffic over the budget is sampled by what it loses most to, so that no large loss is left out or multiplied."""
+    steps = [step for conversation in conversations for step in conversation.steps if step.usage]
+    if len(_first([steps], budget)) == len(steps):
+        return [(conversations, budget)]
+    causes = [each.cause for each in Report.of(conversations).causes[:_MOST_CAUSES]]
+    by_cause: defaultdict[Cause | None, list[ExplainedConversation]] = defaultdict(list)
+    for conversation in conversations:
+        losses = Counter[Cause | None]({None: 0})
+        for miss in conversation.misses:
+            losses[miss.cause if miss.cause in causes else None] += miss.lost_tokens
+        by_cause[losses.most_common(1)[0][0]].append(conversation)
+    share = Budget(budget.requests // len(by_cause), budget.tokens // len(by_cause))
+    return [(group, share) for group in by_cause.values()]
 
 
 def sample(conversations: list[ExplainedConversation], budget: Budget) -> list[ExplainedRequest]:

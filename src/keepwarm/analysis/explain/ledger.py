@@ -182,10 +182,8 @@ class _Explainer:
         latest = {other.conversation: other for other in reversed(neighbours)}.values()
         others = [opening for other in reversed(latest) if (opening := self._opening(other, row))]
         # The ledger does not say where in the messages the common text stands. If keepwarm can read it, it is in front.
-        if sum(sharing.messages_are_alike(own, other) for other in others) <= _LEARNING:
-            own = structs.replace(own, sketch=b"")
-        in_front = max(0, (row.tried_read_tokens or 0) - sharing.head_tokens(own, profile)) if own.sketch else 0
-        others = [structs.replace(other, message_tokens=in_front) for other in others]
+        in_front = (row.tried_read_tokens or 0) - sharing.head_tokens(own, profile) if own.sketch else 0
+        own = structs.replace(own, message_tokens=max(0, in_front))
         return sharing.unshared(own, others, paid, profile, _LEARNING if row.arm == "keepwarm" else 0)
 
     def _opening(self, row: Row, later: Row) -> sharing.Opening | None:

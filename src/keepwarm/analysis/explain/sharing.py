@@ -25,8 +25,8 @@ MOVE_THE_LINE = f"Move what differs to the end of the system prompt, after a {BO
 _CUT_THE_PROMPT = "Put a marker before the first line that differs. keepwarm cuts the prompt there by itself."
 IN_MESSAGES = "the messages differ before text that conversations share"
 _OWN_BLOCK = "Put what they share in a block of its own, ahead of all that differs."
-_MOSTLY = 0.5
-_SAME_TOOLS = "Send every conversation the same definitions in the same order, and what is personal in a message."
+_MOSTLY, _RECURRENCES = 0.6, 3
+SAME_TOOLS = "Send every conversation the same definitions in the same order, and what is personal in a message."
 
 
 class Opening(Struct, frozen=True):
@@ -37,7 +37,7 @@ class Opening(Struct, frozen=True):
     age: float | None = 0  # seconds before the request that is being explained
     lifetime: int = 0
     was_being_written: bool = False  # It marked what the two share, and its response had not begun.
-    message_tokens: int = 0  # of the first messages, if the two share those too
+    message_tokens: int = 0  # of the first messages, if the two share those too. For its own, what keepwarm would read.
     sketch: bytes = b""  # of all its messages
 
 
@@ -55,7 +55,8 @@ def may_have_shared(paid: Bill, profile: Profile) -> bool:
 def unshared(own: Opening, others: Sequence[Opening], paid: Bill, profile: Profile, forgiven: int = 0) -> Miss | None:
     """`others` are newest first. A front that only `forgiven` of them share is the price of learning that it recurs."""
     warm = [other for other in others if (other.age or 0) < max(other.lifetime, LIFETIME_SECONDS["5m"])]
-    overlaps = [overlap for other in warm if (overlap := _overlap(own, other, paid.first.prompt, profile))]
+    recurring = _recurring_share(own, warm) * (paid.first.prompt - head_tokens(own, profile)) if own.sketch else 0
+    overlaps = [overlap for other in warm if (overlap := _overlap(own, other, round(recurring), profile))]
     if not overlaps:
         return None
     front, behind, other = max(overlaps, key=lambda each: (each.front + each.behind, each.other.was_being_written))
@@ -83,7 +84,7 @@ def _least(profile: Profile) -> int:
 def _finding(own: Opening, other: Opening, behind: int) -> Finding:
     if found := tool_differences(other.tools, own.tools):
         detail = f"against another conversation, {found[0].detail}"
-        return Finding("prefix_not_shared", detail, found[0].diff, fix=_SAME_TOOLS)
+        return Finding("prefix_not_shared", detail, found[0].diff, fix=SAME_TOOLS)
     if other.was_being_written and not behind:
         return Finding("simultaneous_write", "another request was still writing the same prefix")
     if own.system != other.system:
@@ -95,7 +96,7 @@ def _finding(own: Opening, other: Opening, behind: int) -> Finding:
     return Finding("prefix_not_shared", "another conversation began in the same way, but left no entry there")
 
 
-def _overlap(own: Opening, other: Opening, prompt_tokens: int, profile: Profile) -> _Overlap | None:
+def _overlap(own: Opening, other: Opening, recurring_tokens: int, profile: Profile) -> _Overlap | None:
     """None for a request with other tools, which is another application's."""
     same_tools = own.tools == other.tools
     if not same_tools and {tool.name for tool in own.tools} != {tool.name for tool in other.tools}:
@@ -107,17 +108,23 @@ def _overlap(own: Opening, other: Opening, prompt_tokens: int, profile: Profile)
         tools = tool_tokens(tuple(tool.definition for tool in own.tools if tool.digest in common), profile)
         return _Overlap(0, tools + front + behind, other)
     tools = tool_tokens(tuple(tool.definition for tool in own.tools), profile)
-    if messages_are_alike(own, other):
-        common_tokens = round(common_share(own.sketch, other.sketch) * (prompt_tokens - tools - tokens))
-        unreached = common_tokens - other.message_tokens
-        behind += unreached if unreached >= WORTH_A_MARKER else 0
-    return _Overlap(tools + front + other.message_tokens, behind, other)
+    in_front = other.message_tokens
+    if recurring_tokens and _has_mostly_the_same(own, other):
+        in_front = max(in_front, own.message_tokens)
+        behind += recurring_tokens - in_front if recurring_tokens - in_front >= WORTH_A_MARKER else 0
+    return _Overlap(tools + front + in_front, behind, other)
 
 
-def messages_are_alike(own: Opening, other: Opening) -> bool:
-    """Whether most of its messages' text is in the other's too, under the same head."""
-    is_mostly_common = bool(own.sketch) and common_share(own.sketch, other.sketch) >= _MOSTLY
-    return is_mostly_common and (own.tools, own.system) == (other.tools, other.system)
+def _recurring_share(own: Opening, others: Sequence[Opening]) -> float:
+    """Of its messages, the text that several others all have. Retrieved passages overlap only by chance."""
+    alike = [other.sketch for other in others if _has_mostly_the_same(own, other)]
+    closest = sorted(alike, key=lambda sketch: -common_share(own.sketch, sketch))[:_RECURRENCES]
+    share = common_share(own.sketch, *closest) if len(closest) == _RECURRENCES else 0
+    return share if share >= _MOSTLY else 0
+
+
+def _has_mostly_the_same(own: Opening, other: Opening) -> bool:
+    return common_share(own.sketch, other.sketch) >= _MOSTLY and (own.tools, own.system) == (other.tools, other.system)
 
 
 def head_tokens(own: Opening, profile: Profile) -> int:
