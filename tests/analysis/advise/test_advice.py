@@ -80,16 +80,18 @@ def test_a_change_that_filler_does_not_repeat_is_still_advised_against(tmp_path)
     assert "tool_choice" in item["title"]
 
 
-@pytest.mark.parametrize("position", [0, 3])
+@pytest.mark.parametrize("position", [0, 20])
 def test_a_sample_neither_leaves_out_nor_multiplies_one_applications_loss(tmp_path, position):
     def workload(world):
-        for number in range(4):
-            workloads.healthy(world)
-            if number == position:
-                workloads.retrieves(world)
+        for number in range(24):
+            is_the_job = position <= number < position + 3
+            agent = workloads.chat(world, f"user {number}")
+            for turn in range(5):
+                agent.system = workloads.RULES + f"\nCredits: {number}.{turn}" * is_the_job
+                workloads.talk(agent, 2000 if is_the_job else 150)
 
     with played(workload, tmp_path / "run"), opened([tmp_path / "run/state.db"], Settings(), {}) as (report, sources):
-        whole, part = (advise(sources, report, Settings(), Budget(count, 10**9)) for count in (1000, 42))
+        whole, part = (advise(sources, report, Settings(), Budget(count, 10**9)) for count in (1000, 60))
     assert whole.saves_usd > 0 and part.saves_usd == pytest.approx(whole.saves_usd, rel=0.3)
 
 
