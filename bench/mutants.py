@@ -295,8 +295,8 @@ MUTANTS = [
     ),
     Mutant(
         "sharing: a head is marked though nobody else has it",
-        "planner/markers.py",
-        "if count >= self._sightings_needed(at, recently)",
+        "planner/sightings.py",
+        "if count >= needed(at)",
         "if count >= 0",
         SHARING,
     ),

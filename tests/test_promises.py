@@ -82,8 +82,8 @@ def test_a_clock_is_carried_only_forwards_and_alone(clock):
     check(written("nothing", "next day", "look-alike", "clock back", clock=clock, clock_place="beside", zone_hours=5.5))
 
 
-# In these a cached answer follows messages that another user sent too, or a turn-scoped part returns to its old text.
-RARE = [("sharing", seed) for seed in (5039, 5112, 5134)]
+# In these a cached answer follows messages that another user sent too, or a part is turn-scoped for a while.
+RARE = [("sharing", seed) for seed in (5039, 5112, 5134, 6015, 6198)]
 
 
 @pytest.mark.parametrize(

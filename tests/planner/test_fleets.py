@@ -573,3 +573,42 @@ def test_a_cut_before_a_users_own_lines_is_found_again_without_the_store(tmp_pat
         use_store(world, str(tmp_path / "other.db"))
         result = agent.turn()
     assert len(result.wire["system"]) == 2 and "keepwarm-recovery" not in result.headers
+
+
+def test_small_chats_that_edit_do_not_cost_large_ones_their_marker():
+    def workload(site):
+        for n in range(50):
+            first = says(n, 8000 if n % 5 == 0 and n else 100)
+            reply = site.ask(marked(manual("app", 20)), [first], user=n, cache_control=MARK)
+            again = says((n, "edited"), 100) if n % 5 else first
+            site.ask(marked(manual("app", 20)), [again, reply, says((n, 2))], user=n, cache_control=MARK)
+
+    direct, kept = bills(workload)
+    assert kept <= 1.15 * direct  # The first large one is lost, before any has shown that it makes no edit.
+
+
+def test_one_lost_write_does_not_stop_the_writes_that_pay():
+    def workload(site):
+        history = [says("paste", 40_000)]
+        site.ask("Read.", [*history, site.ask("Read.", history), says("thanks")])
+        site.wait(600)
+        for n in range(6):
+            history = [says(n, 1000)]
+            for turn in range(4):
+                history += [site.ask(manual(n, 20), history, user=n), says((n, turn))]
+        assert site.last.usage.read
+
+    run(workload)
+
+
+def test_unmarked_one_shot_calls_do_not_cost_marked_chats_their_marker():
+    def workload(site):
+        for n in range(14):
+            site.ask(marked(manual("app", 20)), [says((n, "document"), 20_000)])
+            history = [says(n, 1000)]
+            for turn in range(2):
+                history += [site.ask(marked(manual("app", 20)), history, cache_control=MARK), says((n, turn))]
+            site.wait(200)
+
+    direct, kept = bills(workload)
+    assert kept <= 1.005 * direct

@@ -49,17 +49,25 @@ def is_cut(old: Json, new: Json) -> bool:
 
 def has_a_note(source: Json) -> bool:
     """Whether a message says that something of it was left out, or has an emptied call or result."""
-    return any(map(_block_has_a_note, _blocks(decode(source).get("content"))))
+    return _holds_a_note(decode(source).get("content"))
+
+
+def _holds_a_note(content: Any) -> bool:
+    """Inside a result the content has not been checked, and may have any shape."""
+    if isinstance(content, list):
+        return not content or any(_block_has_a_note(block) for block in content if isinstance(block, dict))
+    return _text_has_a_note(str(content or "").strip())
 
 
 def _block_has_a_note(block: _Block) -> bool:
-    if block["type"] in CALLS:
-        return "input" not in block
-    if block["type"] == "tool_result":
-        return "content" not in block or any(map(_block_has_a_note, _blocks(block["content"])))
-    text = str(block.get("text", "")).strip()
-    is_cut_short = text.endswith(("...", "…")) or any(map(_is_note, _ASIDE.findall(text)))
-    return block["type"] == "text" and (is_cut_short or _is_note(text))
+    if block.get("type") in CALLS:
+        return not block.get("input")
+    key = {"text": "text", "tool_result": "content"}.get(str(block.get("type")))
+    return key is not None and _holds_a_note(block.get(key))
+
+
+def _text_has_a_note(text: str) -> bool:
+    return text.endswith(("...", "…")) or any(map(_is_note, [text, *_ASIDE.findall(text)]))
 
 
 def is_subsequence(old: Sequence[_T], new: Sequence[_T], stands_for: Callable[[_T, _T], bool]) -> bool:

@@ -16,6 +16,7 @@ from keepwarm.store import visits
 
 log = logging.getLogger("keepwarm")
 _OWN_EVIDENCE = 20  # requests. An application that is known only by its head has its account's habits until then.
+_BORROWED = ("first", "second", "later", "heads", "marked", "depths", "has_lost_its_bets")
 _STALE_AFTER_SHARE = 8  # A sample is read again once an eighth as many requests have passed as it holds.
 _BUSY_SIZE, _BUSY_SECONDS = 300, 5  # A sample so large is kept so long, however many requests pass.
 
@@ -70,10 +71,7 @@ def outlook_for(services: Services, whose: Application, now: float, returning: s
     own = learnt("app", whose.app, account)
     if own.size >= _OWN_EVIDENCE:
         return own.outlook
-    borrowed = {
-        name: getattr(account, name) for name in ("first", "second", "later", "heads", "depths", "has_lost_its_bets")
-    }
-    return structs.replace(own.outlook, **borrowed)
+    return structs.replace(own.outlook, **{name: getattr(account, name) for name in _BORROWED})
 
 
 def _learn(

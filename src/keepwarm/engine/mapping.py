@@ -133,7 +133,9 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
 
     honours_1h = bool(real.write_1h or not real.written or not (wire if is_live else direct).usage.write_1h)
     caches_nothing = (wire if is_live else direct).usage.cached and not real.cached
-    row = structs.replace(row, saved_usd=saved, verified=verified, reread_tokens=_reread(inputs, layout, direct_warm))
+    marks_messages = any(marker.section == MESSAGES for marker in markers)
+    reread = _reread(inputs, layout, direct_warm) if marks_messages else None
+    row = structs.replace(row, saved_usd=saved, verified=verified, reread_tokens=reread)
     if caches_nothing:
         return structs.replace(exchange, row=row)
     kept = wire_view.kept_by(wire.markers, wire_warm, honours_1h=honours_1h)

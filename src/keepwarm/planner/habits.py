@@ -13,9 +13,9 @@ from keepwarm.planner.pauses import LONG
 from keepwarm.planner.state import Habit
 
 _SURE = (True,) * 4
-_SURE_STREAK = 3
+_SURE_STREAK, _SURE_DESPITE_DOUBT = 3, 31
 _RENEWED_UNTIL_DEPTH = 4
-_SHAPE_BITS, _STREAK_BITS = 16, 4
+_SHAPE_BITS, _STREAK_BITS = 16, 5
 
 
 class _Early(NamedTuple):
@@ -39,7 +39,8 @@ class _Early(NamedTuple):
 def inherited(inputs: Inputs) -> Habit | None:
     """For a conversation's first request."""
     shape, second = _notes(inputs)
-    if (early := _Early.of(second)).streak >= _SURE_STREAK:
+    early = _Early.of(second)
+    if early.streak >= (_SURE_DESPITE_DOUBT if early.is_doubted else _SURE_STREAK):
         shape = early.shape
     elif early.is_doubted and early.shape == shape:
         return None  # An edit that some conversations make at once and others never is not the whole application's.
@@ -54,7 +55,7 @@ def lessons(inputs: Inputs, before: Habit | None, habit: Habit | None, *, has_ed
     if inputs.depth == 2:
         early, key = _Early.of(_notes(inputs)[1]), key_in("second", inputs.app)
         if has_edited and habit and habit.kind != HEAD:  # A head that changes this early may do so just once.
-            streak = min(early.streak + 1, _SURE_STREAK) if early.shape == _shape(habit) else 1
+            streak = min(early.streak + 1, _SURE_DESPITE_DOUBT) if early.shape == _shape(habit) else 1
             notes[key] = early._replace(shape=_shape(habit), streak=streak).note
         elif early.shape:
             notes[key] = early._replace(streak=0, is_doubted=True).note

@@ -264,6 +264,8 @@ class _Search:
     def _keeps_text(self, candidate: Candidate, turn: Turn) -> bool:
         if turn.trace.system_form == self.request.system.form:
             return True
+        if turn.trace.parts:  # What it said in a turn-scoped message is on the wire, but not in the text in force.
+            return False
         earlier = text_in_force(turn.state, turn.state.insertions, turn.trace.compacted_at)
         times = Times(turn.trace.text_stated or candidate.warm_at, self.now)
         return withdraws_nothing(earlier, self.request.system.text, times)

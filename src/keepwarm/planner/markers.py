@@ -5,7 +5,6 @@ likely to end or to be edited, a head is marked if others have it too, and a mar
 """
 
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from msgspec import structs
 
@@ -24,19 +23,17 @@ from keepwarm.api.markers import (
 from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
 from keepwarm.planner import edits, lifetimes
-from keepwarm.planner.cache_map import Entry, FirstSighting, View, key_in
+from keepwarm.planner.cache_map import Entry, View
 from keepwarm.planner.inputs import Inputs
 from keepwarm.planner.pauses import LONG, SHORT
 from keepwarm.planner.prices import price_ratios
+from keepwarm.planner.sightings import NEAR_THE_MINIMUM, find_shared
 from keepwarm.planner.state import Habit, Parent, State
 
 DROPPED = "dropped a marker"  # of the client's. The ledger's note on that starts so.
 _FEWEST_CONTINUED = 3  # conversations, before a first request is marked on the strength of them
 _LIKELY = {SHORT: 0.6, LONG: 0.7}  # An hour's write takes two reads to pay.
-_NEAR_THE_MINIMUM = 0.85  # A marker on too short a prefix does no harm, and sizes are estimates.
 _LARGE_INSERTION_TOKENS = 250
-_SIGHTED_BLOCKS = 5  # at the end of a first request, and as many again spread over the rest
-_RECURS_SURELY = 12  # After so many uncached requests, a wasted write adds only 2% to their bill.
 
 
 @dataclass(slots=True)
@@ -107,7 +104,10 @@ class Placer:
         """Without `speculates`, a marker is added only on the evidence of other requests."""
         if len(self._markers) > MAX_MARKERS:
             return self._marking
-        shared = self._shared()
+        marked, state = {*map(self._layout.place_of, self._markers)}, self._state
+        shared, self._marking.sightings = find_shared(
+            self._inputs, self._layout, self._view, marked, cuts_of(state), agreed=bool(state.cuts)
+        )
         self._settle_the_tail(shared)
         self._drop_a_head_that_nobody_reads(shared)
         self._end_on_the_clients_block()
@@ -118,47 +118,6 @@ class Placer:
         self._mark_a_large_insertion()
         self._mark_the_head(speculates=speculates)
         return self._marking
-
-    def _shared(self) -> At:
-        """The longest cold prefix that another request has had lately, and a sighting of this one's."""
-        inputs, layout = self._inputs, self._layout
-        if self._warm[0] == MESSAGES and inputs.parent:
-            return NOWHERE
-        places = {*self._ends_of_examples(), layout.end_of_head, layout.end_of_tools, *cuts_of(self._state)}
-        keys = {
-            at: key_in("seen", layout.key(at))
-            for at in places
-            if at > self._warm and layout.is_cacheable(at, _NEAR_THE_MINIMUM)
-        }
-        found, recently = inputs.cache.find(keys.values()), inputs.now - lifetimes.usual_for_head(inputs)
-        # A sighting's note counts the requests in its unbroken run.
-        counts = {at: e.note if (e := found.get(key)) and e.since > recently else 0 for at, key in keys.items()}
-        for at, count in counts.items():
-            sighting = Entry if count else FirstSighting
-            self._marking.sightings[keys[at]] = sighting(inputs.now + LONG, inputs.now, count + 1)
-        seen = [at for at, count in counts.items() if count >= self._sightings_needed(at, recently)]
-        # A cut is made only where another conversation agreed.
-        return max([*seen, *(at for at in cuts_of(self._state) if at in keys and self._state.cuts)], default=NOWHERE)
-
-    def _sightings_needed(self, at: At, recently: float) -> int:
-        """The parent's own sighting is no sign of others, and after a write that nobody read it takes one more."""
-        inputs = self._inputs
-        own = inputs.parent is not None and inputs.parent.turn.trace.started > recently
-        is_a_doubtful_bet = inputs.outlook.has_lost_its_bets and at not in map(self._layout.place_of, self._markers)
-        return (_RECURS_SURELY if is_a_doubtful_bet else 1) + own + self._view.went_unread(at)
-
-    def _ends_of_examples(self) -> list[At]:
-        """One-shot calls may also share a document or examples, or be alike in everything."""
-        if self._inputs.parent:
-            return []
-        request, warm = self._request, self._warm
-        cold = [*takewhile(lambda place: (MESSAGES, *place) > warm, places_backwards(request, request.end))]
-        # Each request that reads further has fewer cold blocks to choose from, so this closes in on what they share.
-        places = [*cold[:_SIGHTED_BLOCKS], *cold[:: max(1, len(cold) // _SIGHTED_BLOCKS)], *cold[-2:]]
-        places += [(index, len(request.messages[index].blocks) - 1) for index in range(request.end)[-3:]]
-        places += [(marker.entry, marker.block) for marker in self._markers if marker.section == MESSAGES]
-        blocks = {(index, block): request.messages[index].blocks[block : block + 1] for index, block in places}
-        return [(MESSAGES, *place) for place, found in blocks.items() if found and found[0].markable]
 
     def _settle_the_tail(self, shared: At) -> None:
         inputs, request, layout = self._inputs, self._request, self._layout
@@ -203,7 +162,9 @@ class Placer:
 
     def _will_end(self, markers: list[Marker]) -> bool:
         """It overrules the client, so it takes clear evidence."""
-        share = self._inputs.outlook.at(self._inputs.depth).hopeful_share(self._stake())
+        outlook, depth = self._inputs.outlook, self._inputs.depth
+        tally = outlook.marked_at(depth) if markers[-1].section == MESSAGES else outlook.at(depth)
+        share = tally.hopeful_share(self._stake())
         return share < self._break_even / 2 and not any(marker.is_long for marker in markers)
 
     def _stake(self, through: At | None = None) -> float:
@@ -214,7 +175,8 @@ class Placer:
         """For a client that leaves its newest turn unmarked."""
         inputs, parent = self._inputs, self._inputs.parent
         tally = inputs.outlook.at(inputs.depth)
-        if inputs.outlook.has_lost_its_bets and not (parent and parent.turn.trace.credit > 0):
+        # That a conversation goes on does not show that a write is read, if its client edits what was written.
+        if self._habit and inputs.outlook.has_lost_its_bets and not (parent and parent.turn.trace.credit > 0):
             return False
         has_evidence, cautious = tally.count.continued >= _FEWEST_CONTINUED, tally.cautious_share(self._stake())
         if has_evidence and cautious > _LIKELY[lifetimes.usual(inputs)]:
@@ -331,7 +293,7 @@ class Placer:
 
     def _add(self, at: At, what: str, control: bytes | None = None, *, is_needed: bool = False) -> bool:
         layout = self._layout
-        if at == NOWHERE or not layout.is_cacheable(at, _NEAR_THE_MINIMUM):
+        if at == NOWHERE or not layout.is_cacheable(at, NEAR_THE_MINIMUM):
             return False
         if is_needed:
             self._needed.add(at)

@@ -94,7 +94,8 @@ class Outlook(Struct, frozen=True):
     second: Tally = Tally()
     later: Tally = Tally()
     heads: Tally = Tally()  # of distinct heads; one is continued if a second request had it too
-    depths: tuple[Depth, ...] = ()  # behind the first three
+    marked: tuple[Tally, ...] = (Tally(),) * 3  # the first three again, of requests whose client marked a message
+    depths: tuple[Depth, ...] = ()  # behind those six
     has_lost_its_bets: bool = False
     known_since: float = inf  # the start of the oldest request that was read
 
@@ -112,14 +113,17 @@ class Outlook(Struct, frozen=True):
         """With the tallies for entries that stay warm so long."""
         if not self.depths:
             return self
-        first, second, later = (depth.tally(seconds) for depth in self.depths)
-        return structs.replace(self, first=first, second=second, later=later)
+        first, second, later, *marked = (depth.tally(seconds) for depth in self.depths)
+        return structs.replace(self, first=first, second=second, later=later, marked=tuple(marked))
 
     def pauses_at(self, depth: int) -> Pauses:
         return self.first_pauses if depth <= 1 else self.later_pauses
 
     def at(self, depth: int) -> Tally:
         return self.first if depth <= 1 else self.second if depth == 2 else self.later
+
+    def marked_at(self, depth: int) -> Tally:
+        return self.marked[min(depth, 3) - 1]
 
     def requests_to_come(self, depth: int) -> float:
         """Without evidence, a conversation is taken to be halfway through."""
@@ -131,7 +135,9 @@ class Outlook(Struct, frozen=True):
 
 def outlook_of(visits: Sequence[Visit], now: float) -> Outlook:
     """Who comes back. `visits` are newest first."""
-    depths = tuple(_depth([each for each in visits if min(each.depth, 3) == depth], now) for depth in (1, 2, 3))
+    by_depth = [[each for each in visits if min(each.depth, 3) == depth] for depth in (1, 2, 3)]
+    marked = [[each for each in some if each.reread is not None] for some in by_depth]
+    depths = tuple(_depth(some, now) for some in by_depth + marked)
     return Outlook(
         heads=_heads_tally(visits, now),
         depths=depths,
@@ -145,7 +151,7 @@ def _depth(visits: Sequence[Visit], now: float) -> Depth:
     for visit in visits:
         waits, until = (ages, now) if visit.continued_at is None else (gaps, visit.continued_at)
         waits.append((0 if until < visit.warm_until else until - visit.started, visit.stake))
-    return Depth(Waits.of(gaps), Waits.of(ages), sum([visit.reread for visit in visits]))
+    return Depth(Waits.of(gaps), Waits.of(ages), sum([visit.reread or 0 for visit in visits]))
 
 
 def _heads_tally(visits: Sequence[Visit], now: float) -> Tally:

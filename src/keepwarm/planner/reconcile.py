@@ -193,7 +193,7 @@ def _trace(
         lines_added=inputs.lines_added,
         is_by_price=form.is_by_price,
         head_is_unmarked=all(marker.section == MESSAGES for marker in theirs),
-        sketch=sketch_of(request) if parent is None and _has_large_cold_messages(inputs, forecast) else b"",
+        sketch=sketch_of(request) if _is_worth_a_sketch(inputs, forecast) else b"",
         edit_left_a_note=edits.left_a_note(request, parent, choice.edited_at),
         outline=edits.outline(request),
         habit=habit,
@@ -206,8 +206,10 @@ def _trace(
     )
 
 
-def _has_large_cold_messages(inputs: Inputs, forecast: Forecast) -> bool:
-    """What is warm in an observed request's plan may be cold for the request itself."""
+def _is_worth_a_sketch(inputs: Inputs, forecast: Forecast) -> bool:
+    """A first request with large, cold messages. What is warm in an observed one's plan may be cold for it."""
+    if inputs.parent or inputs.purpose != "messages":
+        return False
     layout, warm = forecast.layout, forecast.warm.at if inputs.world == "wire" else NOWHERE
     return layout.tokens - layout.tokens_at(max(warm, layout.end_of_head)) >= _WORTH_A_SKETCH_TOKENS
 

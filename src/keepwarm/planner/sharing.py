@@ -18,7 +18,7 @@ _OWN_LAST_LINES = (1, 4, 16)
 _LEAST_GAIN_TOKENS, _LEAST_GAIN_SHARE = 200, 0.05
 _LEAST_KEPT_SHARE = 0.5  # of a prompt whose ending changes
 _LIKELY_TO_GO_ON = 0.3  # enough to repay a write
-_MOST_CUTS, _CUT_BITS = 3, 21  # They share one number of 63 bits, and each takes one of the four markers.
+_MOST_CUTS, _CUT_BITS = 3, 21  # A sighting holds them all in one number of 63 bits.
 _SHORT_LINE = 200  # characters
 _GUESSED_LINES = 6  # A wrong guess is refused free of charge, but takes a round trip.
 
@@ -47,9 +47,8 @@ def find_cuts(inputs: Inputs, *, anew: bool) -> Cuts:
     nearest = next((found[key].note for key in reversed(openings) if key in found and found[key].expires > now), None)
     other = inputs.cache.state_of(nearest) if nearest is not None else None
     theirs = text_in_force(other, other.insertions, -1) if other else ""
-    if (
-        inputs.parent and not anew
-    ):  # The other is another conversation's if it has more of the new text than its own had.
+    if inputs.parent and not anew:
+        # The other has made the same change if it has more of the new text than this conversation had.
         before = inputs.parent.turn.state
         anew = shared_length(text, theirs) > shared_length(text, text_in_force(before, before.insertions, -1))
     offsets = _cuts_beside(inputs, other, theirs, anew=anew) if other else ()

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from keepwarm.planner.pauses import DAY_SECONDS, SHORT, Spell
+from keepwarm.planner.pauses import DAY_SECONDS, LONG, SHORT, Spell
 
 UNMARKED_TOKENS = 256  # With more uncached than this, the end of the prompt had no marker.
 LEAST_STAKE_TOKENS = 500  # Sizes are estimates, so all smaller requests weigh alike.
 _NEWEST_FIRSTS = 31
 _NEWEST_RETURNS = 60
+_NEWEST_BETS, _FORGIVEN_BETS = 200, 2
 _USUALLY_KEPT, _USUAL_WEIGHT = 0.9, 2
 _DISTRUST_SECONDS = DAY_SECONDS
 _HARDLY_SHORTER = 0.95  # as a prompt may be once what was carried has gone
@@ -33,9 +34,9 @@ class Visit(NamedTuple):
     parent_tokens: int | None = None
     parent_warm_until: float | None = None
     is_intact: int = 0  # nothing changed that would have lost the parent's entry
-    cost_usd: float | None = None
+    cost_usd: float | None = None  # as it would have been, if it was only observed
     saved_usd: float | None = None
-    reread: int = 0  # see `Row.reread_tokens`
+    reread: int | None = None  # see `Row.reread_tokens`
 
     @property
     def stake(self) -> int:
@@ -68,9 +69,13 @@ def leeway_usd(visits: Sequence[Visit]) -> float:
 
 
 def has_lost_its_bets(visits: Sequence[Visit], now: float) -> bool:
-    """Whether keepwarm is dearer than it may be, even if every write that is still warm pays for itself."""
-    settled = [v for v in visits if now >= max(v.started + SHORT, v.warm_until) or (v.saved_usd or 0) >= 0]
-    return leeway_usd(settled) < 0
+    """Whether keepwarm has lately been dearer than it may be, even if every write that is still warm pays for itself.
+
+    The largest few losses are the price of learning, so that no single one stops the writes that would pay.
+    """
+    recent = [v for index, v in enumerate(visits) if index < _NEWEST_BETS or now - v.started < LONG]
+    settled = [v for v in recent if now >= max(v.started + SHORT, v.warm_until) or (v.saved_usd or 0) >= 0]
+    return leeway_usd(sorted(settled, key=lambda visit: visit.saved_usd or 0)[_FORGIVEN_BETS:]) < 0
 
 
 def kept_share(visits: Sequence[Visit], shared: int) -> float:

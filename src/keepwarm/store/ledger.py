@@ -61,7 +61,7 @@ class Row(Struct, kw_only=True, gc=False):
     tried_tokens: int | None = None  # outside "keepwarm", the size that its prompt would have had
     tried_read_tokens: int | None = None  # what it would have read
     tried_lifetime: int | None = None  # and the lifetime of the entry at its end; 0 if it would have left none
-    reread_tokens: int | None = None  # of its new messages, what the client's markers would have read from another's
+    reread_tokens: int | None = None  # of its new messages, what the client's markers there would have read, if any are
     verified: Literal["hit", "miss"] | None = None  # whether `usage` bore out a carried change
     miss_reason: str | None = None  # the API's own, or after a 400 its `Complaint.topic`
     first_token_ms: float | None = None
