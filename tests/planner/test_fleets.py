@@ -1,9 +1,11 @@
 """Costs of whole fleets and of edited histories, each held against a direct bill and a hand-written one."""
 
 import json
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
 
 import pytest
 
@@ -612,3 +614,17 @@ def test_unmarked_one_shot_calls_do_not_cost_marked_chats_their_marker():
 
     direct, kept = bills(workload)
     assert kept <= 1.005 * direct
+
+
+def test_a_window_with_pauses_is_not_written_for_an_hour_that_an_edit_will_waste():
+    def workload(site):
+        pauses, histories = random.Random(1), {n: [] for n in range(30)}
+        times = [(n * 200 + at, n) for n in histories for at in accumulate(pauses.uniform(170, 390) for _ in range(7))]
+        for (before, _), (now, n) in pairwise([(0, 0), *sorted(times)]):
+            site.wait(now - before)
+            system = [text(manual(n, 18), cache_control=MARK | {"ttl": "1h"})]
+            histories[n].append(says((n, now), 500))
+            histories[n].append(site.ask(system, histories[n][-5:], user=n))
+
+    direct, kept = bills(workload)
+    assert kept <= 1.02 * direct

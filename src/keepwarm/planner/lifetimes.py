@@ -24,6 +24,7 @@ class Readable(NamedTuple):
     lifetime: int  # in seconds; 0 if there is none
     tokens: int
     prompt_tokens: int  # of the whole request
+    has_messages: bool  # and not only a head
 
 
 def building_on(inputs: Inputs, readable: Readable) -> Inputs:
@@ -94,7 +95,7 @@ def _lasting(inputs: Inputs, markers: list[Marker], readable: Readable) -> int:
     """How many of the markers, from the front, should ask for an hour."""
     in_head = heads.count_in_head(markers)
     may_last = len(markers) > in_head and not inputs.side_request
-    paid = _ALREADY_PAID if _is_its_own(inputs, readable) else 0
+    paid = _ALREADY_PAID if readable.has_messages and _is_its_own(inputs, readable) else 0
     if may_last and _tail_should_last(inputs, readable.prompt_tokens, paid):
         return len(markers)
     return in_head if in_head and _head_should_last(inputs) else 0

@@ -33,6 +33,7 @@ from keepwarm.planner.state import Habit, Parent, State
 DROPPED = "dropped a marker"  # of the client's. The ledger's note on that starts so.
 _FEWEST_CONTINUED = 3  # conversations, before a first request is marked on the strength of them
 _LIKELY = {SHORT: 0.6, LONG: 0.7}  # An hour's write takes two reads to pay.
+_AFTER_A_FIRST_EDIT = 0.5  # the chance that the next request makes none, for a write that the client did not ask for
 _LARGE_INSERTION_TOKENS = 250
 
 
@@ -124,7 +125,8 @@ class Placer:
         last_turn = next((i for i in reversed(range(request.end)) if request.messages[i].role != "system"), 0)
         on_the_tail = [m for m in self._markers if m.section == MESSAGES and m.entry >= last_turn]
         marks_messages = any(layout.place_of(m) > max(self._warm, layout.end_of_head) for m in self._markers)
-        will_last = edits.chance_of_no_edit(request, self._habit) > self._break_even
+        unedited = edits.chance_of_no_edit(request, self._habit)
+        will_last = unedited > self._break_even
         lasting = edits.last_lasting(request, self._habit)
 
         if inputs.side_request and on_the_tail:
@@ -143,7 +145,7 @@ class Placer:
             doomed = [m for m in on_the_tail if layout.place_of(m) > max(shared, self._warm)]
             self._drop(doomed, "on the end of a conversation that is unlikely to go on")
         elif will_last and not on_the_tail and not inputs.side_request and self._is_worth_marking():
-            self._marking.self_marked = self._mark_the_end()
+            self._marking.self_marked = self._pays_despite_edits(unedited) and self._mark_the_end()
         self._needed.update(layout.place_of(m) for m in self._markers if m in on_the_tail)
         if caches_history and lasting > self._warm:
             self._add(lasting, "the last block that this client will not edit", is_needed=True)
@@ -176,7 +178,7 @@ class Placer:
         inputs, parent = self._inputs, self._inputs.parent
         tally = inputs.outlook.at(inputs.depth)
         # That a conversation goes on does not show that a write is read, if its client edits what was written.
-        if self._habit and inputs.outlook.has_lost_its_bets and not (parent and parent.turn.trace.credit > 0):
+        if self._habit and inputs.outlook.has_lost_its_bets:
             return False
         has_evidence, cautious = tally.count.continued >= _FEWEST_CONTINUED, tally.cautious_share(self._stake())
         if has_evidence and cautious > _LIKELY[lifetimes.usual(inputs)]:
@@ -194,6 +196,17 @@ class Placer:
         if self._habit and self._habit.kind == edits.HEAD and self._habit.outcomes[-1]:
             return trace.credit >= self._break_even * self._layout.tokens
         return trace.credit >= 0 or (trace.self_marked and self._warm[0] == MESSAGES)
+
+    def _pays_despite_edits(self, unedited: float) -> bool:
+        """The write is read only if the conversation goes on in time and also leaves it `unedited`."""
+        if self._habit and self._habit.outcomes == (True,):
+            unedited = min(unedited, _AFTER_A_FIRST_EDIT)
+        if unedited == 1:
+            return True
+        inputs = self._inputs
+        is_for_an_hour = lifetimes.usual(inputs, round(self._layout.tokens)) == LONG
+        chance = unedited * inputs.outlook.at(inputs.depth).hopeful_share(self._stake())
+        return chance > (_LIKELY[LONG] if is_for_an_hour else self._break_even)
 
     def _mark_the_end(self) -> bool:
         request = self._request

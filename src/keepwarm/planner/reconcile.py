@@ -112,7 +112,9 @@ def _marking(inputs: Inputs, laid: Laid, habit: Habit | None) -> markers.Marking
     if inputs.purpose != "messages" or not inputs.may_use("markers", form.state.avoided):
         return markers.within_the_limit(inputs, theirs)
     warm = view.deepest()
-    readable = lifetimes.Readable(warm.lifetime, round(layout.tokens_at(warm.at)), round(layout.tokens))
+    readable = lifetimes.Readable(
+        warm.lifetime, round(layout.tokens_at(warm.at)), round(layout.tokens), warm.at[0] == MESSAGES
+    )
     inputs = lifetimes.building_on(inputs, readable)
     minds_its_own_head = any(marker.section != MESSAGES for marker in theirs)
     speculates = form.markers == "placed" and inputs.profile.known and not (inputs.force_rebase or minds_its_own_head)
