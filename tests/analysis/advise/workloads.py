@@ -62,22 +62,21 @@ def slides(world, model=OPUS):
             del agent.messages[1:3]
 
 
-def blanks(world, model=OPUS):
+def _replaces_old_results(world, model, turns, replacement):
     agent = chat(world, "ann", model)
-    for turn in range(24):
+    for turn in range(turns):
         world.advance(10)
         agent.turn(content=prose(turn, 500))
         if len(agent.messages) > 14:
-            agent.messages[-13]["content"][0]["content"] = "[cut]"
+            agent.messages[-13]["content"][0]["content"] = replacement(turn)
+
+
+def blanks(world, model=OPUS):
+    _replaces_old_results(world, model, 24, lambda turn: "[cut]")
 
 
 def summarises(world, model=OPUS):
-    agent = chat(world, "ann", model)
-    for turn in range(20):
-        world.advance(10)
-        agent.turn(content=prose(turn, 500))
-        if len(agent.messages) > 14:
-            agent.messages[-13]["content"][0]["content"] = f"In short, {prose(-turn, 10)}."
+    _replaces_old_results(world, model, 20, lambda turn: f"In short, {prose(-turn, 10)}.")
 
 
 def renames_its_calls(world, model=OPUS):

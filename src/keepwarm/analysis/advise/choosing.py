@@ -32,7 +32,7 @@ class _Trial:
 
     def __init__(self, source: Source, settings: Settings, budget: Budget) -> None:
         self._settings = settings
-        parts = groups(source.report.conversations, budget)
+        parts = groups(source.report, budget)
         self._samples = [_recall(source, settings, sample(*part)) for part in parts]
         self.past = [each for some in self._samples for each in some]
         results = [rehearse(some, settings, {}) for some in self._samples]
@@ -87,8 +87,9 @@ def choose(source: Source, settings: Settings, budget: Budget) -> Chosen:
             best = result
             break
     # Filler cannot repeat every kind of change, so a cause that the rehearsal never met is not mended by that.
-    unmet = {cause: lost for cause, lost in _unmended_usd(report).items() if cause not in trial.unchanged.lost_usd}
-    return Chosen(items, best.lost_usd | (unmet if source.ledger else {}), len(past))
+    unmended = _unmended_usd(report) if source.ledger else {}
+    unmet = {cause: lost for cause, lost in unmended.items() if cause not in trial.unchanged.lost_usd}
+    return Chosen(items, best.lost_usd | unmet, len(past))
 
 
 def _would_save_usd(conversation: ExplainedConversation, step: ExplainedRequest) -> float:

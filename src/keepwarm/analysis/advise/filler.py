@@ -58,14 +58,13 @@ def reply_to(row: Row, child: Row | None) -> Filler:
 
 def history_of(row: Row, size: int, read: int, parent: History | None) -> History:
     """Its messages had `size` tokens, of which the first `read` came from the cache."""
-    changes = {change.kind for change in row.change_list}
+    trace, changes = trace_of(row), {change.kind for change in row.change_list}
     if parent is None or "compaction" in changes:
-        count = min(max(trace_of(row).end, 1), _MOST_MESSAGES) | 1
+        count = min(max(trace.end, 1), _MOST_MESSAGES) | 1
         return History(
             row, [Filler(("user", "assistant")[n % 2], f"{row.id}.{n}", size // count) for n in range(count)]
         )
-    outlines = outlines_of(trace_of(row))
-    has_image = outline_has_image(outlines.get(trace_of(row).end - 1, b""))
+    has_image = outline_has_image(outlines_of(trace).get(trace.end - 1, b""))
     size -= MEDIA_TOKENS * has_image
     if "history_changed" in changes:
         kept, usual_step = _edited(parent, row, size, read), parent.usual_step
@@ -79,14 +78,15 @@ def history_of(row: Row, size: int, read: int, parent: History | None) -> Histor
 
 def _edited(parent: History, row: Row, size: int, read: int) -> list[Filler]:
     """What the request kept of its parent's messages."""
-    kept, end = [*parent.messages], trace_of(parent.row).end
-    before, after = outlines_of(trace_of(parent.row)), outlines_of(trace_of(row))
+    trace, parent_trace = trace_of(row), trace_of(parent.row)
+    kept, end = [*parent.messages], parent_trace.end
+    before, after = outlines_of(parent_trace), outlines_of(trace)
     differing = [index for index in before if after.get(index, before[index]) != before[index]]
     # These count from the end, since the filler of a long history has fewer messages.
     places = {index - end + len(kept): index for index in differing if index - end + len(kept) >= 0}
     unread = [at for at, total in enumerate(accumulate(_tokens([each]) for each in kept)) if total > read]
     edited = [*places] or unread[:1] or [len(kept) - 1]
-    if (dropped := end + 2 - trace_of(row).end) > 0:
+    if (dropped := end + 2 - trace.end) > 0:
         start = edited[0] if places and differing[0] > min(before) else 0
         kept = kept[:start] + kept[start + dropped :]
         if kept and not {*[*after.values()][:-2]} <= {*before.values()}:  # A summary may have taken their place.
@@ -102,7 +102,7 @@ def _edited(parent: History, row: Row, size: int, read: int) -> list[Filler]:
         shrinks = is_shortened and at < len(kept) - 1
         if shrinks:
             kept[at] = kept[at]._replace(words=max(0, kept[at].words - (parent.usual_step - step) // len(edited)))
-        if not (shrinks and trace_of(row).edit_left_a_note):  # A summary is shorter too, but cannot be held back.
+        if not (shrinks and trace.edit_left_a_note):  # A summary is shorter too, but cannot be held back.
             kept[at] = kept[at]._replace(name=f"{row.id} again")
     return kept
 

@@ -17,14 +17,13 @@ class Budget(NamedTuple):
 THOROUGH, QUICK = Budget(1500, 15_000_000), Budget(400, 3_000_000)
 
 
-def groups(
-    conversations: list[ExplainedConversation], budget: Budget
-) -> list[tuple[list[ExplainedConversation], Budget]]:
+def groups(report: Report, budget: Budget) -> list[tuple[list[ExplainedConversation], Budget]]:
     """Traffic over the budget is sampled by what it loses most to, so that no large loss is left out or multiplied."""
+    conversations = report.conversations
     steps = [step for conversation in conversations for step in conversation.steps if step.usage]
     if len(_first([steps], budget)) == len(steps):
         return [(conversations, budget)]
-    causes = [each.cause for each in Report.of(conversations).causes[:_MOST_CAUSES]]
+    causes = [each.cause for each in report.causes[:_MOST_CAUSES]]
     by_cause: defaultdict[Cause | None, list[ExplainedConversation]] = defaultdict(list)
     for conversation in conversations:
         losses = Counter[Cause | None]({None: 0})
