@@ -91,3 +91,8 @@ def test_sql_is_only_in_the_store():
     statement = re.compile(r"\b(SELECT .* FROM|INSERT INTO|DELETE FROM|UPDATE \w+ SET)\b")
     sources = [path for path in PACKAGE.rglob("*.py") if path.relative_to(PACKAGE).parts[0] != "store"]
     assert [path.name for path in sources if statement.search(path.read_text(encoding="utf-8"))] == []
+
+
+def test_explaining_transcripts_loads_neither_the_planner_nor_the_store():
+    loaded = loaded_by("import keepwarm.analysis.advise, keepwarm.analysis.explain.terminal")
+    assert not loaded & {"keepwarm.planner.inputs", "keepwarm.store.database"}

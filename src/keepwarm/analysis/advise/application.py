@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 
 from keepwarm.analysis.advise.items import Item
 from keepwarm.analysis.advise.signs import evidence
+from keepwarm.analysis.explain.misses import IN_MESSAGES, SAME_TOOLS
 from keepwarm.analysis.explain.report import Cause, Miss, Report
-from keepwarm.analysis.explain.sharing import IN_MESSAGES, SAME_TOOLS
 from keepwarm.api.system import BOUNDARY
 from keepwarm.text import shorten
 

@@ -55,6 +55,9 @@ _FIXES_ON_OLDER_MODELS: dict[Cause, str] = FIXES | {
     "first_deferred_tool": "Declare one deferred tool from the first request on, or upgrade to a client that does.",
     "system_changed": "Keep the system prompt fixed, and put what changes in a user turn.",
 }
+# `advise` knows these two kinds of unshared prefix by their words.
+IN_MESSAGES = "the messages differ before text that conversations share"
+SAME_TOOLS = "Send every conversation the same definitions in the same order, and what is personal in a message."
 _STILL_LEARNING = "keepwarm marks a history once it expects it to be read again. A marker of your own says so at once."
 _LOST_A_BET = (
     'Nothing to change: most such writes of this application go unread. markers = "keep" always pays for them.'

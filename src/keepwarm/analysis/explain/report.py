@@ -251,7 +251,14 @@ def priced_total(costs: list[float | None]) -> float | None:
 
 
 def _total(usages: list[Usage]) -> Usage:
-    return Usage(*(sum(map(attrgetter(name), usages)) for name in Usage.__struct_fields__))
+    uncached = read = write_5m = write_1h = output = 0
+    for usage in usages:
+        uncached += usage.input
+        read += usage.read
+        write_5m += usage.write_5m
+        write_1h += usage.write_1h
+        output += usage.output
+    return Usage(uncached, read, write_5m, write_1h, output)
 
 
 def _dearest_first(item: Miss | CauseTotal) -> tuple[float, int]:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec import Struct, structs
 
 from keepwarm.analysis.explain.differences import system_edit, tool_differences
-from keepwarm.analysis.explain.misses import WORTH_A_MARKER, Finding, priced_miss
+from keepwarm.analysis.explain.misses import IN_MESSAGES, SAME_TOOLS, WORTH_A_MARKER, Finding, priced_miss
 from keepwarm.analysis.explain.report import Miss
 from keepwarm.api.bill import Bill
 from keepwarm.api.codec import decode
@@ -23,10 +23,8 @@ NEIGHBOURS = 24  # the requests just before, with which a first request is compa
 _ESTIMATE_ERROR = 0.3  # Sizes are estimates, so a smaller shortfall may be no loss at all.
 MOVE_THE_LINE = f"Move what differs to the end of the system prompt, after a {BOUNDARY} line, or into a message."
 _CUT_THE_PROMPT = "Put a marker before the first line that differs. keepwarm cuts the prompt there by itself."
-IN_MESSAGES = "the messages differ before text that conversations share"
 _OWN_BLOCK = "Put what they share in a block of its own, ahead of all that differs."
 _MOSTLY, _RECURRENCES = 0.6, 3
-SAME_TOOLS = "Send every conversation the same definitions in the same order, and what is personal in a message."
 
 
 class Opening(Struct, frozen=True):

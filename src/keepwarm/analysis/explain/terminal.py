@@ -1,13 +1,17 @@
 """Reports for a terminal. Everything from a log goes through `plain`, so it is neither markup nor control codes."""
 
+from typing import TYPE_CHECKING
+
 from rich.console import Console
 from rich.text import Text
 
 from keepwarm.analysis.explain.report import Damage, Miss, PauseCosts, Report
-from keepwarm.analysis.explain.what_if import WhatIf
 from keepwarm.analysis.figures import dollars
 from keepwarm.analysis.terminal import grid, numbers
 from keepwarm.text import printable, shorten
+
+if TYPE_CHECKING:
+    from keepwarm.analysis.explain.what_if import WhatIf
 
 _MOST_NOTES = 10
 
@@ -120,7 +124,7 @@ def _print_savings(console: Console, report: Report) -> None:
         )
 
 
-def print_what_if(what_if: WhatIf) -> None:
+def print_what_if(what_if: "WhatIf") -> None:
     console = Console(highlight=False, soft_wrap=True)
     sizes = f"{what_if.tokens:,} tokens of context, {what_if.tool_tokens:,} of them tools, {what_if.ttl} lifetime"
     console.print(plain(f"{what_if.model}: {sizes}", "bold"), end="\n\n")
