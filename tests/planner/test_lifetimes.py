@@ -53,6 +53,24 @@ def test_each_application_has_its_own_pauses(world):
     assert chat(world, 0, turns=1, name="slow")[0].write_1h
 
 
+@pytest.mark.parametrize("sign", ["tools", "first words", "one shared prompt"])
+def test_applications_without_a_label_do_not_keep_each_others_pauses(world, sign):
+    def unlabelled(number, pause, *, is_slow):
+        first_words = "You review code for" if is_slow and sign == "first words" else "You are the assistant of"
+        user = "all" if is_slow and sign == "one shared prompt" else prose((number, pause), 100)
+        system = f"{first_words} {user}. {prose('rules', 4000)}"
+        agent = Agent(world, tools=3 + (is_slow and sign == "tools"), system=system)
+        agent.messages = [{"role": "user", "content": prose(number, 3000)}]
+        hours = []
+        for _ in range(4):
+            hours.append(agent.turn().usage.write_1h)
+            world.advance(pause)
+        return any(hours)
+
+    assert [unlabelled(number, 900, is_slow=True) for number in range(10)][-1]
+    assert not any([unlabelled(number, 5, is_slow=False) for number in range(14)][8:])
+
+
 def test_it_follows_a_change_of_habits(world):
     teach(world)
     hours = [bool(chat(world, 200, turns=2)[0].write_1h) for _ in range(20)]

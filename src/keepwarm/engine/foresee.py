@@ -11,11 +11,11 @@ from keepwarm.engine.values import Exchange, Intent
 from keepwarm.planner import lifetimes
 from keepwarm.planner.outlook import Outlook, outlook_of, with_pauses
 from keepwarm.planner.pauses import LONG, SHORT
+from keepwarm.planner.peers import ENOUGH_REQUESTS, Group, by_group, groups_of
 from keepwarm.planner.visits import as_returned_to
 from keepwarm.store import visits
 
 log = logging.getLogger("keepwarm")
-_OWN_EVIDENCE = 20  # requests. An application that is known only by its head has its account's habits until then.
 _BORROWED = ("first", "second", "later", "heads", "marked", "depths", "has_lost_its_bets")
 _STALE_AFTER_SHARE = 8  # A sample is read again once an eighth as many requests have passed as it holds.
 _BUSY_SIZE, _BUSY_SECONDS = 300, 5  # A sample so large is kept so long, however many requests pass.
@@ -60,33 +60,50 @@ def outlook_for(services: Services, whose: Application, now: float, returning: s
     def learnt(by: visits.Whose, key: int, like: Outlook | None) -> Learnt:
         known = services.learnt.get((by, key))
         if known is None or _is_stale(known, now, has_stand_in=like is not None):
-            known = _learn(services, visits.sample(services.ledger.database, by, key, now), now, returning, like)
-            services.learnt.put((by, key), known, 1 + known.size // _OWN_EVIDENCE)
+            sample = visits.sample(services.ledger.database, by, key, now)
+            known = Learnt(_learn(services, sample, now, returning, like), len(sample.visits), now)
+            if by == "credential":
+                known.peers = _learn_of_peers(services, sample, now, returning, known.outlook)
+            services.learnt.put((by, key), known, 1 + known.size // ENOUGH_REQUESTS)
         known.uses += 1
         return known
 
     if whose.is_named:
         return learnt("app", whose.app, None).outlook
-    account = learnt("credential", whose.credential, None).outlook
-    own = learnt("app", whose.app, account)
-    if own.size >= _OWN_EVIDENCE:
+    account = learnt("credential", whose.credential, None)
+    like = next((account.peers[group] for group in groups_of(whose.app) if group in account.peers), account.outlook)
+    own = learnt("app", whose.app, like)
+    if own.size >= ENOUGH_REQUESTS:
         return own.outlook
-    return structs.replace(own.outlook, **{name: getattr(account, name) for name in _BORROWED})
+    return structs.replace(own.outlook, **{name: getattr(like, name) for name in _BORROWED})
 
 
 def _learn(
     services: Services, sample: visits.Sample, now: float, returning: str | None, like: Outlook | None
-) -> Learnt:
+) -> Outlook:
     outlook = outlook_of(sample.visits, now)
     if services.settings.ttl == "auto" or services.settings.keep_alive:
         outlook = with_pauses(outlook, as_returned_to(sample.visits, returning, now), sample.unbroken, now, like)
-    return Learnt(outlook, len(sample.visits), now)
+    return outlook
+
+
+def _learn_of_peers(
+    services: Services, sample: visits.Sample, now: float, returning: str | None, account: Outlook
+) -> dict[Group, Outlook]:
+    # Groups lie within each other, so two with the same first request and the same size are the same.
+    known, peers = {(each, len(sample.visits)): account for each in sample.visits[:1]}, {}
+    for group, some in by_group(sample.visits).items():
+        if (same := (some[0], len(some))) not in known:
+            outlook = _learn(services, visits.Sample(some, 0), now, returning, None)
+            known[same] = structs.replace(outlook, short_only=account.short_only)
+        peers[group] = known[same]
+    return peers
 
 
 def _is_stale(learnt: Learnt, now: float, *, has_stand_in: bool) -> bool:
     age = abs(now - learnt.at)
-    # While its account stands in for an application, that is read again only as its requests double.
-    share = 1 if has_stand_in and learnt.size < _OWN_EVIDENCE else _STALE_AFTER_SHARE
+    # While its peers stand in for an application, that is read again only as its requests double.
+    share = 1 if has_stand_in and learnt.size < ENOUGH_REQUESTS else _STALE_AFTER_SHARE
     is_used_up = learnt.uses * share >= learnt.size
     # A small sample is quick to read, and other replicas may have added much to it.
     is_old = age > min(SHORT, _BUSY_SECONDS + learnt.size)

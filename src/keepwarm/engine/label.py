@@ -2,11 +2,14 @@
 
 from msgspec import structs
 
+from keepwarm.api.request import Request
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Intent
-from keepwarm.planner.lineage import keyed
+from keepwarm.planner.lineage import Owner, keyed
+from keepwarm.planner.peers import application_id
 
 _OPENING_LENGTH = 200  # characters of a system prompt that tell one application from another
+_FIRST_WORDS = 24  # and those that its users' own prompts are likely to have in common
 
 
 def label(services: Services, intent: Intent) -> Intent:
@@ -19,6 +22,11 @@ def label(services: Services, intent: Intent) -> Intent:
     elif parent and parent.kinship != "stranger" and parent.turn.trace.app:
         app = parent.turn.trace.app  # A conversation stays with the application that began it.
     else:
-        opening = inputs.request.system.text[:_OPENING_LENGTH].encode().translate(None, b"0123456789")
-        app = keyed(owner.secret, b"head %d %d %b" % (owner.credential, inputs.request.tools.content, opening))
+        app = _known_by_its_head(inputs.request, owner)
     return structs.replace(intent, labels=labels, inputs=structs.replace(inputs, app=app))
+
+
+def _known_by_its_head(request: Request, owner: Owner) -> int:
+    opening = request.system.text[:_OPENING_LENGTH].encode().translate(None, b"0123456789")
+    tools = b"head %d %d " % (owner.credential, request.tools.content)
+    return application_id(*(keyed(owner.secret, tools + text) for text in (b"", opening[:_FIRST_WORDS], opening)))

@@ -1,8 +1,8 @@
 """What the stages of one process share."""
 
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
@@ -13,6 +13,7 @@ from keepwarm.planner.declared_parts import compile_patterns
 from keepwarm.planner.inputs import Options
 from keepwarm.planner.lineage import upstream_secret
 from keepwarm.planner.outlook import Outlook
+from keepwarm.planner.peers import Group
 from keepwarm.planner.routes import RouteHealth
 from keepwarm.policy.governor import Governor
 from keepwarm.settings import Settings
@@ -36,6 +37,7 @@ class Learnt:
     size: int  # of the sample
     at: float
     uses: int = 0
+    peers: Mapping[Group, Outlook] = field(default_factory=dict)  # of an account
 
 
 class Services:

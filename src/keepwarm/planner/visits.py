@@ -37,6 +37,7 @@ class Visit(NamedTuple):
     cost_usd: float | None = None  # as it would have been, if it was only observed
     saved_usd: float | None = None
     reread: int | None = None  # see `Row.reread_tokens`
+    app: int = 0
 
     @property
     def stake(self) -> int:

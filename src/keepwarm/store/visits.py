@@ -39,7 +39,8 @@ _STRETCH = f"""
         {_warm_until("r")}, r.conversation, r.model, r.head, r.head_tokens, {_HONOURED},
         p.started, {_tokens("p")}, {_warm_until("p")},
         CASE WHEN r.changes = '[]' OR ({_IS_INTACT}) OR r.reason LIKE ? THEN 1 ELSE 0 END,
-        r.cost_usd - CASE WHEN r.arm = 'keepwarm' THEN 0 ELSE COALESCE(r.saved_usd, 0) END, r.saved_usd, r.reread_tokens
+        r.cost_usd - CASE WHEN r.arm = 'keepwarm' THEN 0 ELSE COALESCE(r.saved_usd, 0) END, r.saved_usd,
+        r.reread_tokens, r.app
     FROM requests r LEFT JOIN requests p ON p.id = r.parent
     WHERE r.{{}} = ? AND r.started <= ? AND r.started > ? AND r.depth > 0 AND r.input_tokens IS NOT NULL
     ORDER BY r.started DESC, r.id DESC LIMIT ?"""
