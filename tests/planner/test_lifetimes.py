@@ -41,6 +41,13 @@ def test_two_returns_are_not_evidence(world):
     assert not any(usage.write_1h for usage in chat(world, 900, turns=3))
 
 
+def test_nor_are_they_without_a_label_though_the_account_has_seen_them_too(world):
+    agent = Agent(world)
+    for _ in range(3):
+        assert not agent.turn().usage.write_1h
+        world.advance(900)
+
+
 def test_replicas_share_what_was_learnt(world):
     teach(world)
     world.restart()

@@ -419,3 +419,15 @@ def test_lone_surrogates_are_rewritten_around_and_reach_the_upstream_unharmed(ag
     wire = json.loads(result.attempts[0].raw)
     assert wire["messages"][-1]["content"][0]["tool"]["definition"] == agent.tools[-1]
     assert wire["messages"][-2]["content"][0]["text"] == agent.messages[-1]["content"]
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+def test_a_conversation_that_moves_up_from_an_older_model_is_ready_for_tool_changes(world, thinking):
+    agent = Agent(world, model="claude-sonnet-4-6", thinking=False)
+    on_the_older = agent.turn()
+    agent.fields["model"], agent.thinking = "claude-opus-5-6", thinking
+    moved = agent.turn()
+    agent.tools.append(tool("added"))
+    assert agent.turn().hits(moved)
+    agent.fields["model"], agent.tools = "claude-sonnet-4-6", agent.tools[:-1]
+    assert agent.turn().hits(on_the_older)

@@ -61,6 +61,8 @@ def choose(inputs: Inputs, wanted: Offering) -> Choice:
         return with_new_head(form or begin(inputs, wanted, "new", "first request"))
     try:
         form = repeat(inputs, parent) or extend(inputs, parent, wanted)
+        if _is_free_to_prepare(inputs, parent, form):
+            return with_new_head(begin(inputs, wanted, form.action, ""))
         if inputs.purpose == "count" and form.absent_servers:
             raise Rebase("count_tokens refuses the stand-in for a removed MCP server")
         laid = _lay(inputs, form, edited_at, run)
@@ -97,6 +99,13 @@ def choose(inputs: Inputs, wanted: Offering) -> Choice:
     # The next conversation to make this change must find this one's text, to see where the two stop agreeing.
     openings = {key: entry for key, entry in rebased.sightings.items() if entry.note == sharing.THIS_REQUEST}
     return carried._replace(carrying_cost=verdict.carrying_cost, sightings=verdict.sightings | openings)
+
+
+def _is_free_to_prepare(inputs: Inputs, parent: Parent, form: Form) -> bool:
+    """A conversation that moves to a model which takes tool changes has nothing cached there yet."""
+    has_moved_up = parent.turn.trace.could_not_change_tools and inputs.profile.can.tool_changes_by_reference
+    has_nothing_to_keep = not (form.state.prepared or form.state.insertions or form.keeps_thinking)
+    return has_moved_up and has_nothing_to_keep and form.markers != "as before"
 
 
 def _is_worth_pricing(parent: Parent, laid: Laid, overhead: int) -> bool:

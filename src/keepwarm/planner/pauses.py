@@ -75,7 +75,8 @@ def _estimate(spells: Sequence[Spell], like: Pauses | None) -> Pauses:
         _at_each_expiry(idle, LONG),
         never=idle[-1],
         fresh=_fresh(spells, like.fresh if like else 1, typical * (weight if like else 1)),
-        returns=sum(spell.returned for spell in spells) + (like.returns if like else 0),
+        # Its own spells are usually among those that it is `like`, and must not count twice.
+        returns=max(sum(spell.returned for spell in spells), like.returns if like else 0),
         chances=chances,
     )
 

@@ -197,6 +197,7 @@ def _trace(
         head_is_unmarked=all(marker.section == MESSAGES for marker in theirs),
         sketch=sketch_of(request) if _is_worth_a_sketch(inputs, forecast) else b"",
         edit_left_a_note=edits.left_a_note(request, parent, choice.edited_at),
+        could_not_change_tools=not inputs.profile.can.tool_changes_by_reference,
         outline=edits.outline(request),
         habit=habit,
         run_began=choice.run.began or inputs.now,

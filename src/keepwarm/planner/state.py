@@ -124,6 +124,7 @@ class Trace(Struct, array_like=True):
     head_is_unmarked: bool = False  # by the client
     sketch: bytes = b""  # of a first request's messages, if they are large and not cached
     edit_left_a_note: bool = False  # The first message that the client edited says that something was left out.
+    could_not_change_tools: bool = False  # on its model
 
 
 class Turn(Struct, frozen=True):
