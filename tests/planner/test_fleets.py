@@ -566,15 +566,28 @@ def test_short_chats_learn_a_reminder_from_each_other():
     assert kept < 0.8 * direct
 
 
-@pytest.mark.parametrize("own_lines", [1, 4])
+@pytest.mark.parametrize(
+    "own_lines",
+    ["\nAbout {}.", "\nAbout {0}." * 4, "\nAbout {0}." + " More." * 90, "\n\n# Memory" + "\nAbout {0}." * 30],
+    ids=["a line", "four lines", "a long line", "a section"],
+)
 def test_a_cut_before_a_users_own_lines_is_found_again_without_the_store(tmp_path, own_lines):
     with World(tmp_path) as world:
         for name in ("Ann", "Bo"):
-            agent = Agent(world, system=manual("app", 30) + f"\nAbout {name}." * own_lines)
+            agent = Agent(world, system=manual("app", 30) + own_lines.format(name))
             agent.turn()
         use_store(world, str(tmp_path / "other.db"))
         result = agent.turn()
     assert len(result.wire["system"]) == 2 and "keepwarm-recovery" not in result.headers
+
+
+def test_cuts_at_several_levels_are_found_again_beside_the_conversations_that_came_back_first(tmp_path):
+    with World(tmp_path) as world:
+        agents = [Agent(world, system=f"{manual('app', 40)}\n{manual(n % 3, 20)}\nUser {n}.") for n in range(15)]
+        assert max(len(blocks({"content": agent.turn().wire["system"]})) for agent in agents) == 3
+        use_store(world, str(tmp_path / "other.db"))
+        results = [agents[n].turn() for n in (0, 1, *range(14, 1, -1))]
+    assert not any("keepwarm-recovery" in result.headers for result in results)
 
 
 def test_small_chats_that_edit_do_not_cost_large_ones_their_marker():

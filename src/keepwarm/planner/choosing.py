@@ -13,6 +13,7 @@ from keepwarm.planner.cache_map import Entry, View, Warm
 from keepwarm.planner.forms import Form, adopt, begin, extend, repeat
 from keepwarm.planner.inputs import Inputs, Rebase
 from keepwarm.planner.limits import check_limits
+from keepwarm.planner.lost_cuts import next_guess
 from keepwarm.planner.offering import Offering
 from keepwarm.planner.pauses import SHORT
 from keepwarm.planner.state import Parent
@@ -167,7 +168,7 @@ def _cut(inputs: Inputs, form: Form) -> dict[int, Entry]:
     if inputs.as_before:
         cuts = sharing.Cuts(inputs.as_before.cuts)
     elif inputs.cuts_refused and not inputs.strip_thinking:
-        cuts = sharing.Cuts(sharing.next_guess(request, inputs.cuts_refused) or ())
+        cuts = sharing.Cuts(next_guess(request.system.text, inputs.cuts_refused) or ())
     elif parent and same_prompt and not parent.bypassed:
         cuts = sharing.Cuts(parent.turn.state.cuts)
     elif inputs.purpose != "messages" or (form.markers == "on evidence" and request.replays_thinking()):

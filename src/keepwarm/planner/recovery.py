@@ -6,7 +6,7 @@ from msgspec import structs
 
 from keepwarm.api.errors import Complaint
 from keepwarm.planner.inputs import Inputs, Plan
-from keepwarm.planner.sharing import next_guess
+from keepwarm.planner.lost_cuts import next_guess
 from keepwarm.planner.state import Change, Route
 
 # If the retry works, a route that the error `named` is turned off, and a `suspect` one if that keeps happening.
@@ -63,7 +63,11 @@ def _for_stale_thinking(inputs: Inputs, plan: Plan) -> Remedy | None:
         note = Change("state_lost", "rebased", detail="its thinking was refused as sent")
         return Remedy(structs.replace(inputs, state_was_lost=True), note)
     refused = inputs.cuts_refused | {plan.turn.state.cuts}
-    if inputs.state_was_lost and refused != inputs.cuts_refused and next_guess(request, refused) is not None:
+    if (
+        inputs.state_was_lost
+        and refused != inputs.cuts_refused
+        and next_guess(request.system.text, refused) is not None
+    ):
         note = Change("state_lost", "rebased", detail="its thinking was refused as sent")
         return Remedy(structs.replace(inputs, cuts_refused=refused), note)
     start = plan.turn.trace.rewritten_from

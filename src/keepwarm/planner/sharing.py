@@ -1,13 +1,14 @@
 """What a new head has in common with other conversations' heads, found by sightings in the cache map."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from keepwarm.api.codec import fingerprint
-from keepwarm.api.request import Request
 from keepwarm.api.tokens import scale_for, text_tokens
 from keepwarm.planner.cache_map import Entry, FirstSighting, key_in
 from keepwarm.planner.carry_text import text_in_force
 from keepwarm.planner.inputs import Inputs
+from keepwarm.planner.lost_cuts import LEAST_GAIN_TOKENS, MOST_CUTS, own_endings
 from keepwarm.planner.pauses import LONG
 from keepwarm.planner.state import State
 from keepwarm.planner.text_diff import shared_length
@@ -15,12 +16,10 @@ from keepwarm.planner.text_diff import shared_length
 THIS_REQUEST = -1  # as a sighting's note: the store puts the request's id there
 _FIRST_OPENING, _OPENINGS_GROW_BY = 256, 2  # characters
 _OWN_LAST_LINES = (1, 4, 16)
-_LEAST_GAIN_TOKENS, _LEAST_GAIN_SHARE = 200, 0.05
+_LEAST_GAIN_SHARE = 0.05
 _LEAST_KEPT_SHARE = 0.5  # of a prompt whose ending changes
 _LIKELY_TO_GO_ON = 0.3  # enough to repay a write
-_MOST_CUTS, _CUT_BITS = 3, 21  # A sighting holds them all in one number of 63 bits.
-_SHORT_LINE = 200  # characters
-_GUESSED_LINES = 6  # A wrong guess is refused free of charge, but takes a round trip.
+_CUT_BITS = 21  # A sighting holds all of a prompt's cuts in one number of 63 bits.
 
 
 class Cuts(NamedTuple):
@@ -44,14 +43,16 @@ def find_cuts(inputs: Inputs, *, anew: bool) -> Cuts:
         return Cuts(offsets, {whole: Entry(now + LONG, now, same.note)} if now - same.since > 60 else {})
     openings = [key_in("opening", tools, fingerprint(text[:length].encode())) for length in _opening_lengths(text)]
     found = inputs.cache.find(openings)
-    nearest = next((found[key].note for key in reversed(openings) if key in found and found[key].expires > now), None)
-    other = inputs.cache.state_of(nearest) if nearest is not None else None
+    alike = [*dict.fromkeys(found[key].note for key in reversed(openings) if key in found and found[key].expires > now)]
+    other = inputs.cache.state_of(alike[0]) if alike else None
     theirs = text_in_force(other, other.insertions, -1) if other else ""
     if inputs.parent and not anew:
         # The other has made the same change if it has more of the new text than this conversation had.
         before = inputs.parent.turn.state
         anew = shared_length(text, theirs) > shared_length(text, text_in_force(before, before.insertions, -1))
     offsets = _cuts_beside(inputs, other, theirs, anew=anew) if other else ()
+    if inputs.state_was_lost:  # The store that is lost may have cut it beside any of them.
+        offsets = _with_cuts_beside(inputs, offsets, filter(None, map(inputs.cache.state_of, alike[1:])))
     if not offsets and inputs.parent is None and theirs != text:
         offsets = _cut_before_the_ending(inputs)
     if _would_be_lost(inputs, offsets):
@@ -70,14 +71,14 @@ def _opening_lengths(text: str) -> list[int]:
 
 
 def _unpacked(note: int) -> tuple[int, ...]:
-    return tuple(filter(None, [(note >> _CUT_BITS * index) % (1 << _CUT_BITS) for index in range(_MOST_CUTS)]))
+    return tuple(filter(None, [(note >> _CUT_BITS * index) % (1 << _CUT_BITS) for index in range(MOST_CUTS)]))
 
 
 def _would_be_lost(inputs: Inputs, offsets: tuple[int, ...]) -> bool:
     """Whether thinking would be signed over cuts that the next instance of a serverless host could not guess."""
     request = inputs.request
     is_signed_over = inputs.profile.model.binds_thinking and request.thinks
-    return inputs.options.store_is_fleeting and is_signed_over and offsets != next_guess(request, frozenset([()]))
+    return inputs.options.store_is_fleeting and is_signed_over and [*offsets] != own_endings(request.system.text)[:1]
 
 
 def note_ending(inputs: Inputs, old: str) -> dict[int, Entry]:
@@ -106,17 +107,6 @@ def _cut_before_the_ending(inputs: Inputs) -> tuple[int, ...]:
     return (len(front) + 1,) if is_worth_it else ()
 
 
-def next_guess(request: Request, refused: frozenset[tuple[int, ...]]) -> tuple[int, ...] | None:
-    """How a store that is lost may have cut this prompt: nowhere, or before a few short last lines, such as a name."""
-    guesses: list[tuple[int, ...]] = [()]
-    front, *last_lines = request.system.text.rstrip().rsplit("\n", _GUESSED_LINES)
-    while last_lines and len(last_lines.pop()) <= _SHORT_LINE:
-        before = "\n".join([front, *last_lines, ""])
-        if text_tokens(before.encode()) >= _LEAST_GAIN_TOKENS:
-            guesses.append((len(before),))
-    return next((cuts for cuts in guesses if cuts not in refused), None)
-
-
 def _cuts_beside(inputs: Inputs, other: State, theirs: str, *, anew: bool) -> tuple[int, ...]:
     """The other's cuts as far as the two agree, since those prefixes are warm, and a later one if that gains enough.
 
@@ -129,8 +119,13 @@ def _cuts_beside(inputs: Inputs, other: State, theirs: str, *, anew: bool) -> tu
     kept = tuple(offset for offset in other.cuts if offset <= shared_head)
     start = kept[-1] if kept else 0
     gain = scale_for(inputs.profile) * text_tokens(text[start:shared].encode())
-    is_worth_a_write = gain >= _LEAST_GAIN_TOKENS and shared - start >= _LEAST_GAIN_SHARE * start
-    return (*kept[: _MOST_CUTS - 1], shared) if anew and is_worth_a_write and text != theirs else kept
+    is_worth_a_write = gain >= LEAST_GAIN_TOKENS and shared - start >= _LEAST_GAIN_SHARE * start
+    return (*kept[: MOST_CUTS - 1], shared) if anew and is_worth_a_write and text != theirs else kept
+
+
+def _with_cuts_beside(inputs: Inputs, offsets: tuple[int, ...], others: Iterable[State]) -> tuple[int, ...]:
+    more = [offset for other in others for offset in _cuts_beside(inputs, other, other.system.text, anew=True)]
+    return tuple(sorted({*offsets, *more})[:MOST_CUTS])
 
 
 def _shared_lines(text: str, other: str) -> int:

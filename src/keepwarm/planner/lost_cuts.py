@@ -1,0 +1,42 @@
+"""Guessing where a store that is lost had cut a system prompt. Thinking is signed over its blocks, so only those do."""
+
+from collections.abc import Iterator
+from itertools import combinations
+
+from keepwarm.api.tokens import text_tokens
+
+Offsets = tuple[int, ...]
+
+LEAST_GAIN_TOKENS, MOST_CUTS = 200, 3
+_SHORT_LINE = 200  # characters
+_LAST_LINES = 6
+_MOST_GUESSES = 16  # A wrong guess is refused free of charge, but takes a round trip.
+
+
+def next_guess(text: str, refused: frozenset[Offsets]) -> Offsets | None:
+    """Among the `refused` are the cuts that the prompt's neighbours in this store suggest, which were tried first."""
+    if len(refused) >= _MOST_GUESSES:
+        return None
+    return next((cuts for cuts in _guesses(text, refused) if cuts not in refused), None)
+
+
+def _guesses(text: str, refused: frozenset[Offsets]) -> Iterator[Offsets]:
+    """The lost store met the neighbours in another order, so it may have made any of their cuts, and one of its own."""
+    own = own_endings(text)
+    suggested = sorted({offset for cuts in refused for offset in cuts}.difference(own))
+    fronts = [cuts for count in range(MOST_CUTS, -1, -1) for cuts in combinations(suggested, count)]
+    yield from fronts
+    for offset in own:
+        yield from ((*cuts, offset) for cuts in fronts if len(cuts) < MOST_CUTS and max(cuts, default=0) < offset)
+
+
+def own_endings(text: str) -> list[int]:
+    """Where a user's own lines may begin, the likeliest first: among a few short last lines, or in the last section."""
+    text = text.rstrip()
+    front, *last_lines = text.rsplit("\n", _LAST_LINES)
+    starts = [text.rfind("\n") + 1]
+    while last_lines and len(last_lines.pop()) <= _SHORT_LINE:
+        starts.append(len("\n".join([front, *last_lines, ""])))
+    if (blank_line := text.rfind("\n\n")) >= 0:
+        starts += [text.find("\n", blank_line + 2) + 1, blank_line + 2]  # Its heading may be common to all.
+    return [start for start in dict.fromkeys(starts) if text_tokens(text[:start].encode()) >= LEAST_GAIN_TOKENS]
