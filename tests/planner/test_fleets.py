@@ -10,9 +10,11 @@ from itertools import accumulate, pairwise
 import pytest
 
 from keepwarm.emulator import Emulator, Reply
+from keepwarm.engine import Call
 from keepwarm.engine.stages import BEFORE_SENDING
 from keepwarm.store import prefixes
 from tests.support.fleets import use_store
+from tests.support.paused import Paused
 from tests.support.scenarios import BOUNDARY
 from tests.support.workloads import (
     CATALOGUE,
@@ -381,6 +383,23 @@ def test_a_fan_out_writes_each_of_its_documents_once(worlds, stream):
     with ThreadPoolExecutor(8) as workers:
         assert [*workers.map(ask, range(8))] == [200] * 8
     assert writes(world) == 2
+
+
+@pytest.mark.parametrize(("seconds_to_begin", "levels"), [(1, 2), (2, 1), (4, 0)])
+def test_an_observed_fan_out_claims_only_the_levels_that_it_could_have_waited_for(worlds, seconds_to_begin, levels):
+    def started(n):
+        body = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", 60))}
+        body["messages"] = asking(*marked(manual(n % 2, 60)), f"Job {n}.")
+        return Paused(world.engine, Call(json.dumps(body).encode(), headers, world.settings.upstream, "anthropic"))
+
+    world, headers = worlds(observe=True), {"x-api-key": "k", "anthropic-version": "2023-06-01"}
+    requests = [started(n) for n in range(4)]
+    replies = [Emulator().handle("POST", "/v1/messages", headers, each.body).body for each in requests]
+    world.advance(seconds_to_begin)
+    for request, reply in zip(requests, replies, strict=True):
+        request.answer(200, reply)
+    last = requests[-1].row
+    assert last.tried_read_tokens / last.tried_tokens == pytest.approx(levels / 2, abs=0.05)
 
 
 def test_requests_that_begin_together_cut_their_prompt_alike(world, monkeypatch):

@@ -37,6 +37,7 @@ class Engine(Services):
     ) -> None:
         super().__init__(settings, database, clock)
         self._before, self._after = before, after
+        self._has_met_a_batch = False
         self.keep_alive = KeepAlive(self) if settings.keep_alive and not settings.observe else None
 
     def store_problem(self) -> str | None:
@@ -121,6 +122,9 @@ class Engine(Services):
         return checks_thinking and not self.settings.observe and intent.inputs.request.replays_thinking()
 
     def _open_batch(self, call: Call) -> Exchange:
+        if not self._has_met_a_batch:
+            self._has_met_a_batch = True
+            log.warning("Batches are unmetered: their cost is in no ledger, total or metric. This is logged once.")
         batch, betas, changed = Batch(call.body), dict.fromkeys(call.betas), dict[int, bytes]()
         for index, body in enumerate(batch.bodies):
             wire = commit(self, self._prepare(read(self, call, body))).wire

@@ -139,7 +139,9 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
     if caches_nothing:
         return structs.replace(exchange, row=row)
     kept = wire_view.kept_by(wire.markers, wire_warm, honours_1h=honours_1h)
-    entries = wire_view.renewed(kept, began)
+    # A request that was only observed would have waited for what it reads, and so have begun that much later.
+    awaited = None if is_live else wire_view.entry(wire_warm.at)
+    entries = wire_view.renewed(kept, began + (max(0, awaited.since - inputs.now) if awaited else 0))
     entries |= direct_view.renewed(direct_view.kept_by(markers, direct_warm, honours_1h=honours_1h), began)
     renewable = {wire_view.key(at): seconds for at, seconds in sorted(kept.items())}
     return structs.replace(exchange, row=row, entries=entries, renewable=renewable)
