@@ -587,8 +587,14 @@ def test_short_chats_learn_a_reminder_from_each_other():
 
 @pytest.mark.parametrize(
     "own_lines",
-    ["\nAbout {}.", "\nAbout {0}." * 4, "\nAbout {0}." + " More." * 90, "\n\n# Memory" + "\nAbout {0}." * 30],
-    ids=["a line", "four lines", "a long line", "a section"],
+    [
+        "\nAbout {}.",
+        "\nAbout {0}." * 4,
+        "\nAbout {0}." + " More." * 90,
+        "\n\n# Memory" + "\nAbout {0}." * 30,
+        "\nWrite to {}@example.com.\n" + manual("more", 30),
+    ],
+    ids=["a line", "four lines", "a long line", "a section", "a line in the middle"],
 )
 def test_a_cut_before_a_users_own_lines_is_found_again_without_the_store(tmp_path, own_lines):
     with World(tmp_path) as world:

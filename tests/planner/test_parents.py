@@ -275,6 +275,12 @@ def test_a_thread_cannot_begin_on_a_rewritten_parent(agent):
     assert (refused.status, refused.reply["error"]["details"]["error_code"]) == (400, "thread_unsupported_request")
 
 
+def test_batches_are_said_once_to_be_unmetered(world, caplog):
+    for _ in range(2):
+        world.post({"requests": [{"custom_id": "a", "params": Agent(world).request()}]}, path="/v1/messages/batches")
+    assert sum("unmetered" in record.getMessage() for record in caplog.records) == 1
+
+
 def test_count_tokens_and_batches_are_reconciled_and_store_nothing(world):
     agent = Agent(world, metadata={"user_id": "u"})
     with_secret_tool_removed(agent)

@@ -1,7 +1,8 @@
 """Guessing where a store that is lost had cut a system prompt. Thinking is signed over its blocks, so only those do."""
 
+import re
 from collections.abc import Iterator
-from itertools import combinations
+from itertools import combinations, islice
 
 from keepwarm.api.tokens import text_tokens
 
@@ -9,8 +10,15 @@ Offsets = tuple[int, ...]
 
 LEAST_GAIN_TOKENS, MOST_CUTS = 200, 3
 _SHORT_LINE = 200  # characters
-_LAST_LINES = 6
-_MOST_GUESSES = 16  # A wrong guess is refused free of charge, but takes a round trip.
+_LAST_LINES = 10
+# A year or an id, a time, an address, a home folder, or words that introduce a person.
+_PERSONAL_LINE = re.compile(
+    r"^.*?(?:\d{4}|\d:\d\d|\w@\w|[/\\](?:home|Users)[/\\]"
+    r"|\b(?i:name|user|customer|tenant)(?::| is )|\b(?:talking|speaking) (?:to|with) [A-Z])",
+    re.MULTILINE,
+)
+_PERSONAL_LINES = 4
+_MOST_GUESSES = 20  # A wrong guess is refused free of charge, but takes a round trip.
 
 
 def next_guess(text: str, refused: frozenset[Offsets]) -> Offsets | None:
@@ -22,7 +30,7 @@ def next_guess(text: str, refused: frozenset[Offsets]) -> Offsets | None:
 
 def _guesses(text: str, refused: frozenset[Offsets]) -> Iterator[Offsets]:
     """The lost store met the neighbours in another order, so it may have made any of their cuts, and one of its own."""
-    own = own_endings(text)
+    own = own_lines(text)
     suggested = sorted({offset for cuts in refused for offset in cuts}.difference(own))
     fronts = [cuts for count in range(MOST_CUTS, -1, -1) for cuts in combinations(suggested, count)]
     yield from fronts
@@ -30,13 +38,14 @@ def _guesses(text: str, refused: frozenset[Offsets]) -> Iterator[Offsets]:
         yield from ((*cuts, offset) for cuts in fronts if len(cuts) < MOST_CUTS and max(cuts, default=0) < offset)
 
 
-def own_endings(text: str) -> list[int]:
-    """Where a user's own lines may begin, the likeliest first: among a few short last lines, or in the last section."""
+def own_lines(text: str) -> list[int]:
+    """Where a user's own lines may begin, the likeliest first."""
     text = text.rstrip()
     front, *last_lines = text.rsplit("\n", _LAST_LINES)
     starts = [text.rfind("\n") + 1]
     while last_lines and len(last_lines.pop()) <= _SHORT_LINE:
         starts.append(len("\n".join([front, *last_lines, ""])))
+    starts += [line.start() for line in islice(_PERSONAL_LINE.finditer(text), _PERSONAL_LINES)]
     if (blank_line := text.rfind("\n\n")) >= 0:
-        starts += [text.find("\n", blank_line + 2) + 1, blank_line + 2]  # Its heading may be common to all.
+        starts += [text.find("\n", blank_line + 2) + 1, blank_line + 2]  # The last section's heading may be shared.
     return [start for start in dict.fromkeys(starts) if text_tokens(text[:start].encode()) >= LEAST_GAIN_TOKENS]
