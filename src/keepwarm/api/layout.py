@@ -49,7 +49,9 @@ class Layout:
         self.request, self._profile, self._scale = request, profile, scale_for(profile)
         self._tokens_at: dict[At, float] = {}
         self._declared, self._tools, self._tool_keys = head.tools, head.loaded.tools, head.loaded.keys
-        self._system, model, defers = head.system, profile.model, len(self._tools) < len(head.tools)
+        self._system, model = head.system, profile.model
+        # The first deferred tool, or the first change of tools, puts hidden text at the front of the prompt.
+        defers = len(self._tools) < len(head.tools) or _changes_tools(request, inserted)
         for_all, for_system, for_messages = request.cache_salts
         self._salt = repr((profile.model_id, sorted(head.betas), head.effort or model.default_effort, defers, for_all))
         self._after_system = max(0, model.tool_prompt_tokens - TOOL_PROMPT_BEFORE_SYSTEM) * bool(head.tools)
@@ -202,6 +204,11 @@ class Layout:
                 through_1h = max(through_1h, self.tokens_at(at)) if marker.is_long else through_1h
         sizes = max(0, self.tokens - cached), read, cached - through_1h, through_1h - read
         return Usage(*map(round, sizes))
+
+
+def _changes_tools(request: Request, inserted: Sequence[tuple[int, Message]]) -> bool:
+    theirs = any(event.kind in ("add", "remove") for _, event in request.events)
+    return theirs or any(message.events for _, message in inserted)
 
 
 def _without_their_thinking(request: Request, stripped: frozenset[int], *, keeps_earlier: bool) -> list[int]:

@@ -1,5 +1,6 @@
 """What keepwarm needs to know about one message, and the two edits that it makes to one."""
 
+from itertools import pairwise
 from typing import Any
 
 from msgspec import Raw, Struct
@@ -66,6 +67,7 @@ class Message(Struct, gc=False):
     server_calls: tuple[str, ...] = ()  # the ids of the server tool calls that it starts
     server_results: tuple[str, ...] = ()  # and of those that it answers
     ends_in_server_result: bool = False
+    resumed_after: int | None = None  # the last block of a server tool's result that the model went on from
     effort: str | None = None
     key: bytes = b""  # that of its last block
     tokens: float = 0
@@ -130,6 +132,10 @@ def _read_server_tools(message: Message, content: list[dict[str, Any]]) -> None:
     message.server_calls = tuple(str(b["id"]) for b in content if b["type"] in SERVER_CALLS)
     message.server_results = tuple(str(block["tool_use_id"]) for block in content if "tool_use_id" in block)
     message.ends_in_server_result = content[-1]["type"].endswith("_tool_result")
+    is_result = [block["type"].endswith("_tool_result") for block in content]
+    message.resumed_after = max(
+        (i for i, pair in enumerate(pairwise(is_result)) if pair == (True, False)), default=None
+    )
     found = [block["content"] for block in content if block["type"] == "tool_search_tool_result"]
     message.events = _loads([reference for result in found for reference in result.get("tool_references") or ()])
 

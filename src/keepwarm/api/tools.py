@@ -33,6 +33,11 @@ class Tool(Struct, frozen=True, gc=False):
         return self.kind == "custom"
 
     @property
+    def runs_on_the_server(self) -> bool:
+        """The model gets its result within the same reply."""
+        return self.kind.startswith(("web_search", "web_fetch", "code_execution", "tool_search", "mcp_toolset"))
+
+    @property
     def can_change_later(self) -> bool:
         """A tool change cannot name a search tool, or an entry that has no name."""
         return not (self.name.startswith("type:") or self.kind.startswith("tool_search"))

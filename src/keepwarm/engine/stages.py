@@ -12,12 +12,13 @@ from keepwarm.engine.account import account, save
 from keepwarm.engine.announce import announce
 from keepwarm.engine.apply_policy import apply_policy
 from keepwarm.engine.defer import defer
+from keepwarm.engine.estimate import estimate
 from keepwarm.engine.foresee import check_lifetime, foresee
 from keepwarm.engine.identify import identify
 from keepwarm.engine.judge_routes import judge_routes
 from keepwarm.engine.label import label
 from keepwarm.engine.log import log_exchange
-from keepwarm.engine.mapping import estimate, open_map
+from keepwarm.engine.mapping import open_map
 from keepwarm.engine.patient import hold_back_cuts, keep_history, prolong_history
 from keepwarm.engine.plan import plan
 from keepwarm.engine.respell import keep_first_spelling

@@ -8,14 +8,15 @@ from itertools import islice
 from typing import Literal, NamedTuple, Protocol, get_args
 
 from keepwarm.api.codec import fingerprint
-from keepwarm.api.layout import NOWHERE, At, Layout
-from keepwarm.api.markers import Marker
+from keepwarm.api.layout import INSERTED, NOWHERE, At, Layout
+from keepwarm.api.markers import MESSAGES, Marker
 from keepwarm.planner.pauses import LONG, SHORT
 from keepwarm.planner.state import State
 
 # `tried` is the wire of requests that were only observed or held out.
 World = Literal["wire", "tried", "direct"]
-Topic = World | Literal["seen", "cuts", "opening", "ending", "carried", "spreads", "habit", "second", "claim"]
+Sighting = Literal["seen", "cuts", "opening", "ending", "carried", "spreads", "habit", "second", "passes"]
+Topic = World | Sighting | Literal["claim", "served"]
 
 WORTH_WAITING_TOKENS = 2000  # for another request to write them
 _CLOSE_BLOCKS = 6
@@ -103,6 +104,18 @@ class View:
             self._keys |= new
             found = self._cache.find(new.values())
             self._entries |= {at: found[key] for at, key in new.items() if key in found}
+
+    def served_key(self, end: At) -> int:
+        """Of the entry that the server makes by itself within the reply to that prompt, which is not known yet."""
+        return key_in("served", self.key(end))
+
+    def look_up_what_was_served(self, reply: int) -> None:
+        """`reply` is the index of an assistant message."""
+        messages = self._layout.request.messages
+        if reply < len(messages) and (block := messages[reply].resumed_after) is not None:
+            key = self.served_key((MESSAGES, reply, INSERTED))
+            if (entry := self._cache.find([key]).get(key)) and entry.expires > self._now:
+                self._keys[MESSAGES, reply, block], self._entries[MESSAGES, reply, block] = key, entry
 
     def take_as_cold(self, places: Iterable[At]) -> None:
         """Call it before they are looked up."""

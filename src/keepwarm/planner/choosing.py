@@ -104,9 +104,12 @@ def choose(inputs: Inputs, wanted: Offering) -> Choice:
 
 def _is_free_to_prepare(inputs: Inputs, parent: Parent, form: Form) -> bool:
     """A conversation that moves to a model which takes tool changes has nothing cached there yet."""
-    has_moved_up = parent.turn.trace.could_not_change_tools and inputs.profile.can.tool_changes_by_reference
-    has_nothing_to_keep = not (form.state.prepared or form.state.insertions or form.keeps_thinking)
-    return has_moved_up and has_nothing_to_keep and form.markers != "as before"
+    request, state = inputs.request, form.state
+    if not (parent.turn.trace.could_not_change_tools and inputs.profile.can.tool_changes_by_reference):
+        return False
+    has_the_clients_head = (state.in_prompt.tools, state.system.form) == (request.tools.loaded, request.system.form)
+    has_something_to_keep = state.prepared or state.insertions or form.keeps_thinking or form.markers == "as before"
+    return has_the_clients_head and not has_something_to_keep
 
 
 def _is_worth_pricing(parent: Parent, laid: Laid, overhead: int) -> bool:
@@ -211,6 +214,7 @@ def _lay(inputs: Inputs, form: Form, edited_at: int | None, run: Run) -> Laid:
     likely += map(layout.place_of, theirs)
     if parent:
         trace = parent.turn.trace
+        view.look_up_what_was_served(parent.echo)
         likely += [(MESSAGES, spot.message, spot.block) for spot in trace.entries if edits.holds(request, spot)]
         if edited_at is None and any(at == trace.end for at, _ in inserted[-4:]) and trace.end <= len(request.messages):
             likely.append((MESSAGES, trace.end, INSERTED))

@@ -11,7 +11,8 @@ from msgspec import structs
 from keepwarm.api.layout import Layout
 from keepwarm.api.markers import Marker
 from keepwarm.api.profiles import Model
-from keepwarm.api.usage import Terms, Usage, cost_usd
+from keepwarm.api.usage import Terms, Usage, prices_for
+from keepwarm.planner.server_passes import NO_PASSES, LaterPasses, scaled
 
 _TOLERANCE = 0.15  # of the prompt, within which the map and `usage` are taken to agree
 
@@ -23,17 +24,26 @@ class Bill(NamedTuple):
     markers: list[Marker]
     read: float
     usage: Usage
+    warm: float = 0  # which may be more than its markers reach
 
     @classmethod
-    def of(cls, layout: Layout, markers: list[Marker], read: float) -> "Bill":
-        return cls(layout, markers, read, layout.bill(markers, read))
+    def of(cls, layout: Layout, markers: list[Marker], read: float, warm: float = 0) -> "Bill":
+        return cls(layout, markers, read, layout.bill(markers, read), warm)
 
     def reading(self, tokens: float) -> "Bill":
-        return Bill.of(self.layout, self.markers, tokens)
+        return Bill.of(self.layout, self.markers, tokens, self.warm)
 
 
 def saved_usd(
-    sent: Bill, other: Bill, real: Usage, model: Model, terms: Terms, *, alike: bool, as_billed: bool = False
+    sent: Bill,
+    other: Bill,
+    real: Usage,
+    model: Model,
+    terms: Terms,
+    *,
+    alike: bool,
+    as_billed: bool = False,
+    later: LaterPasses = NO_PASSES,
 ) -> float | None:
     """The other world's bill less that of the one that was `sent`, whose prompt was billed as `real`.
 
@@ -52,12 +62,14 @@ def saved_usd(
     elif is_surprised and alike:
         most = other.layout.bill(other.markers, 0).cached
         other = other.reading(min(real.read / scale, most if surprise > 0 else other.read))
-    bills = [_scaled(other.usage, scale), real if is_surprised or as_billed else _scaled(expected, scale)]
+    bills = [scaled(other.usage, scale), real if is_surprised or as_billed else scaled(expected, scale)]
     if expected.write_1h and real.written and not real.write_1h:  # The upstream does not honour one hour.
         bills = [Usage(each.input, each.read, each.written) for each in bills]
-    theirs, ours = (cost_usd(each, model, terms) for each in bills)
+
+    def usd(first: Usage, world: Bill) -> float | None:
+        prices, has_markers = prices_for(model, first.prompt, terms), bool(world.markers) and not caches_nothing
+        usage = first + later.after(first, world.warm * scale, has_markers=has_markers) if later.passes else first
+        return usage.usd(prices) if prices else None
+
+    theirs, ours = usd(bills[0], other), usd(bills[1], sent)
     return None if theirs is None or ours is None else theirs - ours
-
-
-def _scaled(usage: Usage, scale: float) -> Usage:
-    return Usage(*[round(tokens * scale) for tokens in structs.astuple(usage)])

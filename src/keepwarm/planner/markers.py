@@ -4,7 +4,7 @@ A write pays if the next request reads it about one time in four. So the tail is
 likely to end or to be edited, a head is marked if others have it too, and a marker inside what is written is free.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from msgspec import structs
 
@@ -22,7 +22,7 @@ from keepwarm.api.markers import (
 )
 from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
-from keepwarm.planner import edits, lifetimes
+from keepwarm.planner import edits, lifetimes, server_passes
 from keepwarm.planner.cache_map import Entry, View
 from keepwarm.planner.inputs import Inputs
 from keepwarm.planner.pauses import LONG, SHORT
@@ -98,7 +98,9 @@ class Placer:
         # The client's choice of an hour holds for keepwarm's markers too, even if its own marker is dropped.
         self._long_through = max((layout.place_of(marker) for marker in theirs if marker.is_long), default=NOWHERE)
         self._may_drop = inputs.options.markers != "keep"
-        read, write = price_ratios(inputs.profile, SHORT)
+        # The server caches between the passes of a reply only if the request has a marker.
+        self._may_run_passes, self._theirs = server_passes.may_come(inputs), theirs
+        self._read, self._write = read, write = price_ratios(inputs.profile, SHORT)
         self._break_even = (write - 1) / (1 - read)
 
     def place(self, *, speculates: bool) -> Marking:
@@ -118,7 +120,21 @@ class Placer:
         self._reach_what_is_warm()
         self._mark_a_large_insertion()
         self._mark_the_head(speculates=speculates)
+        if self._may_run_passes:
+            self._allow_for_passes()
         return self._marking
+
+    def _allow_for_passes(self) -> None:
+        """Any marker has the server write each result, which pays only if more passes or requests follow."""
+        layout, gain = self._layout, server_passes.expected_gain(self._inputs)
+        marked = layout.tokens_at(max(map(layout.place_of, self._markers), default=NOWHERE))
+        if self._theirs and not self._markers:
+            self._marking = replace(within_the_limit(self._inputs, self._theirs), sightings=self._marking.sightings)
+        elif not self._theirs and not self._marking.self_marked:
+            if gain > (self._write - 1) * self._stake():
+                self._mark_the_end("the newest turn, for the passes of server tools")
+            elif gain + (1 - self._read) * marked < 0:
+                self._marking = Marking([], sightings=self._marking.sightings)
 
     def _settle_the_tail(self, shared: At) -> None:
         inputs, request, layout = self._inputs, self._request, self._layout
@@ -164,6 +180,8 @@ class Placer:
 
     def _will_end(self, markers: list[Marker]) -> bool:
         """It overrules the client, so it takes clear evidence."""
+        if self._may_run_passes:
+            return False
         outlook, depth = self._inputs.outlook, self._inputs.depth
         tally = outlook.marked_at(depth) if markers[-1].section == MESSAGES else outlook.at(depth)
         share = tally.hopeful_share(self._stake())
@@ -208,10 +226,10 @@ class Placer:
         chance = unedited * inputs.outlook.at(inputs.depth).hopeful_share(self._stake())
         return chance > (_LIKELY[LONG] if is_for_an_hour else self._break_even)
 
-    def _mark_the_end(self) -> bool:
+    def _mark_the_end(self, what: str = "the newest turn") -> bool:
         request = self._request
         last = first_markable(request, places_backwards(request, len(request.messages)))
-        if last is None or not self._add((MESSAGES, *last), "the newest turn", is_needed=True):
+        if last is None or not self._add((MESSAGES, *last), what, is_needed=True):
             return False
         if self._inputs.profile.platform.automatic_caching and len(self._markers) < MAX_MARKERS:
             # The top-level form needs no message rewritten, and also covers what keepwarm has put after it.

@@ -128,7 +128,8 @@ def _forecast(inputs: Inputs, choice: Choice, placed: list[Marker]) -> Forecast:
     warm = view.deepest()
     later = [at for at in map(layout.place_of, placed) if at >= warm.at]
     builds_on_a_shorter_life = warm.lifetime < LONG and any(m.is_long and layout.place_of(m) > warm.at for m in placed)
-    if warm.lifetime and (builds_on_a_shorter_life or not (later and layout.reaches(min(later), warm.at))):
+    # The markers that were added may also reach an entry that nobody has looked for, such as that of fewer tools.
+    if not warm.lifetime or builds_on_a_shorter_life or not (later and layout.reaches(min(later), warm.at)):
         warm = view.read_by(placed)
     # A request that goes on from its own history has little that others could be writing.
     least = layout.tokens_at(warm.at) + WORTH_WAITING_TOKENS

@@ -13,6 +13,7 @@ from keepwarm.planner.state import Change, Route
 Blame = Literal["none", "suspect", "named"]
 STRIPPED = Change("thinking_stripped", "applied", detail="thinking signed over an earlier rewrite was stripped")
 _STRIPPED_OWN = Change("thinking_stripped", "applied", detail="thinking that the client's edit made stale was stripped")
+_STATE_LOST = Change("state_lost", "rebased", detail="its thinking was refused as sent")
 
 
 class Remedy(NamedTuple):
@@ -60,16 +61,17 @@ def _for_stale_thinking(inputs: Inputs, plan: Plan) -> Remedy | None:
         return None
     history_is_unknown = parent is None or parent.bypassed
     if history_is_unknown and not inputs.state_was_lost:
-        note = Change("state_lost", "rebased", detail="its thinking was refused as sent")
-        return Remedy(structs.replace(inputs, state_was_lost=True), note)
+        return Remedy(structs.replace(inputs, state_was_lost=True), _STATE_LOST)
+    if inputs.state_was_lost and inputs.recent_head not in ((), request.tools.loaded):
+        # It may have begun in its own order of tools, before this store met another.
+        return Remedy(structs.replace(inputs, recent_head=()), _STATE_LOST)
     refused = inputs.cuts_refused | {plan.turn.state.cuts}
     if (
         inputs.state_was_lost
         and refused != inputs.cuts_refused
         and next_guess(request.system.text, refused) is not None
     ):
-        note = Change("state_lost", "rebased", detail="its thinking was refused as sent")
-        return Remedy(structs.replace(inputs, cuts_refused=refused), note)
+        return Remedy(structs.replace(inputs, cuts_refused=refused), _STATE_LOST)
     start = plan.turn.trace.rewritten_from
     signed_over_a_rewrite = start is not None and request.replays_thinking(plan.turn.state.stripped, start)
     if request.wants_thinking_errors or not (signed_over_a_rewrite or inputs.options.stale_thinking == "strip"):
