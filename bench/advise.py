@@ -23,8 +23,8 @@ SOURCES = {"ledger": {}, "observed": {"observe": True}, "log": {"replicas": 0}}
 def log_to(file, world):
     post = world.post
 
-    def logged(body, **options):
-        started, result = world.now, post(body, **options)
+    def logged(body, *arguments, **options):
+        started, result = world.now, post(body, *arguments, **options)
         request = {"headers": result.seen.headers, "body": body}
         file.write(json.dumps({"ts": started, "request": request, "response": {"body": result.reply}}) + "\n")
         return result

@@ -23,9 +23,8 @@ def searching(name, searches, size):
 def research(markers, *, searches=3, size=4000, turns=1, lines=20, is_shared=True, gains_a_tool=False, stream=False):
     def workload(site):
         for user in range(24 // turns):
-            system = [
-                text(manual(0 if is_shared else user, lines), **{"cache_control": MARK} if markers == "system" else {})
-            ]
+            prompt = manual(0 if is_shared else user, lines)
+            system = marked(prompt) if markers == "system" else prompt
             body = {"model": site.model, "max_tokens": 9, "system": system, "tools": [WEB_SEARCH], "stream": stream}
             body |= {"messages": [says(user)]} | ({"cache_control": MARK} if markers == "top" else {})
             headers = {"x-api-key": "k", "anthropic-version": "2023-06-01", "keepwarm-user": str(user)}
