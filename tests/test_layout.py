@@ -24,6 +24,7 @@ PURE = {
 }
 PURE |= {"datetime", "dateutil", "msgspec", "re", "regex", "string", "struct", "heapq", "typing", "xxhash"}
 CACHE_MODEL = {f"keepwarm.api.{name}" for name in ("prompt", "cache", "profiles", "usage", "limits", "text", "tokens")}
+CACHE_MODEL.add("keepwarm.api.context_edits")
 
 
 def nodes(folder):

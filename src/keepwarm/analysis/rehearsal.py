@@ -15,8 +15,9 @@ from keepwarm.analysis.explain.report import ExplainedRequest
 from keepwarm.analysis.supposed_search import search_before
 from keepwarm.api.cache import PromptCache
 from keepwarm.api.codec import decode, encode
+from keepwarm.api.context_edits import render_as_edited
 from keepwarm.api.profiles import Profile
-from keepwarm.api.prompt import Json, Prompt, blocks_of, render
+from keepwarm.api.prompt import Json, Prompt, blocks_of
 from keepwarm.api.request import Request
 from keepwarm.api.usage import Usage
 from keepwarm.engine import Call, Engine, Exchange, Whole, Wire, run_blocking
@@ -106,12 +107,12 @@ class BilledRehearsal(Rehearsal):
         if as_sent is None or not wire.is_same_as(Wire(past.call.body, past.call.betas)):
             with suppress(*MALFORMED):
                 body = decode(wire.body)
-                prompts = [render(body, wire.betas, past.profile)]
+                prompts = [render_as_edited(body, wire.betas, past.profile)]
                 said = _said_before(follower) if follower and not past.request.tools.deferred else []
                 if body.get("max_tokens") == 0:
                     reply = b'{"content":[]}'
                 elif search := search_before(said, body):
-                    prompts.append(render(search.request, wire.betas, past.profile))
+                    prompts.append(render_as_edited(search.request, wire.betas, past.profile))
                     reply = encode({"content": [*search.blocks, *said]})
         with self._billing:
             self._passes[threading.get_ident()] = [self.cache.bill(prompt, self._now) for prompt in prompts]

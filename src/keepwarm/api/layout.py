@@ -62,6 +62,8 @@ class Layout:
         self._before_system = b"%d %b" % (self._tools_key, for_system)
         system_keys = b"".join([piece.key for piece in head.system])
         self._before_messages = b"%d %b" % (fingerprint(self._before_system + system_keys), for_messages)
+        if (compacted_at := request.compacted_at) > 0:  # What came before is not in the prompt, though it is sent.
+            self._before_messages += b" %d" % compacted_at
         self._unthinking = _without_their_thinking(request, stripped, keeps_earlier=model.keeps_earlier_thinking)
         self._left_out = [*accumulate([_thinking_tokens(request.messages[i]) for i in self._unthinking], initial=0.0)]
 
@@ -70,6 +72,9 @@ class Layout:
         self._loaded_at, self._loaded_tokens = list[int](), [0.0]
         if inserted or request.events:
             self._lay_changes(inserted)
+        self._head_tokens, self._summarised = self._system_tokens[-1] + self._after_system, 0.0
+        if compacted_at > 0:
+            self._summarised = self._estimate((MESSAGES, compacted_at, INSERTED)) - self._head_tokens
         # A turn-scoped message is billed only until the next user turn, and is never cached.
         newest = [message for at, message in inserted[-3:] if at >= request.end] + request.messages[-2:]
         passing = sum([message.blocks[-1].tokens for message in newest if message.turn_scoped and message.blocks])
@@ -130,8 +135,8 @@ class Layout:
             text += self._loaded_tokens[bisect_right(self._loaded_at, 2 * entry + (block != INSERTED))]
             text -= self._left_out[self._unthinking_through(at)] if self._unthinking else 0
             media = request.media_before[entry] + (last.media if last else 0) if request.media_before else 0
-            head = self._system_tokens[-1] + self._after_system
-            return head + self._scale * (text + (last.tokens if last else 0)) + MEDIA_TOKENS * media
+            tokens = self._scale * (text + (last.tokens if last else 0)) + MEDIA_TOKENS * media
+            return self._head_tokens + max(0, tokens - self._summarised)
         if section == SYSTEM:
             return self._system_tokens[entry + 1]
         if section == TOOLS and at != self.end_of_tools:
@@ -195,14 +200,18 @@ class Layout:
                 yield (section_before, index, 0), distance
                 distance = 1
 
-    def bill(self, markers: Sequence[Marker], read: float) -> Usage:
+    def less(self, tokens: float, cleared: int) -> float:
+        """The size of a prefix, once the server has cleared so many tokens from the front of the messages."""
+        return max(min(tokens, self._head_tokens), tokens - cleared)
+
+    def bill(self, markers: Sequence[Marker], read: float, cleared: int = 0) -> Usage:
         """The prompt's usage, if `read` tokens of it come from the cache. All up to the last marker is written."""
         cached = through_1h = read
         for marker in markers:
             if self.is_cacheable(at := self.place_of(marker)):
-                cached = max(cached, self.tokens_at(at))
-                through_1h = max(through_1h, self.tokens_at(at)) if marker.is_long else through_1h
-        sizes = max(0, self.tokens - cached), read, cached - through_1h, through_1h - read
+                cached = max(cached, tokens := self.less(self.tokens_at(at), cleared))
+                through_1h = max(through_1h, tokens) if marker.is_long else through_1h
+        sizes = max(0, self.less(self.tokens, cleared) - cached), read, cached - through_1h, through_1h - read
         return Usage(*map(round, sizes))
 
 

@@ -27,6 +27,7 @@ class ReplyTap:
         self.usage: dict[str, Any] = {}
         self.stop_reason: str | None = None
         self.miss_reason: str | None = None
+        self.cleared_tokens = 0  # from the history, by `context_management`
         self.error: str | None = None
         self.has_content = False
         self.has_output = False  # text or a tool call; thinking is of no use to a waiting user
@@ -113,7 +114,7 @@ class ReplyTap:
             case "message_start":
                 self._message(event["message"])
             case "message_delta":
-                self._message(event["delta"] | {"usage": event.get("usage")})
+                self._message(event["delta"] | {name: event.get(name) for name in ("usage", "context_management")})
             case "message_stop":
                 self.complete = True
             case "whole":
@@ -135,6 +136,8 @@ class ReplyTap:
             self.clues += [fingerprint(token.encode()) for token in tokens if token]
         if reason := (message.get("diagnostics") or {}).get("cache_miss_reason"):
             self.miss_reason = _label(reason["type"])
+        if edits := (message.get("context_management") or {}).get("applied_edits"):
+            self.cleared_tokens = sum(int(edit.get("cleared_input_tokens") or 0) for edit in edits) % 2**53
 
     def _start_block(self, block: dict[str, Any]) -> None:
         self._block(block)

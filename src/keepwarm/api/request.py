@@ -149,6 +149,14 @@ class Request:
         return bool(self.fields.get("compaction"))
 
     @property
+    def asks_for_clearing(self) -> bool:
+        edits = self.option("context_management", "edits")
+        return isinstance(edits, list) and any(
+            isinstance(edit, dict) and str(edit.get("type")).startswith("clear_") and edit.get("keep") != "all"
+            for edit in edits
+        )
+
+    @property
     def mcp_servers(self) -> set[Any]:
         return {decode(server).get("name") for server in self.fields.get("mcp_servers") or ()}
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from msgspec import Struct, structs
 
+from keepwarm.api.context_edits import apply_edits
 from keepwarm.api.prompt import TOOL_CHANGE_KINDS, Json, Prompt, Reading, lay_out
 from keepwarm.emulator.call import ApiError, Submission
-from keepwarm.emulator.edits import apply_edits
 from keepwarm.emulator.offer import OfferedTools
 from keepwarm.emulator.parameters import check_markers, check_parameters
 from keepwarm.emulator.signatures import Binding

@@ -12,7 +12,7 @@ from keepwarm.engine.account import first_pass
 from keepwarm.engine.services import Services
 from keepwarm.engine.values import Exchange, Intent
 from keepwarm.errors import StoreBusy, StoreError
-from keepwarm.planner import search_bill, server_passes
+from keepwarm.planner import clearing, search_bill, server_passes
 from keepwarm.planner.cache_map import Entry, View, Warm, claim_on
 from keepwarm.planner.direct_bill import Bill, saved_usd
 from keepwarm.planner.inputs import Forecast, Inputs, Plan
@@ -35,6 +35,13 @@ class _Side(NamedTuple):
     @classmethod
     def of(cls, view: View, layout: Layout, markers: list[Marker], read: Warm) -> "_Side":
         return cls(view, read, Bill.of(layout, markers, layout.tokens_at(read.at), layout.tokens_at(view.deepest().at)))
+
+    def after(self, cleared: clearing.Cleared) -> "_Side":
+        view, layout, markers = self.view, self.bill.layout, self.bill.markers
+        view.has_lost_its_messages = cleared.moves > 0
+        read = view.read_by(markers)
+        tokens, warm = (layout.less(layout.tokens_at(each.at), cleared.tokens) for each in (read, view.deepest()))
+        return _Side(view, read, Bill.of(layout, markers, tokens, warm, cleared.tokens))
 
 
 class _Paid(NamedTuple):
@@ -65,6 +72,9 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
     assert row and plan
     wire = _with_keepwarm(exchange, inputs, forecast, services.settings.fan_out_wait_seconds)
     direct = _without_keepwarm(exchange, intent, plan, forecast, wire)
+    cleared = clearing.after_the_reply(inputs, exchange.reply.cleared_tokens)
+    if cleared.tokens:
+        wire, direct = wire.after(cleared), direct.after(cleared)
     sent = (wire if is_live else direct).bill
     paid, model = _paid(row, real, sent), inputs.profile.model
     real, later, terms = paid.first, paid.later, paid.terms
@@ -80,11 +90,11 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
     else:
         lost = saved_usd(direct.bill, wire.bill, real, model, terms, alike=True, later=later)
         saved = lost and -lost
-        row = _as_tried(row, wire.bill.usage, real.prompt / (sent.layout.tokens or 1))
+        row = _as_tried(row, wire.bill.usage, real.prompt / (sent.usage.prompt or 1))
 
     verified: Literal["hit", "miss"] | None = None
-    if is_live and plan.carried and forecast.reads_its_parent and not paid.is_guessed:
-        verified = "hit" if real.read * sent.layout.tokens >= _HIT_SHARE * sent.read * real.prompt else "miss"
+    if is_live and plan.carried and forecast.reads_its_parent and not (paid.is_guessed or cleared.moves):
+        verified = "hit" if real.read * sent.usage.prompt >= _HIT_SHARE * sent.read * real.prompt else "miss"
     row = structs.replace(row, saved_usd=saved, verified=verified, reread_tokens=_reread(inputs, direct))
     caches_nothing = sent.usage.cached and not real.cached
     if caches_nothing:
@@ -95,7 +105,7 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
     # A request that was only observed would have waited for what it reads, and so have begun that much later.
     awaited = None if is_live else wire.view.entry(wire.read.at)
     entries = wire.view.renewed(kept, began + (max(0, awaited.since - inputs.now) if awaited else 0))
-    entries |= direct.view.renewed(kept_directly, began)
+    entries |= direct.view.renewed(kept_directly, began) | cleared.sighting(inputs)
     if later.passes:
         served = (side.view.served_key(side.bill.layout.end) for side in (wire, direct) if side.bill.markers)
         entries |= dict.fromkeys(served, Entry(inputs.now + SHORT, began, SHORT))
@@ -126,7 +136,7 @@ def _without_keepwarm(exchange: Exchange, intent: Intent, plan: Plan, forecast: 
     if wire.read.at[0] == MESSAGES or not _follows_an_unseen_request(inputs):
         return side
     # Without keepwarm, that one's entry may well be there, so reading the head is no saving.
-    cached = layout.bill(markers, 0).cached
+    cached = side.bill.reading(0).usage.cached
     return side._replace(bill=side.bill.reading(max(side.bill.read, min(wire.bill.read, cached))))
 
 

@@ -13,7 +13,7 @@ from keepwarm.engine.values import Exchange, Reply
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.planner.lineage import Clue, text_reply_clues
 from keepwarm.store import searches
-from keepwarm.store.ledger import Ledger, Row
+from keepwarm.store.ledger import CLEARED, Ledger, Row
 
 log = logging.getLogger("keepwarm")
 
@@ -99,7 +99,7 @@ class Tap:
             status=status,
             error=seen.error,
             stop_reason=seen.stop_reason,
-            miss_reason=seen.miss_reason,
+            miss_reason=seen.miss_reason or (CLEARED if seen.cleared_tokens else None),
             reply=seen.reply,
             first_token_ms=self._first_token_ms,
             first_output_ms=self._first_output_ms,
@@ -109,7 +109,15 @@ class Tap:
             row = self._with_searches(row, self.hider)
         recorded = None if self._recorded is None else b"".join(self._recorded)
         reply = Reply(
-            status, seen.model, seen.usage, seen.course, self._clues(exchange), recorded, began, seen.message_id
+            status,
+            seen.model,
+            seen.usage,
+            seen.course,
+            self._clues(exchange),
+            recorded,
+            began,
+            seen.message_id,
+            seen.cleared_tokens,
         )
         return structs.replace(exchange, row=row, reply=reply)
 

@@ -88,6 +88,7 @@ class Reply(Struct, frozen=True):
     recorded: bytes | None = None  # all of it, under `record`
     began: float = 0  # when the response began
     id: str = ""
+    cleared_tokens: int = 0
 
 
 class Exchange(Struct, frozen=True):

@@ -15,7 +15,7 @@ from keepwarm.planner.state import State
 
 # `tried` is the wire of requests that were only observed or held out.
 World = Literal["wire", "tried", "direct"]
-Sighting = Literal["seen", "cuts", "opening", "ending", "carried", "spreads", "habit", "second", "passes"]
+Sighting = Literal["seen", "cuts", "opening", "ending", "carried", "spreads", "habit", "second", "passes", "cleared"]
 Topic = World | Sighting | Literal["claim", "served"]
 
 WORTH_WAITING_TOKENS = 2000  # for another request to write them
@@ -92,6 +92,7 @@ class View:
         self._cache, self._layout, self._now, self._salt = cache, layout, now, _SALTS[world]
         self._run_from, self._run_through = run_from, run_through
         self._ready_by = float("inf") if ready_by is None else ready_by
+        self.has_lost_its_messages = False  # to an edit that the server makes
         self._keys: dict[At, int] = {}
         self._entries: dict[At, Entry] = {}
 
@@ -124,7 +125,7 @@ class View:
     def entry(self, at: At) -> Entry | None:
         """Only what was looked up is known."""
         entry = self._entries.get(at)
-        if entry is None or entry.since > self._ready_by:
+        if entry is None or entry.since > self._ready_by or (self.has_lost_its_messages and at[0] == MESSAGES):
             return None
         kept_alive = self._run_from is not None and at <= self._run_through and entry.expires > self._run_from
         return entry if entry.expires > self._now or kept_alive else None

@@ -8,7 +8,7 @@ from keepwarm.api.layout import INSERTED, NOWHERE, At, Head, Layout
 from keepwarm.api.markers import MESSAGES, SYSTEM, Marker, lifetime, message_markers, sent_markers
 from keepwarm.api.system import split_at
 from keepwarm.api.tools import Tool
-from keepwarm.planner import edits, heads, markers, prices, sharing, wire
+from keepwarm.planner import clearing, edits, heads, markers, prices, sharing, wire
 from keepwarm.planner.cache_map import Entry, View, Warm
 from keepwarm.planner.forms import Form, adopt, begin, extend, repeat
 from keepwarm.planner.inputs import Inputs, Rebase
@@ -215,6 +215,7 @@ def _lay(inputs: Inputs, form: Form, edited_at: int | None, run: Run) -> Laid:
     if parent:
         trace = parent.turn.trace
         view.look_up_what_was_served(parent.echo)
+        view.has_lost_its_messages = clearing.keeps_moving(inputs)
         likely += [(MESSAGES, spot.message, spot.block) for spot in trace.entries if edits.holds(request, spot)]
         if edited_at is None and any(at == trace.end for at, _ in inserted[-4:]) and trace.end <= len(request.messages):
             likely.append((MESSAGES, trace.end, INSERTED))

@@ -25,13 +25,14 @@ class Bill(NamedTuple):
     read: float
     usage: Usage
     warm: float = 0  # which may be more than its markers reach
+    cleared: int = 0  # by the server
 
     @classmethod
-    def of(cls, layout: Layout, markers: list[Marker], read: float, warm: float = 0) -> "Bill":
-        return cls(layout, markers, read, layout.bill(markers, read), warm)
+    def of(cls, layout: Layout, markers: list[Marker], read: float, warm: float = 0, cleared: int = 0) -> "Bill":
+        return cls(layout, markers, read, layout.bill(markers, read, cleared), warm, cleared)
 
     def reading(self, tokens: float) -> "Bill":
-        return Bill.of(self.layout, self.markers, tokens, self.warm)
+        return Bill.of(self.layout, self.markers, tokens, self.warm, self.cleared)
 
 
 def saved_usd(
@@ -58,9 +59,9 @@ def saved_usd(
     caches_nothing = expected.cached > 0 and not real.cached
     is_surprised = caches_nothing or abs(surprise) > _TOLERANCE * expected.prompt
     if caches_nothing:
-        other = Bill.of(other.layout, [], 0)
+        other = other._replace(markers=[]).reading(0)
     elif is_surprised and alike:
-        most = other.layout.bill(other.markers, 0).cached
+        most = other.reading(0).usage.cached
         other = other.reading(min(real.read / scale, most if surprise > 0 else other.read))
     bills = [scaled(other.usage, scale), real if is_surprised or as_billed else scaled(expected, scale)]
     if expected.write_1h and real.written and not real.write_1h:  # The upstream does not honour one hour.

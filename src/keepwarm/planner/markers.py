@@ -114,6 +114,7 @@ class Placer:
         self._settle_the_tail(shared)
         self._drop_a_head_that_nobody_reads(shared)
         self._end_on_the_clients_block()
+        self._stop_before_a_prefill()
         self._cover_a_workaround()
         if shared != NOWHERE:
             self._add(shared, "what other requests share", is_needed=True)
@@ -141,9 +142,10 @@ class Placer:
         last_turn = next((i for i in reversed(range(request.end)) if request.messages[i].role != "system"), 0)
         on_the_tail = [m for m in self._markers if m.section == MESSAGES and m.entry >= last_turn]
         marks_messages = any(layout.place_of(m) > max(self._warm, layout.end_of_head) for m in self._markers)
-        unedited = edits.chance_of_no_edit(request, self._habit)
+        unedited, lasting = edits.chance_of_no_edit(request, self._habit), edits.last_lasting(request, self._habit)
+        if self._view.has_lost_its_messages:
+            unedited, lasting = 0, NOWHERE
         will_last = unedited > self._break_even
-        lasting = edits.last_lasting(request, self._habit)
 
         if inputs.side_request and on_the_tail:
             earlier = first_markable(request, places_backwards(request, last_turn))
@@ -255,6 +257,14 @@ class Placer:
             self._markers.remove(last)
             self._add((MESSAGES, *place), "the block before a system message", last.control)
         self._needed.add((MESSAGES, *place))
+
+    def _stop_before_a_prefill(self) -> None:
+        """It comes back as part of the reply, so an entry that ends in it is read only by the same request again."""
+        request = self._request
+        ends_in_a_prefill = request.end < len(request.messages) and not request.messages[-1].clues
+        if ends_in_a_prefill and any(m.section == MESSAGES and m.entry >= request.end for m in self._markers):
+            place = first_markable(request, places_backwards(request, request.end))
+            self._add((MESSAGES, *place) if place else NOWHERE, "the block before a prefill", is_needed=True)
 
     def _cover_a_workaround(self) -> None:
         """It is an ordinary user turn, so it can be cached at once. Only a top-level marker can fall on it."""

@@ -21,6 +21,7 @@ from keepwarm.store.turns import Turns
 
 Arm = Literal["keepwarm", "holdout", "observe"]
 CLIENT_HUNG_UP = 499
+CLEARED = "context_cleared"  # The reply says that the server cleared earlier blocks.
 
 
 class Row(Struct, kw_only=True, gc=False):
@@ -63,7 +64,7 @@ class Row(Struct, kw_only=True, gc=False):
     tried_lifetime: int | None = None  # and the lifetime of the entry at its end; 0 if it would have left none
     reread_tokens: int | None = None  # of its new messages, what the client's markers there would have read, if any are
     verified: Literal["hit", "miss"] | None = None  # whether `usage` bore out a carried change
-    miss_reason: str | None = None  # the API's own, or after a 400 its `Complaint.topic`
+    miss_reason: str | None = None  # the API's own, CLEARED, or after a 400 its `Complaint.topic`
     first_token_ms: float | None = None
     first_output_ms: float | None = None  # the first text or tool call
     total_ms: float | None = None

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from keepwarm.analysis.advise.items import Item
 from keepwarm.analysis.advise.signs import evidence
-from keepwarm.analysis.explain.misses import IN_MESSAGES, SAME_TOOLS
+from keepwarm.analysis.explain.misses import CLEARED_BY_THE_SERVER, DROPS_THINKING, IN_MESSAGES, SAME_TOOLS
 from keepwarm.analysis.explain.report import Cause, Miss, Report
 from keepwarm.api.system import BOUNDARY
 from keepwarm.text import shorten
@@ -61,6 +61,8 @@ def remedies(report: Report, left_usd: Mapping[Cause, float]) -> Iterator[Item]:
             detail = f"{evidence(report, total.cause)} In the dearest, {dearest.detail}."
             saving = min(total.cost_usd or 0, left_usd.get(total.cause, 0))
             catch = f"{_AT_MOST} {_CATCHES.get(total.cause, '')}".strip()
+            if dearest.fix in (CLEARED_BY_THE_SERVER.fix, DROPS_THINKING):  # The client itself edits nothing.
+                title, catch = dearest.fix, f"{_AT_MOST} What is no longer taken out has to be read instead."
             yield _change(title, saving, detail, dearest.diff, catch, is_noticed=is_noticed)
 
 

@@ -10,6 +10,8 @@ from keepwarm.analysis.explain import hazards, sharing
 from keepwarm.analysis.explain.differences import first_line, tool_finding
 from keepwarm.analysis.explain.misses import (
     CAUSES,
+    CLEARED_BY_THE_SERVER,
+    DROPS_THINKING,
     TOOL_CAUSES,
     WORTH_A_MARKER,
     Finding,
@@ -23,12 +25,12 @@ from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedReq
 from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
 from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.messages import outline_has_image
-from keepwarm.api.profiles import Profiles
+from keepwarm.api.profiles import Model, Profiles
 from keepwarm.planner.lineage import Candidate
 from keepwarm.planner.markers import DROPPED
 from keepwarm.planner.patience import CHOSEN
 from keepwarm.planner.state import Change, Trace, Turn, read_trace
-from keepwarm.store.ledger import Ledger, Row
+from keepwarm.store.ledger import CLEARED, Ledger, Row
 from keepwarm.store.neighbours import just_before
 from keepwarm.store.queries import rows_by_id
 
@@ -149,7 +151,9 @@ class _Explainer:
             gap = structs.replace(gap, ended_in_passing_text=ended_in_passing_text, dropped_marker=_dropped(parent))
         findings = [*self._findings(parent, row), *findings]
         findings = findings or [*_unrecorded(outlines_of(self._trace(parent)), outlines_of(self._trace(row)))]
-        return diagnose(gap, paid, self._profiles.get(row.model).model, findings, row.miss_reason)
+        model, api_reason = self._profiles.get(row.model).model, None if row.miss_reason == CLEARED else row.miss_reason
+        findings += _made_by_the_server(row, model, self._turn(row), self._trace(parent))
+        return diagnose(gap, paid, model, findings, api_reason)
 
     def _parent(self, row: Row) -> tuple[Row | None, Bill | None]:
         if known := self._earlier.get(row.parent):
@@ -253,6 +257,7 @@ class _Explainer:
             # Rows of 0.1.0 show a choice only in their reason.
             was_chosen = self._trace(row).is_by_price or row.reason.startswith("what is carried")
             was_forced = any(change.outcome == "rebased" for change in row.change_list) and not was_chosen
+            was_forced |= parent.model != row.model
             yield Finding("rebased", f"keepwarm rebased: {_why_rebased(row)}", weak=was_forced)
 
 
@@ -283,6 +288,20 @@ def _unrecorded(before: dict[int, bytes], after: dict[int, bytes]) -> Iterator[F
     elif others := [index for index in before if after.get(index, before[index]) != before[index]]:
         detail = f"message {others[0]} came back in another form, such as without its thinking"
         yield Finding("history_changed", detail, inferred=True, weak=True)
+
+
+def _made_by_the_server(row: Row, model: Model, turn: Turn | None, before: Trace) -> Iterator[Finding]:
+    """Edits of the history that no request shows."""
+    if row.miss_reason == CLEARED:
+        yield CLEARED_BY_THE_SERVER
+    thinks = turn is not None and turn.state.parameters.get("thinking", "disabled") != "disabled"
+    if thinks and row.new_input and not model.keeps_earlier_thinking:
+        detail = "the API dropped earlier thinking"
+        yield Finding("history_changed", detail, inferred=True, fix=DROPS_THINKING, weak=True)
+    if any(spot.message >= before.end for spot in before.entries):
+        detail = "the last marker was on a prefill, which came back as part of the reply"
+        fix = "Also mark the block before the prefill, as keepwarm does."
+        yield Finding("history_changed", detail, inferred=True, fix=fix, weak=True)
 
 
 def _describe(change: Change, before: Turn | None, after: Turn | None) -> Finding | None:

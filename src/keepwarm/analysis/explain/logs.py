@@ -15,6 +15,7 @@ from keepwarm.analysis.explain.files import repaired
 from keepwarm.analysis.explain.prompts import MALFORMED
 from keepwarm.analysis.explain.report import Damage
 from keepwarm.api.codec import decode, encode, fields_of, items_of
+from keepwarm.api.events import read_json
 from keepwarm.engine.call import LABELS_HEADER, endpoint_of
 from keepwarm.labels import BadLabels, read_labels
 
@@ -119,12 +120,14 @@ def _read_response(source: Raw) -> tuple[int, bytes]:
     response = fields_of(source)
     if "usage" in response or "error" in response:
         return 200 if "usage" in response else 400, bytes(source)
-    status = msgspec.json.decode(
-        response.get("status") or response.get("status_code") or b"200", type=int, strict=False
-    )
     if "content" in response:
-        return status, _har_text(response["content"])
-    return status, _unquoted(response.get("body") or response.get("body_raw") or Raw(b'""'))
+        body = _har_text(response["content"])
+    else:
+        body = _unquoted(response.get("body") or response.get("body_raw") or Raw(b'""'))
+    if status := response.get("status") or response.get("status_code"):
+        return msgspec.json.decode(status, type=int, strict=False), body
+    said = read_json(body)
+    return 400 if isinstance(said, dict) and said.get("error") else 200, body
 
 
 def _value(fields: dict[str, Raw], key: str) -> Any:

@@ -90,6 +90,14 @@ class Finding(Struct, frozen=True):
     weak: bool = False  # it should have kept the cache, so it is blamed only if nothing else can be
 
 
+CLEARED_BY_THE_SERVER = Finding(
+    "history_changed",
+    "context_management cleared earlier blocks",
+    fix="Have context_management keep all thinking, and clear results seldom, with `clear_at_least` or a high trigger.",
+)
+DROPS_THINKING = "Move to a model that keeps earlier thinking: this one drops it at each new user turn."
+
+
 def as_changes(findings: Sequence[Finding]) -> tuple[Change, ...]:
     return tuple(Change(f.cause, "forwarded", f.name, f"{f.detail}\n{f.diff}".strip()) for f in findings if not f.weak)
 

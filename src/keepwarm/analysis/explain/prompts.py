@@ -6,10 +6,11 @@ from itertools import zip_longest
 
 from keepwarm.analysis.explain import hazards
 from keepwarm.analysis.explain.differences import excerpts, first_difference, system_edit, tool_differences, tool_edit
-from keepwarm.analysis.explain.misses import Finding
+from keepwarm.analysis.explain.misses import DROPS_THINKING, Finding
 from keepwarm.analysis.explain.report import Notice
 from keepwarm.api.cache import in_reach
 from keepwarm.api.codec import decode
+from keepwarm.api.context_edits import render_as_edited
 from keepwarm.api.limits import LOOKBACK
 from keepwarm.api.profiles import Profile
 from keepwarm.api.prompt import THINKING_KINDS, Block, Json, Reading, blocks_of, lay_out, settings_of
@@ -30,7 +31,10 @@ class View:
         self.request, self.profile = request, profile
         self.body: Json = decode(request.body)
         self.reading = Reading(self.body, profile)
-        self.prompt = lay_out(self.reading, request.betas)
+        if request.asks_for_clearing:  # `reading` stays as the client sent it, which is what is compared.
+            self.prompt = render_as_edited(self.body, request.betas, profile)
+        else:
+            self.prompt = lay_out(self.reading, request.betas)
         self.settings = {k: v for part in settings_of(self.reading, request.betas).values() for k, v in part.items()}
         self.marked = [index for index, position in enumerate(self.prompt.positions) if position.ttl]
         controls = [control for _, control in self.reading.markers] + [self.body.get("cache_control") or {}]
@@ -112,8 +116,7 @@ def _history_edit(old: View, new: View, was: Block, now: Block | None) -> Findin
         return Finding("history_changed", f"the history ends before {was.path}")
     if was.kind in THINKING_KINDS and now.kind not in THINKING_KINDS:
         if any(block.digest == was.digest for block in new.reading.blocks):
-            fix = "This model drops earlier thinking at each new user turn. Newer models keep it."
-            return Finding("history_changed", f"the API dropped the thinking at {was.path}", fix=fix)
+            return Finding("history_changed", f"the API dropped the thinking at {was.path}", fix=DROPS_THINKING)
         return Finding("history_changed", f"the thinking at {was.path} was left out")
     if found := first_difference(was.source, now.source, was.path):
         return Finding("history_changed", f"the history changed at {found[0]}", found[1])

@@ -8,12 +8,21 @@ from functools import lru_cache
 from pathlib import PurePath
 
 import msgspec
+from msgspec import structs
 
 from keepwarm.analysis.explain import hazards
 from keepwarm.analysis.explain.billing import LoggedUsage, read_logged_usage
 from keepwarm.analysis.explain.echoes import Echo, find_echoes, has_another_head
 from keepwarm.analysis.explain.logs import Logged
-from keepwarm.analysis.explain.misses import TOOL_CAUSES, Finding, Gap, as_changes, diagnose, refusal
+from keepwarm.analysis.explain.misses import (
+    CLEARED_BY_THE_SERVER,
+    TOOL_CAUSES,
+    Finding,
+    Gap,
+    as_changes,
+    diagnose,
+    refusal,
+)
 from keepwarm.analysis.explain.prompts import MALFORMED, View, compare
 from keepwarm.analysis.explain.report import Damage, ExplainedConversation, ExplainedRequest, Saving
 from keepwarm.analysis.explain.rerun import Comparison, Outcome
@@ -29,8 +38,9 @@ from keepwarm.api.prompt import blocks_of
 from keepwarm.api.reply import is_whole
 from keepwarm.api.request import Reader, Request, Unreadable
 from keepwarm.api.sketch import sketch_of
-from keepwarm.api.usage import Usage, cost_usd, terms_of
+from keepwarm.api.usage import Usage, prices_for, terms_of
 from keepwarm.engine import Call
+from keepwarm.planner import server_passes
 from keepwarm.settings import Settings
 
 _COMPACTED = "x-claude-code-context-compacted"
@@ -172,12 +182,13 @@ class Traffic:
 
     def _count_saving(self, sent: _Sent, step: ExplainedRequest, emulated: Usage, rehearsed: Usage) -> None:
         assert sent.paid
-        as_sent, with_keepwarm = (cost_usd(u, sent.profile.model, sent.paid.terms) for u in (emulated, rehearsed))
-        if as_sent is None or with_keepwarm is None:
+        first, later = server_passes.split(sent.paid.passes, emulated, 0)
+        if (prices := prices_for(sent.profile.model, first.prompt, sent.paid.terms)) is None:
             return
         # The cache model takes requests one at a time, and only estimates their tokens.
-        scale = sent.paid.first.prompt / max(1, emulated.prompt)
-        as_sent, with_keepwarm = as_sent * scale, with_keepwarm * scale
+        scale = first.prompt / max(1, emulated.prompt)
+        firsts = [server_passes.scaled(each, scale) for each in (emulated, rehearsed)]
+        as_sent, with_keepwarm = ((u + later.after(u, has_markers=u.cached > 0)).usd(prices) for u in firsts)
         if step.miss and step.miss.cause == "simultaneous_write" and not step.emulated:
             as_sent += step.miss.cost_usd or 0
         step.saved_usd = as_sent - with_keepwarm
@@ -193,8 +204,8 @@ class Traffic:
         if _COMPACTED in sent.logged.headers and findings:
             findings = [f for f in findings if f.cause not in ("compaction", "history_changed")]
             findings.append(Finding("compaction", "the client compacted the history"))
-        if _edits_context(sent):
-            findings.append(Finding("history_changed", "context_management cleared earlier blocks", weak=True))
+        if sent.tap.cleared_tokens:
+            findings.append(structs.replace(CLEARED_BY_THE_SERVER, weak=True))
         step.changes = as_changes(findings)
         times = sent.logged.started, before.read_at or before.logged.started
         idle = None if times[0] is None or times[1] is None else times[0] - times[1]
@@ -270,7 +281,3 @@ def _in_full(body: bytes, threads: dict[str, _Sent]) -> bytes:
 def _previous_message(request: Request) -> str | None:
     named = request.option("diagnostics", "previous_message_id")
     return named if isinstance(named, str) and named else None
-
-
-def _edits_context(sent: _Sent) -> bool:
-    return re.search(rb'"applied_edits"\s*:\s*\[\s*\{', sent.logged.reply) is not None

@@ -1,8 +1,16 @@
 """Server-side context editing, which loses the cache from the first block that it clears."""
 
-from keepwarm.api.prompt import THINKING_KINDS, Block, Json, Reading, digest_of
+from collections.abc import Iterable
+
+from keepwarm.api.profiles import Profile
+from keepwarm.api.prompt import THINKING_KINDS, Block, Json, Prompt, Reading, digest_of, lay_out
 
 _CLEARED_RESULT_TOKENS = 20
+
+
+def render_as_edited(request: Json, betas: Iterable[str], profile: Profile) -> Prompt:
+    apply_edits(reading := Reading(request, profile))
+    return lay_out(reading, betas)
 
 
 def apply_edits(reading: Reading) -> list[Json]:
