@@ -82,6 +82,26 @@ def test_a_clock_is_carried_only_forwards_and_alone(clock):
     check(written("nothing", "next day", "look-alike", "clock back", clock=clock, clock_place="beside", zone_hours=5.5))
 
 
+def test_an_unchanged_agent_keeps_its_thinking_though_a_new_store_first_met_its_tools_in_another_order():
+    check(written((1, "lose store", 0), (0, "fork and change", 17), users=NAMED, thinking=True))
+
+
+def test_a_move_to_a_newer_model_keeps_a_pinned_order_of_tools():
+    check(written("reorder", (0, "switch model", MODELS.index("claude-opus-5")), model="claude-sonnet-4-6"))
+
+
+@pytest.mark.parametrize(
+    "fleet",
+    [
+        Fleet(((0, "own add", 22, 1), (0, "defer", 8, 1))),
+        Fleet(((0, "nothing", 0, 1), (0, "add many", 20, 1), (0, "add many", 16, 1)), model="claude-sonnet-4-6"),
+    ],
+    ids=["a first deferred tool after the client's own change", "a head that reads the entry of fewer tools"],
+)
+def test_the_saving_is_true_where_the_front_of_the_prompt_survives_a_change(fleet):
+    check(fleet, chosen=[promises.saving_is_true])
+
+
 # In these a cached answer follows messages that another user sent too, or a part is turn-scoped for a while.
 RARE = [("sharing", seed) for seed in (5039, 5112, 5134, 6015, 6198)]
 

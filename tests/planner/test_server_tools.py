@@ -20,7 +20,9 @@ def searching(name, searches, size):
     return Reply([*content, text(f"Found {name}.")])
 
 
-def research(markers, *, searches=3, size=4000, turns=1, lines=20, is_shared=True, gains_a_tool=False, stream=False):
+def research(
+    markers, *, searches=3, size=4000, turns=1, lines=20, is_shared=True, gains_a_tool=False, stream=False, pause=60
+):
     def workload(site):
         for user in range(24 // turns):
             prompt = manual(0 if is_shared else user, lines)
@@ -34,7 +36,7 @@ def research(markers, *, searches=3, size=4000, turns=1, lines=20, is_shared=Tru
                 reply = {"role": "assistant", "content": site.emulator.requests[-1].reply["content"]}
                 body["messages"] += [reply, says((user, turn))]
                 body["tools"] += [tool(f"added_{user}_{turn}")] * gains_a_tool
-                site.wait(60)
+                site.wait(pause)
 
     return workload
 
@@ -49,6 +51,11 @@ def test_the_saving_counts_every_pass(markers, stream, options):
     assert [kept.reported_saving, observed.reported_saving] == pytest.approx(
         [direct - kept.cost] * 2, abs=0.03 * direct
     )
+
+
+def test_pauses_earn_an_hour_though_the_server_writes_five_minutes():
+    workload = research("top", turns=6, searches=1, size=500, lines=200, pause=600)
+    assert run(workload).cost < 0.7 * run(workload, replicas=0).cost
 
 
 def test_one_shot_calls_that_search_often_get_a_marker_and_keep_their_own():

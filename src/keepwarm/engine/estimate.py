@@ -87,6 +87,7 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast:
     elif is_live:
         alike = not (plan.carried or exchange.waited)
         saved = saved_usd(wire.bill, direct.bill, real, model, terms, alike=alike, later=later)
+        row = _as_tried(row, real, 1) if later.passes else row  # Habits cannot be learnt from the sum of its passes.
     else:
         lost = saved_usd(direct.bill, wire.bill, real, model, terms, alike=True, later=later)
         saved = lost and -lost
@@ -122,7 +123,7 @@ def _with_keepwarm(exchange: Exchange, inputs: Inputs, forecast: Forecast, wait_
     # Another request may have written its prefixes since it was planned. Those that it claimed are its own.
     view = View(inputs.cache, inputs.world, layout, inputs.now, *forecast.run, inputs.now + wait_seconds)
     view.take_as_cold([at for at in map(layout.place_of, markers) if claim_on(view.key(at)) in exchange.claims])
-    return _looked_up(view, inputs, layout, markers)
+    return _looked_up(view, layout, markers)
 
 
 def _without_keepwarm(exchange: Exchange, intent: Intent, plan: Plan, forecast: Forecast, wire: _Side) -> _Side:
@@ -132,7 +133,7 @@ def _without_keepwarm(exchange: Exchange, intent: Intent, plan: Plan, forecast: 
     # A request that waited for another would not have waited without keepwarm, so it would have come too early.
     ready_by = inputs.now - 1e-6 if exchange.waited else inputs.now
     view = View(inputs.cache, "direct", layout, inputs.now, *forecast.run, ready_by)
-    side = _looked_up(view, inputs, layout, markers)
+    side = _looked_up(view, layout, markers)
     if wire.read.at[0] == MESSAGES or not _follows_an_unseen_request(inputs):
         return side
     # Without keepwarm, that one's entry may well be there, so reading the head is no saving.
@@ -140,9 +141,8 @@ def _without_keepwarm(exchange: Exchange, intent: Intent, plan: Plan, forecast: 
     return side._replace(bill=side.bill.reading(max(side.bill.read, min(wire.bill.read, cached))))
 
 
-def _looked_up(view: View, inputs: Inputs, layout: Layout, markers: list[Marker]) -> _Side:
-    if inputs.parent:
-        view.look_up_what_was_served(inputs.parent.echo)
+def _looked_up(view: View, layout: Layout, markers: list[Marker]) -> _Side:
+    view.look_up_what_was_served()
     return _Side.of(view, layout, markers, view.read_by(markers))
 
 

@@ -110,13 +110,16 @@ class View:
         """Of the entry that the server makes by itself within the reply to that prompt, which is not known yet."""
         return key_in("served", self.key(end))
 
-    def look_up_what_was_served(self, reply: int) -> None:
-        """`reply` is the index of an assistant message."""
-        messages = self._layout.request.messages
-        if reply < len(messages) and (block := messages[reply].resumed_after) is not None:
-            key = self.served_key((MESSAGES, reply, INSERTED))
-            if (entry := self._cache.find([key]).get(key)) and entry.expires > self._now:
-                self._keys[MESSAGES, reply, block], self._entries[MESSAGES, reply, block] = key, entry
+    def look_up_what_was_served(self) -> None:
+        """Within the newest reply in which a server tool ran, if a marker at the end could reach it."""
+        layout, request = self._layout, self._layout.request
+        for reply in reversed(request.notable):
+            if (block := request.messages[reply].resumed_after) is not None:
+                at, key = (MESSAGES, reply, block), self.served_key((MESSAGES, reply, INSERTED))
+                entry = self._cache.find([key]).get(key) if layout.reaches(layout.end, at) else None
+                if entry and entry.expires > self._now:
+                    self._keys[at], self._entries[at] = key, entry
+                return
 
     def take_as_cold(self, places: Iterable[At]) -> None:
         """Call it before they are looked up."""

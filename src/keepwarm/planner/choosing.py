@@ -15,7 +15,7 @@ from keepwarm.planner.inputs import Inputs, Rebase
 from keepwarm.planner.limits import check_limits
 from keepwarm.planner.lost_cuts import next_guess
 from keepwarm.planner.offering import Offering
-from keepwarm.planner.pauses import SHORT
+from keepwarm.planner.pauses import LONG, SHORT
 from keepwarm.planner.state import Parent
 
 _NEGLIGIBLE_TOKENS = 1000  # Less dead weight than this is never worth a miss.
@@ -214,7 +214,8 @@ def _lay(inputs: Inputs, form: Form, edited_at: int | None, run: Run) -> Laid:
     likely += map(layout.place_of, theirs)
     if parent:
         trace = parent.turn.trace
-        view.look_up_what_was_served(parent.echo)
+        if trace.lifetime != LONG:  # The server's entries last five minutes, and an hour cannot be built on them.
+            view.look_up_what_was_served()
         view.has_lost_its_messages = clearing.keeps_moving(inputs)
         likely += [(MESSAGES, spot.message, spot.block) for spot in trace.entries if edits.holds(request, spot)]
         if edited_at is None and any(at == trace.end for at, _ in inserted[-4:]) and trace.end <= len(request.messages):

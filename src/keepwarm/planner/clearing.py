@@ -28,6 +28,13 @@ def after_the_reply(inputs: Inputs, tokens: int) -> Cleared:
     return Cleared(tokens, 0 if tokens == before.tokens else min(before.moves + 1, _HABIT))
 
 
+def may_happen(inputs: Inputs) -> bool:
+    """Whether the server may clear or summarise the history, or drop its thinking as older models do."""
+    request = inputs.request
+    drops_thinking = request.has_thinking_budget and not inputs.profile.model.keeps_earlier_thinking
+    return drops_thinking or bool(request.fields.get("context_management"))
+
+
 def keeps_moving(inputs: Inputs) -> bool:
     """If so, no entry of the messages will be read."""
     return inputs.request.asks_for_clearing and _of_the_parent(inputs).moves == _HABIT

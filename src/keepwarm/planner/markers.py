@@ -22,7 +22,7 @@ from keepwarm.api.markers import (
 )
 from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
-from keepwarm.planner import edits, lifetimes, server_passes
+from keepwarm.planner import clearing, edits, lifetimes, server_passes
 from keepwarm.planner.cache_map import Entry, View
 from keepwarm.planner.inputs import Inputs
 from keepwarm.planner.pauses import LONG, SHORT
@@ -197,8 +197,8 @@ class Placer:
         """For a client that leaves its newest turn unmarked."""
         inputs, parent = self._inputs, self._inputs.parent
         tally = inputs.outlook.at(inputs.depth)
-        # That a conversation goes on does not show that a write is read, if its client edits what was written.
-        if self._habit and inputs.outlook.has_lost_its_bets:
+        # That a conversation goes on does not show that a write is read, if what was written is edited.
+        if (self._habit or clearing.may_happen(inputs)) and inputs.outlook.has_lost_its_bets:
             return False
         has_evidence, cautious = tally.count.continued >= _FEWEST_CONTINUED, tally.cautious_share(self._stake())
         if has_evidence and cautious > _LIKELY[lifetimes.usual(inputs)]:

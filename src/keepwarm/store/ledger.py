@@ -59,7 +59,7 @@ class Row(Struct, kw_only=True, gc=False):
     passes: str | None = None  # JSON: each `bill.Pass`, unless there was just one, at list prices
     cost_usd: float | None = None  # from `usage`; None if unpriced
     saved_usd: float | None = None  # the estimated direct bill less the real one; None on rows of 0.1.0
-    tried_tokens: int | None = None  # outside "keepwarm", the size that its prompt would have had
+    tried_tokens: int | None = None  # the size of its prompt under keepwarm, where `usage` does not show that
     tried_read_tokens: int | None = None  # what it would have read
     tried_lifetime: int | None = None  # and the lifetime of the entry at its end; 0 if it would have left none
     reread_tokens: int | None = None  # of its new messages, what the client's markers there would have read, if any are

@@ -146,6 +146,10 @@ class _Explainer:
         if newest and newest.id > parent.id and (newest.read_tokens or 0) >= before.last.cached:
             warm_at = max(warm_at, newest.started)  # A rewind finds its entry renewed by what went on from it.
         gap = Gap(before.last, row.started - warm_at, self._lifetime(parent), by_keepwarm=row.arm == "keepwarm")
+        if any(each.kind == "sum" for each in before.passes):
+            gap = structs.replace(gap, summed=True)
+            if row.reread_tokens is None and not gap.by_keepwarm:
+                findings.append(Finding("no_marker", "no marker on the messages reads what the server cached"))
         if gap.by_keepwarm and before.last.input >= WORTH_A_MARKER:
             ended_in_passing_text = bool(self._trace(parent).parts)
             gap = structs.replace(gap, ended_in_passing_text=ended_in_passing_text, dropped_marker=_dropped(parent))

@@ -182,7 +182,7 @@ def _rank(finding: Finding) -> tuple[bool, int]:
 def _resent(gap: Gap, now: Usage) -> int:
     """Tokens that both requests had, close enough together for a marker to have paid."""
     would_have_expired = (gap.idle or 0) >= LIFETIME_SECONDS["5m"]
-    sizes_are_comparable = not (gap.summed or gap.ended_in_passing_text) and now.prompt >= gap.before.prompt
+    sizes_are_comparable = not gap.ended_in_passing_text and now.prompt >= gap.before.prompt
     return gap.before.prompt if sizes_are_comparable and not would_have_expired else 0
 
 

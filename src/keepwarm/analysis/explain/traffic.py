@@ -60,6 +60,7 @@ class _Sent:
     conversation: ExplainedConversation | None = None
     past: Past | None = None
     read_at: float | None = None  # when a later request last read what it cached
+    served: tuple[int, float] = (0, 0)  # the size and expiry of the entry that the server last made by itself
 
 
 class Traffic:
@@ -162,6 +163,7 @@ class Traffic:
             if before is None and (miss := workspace.unshared(account, view, logged.started, paid, sketch)):
                 step.miss, miss.emulated = miss, step.emulated
             workspace.note(account, view, logged.started, paid, sketch)
+            sent.served = before.served if before and not step.changes and before.served[1] > now else (0, 0)
             self._count_saving(sent, step, as_sent, outcome.usage)
             past.parent = before.past if before else None
             self.past.append(past)
@@ -181,14 +183,17 @@ class Traffic:
         return sent.paid
 
     def _count_saving(self, sent: _Sent, step: ExplainedRequest, emulated: Usage, rehearsed: Usage) -> None:
-        assert sent.paid
-        first, later = server_passes.split(sent.paid.passes, emulated, 0)
+        assert sent.paid and sent.past
+        served = sent.served[0]  # The cache model knows only the entries that markers make.
+        first, later = server_passes.split(sent.paid.passes, _reading(emulated, served), served)
+        if later.passes:
+            sent.served = first.prompt + later.added_to_the_last, sent.past.started + LIFETIME_SECONDS["5m"]
         if (prices := prices_for(sent.profile.model, first.prompt, sent.paid.terms)) is None:
             return
         # The cache model takes requests one at a time, and only estimates their tokens.
         scale = first.prompt / max(1, emulated.prompt)
-        firsts = [server_passes.scaled(each, scale) for each in (emulated, rehearsed)]
-        as_sent, with_keepwarm = ((u + later.after(u, has_markers=u.cached > 0)).usd(prices) for u in firsts)
+        firsts = [_reading(server_passes.scaled(each, scale), served) for each in (emulated, rehearsed)]
+        as_sent, with_keepwarm = ((u + later.after(u, served, has_markers=u.cached > 0)).usd(prices) for u in firsts)
         if step.miss and step.miss.cause == "simultaneous_write" and not step.emulated:
             as_sent += step.miss.cost_usd or 0
         step.saved_usd = as_sent - with_keepwarm
@@ -242,6 +247,13 @@ class Traffic:
         sent.conversation = home or conversation
         conversation.steps.append(step)
         return conversation
+
+
+def _reading(usage: Usage, warm: int) -> Usage:
+    """With so many tokens read, if its five-minute markers lie beyond them."""
+    more = warm - usage.read
+    is_reached = 0 < more <= usage.write_5m and not usage.write_1h
+    return structs.replace(usage, read=warm, write_5m=usage.write_5m - more) if is_reached else usage
 
 
 def _runs(logs: list[list[_Sent]]) -> list[list[_Sent]]:
