@@ -13,6 +13,7 @@ PACKAGE = Path(keepwarm.__file__).parent
 PURE = {
     "bisect",
     "collections",
+    "contextlib",
     "dataclasses",
     "difflib",
     "fnmatch",

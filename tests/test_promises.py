@@ -86,6 +86,10 @@ def test_an_unchanged_agent_keeps_its_thinking_though_a_new_store_first_met_its_
     check(written((1, "lose store", 0), (0, "fork and change", 17), users=NAMED, thinking=True))
 
 
+def test_a_tool_that_a_compaction_block_adds_is_removed_even_in_a_paused_turn():
+    check(written((0, "add many", 7), "compact", "pause", (0, "remove", 14), "nothing", users=NAMED[:1]))
+
+
 def test_a_move_to_a_newer_model_keeps_a_pinned_order_of_tools():
     check(written("reorder", (0, "switch model", MODELS.index("claude-opus-5")), model="claude-sonnet-4-6"))
 

@@ -50,6 +50,7 @@ class Course(Struct, gc=False):
 
     opening: dict[str, Any] | None = None  # a stream's first `usage`, which is that of the first pass
     resumptions: int = 0  # how often the model went on after a server tool's result
+    shows_calls: bool = False  # of server tools, so that `resumptions` is to be believed even if it is 0
     handovers: tuple[str | None, ...] = ()  # the category of each refusal that another model took over
     refused: bool = False
     category: str | None = None  # of that last refusal
@@ -61,7 +62,7 @@ class BillTap(ReplyTap):
     def __init__(self) -> None:
         super().__init__()
         self.course = Course()
-        self._called = self._after_result = False
+        self._after_result = False
 
     def _message(self, message: dict[str, Any]) -> None:
         if "content" in message and not (message["content"] or message.get("stop_reason")):
@@ -73,8 +74,8 @@ class BillTap(ReplyTap):
     def _block(self, block: dict[str, Any]) -> None:
         super()._block(block)
         kind = block["type"]
-        self._called |= kind in SERVER_CALLS
-        is_result = self._called and kind.endswith("_tool_result")
+        self.course.shows_calls |= kind in SERVER_CALLS
+        is_result = self.course.shows_calls and kind.endswith("_tool_result")
         self.course.resumptions += self._after_result and not is_result
         self._after_result = is_result
         if kind == "fallback":
@@ -98,9 +99,8 @@ def _passes(usage: Mapping[str, Any], model: str, course: Course | None) -> list
             for step in listed
         ]
     total, web = read_usage(usage), usage.get("server_tool_use") or {}
-    resumptions = (course and course.resumptions) or sum(
-        web.get(name) or 0 for name in ("web_search_requests", "web_fetch_requests")
-    )
+    calls = sum(web.get(name) or 0 for name in ("web_search_requests", "web_fetch_requests"))
+    resumptions = course.resumptions if course and course.shows_calls else calls
     if not resumptions:
         return [Pass(model, total)]
     if course and course.opening:

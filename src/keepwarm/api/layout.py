@@ -216,7 +216,8 @@ class Layout:
 
 
 def _changes_tools(request: Request, inserted: Sequence[tuple[int, Message]]) -> bool:
-    theirs = any(event.kind in ("add", "remove") for _, event in request.events)
+    """Those in a compaction block may be keepwarm's, and then the client alone would not have them."""
+    theirs = any(event.kind in ("add", "remove") and not event.compacted for _, event in request.events)
     return theirs or any(message.events for _, message in inserted)
 
 

@@ -6,7 +6,7 @@ from msgspec import structs
 
 from keepwarm.api.layout import INSERTED, NOWHERE, At, Head, Layout
 from keepwarm.api.markers import MESSAGES, SYSTEM, Marker, lifetime, message_markers, sent_markers
-from keepwarm.api.system import split_at
+from keepwarm.api.system import BOUNDARY, split_at
 from keepwarm.api.tools import Tool
 from keepwarm.planner import clearing, edits, heads, markers, prices, sharing, wire
 from keepwarm.planner.cache_map import Entry, View, Warm
@@ -108,6 +108,7 @@ def _is_free_to_prepare(inputs: Inputs, parent: Parent, form: Form) -> bool:
     if not (parent.turn.trace.could_not_change_tools and inputs.profile.can.tool_changes_by_reference):
         return False
     has_the_clients_head = (state.in_prompt.tools, state.system.form) == (request.tools.loaded, request.system.form)
+    has_the_clients_head &= state.split is not None or BOUNDARY not in request.system.text
     has_something_to_keep = state.prepared or state.insertions or form.keeps_thinking or form.markers == "as before"
     return has_the_clients_head and not has_something_to_keep
 

@@ -1,5 +1,6 @@
 """The next state: a new head, or the parent's with the difference said at the tail."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -20,7 +21,7 @@ from keepwarm.planner.carry_tools import Declaration, ToolChanges, absent_server
 from keepwarm.planner.clocks import Times
 from keepwarm.planner.inputs import Action, Inputs, Rebase
 from keepwarm.planner.offering import Offering, own_last_changes
-from keepwarm.planner.placement import Tail, find_tail, surviving
+from keepwarm.planner.placement import Tail, before_a_paused_turn, find_tail, surviving
 from keepwarm.planner.state import Insertion, Parent, Route, State
 from keepwarm.planner.text_diff import patch_between
 from keepwarm.planner.wire import beta_family
@@ -91,11 +92,14 @@ def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: 
     if request.events:
         # The history may hold what the client no longer wants: a loaded tool, or our changes in a compaction block.
         tail = workarounds.tail_for(inputs, find_tail(request, inputs.parent, inputs.profile.model))
-        try:
-            form.tools = carry_tools(inputs, state, wire, wanted, can_speak=tail.tools is not None)
-        except Rebase:
+        # A removal cannot wait for a paused turn to end, and a new head has no cache to keep by coming last.
+        for place in (tail, before_a_paused_turn(request, tail)):
+            with suppress(Rebase):
+                form.tools = carry_tools(inputs, state, wire, wanted, can_speak=place.tools is not None)
+                break
+        else:
             return form
-        _say(inputs, form, tail, None, None, "")
+        _say(inputs, form, place, None, None, "")
         if any(event.compacted and event.name in state.touched for _, event in request.events):
             form.state = structs.replace(form.state, prepared=True)
     return form

@@ -32,6 +32,13 @@ def find_tail(request: Request, parent: Parent | None, model: Model) -> Tail:
     return Tail(end, end if heeded and not _server_call_is_open(request) else None, end if last.new_input else None)
 
 
+def before_a_paused_turn(request: Request, tail: Tail) -> Tail:
+    """The last place for a tool change that still counts, which is after any compaction block."""
+    end = request.end
+    has_a_place = request.compacted_at < end < len(request.messages) and request.messages[end - 1].role == "user"
+    return Tail(end, None, None) if tail.tools is None and has_a_place else tail
+
+
 def open_user_turn(request: Request, parent: Parent | None) -> int | None:
     """The index of the user message that the model has yet to answer, if text may still be added to it."""
     messages = request.messages
