@@ -78,6 +78,18 @@ def test_applications_without_a_label_do_not_keep_each_others_pauses(world, sign
     assert not any([unlabelled(number, 5, is_slow=False) for number in range(14)][8:])
 
 
+def test_one_long_conversation_still_learns_from_the_others_of_its_account(world):
+    long_one = Agent(world, system=f"Ann's own. {prose('ann', 4000)}")
+    for _ in range(25):
+        long_one.turn()
+    for number in range(5):
+        other = Agent(world, system=prose(number, 8000))
+        for _ in range(4):
+            other.turn()
+            world.advance(900)
+    assert long_one.turn().usage.write_1h
+
+
 def test_it_follows_a_change_of_habits(world):
     teach(world)
     hours = [bool(chat(world, 200, turns=2)[0].write_1h) for _ in range(20)]

@@ -11,6 +11,7 @@ from keepwarm.planner.visits import Visit
 
 ENOUGH_REQUESTS = 20  # for an application, or a group of peers, to go by its own
 _MANY_CONVERSATIONS = 8  # An application with so many is not one user's.
+_FEWEST_PEERS = 4  # One long conversation says less than the whole account.
 _ID_BITS, _PART_BITS = 63, 14
 
 Group = tuple[int, int]  # how many parts of their ids the peers share, and those parts
@@ -28,14 +29,18 @@ def groups_of(app: int) -> list[Group]:
 
 
 def by_group(visits: Sequence[Visit]) -> dict[Group, list[Visit]]:
-    """The groups that have enough requests, each in the order of `visits`."""
+    """The groups that show enough, each in the order of `visits`."""
     conversations = Counter(app for app, _ in {(visit.app, visit.conversation) for visit in visits})
     small = {app: groups_of(app) for app, count in conversations.items() if count < _MANY_CONVERSATIONS}
     found = defaultdict[Group, list[Visit]](list)
     for visit in visits:
         for group in small.get(visit.app, ()):
             found[group].append(visit)
-    return {group: some for group, some in found.items() if len(some) >= ENOUGH_REQUESTS}
+    return {group: some for group, some in found.items() if _has_enough(some)}
+
+
+def _has_enough(visits: Sequence[Visit]) -> bool:
+    return len(visits) >= ENOUGH_REQUESTS and len({visit.app for visit in visits}) >= _FEWEST_PEERS
 
 
 def _front(number: int, parts: int) -> int:
