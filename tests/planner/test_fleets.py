@@ -666,3 +666,16 @@ def test_a_window_with_pauses_is_not_written_for_an_hour_that_an_edit_will_waste
 
     direct, kept = bills(workload)
     assert kept <= 1.02 * direct
+
+
+@pytest.mark.parametrize(("is_serverless", "most"), [(False, 16), (True, 4)])
+def test_guessing_at_lost_cuts_is_bounded(worlds, monkeypatch, is_serverless, most):
+    if is_serverless:
+        monkeypatch.setenv("K_SERVICE", "agent")
+    agent = Agent(
+        first := worlds(), system=manual("app", 30) + "\n\n" + "\n".join(f"Fact {n}." for n in range(1000, 1030))
+    )
+    agent.turn()
+    agent.world, agent.tools = worlds(emulator=first.emulator), [*agent.tools, tool("added")]
+    result = agent.turn()
+    assert result.headers["keepwarm-recovery"] == "thinking-stripped" and 3 < len(result.attempts) <= most

@@ -172,7 +172,7 @@ def _cut(inputs: Inputs, form: Form) -> dict[int, Entry]:
     if inputs.as_before:
         cuts = sharing.Cuts(inputs.as_before.cuts)
     elif inputs.cuts_refused and not inputs.strip_thinking:
-        cuts = sharing.Cuts(next_guess(request.system.text, inputs.cuts_refused) or ())
+        cuts = sharing.Cuts(next_guess(inputs, inputs.cuts_refused) or ())
     elif parent and same_prompt and not parent.bypassed:
         cuts = sharing.Cuts(parent.turn.state.cuts)
     elif inputs.purpose != "messages" or (form.markers == "on evidence" and request.replays_thinking()):

@@ -66,11 +66,7 @@ def _for_stale_thinking(inputs: Inputs, plan: Plan) -> Remedy | None:
         # It may have begun in its own order of tools, before this store met another.
         return Remedy(structs.replace(inputs, recent_head=()), _STATE_LOST)
     refused = inputs.cuts_refused | {plan.turn.state.cuts}
-    if (
-        inputs.state_was_lost
-        and refused != inputs.cuts_refused
-        and next_guess(request.system.text, refused) is not None
-    ):
+    if inputs.state_was_lost and refused != inputs.cuts_refused and next_guess(inputs, refused) is not None:
         return Remedy(structs.replace(inputs, cuts_refused=refused), _STATE_LOST)
     start = plan.turn.trace.rewritten_from
     signed_over_a_rewrite = start is not None and request.replays_thinking(plan.turn.state.stripped, start)

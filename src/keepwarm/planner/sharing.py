@@ -8,7 +8,7 @@ from keepwarm.api.tokens import scale_for, text_tokens
 from keepwarm.planner.cache_map import Entry, FirstSighting, key_in
 from keepwarm.planner.carry_text import text_in_force
 from keepwarm.planner.inputs import Inputs
-from keepwarm.planner.lost_cuts import LEAST_GAIN_TOKENS, MOST_CUTS, own_lines
+from keepwarm.planner.lost_cuts import LEAST_GAIN_TOKENS, MOST_CUTS, safe_cuts
 from keepwarm.planner.pauses import LONG
 from keepwarm.planner.state import State
 from keepwarm.planner.text_diff import shared_length
@@ -78,7 +78,7 @@ def _would_be_lost(inputs: Inputs, offsets: tuple[int, ...]) -> bool:
     """Whether thinking would be signed over cuts that the next instance of a serverless host could not guess."""
     request = inputs.request
     is_signed_over = inputs.profile.model.binds_thinking and request.thinks
-    return inputs.options.store_is_fleeting and is_signed_over and [*offsets] != own_lines(request.system.text)[:1]
+    return inputs.options.store_is_fleeting and is_signed_over and offsets not in safe_cuts(request.system.text)
 
 
 def note_ending(inputs: Inputs, old: str) -> dict[int, Entry]:
