@@ -131,11 +131,9 @@ def _read_server_tools(message: Message, content: list[dict[str, Any]]) -> None:
     message.listings = tuple(block["mcp_server_name"] for block in content if block["type"] == "mcp_tool_listing")
     message.server_calls = tuple(str(b["id"]) for b in content if b["type"] in SERVER_CALLS)
     message.server_results = tuple(str(block["tool_use_id"]) for block in content if "tool_use_id" in block)
-    message.ends_in_server_result = content[-1]["type"].endswith("_tool_result")
     is_result = [block["type"].endswith("_tool_result") for block in content]
-    message.resumed_after = max(
-        (i for i, pair in enumerate(pairwise(is_result)) if pair == (True, False)), default=None
-    )
+    resumptions = (index for index, pair in enumerate(pairwise(is_result)) if pair == (True, False))
+    message.ends_in_server_result, message.resumed_after = is_result[-1], max(resumptions, default=None)
     found = [block["content"] for block in content if block["type"] == "tool_search_tool_result"]
     message.events = _loads([reference for result in found for reference in result.get("tool_references") or ()])
 

@@ -44,6 +44,9 @@ class Usage(Struct, frozen=True, gc=False):
         )
         return per_million / 1e6
 
+    def scaled(self, factor: float) -> "Usage":
+        return Usage(*[round(tokens * factor) for tokens in structs.astuple(self)])
+
     def as_reported(self) -> dict[str, Any]:
         """In the API's own shape."""
         return {

@@ -33,15 +33,14 @@ class _Side(NamedTuple):
     bill: Bill
 
     @classmethod
-    def of(cls, view: View, layout: Layout, markers: list[Marker], read: Warm) -> "_Side":
-        return cls(view, read, Bill.of(layout, markers, layout.tokens_at(read.at), layout.tokens_at(view.deepest().at)))
+    def of(cls, view: View, layout: Layout, markers: list[Marker], read: Warm, cleared: int = 0) -> "_Side":
+        tokens, warm = (layout.less(layout.tokens_at(each.at), cleared) for each in (read, view.deepest()))
+        return cls(view, read, Bill.of(layout, markers, tokens, warm, cleared))
 
     def after(self, cleared: clearing.Cleared) -> "_Side":
-        view, layout, markers = self.view, self.bill.layout, self.bill.markers
+        view, markers = self.view, self.bill.markers
         view.has_lost_its_messages = cleared.moves > 0
-        read = view.read_by(markers)
-        tokens, warm = (layout.less(layout.tokens_at(each.at), cleared.tokens) for each in (read, view.deepest()))
-        return _Side(view, read, Bill.of(layout, markers, tokens, warm, cleared.tokens))
+        return _Side.of(view, self.bill.layout, markers, view.read_by(markers), cleared.tokens)
 
 
 class _Paid(NamedTuple):

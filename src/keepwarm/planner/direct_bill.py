@@ -12,7 +12,7 @@ from keepwarm.api.layout import Layout
 from keepwarm.api.markers import Marker
 from keepwarm.api.profiles import Model
 from keepwarm.api.usage import Terms, Usage, prices_for
-from keepwarm.planner.server_passes import NO_PASSES, LaterPasses, scaled
+from keepwarm.planner.server_passes import NO_PASSES, LaterPasses
 
 _TOLERANCE = 0.15  # of the prompt, within which the map and `usage` are taken to agree
 
@@ -63,7 +63,7 @@ def saved_usd(
     elif is_surprised and alike:
         most = other.reading(0).usage.cached
         other = other.reading(min(real.read / scale, most if surprise > 0 else other.read))
-    bills = [scaled(other.usage, scale), real if is_surprised or as_billed else scaled(expected, scale)]
+    bills = [other.usage.scaled(scale), real if is_surprised or as_billed else expected.scaled(scale)]
     if expected.write_1h and real.written and not real.write_1h:  # The upstream does not honour one hour.
         bills = [Usage(each.input, each.read, each.written) for each in bills]
 

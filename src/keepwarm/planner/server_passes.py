@@ -6,8 +6,6 @@ Each holds the whole prompt again. If the request has any marker, the server cac
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from msgspec import structs
-
 from keepwarm.api.bill import Pass
 from keepwarm.api.usage import Usage
 from keepwarm.planner.cache_map import Entry, key_in
@@ -43,7 +41,7 @@ def split(passes: Sequence[Pass], expected: Usage, warm: float) -> tuple[Usage, 
         return first, NO_PASSES
     if passes[0].count > 1:
         scale = min(1, first.prompt / (expected.prompt or 1))
-        first = scaled(expected if first.cached else Usage(input=expected.prompt), scale)
+        first = (expected if first.cached else Usage(input=expected.prompt)).scaled(scale)
     own = [each for each in passes if each.kind in _OF_THE_MODEL and each.model == passes[0].model]
     total, count = sum((each.usage for each in own), Usage()), sum(each.count for each in own) - 1
     added = max(0, total.prompt - (count + 1) * first.prompt)
@@ -54,10 +52,6 @@ def split(passes: Sequence[Pass], expected: Usage, warm: float) -> tuple[Usage, 
 
 def _left_to_write(first: Usage, warm: float) -> int:
     return max(0, first.prompt - max(first.cached, round(warm)))
-
-
-def scaled(usage: Usage, scale: float) -> Usage:
-    return Usage(*[round(tokens * scale) for tokens in structs.astuple(usage)])
 
 
 def may_come(inputs: Inputs) -> bool:

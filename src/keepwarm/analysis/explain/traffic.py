@@ -192,7 +192,7 @@ class Traffic:
             return
         # The cache model takes requests one at a time, and only estimates their tokens.
         scale = first.prompt / max(1, emulated.prompt)
-        firsts = [_reading(server_passes.scaled(each, scale), served) for each in (emulated, rehearsed)]
+        firsts = [_reading(each.scaled(scale), served) for each in (emulated, rehearsed)]
         as_sent, with_keepwarm = ((u + later.after(u, served, has_markers=u.cached > 0)).usd(prices) for u in firsts)
         if step.miss and step.miss.cause == "simultaneous_write" and not step.emulated:
             as_sent += step.miss.cost_usd or 0
