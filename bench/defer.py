@@ -11,7 +11,7 @@ from pathlib import Path
 from bench.toolbox import LIVEMCP, read_tools
 from keepwarm.emulator import wire
 from keepwarm.engine import Call, Driver, Transport
-from keepwarm.engine.transport import run_now
+from keepwarm.stage.transport import run_now
 from tests.defer.support import THOUGHT, Shopper, call, search
 from tests.support.world import OPUS, World, prose, text
 

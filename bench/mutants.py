@@ -26,20 +26,20 @@ class Mutant(NamedTuple):
 
 
 FLEETS = "test_promises.py"
-TOOLS = f"test_rare_turns.py planner/test_tool_changes.py {FLEETS}"
-TEXT = f"test_rare_turns.py planner/test_system_changes.py {FLEETS}"
-MARKERS = f"planner/test_markers.py {FLEETS}"
-PARENTS = f"test_rare_turns.py planner/test_parents.py {FLEETS}"
+TOOLS = f"test_rare_turns.py rewrite/test_tool_changes.py {FLEETS}"
+TEXT = f"test_rare_turns.py rewrite/test_system_changes.py {FLEETS}"
+MARKERS = f"cost/test_markers.py {FLEETS}"
+PARENTS = f"test_rare_turns.py lineage/test_parents.py {FLEETS}"
 STORE = "store/test_contract.py"
 STORED_STATE = f"test_rare_turns.py {FLEETS} {STORE}"
-SHARING = "test_rare_turns.py planner/test_markers.py planner/test_fleets.py"
-PATIENT = "planner/test_patient_history.py test_edited_fleets.py"
+SHARING = "test_rare_turns.py cost/test_markers.py cost/test_fleets.py"
+PATIENT = "features/test_patient_history.py test_edited_fleets.py"
 POLICY = "policy"
 
 MUTANTS = [
     Mutant(
         "privacy: an unproven parent's text may be replaced",
-        "planner/forms.py",
+        "rewrite/forms.py",
         "if text and text.withdraws and not parent.trusted:",
         "if False:",
         FLEETS,
@@ -53,64 +53,64 @@ MUTANTS = [
     ),
     Mutant(
         "lineage: a branch is never noticed",
-        "planner/lineage.py",
+        "lineage/parents.py",
         "if ours and not self.owner.user and self._continued_by_another(candidate):",
         "if False:",
         PARENTS,
     ),
     Mutant(
         "lineage: a name is trusted across keys",
-        "planner/lineage.py",
+        "lineage/parents.py",
         "(self._same_user(candidate) and bool(proof))",
         "self._same_user(candidate)",
         PARENTS,
     ),
     Mutant(
         "lineage: the header yields to metadata",
-        "planner/lineage.py",
+        "lineage/parents.py",
         "user or request.user",
         "request.user or user",
         PARENTS,
     ),
     Mutant(
         "lineage: a named user's rival chats are not doubted",
-        "planner/lineage.py",
+        "lineage/parents.py",
         "trusted=not in_doubt",
         "trusted=True",
         PARENTS,
     ),
     Mutant(
         "lineage: a reply's text is proof",
-        "planner/lineage.py",
+        "lineage/parents.py",
         "if proof and not rivals and not is_branch:",
         "if not rivals and not is_branch:",
         PARENTS,
     ),
     Mutant(
         "lineage: a retry counts as a branch",
-        "planner/lineage.py",
+        "lineage/parents.py",
         "if not (same_messages and (same_head or failed)):",
         "if True:",
         PARENTS,
     ),
-    Mutant("text: a clock may run backwards", "planner/clocks.py", "else step > 0", "else step != 0", TEXT),
+    Mutant("text: a clock may run backwards", "rewrite/clocks.py", "else step > 0", "else step != 0", TEXT),
     Mutant(
         "text: a clock need agree with only one request",
-        "planner/clocks.py",
+        "rewrite/clocks.py",
         "before.holds_at(times.before + zone) and after",
         "after",
         TEXT,
     ),
     Mutant(
         "text: moved lines count as kept",
-        "planner/carry_text.py",
+        "rewrite/carry_text.py",
         "line in later if line in kept",
         "True if line in kept",
         TEXT,
     ),
     Mutant(
         "text: what was said before a compaction still counts",
-        "planner/carry_text.py",
+        "rewrite/carry_text.py",
         "if i.patch and i.at > compacted_at",
         "if i.patch",
         TEXT,
@@ -124,70 +124,70 @@ MUTANTS = [
     ),
     Mutant(
         "markers: an hour of ours may come after a shorter marker",
-        "planner/lifetimes.py",
+        "cost/lifetimes.py",
         " and _block(marker) < short",
         "",
         MARKERS,
     ),
     Mutant(
         "markers: ours do not take the client's hour",
-        "planner/markers.py",
+        "cost/markers.py",
         '"1h" if at <= self._long_through else "5m"',
         '"5m"',
         MARKERS,
     ),
     Mutant(
         "markers: a slow chat pays for writes",
-        "planner/markers.py",
+        "cost/markers.py",
         "if parent.age >= lifetimes.reach(inputs) or tally",
         "if tally",
         MARKERS,
     ),
     Mutant(
         "tools: a redefinition waits out a pause",
-        "planner/carry_tools.py",
+        "rewrite/carry_tools.py",
         "can_speak or not current, what",
         "True, what",
         TOOLS,
     ),
     Mutant(
         "tools: a name may change its kind",
-        "planner/carry_tools.py",
+        "rewrite/carry_tools.py",
         "if last and last.kind != tool.kind:",
         "if False:",
         TOOLS,
     ),
     Mutant(
         "tools: a forced tool need not be in the head",
-        "planner/carry_tools.py",
+        "rewrite/carry_tools.py",
         "not (in_head and offered and",
         "not (offered and",
         TOOLS,
     ),
     Mutant(
         "placement: an insertion outlives an edit before it",
-        "planner/placement.py",
+        "rewrite/placement.py",
         "if request.prefix(insertions[-1].at) != insertions[-1].prefix:",
         "if False:",
         TOOLS,
     ),
     Mutant(
         "placement: effort is directed behind tool results",
-        "planner/placement.py",
+        "rewrite/placement.py",
         "end if last.new_input else None)",
         "end)",
         TEXT,
     ),
     Mutant(
         "prices: thinking is given up to save money",
-        "planner/forms.py",
+        "rewrite/forms.py",
         "bound = form.keeps_thinking =",
         "bound =",
         TOOLS,
     ),
     Mutant(
         "prices: what carrying has cost is ignored",
-        "planner/prices.py",
+        "cost/prices.py",
         "if costs.is_outspent_by(paid):",
         "if False:",
         TOOLS,
@@ -267,14 +267,14 @@ MUTANTS = [
     ),
     Mutant(
         "lineage: a reply alone is proof",
-        "planner/lineage.py",
+        "lineage/parents.py",
         "if match and match.candidate.trace.end > 1 else",
         "if False else",
         PARENTS,
     ),
     Mutant(
         "map: an entry never expires",
-        "planner/cache_map.py",
+        "cost/cache_map.py",
         "entry.expires > self._now or kept_alive",
         "True",
         SHARING,
@@ -288,63 +288,63 @@ MUTANTS = [
     ),
     Mutant(
         "sharing: a prompt is cut past what others have",
-        "planner/sharing.py",
+        "cost/sharing.py",
         "if offset <= shared_head)",
         "if offset)",
         SHARING,
     ),
     Mutant(
         "sharing: a head is marked though nobody else has it",
-        "planner/sightings.py",
+        "cost/sightings.py",
         "if count >= needed(at)",
         "if count >= 0",
         SHARING,
     ),
     Mutant(
         "privacy: a head is taken from another user",
-        "planner/lineage.py",
+        "lineage/parents.py",
         "(self.credential, self.user, request.tools.content)",
         "(self.credential, 0, request.tools.content)",
         SHARING,
     ),
     Mutant(
         "privacy: an unproven parent's tools stay in the head",
-        "planner/forms.py",
+        "rewrite/forms.py",
         "any(t.digest not in declared for t in wire_definitions(state)) or ",
         "",
         PARENTS,
     ),
     Mutant(
         "boundary: the static part is not marked",
-        "planner/markers.py",
+        "cost/markers.py",
         "if at > self._warm and not self._state.cuts:",
         "if False:",
         SHARING,
     ),
     Mutant(
         "boundary: an edit before it counts as declared",
-        "planner/carry_text.py",
+        "rewrite/carry_text.py",
         'withdraws_nothing("".join(before.lasting), "".join(after.lasting), times)',
         "after.has_boundary",
         TEXT,
     ),
     Mutant(
         "patient: an unproven parent's text goes back in",
-        "planner/patience.py",
+        "features/patient/patience.py",
         "is_own and (names_user or bool(parent.proof))",
         "True",
         PATIENT,
     ),
     Mutant(
         "patient: a withdrawn instruction goes back in",
-        "planner/patience.py",
+        "features/patient/patience.py",
         "is_lasting_instruction or message.events",
         "message.events",
         PATIENT,
     ),
     Mutant(
         "patient: a summary is held back as a cut",
-        "engine/patient.py",
+        "features/patient/stages.py",
         "if not comparison.has_only_cuts():",
         "if False:",
         PATIENT,

@@ -23,9 +23,9 @@ from aiohttp import web
 from bench.load.servers import events
 from bench.load.traffic import Conversation
 from keepwarm.engine import Call, Engine
-from keepwarm.engine.read import read
-from keepwarm.planner.lineage import find_parent
+from keepwarm.lineage.parents import find_parent
 from keepwarm.settings import Settings
+from keepwarm.stage.read import read
 from keepwarm.store import retention
 from keepwarm.store.database import open_database
 from keepwarm.store.ledger import COLUMNS

@@ -11,8 +11,8 @@ import pytest
 
 from keepwarm.emulator import Emulator
 from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING
-from keepwarm.planner.inputs import Action
 from keepwarm.policy.governor import read_policy
+from keepwarm.rewrite.inputs import Action
 from keepwarm.settings import Settings, load_settings
 from keepwarm.store.database import MIGRATIONS
 

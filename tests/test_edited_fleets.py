@@ -3,7 +3,7 @@
 import pytest
 
 from keepwarm.engine import Call
-from keepwarm.planner import patience
+from keepwarm.features.patient import patience
 from tests.support import promises
 from tests.support.fleets import EDITED, generate
 from tests.test_promises import NAMED, check, written

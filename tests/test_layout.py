@@ -7,9 +7,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import keepwarm
 
 PACKAGE = Path(keepwarm.__file__).parent
+CORE = ("api", "rewrite", "lineage", "cost")
 PURE = {
     "bisect",
     "collections",
@@ -44,19 +47,18 @@ def loaded_by(code):
     )
 
 
-def test_the_core_imports_no_io():
-    outside = {
-        name
-        for name in imports("api") | imports("planner")
-        if not name.startswith(("keepwarm.api", "keepwarm.planner", "keepwarm.text"))
-    }
+@pytest.mark.parametrize("folder", CORE)
+def test_the_core_imports_no_io(folder):
+    pure_packages = tuple(f"keepwarm.{name}" for name in (*CORE, "text"))
+    outside = {name for name in imports(folder) if not name.startswith(pure_packages)}
     assert {name.partition(".")[0] for name in outside} - PURE == set()
-    assert not {node.id for node in nodes("api") + nodes("planner") if isinstance(node, ast.Name)} & {"open", "print"}
+    assert not {node.id for node in nodes(folder) if isinstance(node, ast.Name)} & {"open", "print"}
 
 
 def test_the_emulator_shares_only_the_cache_model():
     assert {name for name in imports("emulator") if name.startswith("keepwarm.api")} - CACHE_MODEL == set()
-    assert not [name for name in loaded_by("import keepwarm.emulator") if "planner" in name or "engine" in name]
+    judged = ("keepwarm.rewrite", "keepwarm.cost", "keepwarm.engine")
+    assert not [name for name in loaded_by("import keepwarm.emulator") if name.startswith(judged)]
 
 
 def test_the_gateway_can_import_analysis_without_a_cycle():
@@ -78,14 +80,15 @@ def test_no_packages_import_each_other_in_a_cycle():
         found = [node for path in sources for node in ast.walk(ast.parse(path.read_bytes()))]
         froms = [node for node in found if isinstance(node, ast.ImportFrom) and node.module.startswith("keepwarm")]
         graph[part.stem] = {home(f"{node.module}.{alias.name}") for node in froms for alias in node.names} - {part.stem}
-    assert "api" in graph["planner"]
+    assert "api" in graph["cost"]
     graphlib.TopologicalSorter(graph).prepare()
 
 
 def test_only_the_api_package_spells_the_fields_of_a_request():
     fields = {"cache_control", "tool_choice", "output_config", "defer_loading", "tool_addition", "tool_removal"}
     fields |= {"max_tokens", "input_schema", "mcp_servers", "metadata", "tool_use", "tool_result", "clear_at"}
-    found = [node for folder in ("planner", "engine", "gateway", "middleware") for node in nodes(folder)]
+    folders = ("rewrite", "lineage", "cost", "stage", "engine", "gateway", "middleware")
+    found = [node for folder in folders for node in nodes(folder)]
     assert {node.value for node in found if isinstance(node, ast.Constant)} & fields == set()
 
 
@@ -97,4 +100,4 @@ def test_sql_is_only_in_the_store():
 
 def test_explaining_transcripts_loads_neither_the_planner_nor_the_store():
     loaded = loaded_by("import keepwarm.analysis.advise, keepwarm.analysis.explain.terminal")
-    assert not loaded & {"keepwarm.planner.inputs", "keepwarm.store.database"}
+    assert not loaded & {"keepwarm.rewrite.inputs", "keepwarm.store.database"}

@@ -9,8 +9,9 @@ from msgspec import structs
 
 from keepwarm.api import history
 from keepwarm.api.codec import joined
-from keepwarm.planner import changes, choosing, forms, markers, prices, wire
-from keepwarm.planner.inputs import Rebase
+from keepwarm.cost import choosing, markers, prices
+from keepwarm.rewrite import changes, forms, wire
+from keepwarm.rewrite.inputs import Rebase
 from tests.support import promises
 from tests.support.fleets import EVERYWHERE, Fleet, generate, played
 from tests.support.prompts import BARE_CLOCKS, LABELLED_CLOCKS, LAYOUTS, LOOK_ALIKES

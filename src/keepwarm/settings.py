@@ -45,7 +45,8 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
     history: Literal["exact", "patient"] = "exact"
     stale_thinking: Literal["error", "strip"] = "error"
     defer: Literal["auto"] | tuple[str, ...] = ()
-    markers: Literal["auto", "keep"] = "auto"
+    markers: Literal["auto", "keep", "off"] = "auto"
+    reversible: bool = True
     fan_out_wait_seconds: Annotated[float, Meta(ge=0, le=60)] = 3
     workarounds: bool = False
     observe: bool = False

@@ -1,1 +1,1 @@
-from tests.planner.conftest import worlds  # noqa: F401
+from tests.support.fixtures import worlds  # noqa: F401

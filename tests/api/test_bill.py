@@ -8,7 +8,7 @@ from keepwarm.analysis.explain.ledger import explain_ledger
 from keepwarm.api.bill import BillTap, price_reply
 from keepwarm.api.usage import Usage, prices_for, terms_of
 from keepwarm.emulator import Emulator, Reply
-from keepwarm.engine.refresh import stake_of
+from keepwarm.features.keep_alive.refresh import stake_of
 from keepwarm.settings import load_profiles
 from keepwarm.store.ledger import Row
 from tests.support.site import Agent, Site, keepwarm, tool

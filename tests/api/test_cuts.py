@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from keepwarm.api.cuts import is_cut
+from keepwarm.api.trims import is_cut
 from tests.support.editors import IMAGE
 from tests.support.world import MARK, prose, text
 

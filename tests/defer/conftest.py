@@ -1,2 +1,2 @@
-from tests.planner.conftest import worlds  # noqa: F401
 from tests.store.conftest import cluster, state  # noqa: F401
+from tests.support.fixtures import worlds  # noqa: F401

@@ -1,6 +1,6 @@
 """`defer = "auto"`: what an application calls often stays loaded."""
 
-from keepwarm.planner.listing import LONGEST_LIST, listing
+from keepwarm.features.defer.listing import LONGEST_LIST, listing
 from tests.defer.support import SEARCH, Shopper, call, catalogue, deferred, find_and_call, hits, item
 
 

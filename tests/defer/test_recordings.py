@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from keepwarm.api.pauses import Joiner
 from keepwarm.api.searches import SearchHider
 from keepwarm.engine import Call, Driver, Transport, Whole, run_blocking
-from keepwarm.engine.transport import run_now
+from keepwarm.features.defer.paused_turns import Joiner
+from keepwarm.stage.transport import run_now
 from tests.defer.support import PATTERNS, Shopper, assembled, call, find_and_call, item, kinds, search
 
 HIDDEN = ("server_tool_use", "tool_search_tool_result")

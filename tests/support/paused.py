@@ -3,7 +3,7 @@
 from types import coroutine
 
 from keepwarm.engine import Driver, Transport, Whole
-from keepwarm.engine.transport import run_now
+from keepwarm.stage.transport import run_now
 
 
 class Paused(Transport):

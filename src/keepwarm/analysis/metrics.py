@@ -14,10 +14,10 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from keepwarm.analysis.pilot.measures import PERCENTILES, Histogram
 from keepwarm.analysis.spend.bookkeeper import Bookkeeper
 from keepwarm.analysis.spend.counters import ALL_TOOLS, Counters, Labelled, Timed
+from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.api.profiles import Profiles
 from keepwarm.errors import StoreError
 from keepwarm.labels import stored_labels
-from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store.ledger import Ledger
 
 log = logging.getLogger("keepwarm")

@@ -22,11 +22,11 @@ from keepwarm.api.request import Request
 from keepwarm.api.usage import Usage
 from keepwarm.engine import Call, Engine, Exchange, Whole, Wire, run_blocking
 from keepwarm.engine.log import log_exchange
-from keepwarm.engine.services import Services
 from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING, After, Before
 from keepwarm.engine.telemetry import report_span
-from keepwarm.engine.transport import Send
 from keepwarm.settings import Settings
+from keepwarm.stage.services import Services
+from keepwarm.stage.transport import Send
 from keepwarm.store.database import Database
 from keepwarm.store.sqlite import SQLite
 

@@ -47,7 +47,7 @@ def command(
     from keepwarm.analysis.pilot.reading import Pilot, has_labels
     from keepwarm.analysis.pilot.steps import Finished
     from keepwarm.analysis.pilot.tables import tables
-    from keepwarm.planner.pauses import DAY_SECONDS
+    from keepwarm.api.limits import DAY_SECONDS
     from keepwarm.settings import load_settings
     from keepwarm.store.queries import existing_ledger
 

@@ -66,7 +66,7 @@ def _forget_conversation(ledger: "Ledger", profiles: "Profiles", conversation: s
 
 def _forget_user(ledger: "Ledger", profiles: "Profiles", user: str, upstreams: list[str]) -> None:
     from keepwarm.analysis.spend.erasing import erase
-    from keepwarm.planner.lineage import upstream_secret, user_hash
+    from keepwarm.lineage.parents import upstream_secret, user_hash
     from keepwarm.store import users
 
     database, secret = ledger.database, ledger.secret()

@@ -1,10 +1,10 @@
 """The path of a request, with no network in it. `stages.py` lists the steps, and `driver.py` owns their order."""
 
-from keepwarm.engine.call import Call, Refusal, endpoint_of
 from keepwarm.engine.driver import Driver, run_blocking
 from keepwarm.engine.engine import Engine
-from keepwarm.engine.transport import Transport, Whole
-from keepwarm.engine.values import Exchange, Intent, Wire
+from keepwarm.stage.call import Call, Refusal, endpoint_of
+from keepwarm.stage.transport import Transport, Whole
+from keepwarm.stage.values import Exchange, Intent, Wire
 
 __all__ = [
     "Call",

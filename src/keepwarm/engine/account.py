@@ -10,10 +10,10 @@ from keepwarm.api.bill import Pass, price_reply, read_passes
 from keepwarm.api.codec import encode
 from keepwarm.api.profiles import Model
 from keepwarm.api.usage import Usage, price_factor, read_usage
-from keepwarm.engine.services import Services
-from keepwarm.engine.values import Exchange
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.settings import Settings
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Exchange
 from keepwarm.store.database import Connection
 from keepwarm.store.ledger import Recording, Row
 

@@ -4,13 +4,13 @@ from msgspec import structs
 
 from keepwarm.api.errors import THREADS_ARE_OFF
 from keepwarm.api.tools import Tool
-from keepwarm.engine.call import Refusal
-from keepwarm.engine.read import with_body
-from keepwarm.engine.services import Services
-from keepwarm.engine.values import Intent
-from keepwarm.planner.state import Change
 from keepwarm.policy.enforcing import definitions, enforce
 from keepwarm.policy.governor import Review
+from keepwarm.rewrite.state import Change
+from keepwarm.stage.call import Refusal
+from keepwarm.stage.read import with_body
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Intent
 
 
 def apply_policy(services: Services, intent: Intent) -> Intent:

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.engine.engine import Engine
 from keepwarm.errors import StoreError
-from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.settings import Settings
 from keepwarm.store import prefixes, retention
 from keepwarm.store.database import CHORE_SECONDS

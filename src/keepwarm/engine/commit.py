@@ -6,14 +6,14 @@ from functools import partial
 from keepwarm.api.codec import encode
 from keepwarm.api.request import Request
 from keepwarm.api.tools import PLACEHOLDER
-from keepwarm.engine.call import Call
-from keepwarm.engine.services import Services
-from keepwarm.engine.values import Exchange, Intent, Wire
+from keepwarm.cost.heads import head_of
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.labels import write_labels
-from keepwarm.planner.heads import head_of
-from keepwarm.planner.inputs import Plan
-from keepwarm.planner.lineage import request_clues, user_hash
+from keepwarm.lineage.parents import request_clues, user_hash
+from keepwarm.rewrite.inputs import Plan
+from keepwarm.stage.call import Call
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Exchange, Intent, Wire
 from keepwarm.store.database import Connection
 from keepwarm.store.ledger import Row
 from keepwarm.text import printable, shorten

@@ -11,11 +11,11 @@ from msgspec import structs
 from keepwarm.api.errors import REFUSALS
 from keepwarm.api.searches import SearchHider
 from keepwarm.engine import fan_out
-from keepwarm.engine.call import Call
-from keepwarm.engine.resuming import Resuming
 from keepwarm.engine.tap import Tap
-from keepwarm.engine.transport import Blocking, Response, Send, Transport, run_now
-from keepwarm.engine.values import Exchange, Rewriter
+from keepwarm.features.defer.resuming import Resuming
+from keepwarm.stage.call import Call
+from keepwarm.stage.transport import Blocking, Response, Send, Transport, run_now
+from keepwarm.stage.values import Exchange, Rewriter
 from keepwarm.text import header_safe
 
 if TYPE_CHECKING:

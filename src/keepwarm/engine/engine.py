@@ -7,17 +7,17 @@ from collections.abc import Callable, Sequence
 from keepwarm.api.batches import Batch
 from keepwarm.api.errors import read_complaint
 from keepwarm.api.request import TooDeep, Unreadable
-from keepwarm.engine.call import Call, Refusal
 from keepwarm.engine.commit import as_it_came, as_refresh, commit
-from keepwarm.engine.keep_alive import KeepAlive
-from keepwarm.engine.patient import hold_back_cuts, second_thoughts
 from keepwarm.engine.plan import plan_again
-from keepwarm.engine.read import read
-from keepwarm.engine.services import Services
 from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING, After, Before
-from keepwarm.engine.values import Exchange, Intent, Wire
 from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.features.keep_alive.scheduler import KeepAlive
+from keepwarm.features.patient.stages import hold_back_cuts, second_thoughts
 from keepwarm.settings import Settings
+from keepwarm.stage.call import Call, Refusal
+from keepwarm.stage.read import read
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Exchange, Intent, Wire
 from keepwarm.store.database import Database
 from keepwarm.store.prefixes import Overtaken
 

@@ -6,19 +6,20 @@ from msgspec import structs
 
 from keepwarm.api.bill import Pass, read_passes
 from keepwarm.api.layout import INSERTED, Layout, as_sent
+from keepwarm.api.limits import SHORT
 from keepwarm.api.markers import MESSAGES, Marker
 from keepwarm.api.usage import STANDARD, Terms, Usage
+from keepwarm.cost import clearing, server_passes
+from keepwarm.cost.cache_map import Entry, View, Warm, claim_on
+from keepwarm.cost.saving import Bill, saved_usd
+from keepwarm.cost.server_passes import NO_PASSES, LaterPasses
+from keepwarm.cost.visits import UNMARKED_TOKENS
 from keepwarm.engine.account import first_pass
-from keepwarm.engine.services import Services
-from keepwarm.engine.values import Exchange, Intent
 from keepwarm.errors import StoreBusy, StoreError
-from keepwarm.planner import clearing, search_bill, server_passes
-from keepwarm.planner.cache_map import Entry, View, Warm, claim_on
-from keepwarm.planner.direct_bill import Bill, saved_usd
-from keepwarm.planner.inputs import Forecast, Inputs, Plan
-from keepwarm.planner.pauses import SHORT
-from keepwarm.planner.server_passes import NO_PASSES, LaterPasses
-from keepwarm.planner.visits import UNMARKED_TOKENS
+from keepwarm.features.defer import search_bill
+from keepwarm.rewrite.inputs import Forecast, Inputs, Plan
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Exchange, Intent
 from keepwarm.store import searches
 from keepwarm.store.ledger import Row
 

@@ -7,11 +7,11 @@ map, where every worker sees that, and gives them up when its response begins or
 import logging
 from collections.abc import Mapping
 
-from keepwarm.engine.services import Services
-from keepwarm.engine.values import Exchange
+from keepwarm.api.limits import SHORT
+from keepwarm.cost.cache_map import WORTH_WAITING_TOKENS, Entry, claim_on
 from keepwarm.errors import StoreBusy, StoreError
-from keepwarm.planner.cache_map import WORTH_WAITING_TOKENS, Entry, claim_on
-from keepwarm.planner.pauses import SHORT
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Exchange
 
 log = logging.getLogger("keepwarm")
 POLL_SECONDS = 0.025

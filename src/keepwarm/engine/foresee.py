@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from keepwarm.engine.services import Learnt, Services
-from keepwarm.engine.values import Exchange, Intent
-from keepwarm.planner import lifetimes
-from keepwarm.planner.outlook import Outlook, outlook_of, with_pauses
-from keepwarm.planner.pauses import LONG, SHORT
-from keepwarm.planner.peers import ENOUGH_REQUESTS, Group, by_group, groups_of
-from keepwarm.planner.visits import as_returned_to
+from keepwarm.api.limits import LONG, SHORT
+from keepwarm.cost import lifetimes
+from keepwarm.cost.outlook import Outlook, outlook_of, with_pauses
+from keepwarm.cost.peers import ENOUGH_REQUESTS, Group, by_group, groups_of
+from keepwarm.cost.visits import as_returned_to
+from keepwarm.stage.services import Learnt, Services
+from keepwarm.stage.values import Exchange, Intent
 from keepwarm.store import visits
 
 log = logging.getLogger("keepwarm")

@@ -5,12 +5,12 @@ from random import random
 from msgspec import structs
 
 from keepwarm.api.tools import Tool
-from keepwarm.engine.services import Services
-from keepwarm.engine.values import Intent
-from keepwarm.planner.as_the_client_sent import AsTheClientSent
-from keepwarm.planner.lineage import find_parent
-from keepwarm.planner.state import Parent
+from keepwarm.lineage.as_the_client_sent import AsTheClientSent
+from keepwarm.lineage.parents import find_parent
+from keepwarm.rewrite.state import Parent
 from keepwarm.settings import Settings
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Intent
 from keepwarm.store.ledger import Arm
 
 _RECENT_HEAD_SECONDS = 3600

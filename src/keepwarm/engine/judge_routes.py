@@ -2,9 +2,9 @@
 
 import logging
 
-from keepwarm.engine.services import Services
-from keepwarm.engine.values import Exchange
-from keepwarm.planner.routes import PAUSE_SECONDS
+from keepwarm.rewrite.routes import PAUSE_SECONDS
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Exchange
 
 log = logging.getLogger("keepwarm")
 

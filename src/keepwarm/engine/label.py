@@ -3,10 +3,10 @@
 from msgspec import structs
 
 from keepwarm.api.request import Request
-from keepwarm.engine.services import Services
-from keepwarm.engine.values import Intent
-from keepwarm.planner.lineage import Owner, keyed
-from keepwarm.planner.peers import application_id
+from keepwarm.cost.peers import application_id
+from keepwarm.lineage.parents import Owner, keyed
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Intent
 
 _OPENING_LENGTH = 200  # characters of a system prompt that tell one application from another
 _FIRST_WORDS = 24  # and those that its users' own prompts are likely to have in common

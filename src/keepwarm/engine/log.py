@@ -2,9 +2,9 @@
 
 import logging
 
-from keepwarm.engine.services import Services
-from keepwarm.engine.values import Exchange
 from keepwarm.labels import show_labels, stored_labels
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Exchange
 from keepwarm.text import printable
 
 log = logging.getLogger("keepwarm.requests")

@@ -6,10 +6,10 @@ from msgspec import structs
 
 from keepwarm.api.layout import as_sent
 from keepwarm.api.markers import sent_markers
-from keepwarm.engine.services import Services
-from keepwarm.engine.values import Intent
-from keepwarm.planner.cache_map import Entry, World
-from keepwarm.planner.state import State
+from keepwarm.cost.cache_map import Entry, World
+from keepwarm.rewrite.state import State
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Intent
 from keepwarm.store.ledger import Ledger
 from keepwarm.store.prefixes import Prefixes
 

@@ -3,14 +3,14 @@
 from msgspec import structs
 
 from keepwarm.api.errors import Complaint, read_complaint
-from keepwarm.engine.announce import announce
-from keepwarm.engine.defer import defer, without_deferral
-from keepwarm.engine.preface import without_prefaces
-from keepwarm.engine.services import Services
-from keepwarm.engine.values import Intent
-from keepwarm.planner.inputs import Plan
-from keepwarm.planner.reconcile import reconcile
-from keepwarm.planner.recovery import Remedy, remedy
+from keepwarm.cost.reconcile import reconcile
+from keepwarm.features.defer.stage import defer, without_deferral
+from keepwarm.features.preface import without_prefaces
+from keepwarm.features.workarounds.stage import announce
+from keepwarm.rewrite.inputs import Plan
+from keepwarm.rewrite.recovery import Remedy, remedy
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Intent
 
 
 def plan(services: Services, intent: Intent) -> Intent:

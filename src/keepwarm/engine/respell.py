@@ -8,10 +8,10 @@ from keepwarm.api.codec import fingerprint
 from keepwarm.api.messages import Message
 from keepwarm.api.spelling import respelled
 from keepwarm.api.writing import with_messages
-from keepwarm.engine.read import with_body
-from keepwarm.engine.services import Services
-from keepwarm.engine.values import Intent
-from keepwarm.planner.state import Change, Spelling
+from keepwarm.rewrite.state import Change, Spelling
+from keepwarm.stage.read import with_body
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Intent
 
 _spelling_of = attrgetter("spelling")
 

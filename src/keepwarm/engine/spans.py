@@ -13,8 +13,8 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.util.types import AttributeValue
 
-from keepwarm.engine.values import Exchange
 from keepwarm.labels import stored_labels
+from keepwarm.stage.values import Exchange
 from keepwarm.store.ledger import Row
 
 log = logging.getLogger("keepwarm")

@@ -9,9 +9,7 @@ for one request, if the store was busy the first time. To change the reply, it a
 from collections.abc import Callable
 
 from keepwarm.engine.account import account, save
-from keepwarm.engine.announce import announce
 from keepwarm.engine.apply_policy import apply_policy
-from keepwarm.engine.defer import defer
 from keepwarm.engine.estimate import estimate
 from keepwarm.engine.foresee import check_lifetime, foresee
 from keepwarm.engine.identify import identify
@@ -19,12 +17,14 @@ from keepwarm.engine.judge_routes import judge_routes
 from keepwarm.engine.label import label
 from keepwarm.engine.log import log_exchange
 from keepwarm.engine.mapping import open_map
-from keepwarm.engine.patient import hold_back_cuts, keep_history, prolong_history
 from keepwarm.engine.plan import plan
 from keepwarm.engine.respell import keep_first_spelling
-from keepwarm.engine.services import Services
 from keepwarm.engine.telemetry import report_span
-from keepwarm.engine.values import Exchange, Intent
+from keepwarm.features.defer.stage import defer
+from keepwarm.features.patient.stages import hold_back_cuts, keep_history, prolong_history
+from keepwarm.features.workarounds.stage import announce
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Exchange, Intent
 
 Before = Callable[[Services, Intent], Intent]
 After = Callable[[Services, Exchange], Exchange]

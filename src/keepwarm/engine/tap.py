@@ -9,9 +9,9 @@ from keepwarm.api.bill import BillTap
 from keepwarm.api.codec import fingerprint
 from keepwarm.api.errors import read_complaint
 from keepwarm.api.searches import SearchHider
-from keepwarm.engine.values import Exchange, Reply
 from keepwarm.errors import StoreBusy, StoreError
-from keepwarm.planner.lineage import Clue, text_reply_clues
+from keepwarm.lineage.parents import Clue, text_reply_clues
+from keepwarm.stage.values import Exchange, Reply
 from keepwarm.store import searches
 from keepwarm.store.ledger import CLEARED, Ledger, Row
 

@@ -3,8 +3,8 @@
 import logging
 import sys
 
-from keepwarm.engine.services import Services
-from keepwarm.engine.values import Exchange
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Exchange
 
 log = logging.getLogger("keepwarm")
 

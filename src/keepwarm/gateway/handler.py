@@ -13,7 +13,6 @@ from multidict import CIMultiDict
 from keepwarm import tracing
 from keepwarm.api.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
 from keepwarm.engine import Call, Driver, Engine, Refusal, endpoint_of, telemetry
-from keepwarm.engine.call import Endpoint
 from keepwarm.errors import StoreError
 from keepwarm.gateway import guard
 from keepwarm.gateway.intake import Intake, arriving
@@ -21,6 +20,7 @@ from keepwarm.gateway.relay import relay, send_whole
 from keepwarm.gateway.store_work import StoreWork
 from keepwarm.gateway.transport import Forwarding, Shared
 from keepwarm.gateway.upstream import end_to_end
+from keepwarm.stage.call import Endpoint
 from keepwarm.store.database import BUSY_SECONDS
 from keepwarm.store.ledger import CLIENT_HUNG_UP
 from keepwarm.text import printable

@@ -13,7 +13,6 @@ from typing import Any
 from keepwarm.analysis.advise import NEWEST, advise_ledger
 from keepwarm.api.usage import Usage
 from keepwarm.engine import Engine, Exchange
-from keepwarm.engine.services import Services
 from keepwarm.engine.stages import AFTER_THE_REPLY
 from keepwarm.errors import KeepwarmError
 from keepwarm.gateway import server
@@ -21,6 +20,7 @@ from keepwarm.gateway.guard import TOKEN_HEADER
 from keepwarm.gateway.logs import configure_logging
 from keepwarm.gateway.workers import warn_of_unknown_upstream
 from keepwarm.settings import Settings, load_settings
+from keepwarm.stage.services import Services
 from keepwarm.store.database import open_database
 from keepwarm.text import printable
 

@@ -8,11 +8,11 @@ import aiohttp
 from multidict import CIMultiDict
 
 from keepwarm.engine import Call, Refusal, Transport, Whole, Wire
-from keepwarm.engine.transport import Send
 from keepwarm.gateway.intake import InFlight
 from keepwarm.gateway.store_work import StoreWork, flushed
 from keepwarm.gateway.upstream import NETWORK_ERRORS, Upstream, unreachable
 from keepwarm.settings import Settings
+from keepwarm.stage.transport import Send
 from keepwarm.store.ledger import CLIENT_HUNG_UP
 
 _T = TypeVar("_T")

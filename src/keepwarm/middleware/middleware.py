@@ -11,7 +11,6 @@ from anthropic import APIRequest, APIResponse, AsyncAPIResponse, AsyncCallNext, 
 from keepwarm import forks
 from keepwarm.api.profiles import UNKNOWN_PLATFORM
 from keepwarm.engine import Call, Driver, Refusal
-from keepwarm.engine.transport import run_now
 from keepwarm.errors import KeepwarmError, SettingsError, StoreError
 from keepwarm.middleware import sdk
 from keepwarm.middleware.shared import Shared, share
@@ -19,6 +18,7 @@ from keepwarm.middleware.stream import Stream
 from keepwarm.middleware.threads import in_thread, is_on_a_loop
 from keepwarm.middleware.transport import AsyncChain, SyncChain
 from keepwarm.settings import load_settings
+from keepwarm.stage.transport import run_now
 
 log = logging.getLogger("keepwarm")
 

@@ -11,8 +11,8 @@ import anyio
 import httpx2
 
 from keepwarm.engine import Driver
-from keepwarm.engine.transport import run_now
 from keepwarm.middleware.transport import SyncChain
+from keepwarm.stage.transport import run_now
 from keepwarm.store.ledger import CLIENT_HUNG_UP
 
 

@@ -11,11 +11,11 @@ import httpx2
 from anthropic import APIRequest, APIStatusError
 
 from keepwarm import forks
+from keepwarm.cost.pauses import LEAD_SECONDS
 from keepwarm.engine import Transport, Whole, Wire
-from keepwarm.engine.transport import Response, Send
 from keepwarm.middleware import sdk
 from keepwarm.middleware.threads import in_thread
-from keepwarm.planner.pauses import LEAD_SECONDS
+from keepwarm.stage.transport import Response, Send
 
 _T = TypeVar("_T")
 

@@ -12,8 +12,8 @@ from keepwarm.api.bill import last_over_the_prompt, read_passes
 from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
 from keepwarm.errors import StoreError
-from keepwarm.planner.lineage import MAX_CANDIDATES, Candidate, Clue
-from keepwarm.planner.state import Change, State, Trace, Turn, read_trace
+from keepwarm.lineage.parents import MAX_CANDIDATES, Candidate, Clue
+from keepwarm.rewrite.state import Change, State, Trace, Turn, read_trace
 from keepwarm.store import blobs
 from keepwarm.store.blobs import Node
 from keepwarm.store.database import Connection, Database

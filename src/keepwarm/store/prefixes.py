@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from hashlib import blake2b
 from itertools import chain
 
-from keepwarm.planner.cache_map import Entry, FirstSighting
-from keepwarm.planner.pauses import LONG, SHORT
-from keepwarm.planner.sharing import THIS_REQUEST
+from keepwarm.api.limits import LONG, SHORT
+from keepwarm.cost.cache_map import Entry, FirstSighting
+from keepwarm.cost.sharing import THIS_REQUEST
 from keepwarm.store.database import Connection, Database
 
 _FIND = "SELECT digest, expires, since, note FROM prefixes WHERE digest IN ({})"

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Iterator, Sequence
 
-from keepwarm.planner.pauses import DAY_SECONDS
+from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.store import blobs, histories, totals, versions
 from keepwarm.store.database import Database
 

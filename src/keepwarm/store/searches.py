@@ -3,10 +3,10 @@
 import msgspec
 from msgspec import msgpack
 
+from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.api.searches import Hidden
 from keepwarm.errors import StoreError
-from keepwarm.planner.favourites import MILESTONES
-from keepwarm.planner.pauses import DAY_SECONDS
+from keepwarm.features.defer.favourites import MILESTONES
 from keepwarm.store.database import Database
 
 _OLDEST_DAYS = 14

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from keepwarm.api.memo import Memo
-from keepwarm.planner.state import read_trace
+from keepwarm.rewrite.state import read_trace
 from keepwarm.store.database import Database
 
 _SINCE = "SELECT id, trace FROM requests WHERE conversation = ? AND id > ? AND trace IS NOT NULL ORDER BY id"

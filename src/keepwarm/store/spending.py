@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
+from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.labels import write_labels
-from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store.database import Database
 from keepwarm.store.totals import OF_A_REQUEST, Kind, Sums
 

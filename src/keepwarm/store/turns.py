@@ -10,8 +10,8 @@ from keepwarm.api.memo import Memo
 from keepwarm.api.messages import read_message
 from keepwarm.api.system import Split, System, read_system
 from keepwarm.api.tools import Tool, read_tool
-from keepwarm.planner.deferral_state import Deferral
-from keepwarm.planner.state import Insertion, Patch, Route, State
+from keepwarm.rewrite.deferral_state import Deferral
+from keepwarm.rewrite.state import Insertion, Patch, Route, State
 from keepwarm.store import blobs
 from keepwarm.store.blobs import Node, branch, leaf, sequence
 from keepwarm.store.database import Database

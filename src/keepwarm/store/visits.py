@@ -4,9 +4,9 @@ from itertools import pairwise
 from math import inf
 from typing import Literal, NamedTuple
 
-from keepwarm.planner.pauses import DAY_SECONDS, LONG, SHORT
-from keepwarm.planner.prices import COLD_ANYWAY
-from keepwarm.planner.visits import UNMARKED_TOKENS, Visit
+from keepwarm.api.limits import DAY_SECONDS, LONG, SHORT
+from keepwarm.cost.prices import COLD_ANYWAY
+from keepwarm.cost.visits import UNMARKED_TOKENS, Visit
 from keepwarm.store.database import Database
 
 Whose = Literal["app", "credential"]

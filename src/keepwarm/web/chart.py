@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from keepwarm.planner.pauses import DAY_SECONDS
+from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.store.totals import Sums
 
 HOUR_SECONDS = 3600

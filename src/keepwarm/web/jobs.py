@@ -12,8 +12,8 @@ from keepwarm.analysis.pilot.compare import Comparison
 from keepwarm.analysis.pilot.reading import Pilot, has_labels
 from keepwarm.analysis.pilot.steps import Finished, Follower
 from keepwarm.analysis.pilot.tables import Table, tables
+from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.errors import StoreError
-from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.settings import Settings
 from keepwarm.store import queries
 from keepwarm.store.ledger import Ledger

@@ -6,9 +6,9 @@ from typing import NamedTuple, TypeVar
 
 from keepwarm.analysis.explain.report import ExplainedConversation
 from keepwarm.analysis.figures import money_format
+from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.api.usage import Usage
 from keepwarm.labels import stored_labels, write_labels
-from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store.spending import Spender
 from keepwarm.store.totals import Kind, Sums
 from keepwarm.web.chart import Chart

@@ -14,9 +14,9 @@ from keepwarm.analysis.figures import money_format
 from keepwarm.analysis.spend.bookkeeper import Bookkeeper
 from keepwarm.analysis.spend.usage import caveats
 from keepwarm.analysis.tool_history import read_history
+from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.labels import stored_labels
-from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.settings import Settings
 from keepwarm.store import queries, spending
 from keepwarm.store.ledger import Ledger

@@ -12,7 +12,7 @@ from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedReq
 from keepwarm.api.profiles import Profiles
 from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
-from keepwarm.planner.state import Change
+from keepwarm.rewrite.state import Change
 from keepwarm.store import versions
 from keepwarm.store.ledger import Ledger, Row
 from keepwarm.store.spending import Spender

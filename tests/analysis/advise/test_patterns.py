@@ -5,8 +5,8 @@ import re
 import pytest
 
 from keepwarm.analysis.advise.patterns import Edit, find_patterns
-from keepwarm.planner.clocks import Times
-from keepwarm.planner.declared_parts import compile_patterns, outline
+from keepwarm.rewrite.clocks import Times
+from keepwarm.rewrite.declared_parts import compile_patterns, outline
 from tests.support.world import prose
 
 RULES = "\n".join(f"Rule {n} (see *note*): {prose(n, 30)}." for n in range(5))

@@ -8,7 +8,7 @@ from keepwarm.analysis.advise.signs import evidence, has_many_tools, keep_alive
 from keepwarm.analysis.explain.misses import TOOL_CAUSES
 from keepwarm.analysis.explain.report import Report
 from keepwarm.analysis.rehearsal import Past
-from keepwarm.planner.clocks import Times
+from keepwarm.rewrite.clocks import Times
 from keepwarm.settings import Settings
 
 _DEFAULTS = {"ttl": "auto", "markers": "auto"}

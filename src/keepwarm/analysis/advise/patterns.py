@@ -7,9 +7,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from keepwarm.api.system import BOUNDARY_LINE
-from keepwarm.planner.clocks import Times, ticks
-from keepwarm.planner.declared_parts import Pattern, compile_patterns, outline
-from keepwarm.planner.text_diff import diff, shared_length
+from keepwarm.rewrite.clocks import Times, ticks
+from keepwarm.rewrite.declared_parts import Pattern, compile_patterns, outline
+from keepwarm.rewrite.text_diff import diff, shared_length
 
 _MOST_EDITS, _MOST_CANDIDATES, _MOST_PATTERNS = 100, 80, 12
 _LANDMARKS = 3  # lasting lines that are tried on each side of a change

@@ -20,10 +20,10 @@ from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.request import Reader, Unreadable
 from keepwarm.engine import Call
 from keepwarm.engine.account import first_pass
-from keepwarm.engine.call import LABELS_HEADER, USER_HEADER
-from keepwarm.planner.carry_text import text_in_force
-from keepwarm.planner.state import Turn
+from keepwarm.rewrite.carry_text import text_in_force
+from keepwarm.rewrite.state import Turn
 from keepwarm.settings import Settings
+from keepwarm.stage.call import LABELS_HEADER, USER_HEADER
 from keepwarm.store.ledger import Ledger, Row
 from keepwarm.store.queries import rows_by_id
 

@@ -9,8 +9,8 @@ from msgspec import structs
 from keepwarm.analysis.explain.ledger import explain_ledger
 from keepwarm.analysis.explain.report import Cause
 from keepwarm.analysis.rehearsal import BilledRehearsal, Past, temporary_store
-from keepwarm.engine.call import USER_HEADER
 from keepwarm.settings import Settings
+from keepwarm.stage.call import USER_HEADER
 
 
 class Result(NamedTuple):

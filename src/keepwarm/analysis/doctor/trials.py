@@ -11,9 +11,9 @@ from keepwarm.api.profiles import TURN_SCOPED_BETA, Capabilities, Profile
 from keepwarm.api.request import Reader
 from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.api.usage import Usage, cost_usd, terms_of, total_usd
-from keepwarm.planner.inputs import Inputs, Plan
-from keepwarm.planner.reconcile import reconcile
-from keepwarm.planner.state import Parent
+from keepwarm.cost.reconcile import reconcile
+from keepwarm.rewrite.inputs import Inputs, Plan
+from keepwarm.rewrite.state import Parent
 
 # A plain trial has no beta and no placeholder.
 Form = Literal["plain", "inline", "by reference", "turn-scoped", "invented result", "tagged text"]

@@ -6,9 +6,9 @@ from typing import Any
 from keepwarm.analysis.explain.misses import Finding
 from keepwarm.api.codec import decode, encode
 from keepwarm.api.tools import Tool
-from keepwarm.planner.changes import tool_changes
-from keepwarm.planner.text_diff import diff as line_diff
-from keepwarm.planner.text_diff import shared_length
+from keepwarm.rewrite.changes import tool_changes
+from keepwarm.rewrite.text_diff import diff as line_diff
+from keepwarm.rewrite.text_diff import shared_length
 from keepwarm.text import shorten
 
 _ABSENT: Any = object()

@@ -8,7 +8,7 @@ from keepwarm.analysis.explain.report import ExplainedConversation, Notice
 from keepwarm.api.profiles import Profiles
 from keepwarm.api.system import BOUNDARY, BOUNDARY_LINE
 from keepwarm.api.tools import Tool
-from keepwarm.planner.state import Change
+from keepwarm.rewrite.state import Change
 from keepwarm.text import shorten
 
 _UUID = re.compile(r"\b[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\b", re.IGNORECASE)
@@ -43,7 +43,7 @@ def head_warnings(conversation: str, tools: Sequence[Tool], static_text: str, *,
 @lru_cache(maxsize=1024)
 def _volatile(text: str) -> str | None:
     """The first sentence with an id or the present time. Dates in examples never change."""
-    from keepwarm.planner.clocks import MOMENT  # The pattern is slow to compile.
+    from keepwarm.rewrite.clocks import MOMENT  # The pattern is slow to compile.
 
     for piece in filter(_DIGIT.search, _PIECES.split(text)):
         clock = _PRESENT.search(piece) and MOMENT.search(piece)

@@ -26,10 +26,10 @@ from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
 from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.messages import outline_has_image
 from keepwarm.api.profiles import Model, Profiles
-from keepwarm.planner.lineage import Candidate
-from keepwarm.planner.markers import DROPPED
-from keepwarm.planner.patience import CHOSEN
-from keepwarm.planner.state import Change, Trace, Turn, read_trace
+from keepwarm.cost.markers import DROPPED
+from keepwarm.features.patient.patience import CHOSEN
+from keepwarm.lineage.parents import Candidate
+from keepwarm.rewrite.state import Change, Trace, Turn, read_trace
 from keepwarm.store.ledger import CLEARED, Ledger, Row
 from keepwarm.store.neighbours import just_before
 from keepwarm.store.queries import rows_by_id

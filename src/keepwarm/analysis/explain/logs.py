@@ -16,8 +16,8 @@ from keepwarm.analysis.explain.prompts import MALFORMED
 from keepwarm.analysis.explain.report import Damage
 from keepwarm.api.codec import decode, encode, fields_of, items_of
 from keepwarm.api.events import read_json
-from keepwarm.engine.call import LABELS_HEADER, endpoint_of
 from keepwarm.labels import BadLabels, read_labels
+from keepwarm.stage.call import LABELS_HEADER, endpoint_of
 
 _TIME_KEYS = ("ts", "timestamp", "startedDateTime", "started", "time")
 _MILLISECONDS_FROM = 1e11

@@ -11,7 +11,7 @@ from keepwarm.api.bill import Bill
 from keepwarm.api.limits import LIFETIME_SECONDS, LOOKBACK
 from keepwarm.api.profiles import Model
 from keepwarm.api.usage import Usage
-from keepwarm.planner.state import Change
+from keepwarm.rewrite.state import Change
 from keepwarm.text import shorten
 
 CAUSES: tuple[Cause, ...] = get_args(Cause)

@@ -6,9 +6,10 @@ from math import inf
 from msgspec import Struct
 
 from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest, PauseCosts
+from keepwarm.api.limits import LONG, SHORT
 from keepwarm.api.profiles import Prices, Profiles
 from keepwarm.api.usage import Usage, prices_for
-from keepwarm.planner.pauses import LEAD_SECONDS, LONG, MOST_REFRESHES, SHORT, SMALLEST_STAKE_TOKENS
+from keepwarm.cost.pauses import LEAD_SECONDS, MOST_REFRESHES, SMALLEST_STAKE_TOKENS
 
 _INTERVAL = SHORT - LEAD_SECONDS
 _HARMLESS = ("carried", "waiting", "applied")  # outcomes of a change that leave the cache as it is

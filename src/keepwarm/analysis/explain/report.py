@@ -9,7 +9,7 @@ from msgspec import Struct, field, structs, to_builtins
 
 from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
-from keepwarm.planner.state import Change
+from keepwarm.rewrite.state import Change
 
 Cause = Literal[  # Where several apply, the earliest names the miss.
     "refused",

@@ -15,9 +15,9 @@ from keepwarm.analysis.explain.misses import Finding, Gap, as_changes, diagnose,
 from keepwarm.analysis.explain.report import Damage, ExplainedConversation, ExplainedRequest
 from keepwarm.analysis.explain.transcripts import NEW_INPUT, SIDE, Transcript, TranscriptCall, seconds
 from keepwarm.api.errors import read_complaint
+from keepwarm.api.limits import LONG, SHORT
 from keepwarm.api.profiles import Model, Profiles
 from keepwarm.api.tools import Tool
-from keepwarm.planner.pauses import LONG, SHORT
 from keepwarm.text import printable
 
 if TYPE_CHECKING:

@@ -17,7 +17,7 @@ from keepwarm.api.prompt import Reading, render
 from keepwarm.api.sketch import common_share
 from keepwarm.api.system import BOUNDARY
 from keepwarm.api.tools import Tool
-from keepwarm.planner.text_diff import shared_length
+from keepwarm.rewrite.text_diff import shared_length
 
 NEIGHBOURS = 24  # the requests just before, with which a first request is compared
 _ESTIMATE_ERROR = 0.3  # Sizes are estimates, so a smaller shortfall may be no loss at all.

@@ -39,8 +39,8 @@ from keepwarm.api.reply import is_whole
 from keepwarm.api.request import Reader, Request, Unreadable
 from keepwarm.api.sketch import sketch_of
 from keepwarm.api.usage import Usage, prices_for, terms_of
+from keepwarm.cost import server_passes
 from keepwarm.engine import Call
-from keepwarm.planner import server_passes
 from keepwarm.settings import Settings
 
 _COMPACTED = "x-claude-code-context-compacted"

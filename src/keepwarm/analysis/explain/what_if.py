@@ -8,12 +8,12 @@ from keepwarm.api.codec import encode
 from keepwarm.api.profiles import Profile
 from keepwarm.api.request import Reader
 from keepwarm.api.usage import Usage, cost_usd
+from keepwarm.cost.reconcile import reconcile
 from keepwarm.errors import KeepwarmError
-from keepwarm.planner.changes import obstacles
-from keepwarm.planner.declared_parts import compile_patterns
-from keepwarm.planner.inputs import Inputs, Options, Plan
-from keepwarm.planner.reconcile import reconcile
-from keepwarm.planner.state import Parent
+from keepwarm.rewrite.changes import obstacles
+from keepwarm.rewrite.declared_parts import compile_patterns
+from keepwarm.rewrite.inputs import Inputs, Options, Plan
+from keepwarm.rewrite.state import Parent
 from keepwarm.settings import Settings
 
 _NEW_TOKENS = 200  # assumed for a definition or a line that is appended

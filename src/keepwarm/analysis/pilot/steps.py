@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
-from keepwarm.planner.pauses import DAY_SECONDS
+from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.store import queries
 from keepwarm.store.database import Database
 

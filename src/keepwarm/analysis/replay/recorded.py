@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from keepwarm.engine import Wire
 from keepwarm.errors import KeepwarmError, StoreError
-from keepwarm.planner.inputs import Choices
-from keepwarm.planner.state import Route
+from keepwarm.rewrite.inputs import Choices
+from keepwarm.rewrite.state import Route
 from keepwarm.store import blobs, queries
 from keepwarm.store.ledger import Ledger, Row
 from keepwarm.text import printable, shorten

@@ -8,17 +8,17 @@ from keepwarm.analysis.rehearsal import Rehearsal
 from keepwarm.analysis.replay.recorded import Recorded
 from keepwarm.api.codec import decode, encode
 from keepwarm.api.tools import Tool
+from keepwarm.cost.reconcile import reconcile
 from keepwarm.engine import Call, Exchange, Intent, endpoint_of
 from keepwarm.engine.apply_policy import apply_policy, as_reviewed
-from keepwarm.engine.call import FLUSH_HEADER, SIDE_REQUEST_HEADER, USER_HEADER
-from keepwarm.engine.services import Services
 from keepwarm.engine.stages import BEFORE_SENDING
-from keepwarm.engine.transport import Send
-from keepwarm.planner.reconcile import reconcile
-from keepwarm.planner.recovery import STRIPPED
 from keepwarm.policy.enforcing import SERVER, definitions
 from keepwarm.policy.governor import Review
+from keepwarm.rewrite.recovery import STRIPPED
 from keepwarm.settings import Settings
+from keepwarm.stage.call import FLUSH_HEADER, SIDE_REQUEST_HEADER, USER_HEADER
+from keepwarm.stage.services import Services
+from keepwarm.stage.transport import Send
 from keepwarm.store import queries
 from keepwarm.store.database import Database
 from keepwarm.store.ledger import Arm, Row

@@ -8,7 +8,7 @@ from keepwarm import forks
 
 if TYPE_CHECKING:
     from keepwarm.analysis.spend.bookkeeper import Bookkeeper
-    from keepwarm.engine.services import Services
+    from keepwarm.stage.services import Services
 
 
 def counter_of(services: "Services") -> Callable[[], float]:

@@ -13,9 +13,9 @@ from keepwarm.analysis.pilot.measures import Measures
 from keepwarm.analysis.pilot.steps import Finished, Follower, Place
 from keepwarm.analysis.spend.counters import Counters, Source
 from keepwarm.analysis.spend.losses import losses_among
+from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.api.profiles import Profiles
 from keepwarm.errors import StoreError
-from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store import queries, totals
 from keepwarm.store.ledger import Ledger
 from keepwarm.store.totals import Entries, Kind, Loss, Sums

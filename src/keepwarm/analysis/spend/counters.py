@@ -7,9 +7,9 @@ from typing import NamedTuple
 from msgspec import Struct, field
 
 from keepwarm.analysis.pilot.measures import Calls, Measures, Tally, ToolVersion
+from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.api.profiles import Profiles
 from keepwarm.labels import stored_labels, write_labels
-from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store.totals import Kind, Sums
 from keepwarm.text import printable, shorten
 

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from datetime import UTC, date, datetime, timedelta
 from typing import Any, NamedTuple
 
+from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.errors import KeepwarmError
 from keepwarm.labels import BadLabels, read_labels, stored_labels
-from keepwarm.planner.pauses import DAY_SECONDS
 from keepwarm.store import spending
 from keepwarm.store.database import Database
 from keepwarm.store.spending import Selection

@@ -1,0 +1,1 @@
+"""Which faithful form is cheapest, and where its markers go. Money only, and free of I/O."""

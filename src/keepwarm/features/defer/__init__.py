@@ -1,0 +1,1 @@
+"""Tools on demand, for a client that sends them all."""

@@ -1,0 +1,1 @@
+"""Refreshing idle prompts just before their cache entries expire."""

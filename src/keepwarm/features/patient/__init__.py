@@ -1,0 +1,1 @@
+"""Patient history: holding back a client's trims until making them is cheap."""

@@ -1,0 +1,1 @@
+"""Carrying changes on models that take no system messages."""

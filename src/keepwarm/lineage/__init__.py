@@ -1,0 +1,1 @@
+"""Whose conversation a request belongs to, and which earlier request it continues."""

@@ -1,0 +1,324 @@
+"""Finding a request's parent: the request whose reply it echoes.
+
+A reply leaves strong clues (tool-use ids, signatures, compaction blocks) that no other reply can have. A reply of
+text alone is known by a weak clue, the digest of its request's messages, which many conversations may share. Its
+text proves nothing, since applications cache and share answers. So a parent is proven only by a strong clue under
+the same owner, or by the same named user with a matching history.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from hashlib import blake2b
+from itertools import islice
+from typing import Protocol
+
+from msgspec import Struct, structs
+
+from keepwarm.api.codec import canonical, decode, fingerprint
+from keepwarm.api.messages import Message
+from keepwarm.api.request import Request
+from keepwarm.api.usage import Usage
+from keepwarm.rewrite.carry_text import text_in_force, withdraws_nothing
+from keepwarm.rewrite.clocks import Times
+from keepwarm.rewrite.state import Kinship, Trace, Turn
+
+MAX_CANDIDATES = 16
+_MAX_TURNS_SEARCHED = 32
+_REPLY_ALONE = 0  # the variant for a request that shows no reply before the one that it echoes
+_DISTINCTIVE_TOKENS = 20  # A shorter reply, such as "Done.", is given to many people.
+
+Clue = tuple[int, int]  # the key, and a variant that tells the requests under one key apart
+
+
+@dataclass(frozen=True, slots=True)
+class Owner:
+    """Keyed hashes: the store never sees a credential or a user id."""
+
+    secret: bytes  # the store's, bound to one upstream
+    credential: int
+    user: int  # 0 without a user id
+
+    @classmethod
+    def of(cls, secret: bytes, credential: int, request: Request, user: str | None) -> "Owner":
+        return cls(secret, credential, user_hash(secret, user or request.user))
+
+    @property
+    def name(self) -> str:
+        return f"{self.credential:x}-{self.user:x}"
+
+    def strong(self, clue: int) -> int:
+        return keyed(self.secret, b"strong %d" % clue)
+
+    def weak(self, prefix: int) -> int:
+        return keyed(self.secret, b"weak %d %d" % (self.user or self.credential, prefix))
+
+    def recent(self, reply: int) -> int:
+        return keyed(self.secret, b"recent %d %d" % (self.user or self.credential, reply))
+
+    def head(self, request: Request) -> int:
+        return keyed(self.secret, b"head %d %d %d" % (self.credential, self.user, request.tools.content))
+
+
+def keyed(secret: bytes, data: bytes) -> int:
+    return int.from_bytes(blake2b(data, key=secret, digest_size=8).digest()) >> 1
+
+
+def upstream_secret(secret: bytes, upstream: str) -> bytes:
+    return blake2b(upstream.encode(), key=secret).digest()
+
+
+def user_hash(secret: bytes, user: object) -> int:
+    return keyed(secret, b"user" + _without_session(str(user))) if user else 0
+
+
+def _without_session(user: str) -> bytes:
+    """Claude Code puts its session id in the user id, and changes it on a fork."""
+    try:
+        return canonical({key: value for key, value in decode(user).items() if key != "session_id"})
+    except (ValueError, AttributeError):
+        return (user.partition("_session_")[0] if "_account_" in user else user).encode(errors="surrogateescape")
+
+
+class Candidate(Struct, frozen=True):
+    """A stored request."""
+
+    id: int
+    conversation: str
+    credential: int
+    user: int
+    arm: str
+    warm_at: float
+    trace: Trace
+    state: bytes
+    offered: bytes
+    reply: int | None  # None until its reply is complete
+    usage: Usage | None
+    finished: bool
+    latest: bool  # in its conversation
+
+
+class Index(Protocol):
+    def with_clue(self, key: int, variant: int | None = None, /) -> list[Candidate]:
+        """Up to MAX_CANDIDATES requests; with a variant, the newest."""
+
+    def turn(self, candidate: Candidate, /) -> Turn: ...
+
+    def continuations(self, candidate: Candidate, /) -> list[tuple[Trace, bool]]:
+        """Up to MAX_CANDIDATES requests that went on from its reply, and whether each met an outage or a limit."""
+
+
+class Match(Struct, frozen=True):
+    candidate: Candidate
+    echo: int
+    trusted: bool
+    kinship: Kinship  # Sharing a conversation id does not always mean sharing its state.
+    bypassed: bool
+    proof: int
+
+
+def request_clues(request: Request, owner: Owner, *, proven: bool) -> list[Clue]:
+    """Stored before the request is forwarded."""
+    key = owner.weak(request.prefix(request.end))
+    return [(key, variant) for variant in _variants(request)[: 1 if proven else None]]
+
+
+def text_reply_clues(request: Request, trace: Trace, owner: Owner, reply: int) -> list[Clue]:
+    """The shorter prefix is for a client that rebuilds its last block, and the newest turns for one that edits more."""
+    key, variants = owner.recent(reply), {*_newest_turns(request, request.end), _REPLY_ALONE}
+    return [*((owner.weak(spot.prefix), reply) for spot in trace.tail[:2]), *((key, variant) for variant in variants)]
+
+
+def _newest_turns(request: Request, end: int) -> tuple[int, int]:
+    """The message before a reply, and the reply before that. A window keeps the first, and a reminder the second."""
+    replies = (m for m in reversed(request.messages[:end]) if m.role == "assistant")
+    earlier = (next((clue for clue in m.clues if clue not in m.thinking), m.reply) for m in replies)
+    return fingerprint(request.messages[end - 1].digest) if end else 0, next(earlier, _REPLY_ALONE)
+
+
+def find_parent(request: Request, owner: Owner, index: Index, now: float, *, any_user: bool = False) -> Match | None:
+    """`any_user` is for count_tokens, whose requests cannot name their user."""
+    search = _Search(request, owner, index, now, any_user)
+    token = request.follows
+    if token and (match := search.by_strong_clue(fingerprint(str(token).encode()), request.end)):
+        return match
+    look_alike = None  # It had the same messages but got another reply, so a strong clue further back knows better.
+    for count, position in enumerate(islice(_assistant_turns(request), _MAX_TURNS_SEARCHED)):
+        message = request.messages[position]
+        for clue in dict.fromkeys((*message.clues[:-3:-1], *message.thinking[-1:], *message.clues[:1])):
+            if match := search.by_strong_clue(clue, position):
+                return match
+        if look_alike:
+            continue
+        if match := search.by_weak_clue(position):
+            if match.kinship == "conversation" or match.candidate.reply in (message.reply, None):
+                return match
+            look_alike = match
+        elif count == 0 and not message.clues and (match := search.by_newest_turns(position)):
+            return match
+    return look_alike
+
+
+def _assistant_turns(request: Request) -> Iterator[int]:
+    return (i for i in range(len(request.messages) - 1, -1, -1) if request.messages[i].role == "assistant")
+
+
+def _variants(request: Request) -> tuple[int, ...]:
+    """What tells a request from others with the same messages, from the most exact to the least."""
+    return request.tools.form ^ request.system.form, request.system.form, request.system.shape
+
+
+@dataclass(slots=True)
+class _Search:
+    request: Request
+    owner: Owner
+    index: Index
+    now: float
+    any_user: bool
+    _withdrawals: dict[tuple[bytes, bytes], bool] = field(default_factory=dict)
+
+    def by_strong_clue(self, clue: int, position: int) -> Match | None:
+        key = self.owner.strong(clue)
+        found = self.index.with_clue(key)
+        if len(found) > 1:  # an upstream that repeats its ids
+            found = self.index.with_clue(key, self._prefix_before(position))
+        if not found:
+            return None
+        candidate = max(found, key=self._rank(None)) if len(found) > 1 else found[0]
+        ours = self._same_owner(candidate) or self._same_user(candidate)
+        if ours and not self.owner.user and self._continued_by_another(candidate):
+            # A history that two requests go on from may be shared, and its clues with it.
+            kept_all = not self._withdraws(candidate)
+            return self._match(candidate, position, trusted=kept_all and len(found) == 1, same=kept_all)
+        return self._match(candidate, position, trusted=ours and len(found) == 1, same=ours, proof=clue)
+
+    def by_weak_clue(self, position: int) -> Match | None:
+        request, message = self.request, self.request.messages[position]
+        key = self.owner.weak(self._prefix_before(position))
+        found = self.index.with_clue(key)
+        if len(found) >= MAX_CANDIDATES:
+            for variant in (message.reply, *_variants(request)):
+                found += self.index.with_clue(key, variant)
+        return self._among([c for c in {c.id: c for c in found}.values() if self._may_have_said(c, position)], position)
+
+    def by_newest_turns(self, position: int) -> Match | None:
+        """For a history that was edited further back. It is trusted no more than any other reply of text alone."""
+        key = self.owner.recent(self.request.messages[position].reply)
+        for variant in _newest_turns(self.request, position):
+            if found := [c for c in self.index.with_clue(key, variant) if c.latest or self.owner.user]:
+                return (self._by_reply_alone if variant == _REPLY_ALONE else self._among)(found, position)
+        return None
+
+    def _by_reply_alone(self, found: list[Candidate], position: int) -> Match | None:
+        """A reminder has changed the message before the reply, and a window may have cut all before that."""
+        if not self.owner.user and self.request.messages[position].tokens < _DISTINCTIVE_TOKENS:
+            found = [candidate for candidate in found if candidate.trace.end == 1]
+        match = self._among(found, position)
+        # Nothing of a longer history is left to compare, so the conversation goes on but inherits nothing.
+        return structs.replace(match, trusted=False, proof=0) if match and match.candidate.trace.end > 1 else match
+
+    def _among(self, found: list[Candidate], position: int) -> Match | None:
+        if not found:
+            return None
+        message = self.request.messages[position]
+        candidate = max(found, key=self._rank(message)) if len(found) > 1 else found[0]
+        proof = candidate.trace.proof if self._shows(candidate.trace.proof) else 0
+        ours = self._same_owner(candidate) or (self._same_user(candidate) and bool(proof))
+        may_be_its_reply = candidate.reply in (message.reply, None)
+        if not (ours and (proof or may_be_its_reply)):
+            return self._match(candidate, position, trusted=False, same=False)
+        others = [c for c in found if c.conversation != candidate.conversation and c.credential == candidate.credential]
+        rivals = [other for other in others if other.state != candidate.state]
+        if self.owner.user:
+            in_doubt = any(rival.latest and rival.reply == message.reply for rival in rivals)
+            return self._match(candidate, position, trusted=not in_doubt, same=True, proof=proof)
+        is_branch = self._continued_by_another(candidate)
+        if proof and not rivals and not is_branch:
+            return self._match(candidate, position, trusted=True, same=True, proof=proof)
+        kept_all, is_certain = not self._withdraws(candidate), bool(proof) and not rivals
+        same = kept_all and (is_certain or not is_branch)
+        return self._match(candidate, position, trusted=kept_all and is_certain, same=same)
+
+    def _continued_by_another(self, candidate: Candidate) -> bool:
+        """A retry is not another: the very same request, or the same messages after an outage."""
+        request = self.request
+        for trace, failed in () if candidate.latest else self.index.continuations(candidate):
+            same_messages = bool(trace.tail) and request.prefix(request.end) in (
+                trace.tail[0].prefix,
+                trace.kept.own_prefix,
+            )
+            same_head = (trace.tools_form, trace.system_form) == (request.tools.form, request.system.form)
+            if not (same_messages and (same_head or failed)):
+                return True
+        return False
+
+    def _withdraws(self, candidate: Candidate) -> bool:
+        """Whether this request lacks or replaces a tool or system text that the candidate had."""
+        key = candidate.state, candidate.offered
+        if key not in self._withdrawals:
+            request, turn = self.request, self.index.turn(candidate)
+            declared = {tool.digest for tool in (*request.tools.entries, *request.inline_tools)}
+            keeps_tools = all(tool.digest in declared for tool in turn.offered)
+            self._withdrawals[key] = not (keeps_tools and self._keeps_text(candidate, turn))
+        return self._withdrawals[key]
+
+    def _keeps_text(self, candidate: Candidate, turn: Turn) -> bool:
+        if turn.trace.system_form == self.request.system.form:
+            return True
+        if turn.trace.parts:  # What it said in a turn-scoped message is on the wire, but not in the text in force.
+            return False
+        earlier = text_in_force(turn.state, turn.state.insertions, turn.trace.compacted_at)
+        times = Times(turn.trace.text_stated or candidate.warm_at, self.now)
+        return withdraws_nothing(earlier, self.request.system.text, times)
+
+    def _may_have_said(self, candidate: Candidate, position: int) -> bool:
+        message = self.request.messages[position]
+        if message.thinking:
+            return not candidate.finished  # else its signature would have been stored
+        if position >= self.request.end:  # a prefill, unless it is the reply itself
+            return candidate.reply == message.reply
+        return True
+
+    def _rank(self, message: Message | None) -> Callable[[Candidate], tuple[int, ...]]:
+        request = self.request
+        declared = {tool.digest for tool in request.tools.entries}
+
+        def rank(candidate: Candidate) -> tuple[int, ...]:
+            trace = candidate.trace
+            same_tools = trace.tools_form == request.tools.form
+            offered = declared if same_tools else {tool.digest for tool in self.index.turn(candidate).offered}
+            return (
+                self._same_owner(candidate),
+                self._shows(trace.proof),
+                message is not None and candidate.reply == message.reply,
+                same_tools and trace.system_form == request.system.form,
+                bool(self.owner.user) and candidate.latest,
+                not self._withdraws(candidate),
+                trace.system_form == request.system.form,
+                same_tools,
+                -len(offered - declared),
+                len(offered),
+                candidate.finished and candidate.reply is not None,
+                candidate.latest,
+                candidate.id,
+            )
+
+        return rank
+
+    def _match(self, candidate: Candidate, position: int, *, trusted: bool, same: bool, proof: int = 0) -> Match:
+        bypassed = self.request.replays_thinking(start=position + 1)
+        kinship: Kinship = "conversation" if same else "owner" if self._same_owner(candidate) else "stranger"
+        return Match(candidate, position, trusted, kinship, bypassed, proof if trusted else 0)
+
+    def _prefix_before(self, position: int) -> int:
+        while position and self.request.messages[position - 1].role == "assistant":
+            position -= 1
+        return self.request.prefix(position)
+
+    def _shows(self, proof: int) -> bool:
+        return bool(proof) and any(proof in m.clues for m in reversed(self.request.messages))
+
+    def _same_owner(self, candidate: Candidate) -> bool:
+        return candidate.credential == self.owner.credential and (self.any_user or candidate.user == self.owner.user)
+
+    def _same_user(self, candidate: Candidate) -> bool:
+        return bool(self.owner.user) and candidate.user == self.owner.user

@@ -1,0 +1,299 @@
+"""The next state: a new head, or the parent's with the difference said at the tail."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from msgspec import structs
+
+from keepwarm.api.messages import read_message
+from keepwarm.api.profiles import EFFORT_BETA, INLINE_TOOLS_BETA, TOOL_CHANGES_BETA, TURN_SCOPED_BETA
+from keepwarm.api.request import Request
+from keepwarm.api.strict import within_strict_limits
+from keepwarm.api.system import split_at_boundary
+from keepwarm.api.tools import PLACEHOLDER, Tool
+from keepwarm.api.workarounds import tagged_message
+from keepwarm.api.writing import effort_directive, system_message, turn_scoped_message
+from keepwarm.rewrite import turn_scoped, workarounds
+from keepwarm.rewrite.carry_effort import carry_effort, directs_effort_itself
+from keepwarm.rewrite.carry_text import TextChange, carry_text, text_in_force
+from keepwarm.rewrite.carry_tools import Declaration, ToolChanges, absent_servers, carry_tools, declare
+from keepwarm.rewrite.clocks import Times
+from keepwarm.rewrite.inputs import Action, Inputs, Rebase
+from keepwarm.rewrite.offering import Offering, own_last_changes
+from keepwarm.rewrite.placement import Tail, before_a_paused_turn, find_tail, surviving
+from keepwarm.rewrite.state import Insertion, Parent, Route, State
+from keepwarm.rewrite.text_diff import patch_between
+from keepwarm.rewrite.wire import beta_family
+
+UNPROVEN = "no earlier request is proven to be this user's; name the user with the keepwarm-user header"
+_LARGE_HEAD_TOKENS = 6000
+
+
+@dataclass(slots=True)
+class Form:
+    state: State
+    action: Action = "unchanged"
+    reason: str = ""
+    quote: str = ""
+    markers: Literal["placed", "on evidence", "as before"] = "placed"
+    carried: set[Route] = field(default_factory=set)
+    tools: ToolChanges = field(default_factory=ToolChanges)
+    text_waits: bool = False
+    absent_servers: list[str] = field(default_factory=list)
+    keeps_thinking: bool = False  # It replays thinking that a rebase would void.
+    is_by_price: bool = False  # It is a rebase that keepwarm chose.
+    text_is_in_force: bool = True  # Lasting text on the wire says all of the client's system prompt.
+    parts: int = 0  # see `Trace`
+    part_changes: int = 0
+
+
+def wire_definitions(state: State) -> list[Tool]:
+    inline = [event.tool for insertion in state.insertions for event in insertion.message.events if event.tool]
+    return [*state.tools, *inline]
+
+
+def withdrawn_from(inputs: Inputs, state: State) -> list[str]:
+    return [tool.name for tool in wire_definitions(state) if tool.digest in inputs.withdrawn]
+
+
+def adopt(inputs: Inputs, action: Action, reason: str) -> Form:
+    """The request exactly as sent, since its cache entries and its thinking were made without keepwarm."""
+    request = inputs.request
+    effort = request.effort
+    state = State(
+        request.tools.loaded, system=request.system, effort=effort, avoided=inputs.missing, **_lasting(inputs)
+    )
+    wire = declare(request, state, ())
+    return Form(structs.replace(state, tools=wire.fixed, deferred=wire.passing), action, reason, markers="on evidence")
+
+
+def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: str = "") -> Form:
+    """The client's own tools and system as a new head, made ready for changes."""
+    request = inputs.request
+    avoided = inputs.parent.turn.state.avoided if inputs.parent else inputs.missing
+    effort = request.effort
+    betas: list[str] = []
+    can_change_tools = bool(request.tools.loaded) and not request.forced_tool and inputs.may_use("tools", avoided)
+    prepared = can_change_tools and _may_go_on(inputs)
+    if turn_scoped.may_be_needed(inputs, avoided):
+        betas.append(TURN_SCOPED_BETA)
+    if prepared:
+        betas += inputs.late_betas
+    if effort and inputs.may_use("effort", avoided) and not directs_effort_itself(request):
+        betas.append(EFFORT_BETA)
+    split = split_at_boundary(request.system) if inputs.may_use("markers", avoided) else None
+    head = inputs.recent_head or request.tools.loaded
+    state = State(
+        head, (), request.system, split, (), effort, prepared, tuple(betas), avoided=avoided, **_lasting(inputs)
+    )
+    wire = declare(request, state, ())
+    form = Form(_declared(inputs, state, wire, keep_deferred=prepared), action, reason, quote)
+    if request.events:
+        # The history may hold what the client no longer wants: a loaded tool, or our changes in a compaction block.
+        tail = workarounds.tail_for(inputs, find_tail(request, inputs.parent, inputs.profile.model))
+        # A removal cannot wait for a paused turn to end, and a new head has no cache to keep by coming last.
+        for place in (tail, before_a_paused_turn(request, tail)):
+            with suppress(Rebase):
+                form.tools = carry_tools(inputs, state, wire, wanted, can_speak=place.tools is not None)
+                break
+        else:
+            return form
+        _say(inputs, form, place, None, None, "")
+        if any(event.compacted and event.name in state.touched for _, event in request.events):
+            form.state = structs.replace(form.state, prepared=True)
+    return form
+
+
+def _may_go_on(inputs: Inputs) -> bool:
+    """The placeholder is wasted on an application whose conversations all end at their first request.
+
+    In a large head that they share it costs next to nothing, while taking it out would cost a write of that head.
+    """
+    if inputs.as_before:
+        return inputs.as_before.prepared
+    first = inputs.outlook.first
+    is_nearly_free = inputs.outlook.shared_tokens >= _LARGE_HEAD_TOKENS
+    is_going_on = inputs.parent is not None or inputs.state_was_lost
+    sees_no_sequels = inputs.options.store_is_fleeting
+    return is_going_on or sees_no_sequels or is_nearly_free or first.count.continued > 0 or first.hopeful_chance > 0.05
+
+
+def _lasting(inputs: Inputs) -> dict[str, Any]:
+    """What outlives a rebase, because the client's history still shows it."""
+    if inputs.parent is None:
+        return {}
+    old, request = inputs.parent.turn.state, inputs.request
+    named = {event.name for _, event in request.events}
+    gone = {t.name: "" for t in (*old.tools, *old.deferred) if t.name in named and t.name not in request.tools.by_name}
+    touched = {name: own for name, own in old.touched.items() if name in named}
+    return {"touched": own_last_changes(request, gone | touched), "stripped": old.stripped}
+
+
+def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
+    """Raises Rebase where the request cannot be sent as an extension of the parent's."""
+    request, state = inputs.request, parent.turn.state
+    insertions = surviving(request, parent)
+    wire = declare(request, state, insertions)
+    if wire.dangling:
+        insertions = ()
+        wire = declare(request, state, insertions)
+    if insertions is not state.insertions:
+        state = structs.replace(state, insertions=insertions)
+    form = Form(_declared(inputs, state, wire, keep_deferred=state.prepared and _has_deferred(state)))
+    _check_inheritance(inputs, parent, form.state)
+    tail = workarounds.tail_for(inputs, find_tail(request, parent, inputs.profile.model))
+    in_force = text_in_force(state, insertions, request.compacted_at)
+    try:
+        form.tools = carry_tools(inputs, state, wire, wanted, can_speak=tail.tools is not None)
+        text = carry_text(inputs, state, in_force, Times(*parent.times(inputs.now)))
+    except Rebase as rebase:
+        raise rebase if parent.trusted else Rebase(str(rebase)) from None  # the quote may be another's
+    if text and text.withdraws and not parent.trusted:
+        raise Rebase(UNPROVEN)
+    if text and tail.text is None:
+        if text.kind != "clock":
+            raise Rebase("the system prompt changed where the API refuses system text, or this model distrusts it")
+        text, form.text_waits, form.text_is_in_force = None, True, False
+    effort, directive = carry_effort(inputs, state, insertions, can_speak=tail.effort is not None)
+    if effort != state.effort:
+        form.state = structs.replace(form.state, effort=effort)
+
+    checks_thinking = inputs.profile.model.binds_thinking and not inputs.strip_thinking
+    bound = form.keeps_thinking = checks_thinking and request.replays_thinking(state.stripped)
+    if form.tools.blocks and not (bound or state.prepared or _prepared_by_client(inputs, state)):
+        raise Rebase("the tools changed in a conversation that was not set up for tool changes; it is now")
+    form.parts, form.part_changes = turn_scoped.history(parent.turn.trace, text)
+    passing = text if text and turn_scoped.suits(inputs, state, text, form.part_changes) else None
+    _say(inputs, form, tail, None if passing else text, directive, in_force)
+    if passing and tail.text is not None:
+        _say_for_this_turn(inputs, form, tail.text, passing)
+    else:
+        form.parts = 0
+    if form.tools.blocks and not within_strict_limits(wire_definitions(form.state), inputs.profile.model):
+        raise Rebase("with the tools that were removed or replaced, the strict tools would pass the API's limits")
+    if form.state.insertions:
+        form.absent_servers = absent_servers(request, wire_definitions(form.state))
+    form.action = "carried" if form.carried else "unchanged"
+    return form
+
+
+def repeat(inputs: Inputs, parent: Parent) -> Form | None:
+    """The API compares a resumption, or a retry with a fallback credit, with the request that it received before."""
+    request, before = inputs.request, parent.turn
+    if not (request.repeat_token and parent.trusted):
+        return None
+    if (before.trace.tools_form, before.trace.system_form) != (request.tools.form, request.system.form):
+        return None
+    state = structs.replace(before.state, insertions=surviving(request, parent))
+    _check_inheritance(inputs, parent, state)
+    absent = absent_servers(request, wire_definitions(state))
+    reason = "repeats the earlier request"
+    in_force = not before.trace.parts
+    return Form(state, reason=reason, markers="as before", absent_servers=absent, text_is_in_force=in_force)
+
+
+def _has_deferred(state: State) -> bool:
+    return bool(state.deferred or (state.tools and state.tools[-1].deferred))
+
+
+def _prepared_by_client(inputs: Inputs, state: State) -> bool:
+    beta = INLINE_TOOLS_BETA if inputs.profile.can.inline_tool_definitions else TOOL_CHANGES_BETA
+    return beta in inputs.request.betas and _has_deferred(state)
+
+
+def _declared(inputs: Inputs, state: State, wire: Declaration, *, keep_deferred: bool) -> State:
+    """The state with this request's `tools`. With `keep_deferred`, the placeholder stands in when none is deferred."""
+    request, tools = inputs.request, wire.fixed
+    has_deferred = wire.passing or (tools and tools[-1].deferred) or PLACEHOLDER.name in request.tools.by_name
+    if keep_deferred and tools and not has_deferred:
+        tools += (PLACEHOLDER,)
+    families = {beta_family(tool.kind) for tool in request.tools.built_in}
+    kept = tuple(dict.fromkeys([*state.tool_betas, *(b for b in request.betas if beta_family(b) in families)]))
+    touched = own_last_changes(request, state.touched)
+    if tools is state.tools and (wire.passing, kept, touched) == (state.deferred, state.tool_betas, state.touched):
+        return state
+    return structs.replace(state, tools=tools, deferred=wire.passing, tool_betas=kept, touched=touched)
+
+
+def _check_inheritance(inputs: Inputs, parent: Parent, state: State) -> None:
+    request, can = inputs.request, inputs.profile.can
+    if not parent.trusted:
+        declared = {tool.digest for tool in (*request.tools.entries, PLACEHOLDER)}
+        if any(t.digest not in declared for t in wire_definitions(state)) or any(i.withdraws for i in state.insertions):
+            raise Rebase(UNPROVEN)
+    if inputs.withdrawn and (gone := withdrawn_from(inputs, state)):
+        raise Rebase(f"a definition of {gone[0]} was withdrawn, so its text must leave the request")
+    workarounds.check_inheritance(inputs, state.insertions)
+    model = inputs.profile.model
+    takes_any_text = can.system_messages and model.later_system_overrides and model.heeds_text_after_tool_results
+    if takes_any_text and can.turn_scoped_system and can.inline_tool_definitions and can.per_message_effort:
+        return
+    for insertion in (each for each in state.insertions if each.message.role == "system"):
+        events, message = insertion.message.events, insertion.message
+        follows_new_input = request.messages[_last_spoken(request, insertion.at)].new_input if insertion.patch else True
+        can_take_it = (
+            can.system_messages,
+            can.tool_changes_by_reference or not events,
+            can.inline_tool_definitions or not any(event.tool for event in events),
+            can.turn_scoped_system or not message.turn_scoped,
+            can.per_message_effort or not message.effort,
+            model.later_system_overrides or not insertion.replaces,
+            model.heeds_text_after_tool_results or follows_new_input,
+        )
+        if not all(can_take_it):
+            raise Rebase("this model, or a fallback model, cannot take what was carried earlier")
+
+
+def _last_spoken(request: Request, before: int) -> int:
+    return next((index for index in reversed(range(before)) if request.messages[index].role != "system"), 0)
+
+
+def _say(inputs: Inputs, form: Form, tail: Tail, text: TextChange | None, effort: str | None, in_force: str) -> None:
+    request, state, tools = inputs.request, form.state, form.tools
+    said: list[Insertion] = []
+    if text and inputs.tags_text and tail.text is not None:  # It continues the user's turn, so it comes first.
+        said.append(_restating(inputs, form, text, in_force, tail.text, tagged_message(text.statements)))
+        text = None
+    if effort and tail.effort is not None:
+        said.append(_insertion(request, tail.effort, effort_directive(effort)))
+        state = structs.replace(state, betas=tuple(dict.fromkeys([*state.betas, EFFORT_BETA])))
+        form.carried.add("effort")
+    if tools.blocks:
+        appended = {tool.name for tool in tools.appended}
+        state = structs.replace(
+            state,
+            tools=state.tools + tuple(tools.appended) if appended else state.tools,
+            deferred=tuple(tool for tool in state.deferred if tool.name not in appended),
+            prepared=True,
+            touched=own_last_changes(request, dict.fromkeys(tools.names, "") | state.touched),
+        )
+        form.carried.add("tools")
+    at = tail.text if text else tail.tools
+    if text and at is not None:
+        said.append(_restating(inputs, form, text, in_force, at, system_message(tools.blocks, text.statements)))
+    elif tools.blocks and at is not None and inputs.invents_results:
+        said += [_insertion(request, at, source) for source in workarounds.loading(request, at, tools.names)]
+    elif tools.blocks and at is not None:
+        said.append(_insertion(request, at, system_message(tools.blocks, ())))
+    if said:
+        form.state = structs.replace(state, insertions=state.insertions + tuple(said))
+
+
+def _restating(inputs: Inputs, form: Form, text: TextChange, in_force: str, at: int, source: bytes) -> Insertion:
+    form.carried.add("text")
+    said, patch = _insertion(inputs.request, at, source), patch_between(in_force, inputs.request.system.text)
+    return structs.replace(said, patch=patch, replaces=text.overrides, withdraws=text.withdraws)
+
+
+def _say_for_this_turn(inputs: Inputs, form: Form, at: int, text: TextChange) -> None:
+    said = structs.replace(
+        _insertion(inputs.request, at, turn_scoped_message(text.statements)), replaces=True, withdraws=True
+    )
+    form.state = structs.replace(form.state, insertions=(*form.state.insertions, said))
+    form.carried.add("turn-scoped")
+    form.text_is_in_force = False
+
+
+def _insertion(request: Request, at: int, source: bytes) -> Insertion:
+    return Insertion(at, request.prefix(at), request.messages[at - 1].digest, source, read_message(source))

@@ -1,0 +1,107 @@
+"""The frozen values that pass from stage to stage."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+from msgspec import Struct
+
+from keepwarm.api.bill import Course
+from keepwarm.api.codec import Pieces, joined
+from keepwarm.api.markers import Marker
+from keepwarm.api.request import Request
+from keepwarm.cost.cache_map import Entry
+from keepwarm.lineage.parents import Clue, Match, Owner
+from keepwarm.rewrite.inputs import Action, Inputs, Plan
+from keepwarm.rewrite.recovery import Remedy
+from keepwarm.rewrite.state import Change
+from keepwarm.stage.call import Call
+from keepwarm.store.ledger import Arm, Row
+from keepwarm.store.prefixes import Prefixes
+
+
+class Wire(NamedTuple):
+    """What goes upstream."""
+
+    pieces: Pieces
+    betas: tuple[str, ...]
+
+    @property
+    def body(self) -> bytes:
+        return joined(self.pieces)
+
+    def is_same_as(self, other: "Wire") -> bool:
+        """However each is cut into pieces."""
+        return self.betas == other.betas and self.body == other.body
+
+
+class Rewriter(Protocol):
+    """Changes one reply on its way to the client. The ledger and the next request's clues see the original."""
+
+    def whole(self, body: bytes, /) -> bytes: ...
+
+    def chunk(self, data: bytes, /, *, is_last: bool) -> bytes:
+        """Part of an event stream, cut anywhere."""
+
+
+class Patience(NamedTuple):
+    """What patient history has to store of a request."""
+
+    start: int  # The messages before this one are stored already.
+    new: list[tuple[bytes, bytes]]  # the key and the source of each from there on
+    unheld: "Intent | None"  # as it was before cuts were held back, if any are
+
+
+class Intent(Struct, frozen=True):
+    """A request that keepwarm has read, with what the stages so far have found and decided."""
+
+    call: Call
+    inputs: Inputs  # all that the planner will be given
+    owner: Owner
+    conversation: str
+    match: Match | None = None
+    arm: Arm = "keepwarm"
+    labels: Mapping[str, str] = {}
+    notes: tuple[Change, ...] = ()  # for the ledger and the response header
+    patience: Patience | None = None
+    cut_because: str = ""  # why patient history may hold nothing back
+    plan: Plan | None = None
+    remedy: Remedy | None = None  # why it is being sent again
+    rewriters: tuple[Callable[[], Rewriter], ...] = ()
+    unprefaced: Request | None = None  # the request before `announce` and `defer` changed it
+    original: Request | None = None  # after the policy, if a later stage has changed it
+    prefixes: Prefixes | None = None
+    sent_markers: list[Marker] = []  # the client's, on `inputs.direct`
+
+    @property
+    def as_sent(self) -> Request:
+        return self.original or self.inputs.request
+
+
+class Reply(Struct, frozen=True):
+    """What keepwarm saw of the upstream's answer."""
+
+    status: int = 0
+    model: str = ""
+    usage: Mapping[str, Any] = {}  # as the API gave it
+    course: Course | None = None
+    clues: list[Clue] = []  # those that are not stored yet
+    recorded: bytes | None = None  # all of it, under `record`
+    began: float = 0  # when the response began
+    id: str = ""
+    cleared_tokens: int = 0
+
+
+class Exchange(Struct, frozen=True):
+    """A request that is ready to send, and in the end its reply."""
+
+    call: Call
+    wire: Wire
+    action: Action = "passed"
+    reason: str = ""
+    row: Row | None = None  # None if nothing of it is stored
+    intent: Intent | None = None  # None if it goes as it came
+    reply: Reply = Reply()
+    claims: tuple[int, ...] = ()  # on cold prefixes, which other requests wait for
+    waited: bool = False  # for another request's claim
+    entries: Mapping[int, Entry] = {}  # what it writes or renews in the cache map
+    renewable: Mapping[int, int] = {}  # the keys that a refresh would renew, in prompt order, with their lifetimes

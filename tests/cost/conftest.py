@@ -1,0 +1,1 @@
+from tests.support.fixtures import agent, world, worlds  # noqa: F401
