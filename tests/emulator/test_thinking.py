@@ -10,13 +10,17 @@ from tests.emulator.talk import (
     MARK,
     TOOLS,
     Talk,
+    add,
     assistant,
     define,
     echo,
+    loads,
     remove,
+    result,
     system,
     text,
     tool,
+    use,
     user,
 )
 
@@ -41,7 +45,13 @@ def without_thinking(messages, *indexes):
     [
         ({"system": LONG + "!"}, False),
         ({"tools": [*TOOLS, tool("b")]}, False),
-        ({"tools": TOOLS[:1]}, False),
+        ({"tools": TOOLS[:1]}, True),
+        ({"tools": [tool("a", strict=False, defer_loading=False, input_examples=[], type="custom")]}, True),
+        ({"tools": [tool("a", strict=True)]}, False),
+        ({"tools": [tool("a"), tool("later")]}, False),
+        ({"system": [text(" \n"), text(f"\n{LONG.strip()}\n\n")]}, True),
+        ({"system": [text(LONG[:37]), text(LONG[37:])]}, False),
+        ({"system": LONG.replace(" ", "  ", 1)}, False),
         ({"tools": [*TOOLS, tool("b", defer_loading=True)]}, True),
         ({"tools": [dict(reversed(TOOLS[0].items())), TOOLS[1]]}, True),
         ({"system": [text("x-anthropic-billing-header: 1"), text(LONG, MARK)]}, True),
@@ -52,6 +62,41 @@ def without_thinking(messages, *indexes):
 def test_what_a_signature_covers_even_after_a_restart(fields, valid):
     entry = Talk().send(*thought(Talk()), **fields)
     assert entry.error is None if valid else BOUND in entry.error
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ([tool("a"), tool("b")], [tool("b"), tool("a")]),
+        ([tool("a", description="")], [tool("a", description=None)]),
+        ([tool("a")], [tool("a"), tool("first", defer_loading=True)]),
+    ],
+)
+def test_some_changes_of_tools_lose_the_cache_and_keep_the_thinking(before, after):
+    talk = Talk()
+    entry = talk.send(*thought(talk, tools=before), tools=after)
+    assert (entry.error, entry.usage.read) == (None, 0)
+
+
+def test_the_first_deferred_tool_can_be_made_to_count():
+    talk = Talk(preamble_binds_thinking=True)
+    assert BOUND in talk.send(*thought(talk, tools=TOOLS[:1])).error
+
+
+def test_white_space_around_the_text_of_messages_is_not_signed():
+    talk = Talk()
+    later = thought(talk, 1, [user("a b"), assistant(use(1)), user(result(1, "ok"))])[3:]
+    padded = [user(" a b\n", "\n"), assistant(use(1)), user(result(1, [text("ok\n"), text(" ")]))]
+    assert talk.send(*padded, *later).error is None
+    assert BOUND in talk.send(user("a ", "b"), *padded[1:], *later).error
+
+
+@pytest.mark.parametrize("naming", [loads("later"), [system(add("later"))], [system(remove("later"))]])
+def test_a_deferred_tool_is_signed_once_it_is_named(naming):
+    talk = Talk()
+    messages = thought(talk, 1, [HI, *naming])
+    assert talk.send(*messages, tools=[TOOLS[0], TOOLS[1] | {"strict": False}]).error is None
+    assert BOUND in talk.send(*messages, tools=[TOOLS[0], TOOLS[1] | {"description": "Other."}]).error
 
 
 def test_history_may_only_grow():

@@ -35,7 +35,7 @@ def admit(call: Submission, listings: Mapping[str, list[Json]]) -> Admitted:
     offer = OfferedTools(call, listings)
     reading = Reading(call.request, call.profile, offer.listings)
     check_markers(call, reading)
-    binding = Binding(call, reading)
+    binding = Binding(call, reading, offer.listings)
     applied_edits = apply_edits(reading)
     prompt = prompt_of(call, reading)
     window = max(call.profile.model.context_window, 1_000_000 if call.has_beta("context-1m") else 0)

@@ -10,6 +10,7 @@ from keepwarm.api.profiles import Profile
 from keepwarm.api.prompt import Json
 from keepwarm.api.usage import Usage
 from keepwarm.emulator.rules import Rules
+from keepwarm.emulator.transcript import Passage
 
 _ERROR_TYPES = {
     401: "authentication_error",
@@ -74,6 +75,8 @@ class Exchange(Struct):
     reply: Json | None = None
     offered: dict[str, Json] = field(default_factory=dict)
     effort: str | None = None
+    system_text: str = ""  # the top-level prompt as the model reads it
+    passages: list[Passage] = field(default_factory=list)  # the text of the messages, likewise
 
 
 def new_id(prefix: str) -> str:

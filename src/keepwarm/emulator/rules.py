@@ -14,7 +14,7 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
 
     deferred_preamble: bool = True
     tool_change_preamble: bool = True
-    preamble_binds_thinking: bool = True
+    preamble_binds_thinking: bool = False
     tool_changes_keep_cache: bool = True
     system_messages_keep_cache: bool = True
     ignores_system_messages: bool = False

@@ -12,7 +12,7 @@ from keepwarm.api.cache import PromptCache
 from keepwarm.api.profiles import DEFAULT_FALLBACKS, Profiles
 from keepwarm.api.prompt import BINDING_BETA, Json
 from keepwarm.api.usage import Usage
-from keepwarm.emulator import billing
+from keepwarm.emulator import billing, transcript
 from keepwarm.emulator.admission import Admitted, admit
 from keepwarm.emulator.billing import Iteration
 from keepwarm.emulator.call import ApiError, Exchange, Submission, new_id
@@ -90,6 +90,8 @@ class Service:
                 with suppress(ApiError):  # The client did not choose this model, so the refusal simply stands.
                     attempts.append(admit(structs.replace(call, request=other, profile=profile), self.listings))
         entry.offered, entry.effort = attempts[0].offer.tools, attempts[0].effort
+        entry.system_text = transcript.system_text(attempts[0].reading)
+        entry.passages = transcript.passages(attempts[0].reading)
         return attempts
 
     def _count(self, request: Json, entry: Exchange, workspace: Workspace) -> int:

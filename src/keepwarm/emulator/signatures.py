@@ -2,6 +2,7 @@
 
 import base64
 import secrets
+from collections.abc import Mapping
 
 import msgspec
 from msgspec import Struct
@@ -9,8 +10,10 @@ from xxhash import xxh3_128_digest
 
 from keepwarm.api.prompt import BINDING_BETA, THINKING_KINDS, Block, Json, Reading, digest_of
 from keepwarm.emulator.call import ApiError, Submission
+from keepwarm.emulator.signed import SignedReading, is_blank
 
 _CHECKSUM_BYTES = 16
+_SIGNED_KINDS = THINKING_KINDS | {"compaction"}
 
 
 class _Seal(Struct, array_like=True, gc=False):
@@ -55,23 +58,34 @@ def _signature_field(block: Json) -> str:
 class Binding:
     """Checks the signed blocks of a request, hides those that are dropped, and signs those of the reply."""
 
-    def __init__(self, call: Submission, reading: Reading) -> None:
+    def __init__(self, call: Submission, reading: Reading, listings: Mapping[str, list[Json]]) -> None:
         self._call, self._reading = call, reading
         self.transformations: list[Json] = []
-        blocks = reading.blocks
         self._preamble = reading.has_deferred and call.rules.deferred_preamble
-        self._tools = xxh3_128_digest(b"".join(b.digest for b in blocks if b.segment == "tools"))
-        self._system = xxh3_128_digest(b"".join(b.digest for b in blocks if b.segment == "system"))
-        self._history = self._previous = b""
+        self._listings = listings
+        self._tools = self._system = self._history = self._previous = b""
+        self._signed: SignedReading | None = None
+        if any(block.kind in _SIGNED_KINDS for block in reading.blocks):
+            self._read_request()
+
+    def _read_request(self) -> SignedReading:
+        """Follow the request to its end. One with nothing signed in it is read only if its reply has to be signed."""
+        signed = self._signed = SignedReading(self._call.request, self._call.profile, self._listings)
+        self._tools, self._system = signed.tools_digest, signed.system_digest
+        blocks = signed.blocks
         summarized = max((i for i, b in enumerate(blocks) if b.kind == "compaction" and b.shown), default=0)
-        for block in blocks[summarized:]:
+        for block, billed in zip(blocks[summarized:], self._reading.blocks[summarized:], strict=True):
             if block.kind in THINKING_KINDS:
-                self._check_thinking(block)
+                self._check_thinking(billed)
             elif block.segment == "messages":
                 self._follow(block)
+        return signed
 
     def sign(self, content: list[Json]) -> None:
         """Sign a reply's thinking blocks, and its compaction block if one was asked for, in place."""
+        if not any(source["type"] in _SIGNED_KINDS for source in content):
+            return
+        signed = self._signed or self._read_request()
         for source in content:
             kind = source["type"]
             if kind in THINKING_KINDS or (kind == "compaction" and self._call.request.get("compaction")):
@@ -81,13 +95,13 @@ class Binding:
                 )
                 source[_signature_field(source)], self._previous = _write(seal), nonce
             else:
-                self._follow(self._reading.read(source, "", "messages", "assistant"))
+                self._follow(signed.read(source, "", "messages", "assistant"))
 
     def _follow(self, block: Block) -> None:
         if block.kind == "compaction":
             if block.shown:
                 self._history, self._previous = self._resume(block), b""
-        elif block.kind != "mcp_tool_listing":
+        elif block.kind != "mcp_tool_listing" and not is_blank(block.source):
             self._history = xxh3_128_digest(self._history + block.digest)
 
     def _resume(self, block: Block) -> bytes:
@@ -132,7 +146,6 @@ class Binding:
             return "The `system` prompt differs from the one this block was created with."
         if seal.tools != self._tools:
             return "The `tools` differ from the ones this block was created with."
-        # Real clients add their first deferred tool late on models with a conditional check, so it passes there.
         binds_preamble = (
             self._call.rules.preamble_binds_thinking and self._call.profile.model.prefix_check == "enforced"
         )
