@@ -9,6 +9,7 @@ from keepwarm.api.messages import REPLY_SAMPLE, reply_sample, strong_clue
 from keepwarm.text import printable, shorten
 
 _BLOCK_EDGE = (b"content_block_st", b'"error"')  # an error event can come in the middle of a block
+_THINKING = ("thinking", "redacted_thinking")
 _MAX_LINE_BYTES = 64 * 2**20
 
 
@@ -32,6 +33,7 @@ class ReplyTap:
         self.has_content = False
         self.has_output = False  # text or a tool call; thinking is of no use to a waiting user
         self.has_lasting_clue = False  # a clue that a client cannot leave out
+        self.has_thinking = False  # signed, so that the client can send it back
         self.complete = False
         self._sample = ""
         self._partial: list[bytes] = []
@@ -153,6 +155,7 @@ class ReplyTap:
         self.has_content = True
         if clue := strong_clue(block):
             self.clues.append(clue)
+            self.has_thinking |= block["type"] in _THINKING
         if block["type"] == "text":
             self._text(block["text"])
         elif block["type"] == "tool_use":

@@ -118,6 +118,7 @@ class Tap:
             began,
             seen.message_id,
             seen.cleared_tokens,
+            seen.has_thinking,
         )
         return structs.replace(exchange, row=row, reply=reply)
 

@@ -89,6 +89,7 @@ class Reply(Struct, frozen=True):
     began: float = 0  # when the response began
     id: str = ""
     cleared_tokens: int = 0
+    has_thinking: bool = False  # It held signed thinking.
 
 
 class Exchange(Struct, frozen=True):
