@@ -1,64 +1,192 @@
-"""What whole fleets cost, emulated: sent directly, through keepwarm, and as the best requests written by hand."""
+"""What prompts cost through keepwarm, beside going direct, two plain markers, the offline optimum and commit e8b75a5.
+
+Every bill is emulated, starts from an empty store, leaves out the output, and is shown as a share of going direct.
+The exit code is 1 if a goal is missed. The baselines and the bills of e8b75a5 come from bench/frozen.csv. To add a
+workload there, run it with --freeze and with that commit's `src` on PYTHONPATH.
+"""
 
 import argparse
-import statistics
+import gc
+import sys
+import time
+import tomllib
+from statistics import geometric_mean
+from typing import NamedTuple
 
-from tests.support.workloads import FLEETS, HISTORIES, Site, generate, price_of_learning, run
+from bench import catalogue, frozen
+from bench.applications.parts import DataAbsent
+from bench.catalogue import CHEAPER, DIRECT, TWO_MARKERS, Workload
+from bench.frozen import Frozen
+from bench.metering import MeteredSite, with_two_markers
+from bench.optimum import optimum
 
-MODELS = ["claude-opus-5-6", "claude-sonnet-4-6"]
-
-
-def saving_errors(workload, model, replicas, direct, kept):
-    """How far the reported and the observed saving are from the true one, as shares of the direct bill."""
-    observed = run(workload, model, replicas, observe=True).reported_saving
-    return [(reported - (direct - kept.cost)) / direct for reported in (kept.reported_saving, observed)]
-
-
-def named(only=""):
-    for model in MODELS:
-        print(f"{model:36} direct $  by hand  1 worker  3 replicas  x best  saving off  observe off")
-        for name, workload in (FLEETS | HISTORIES).items():
-            if only in name:
-                direct, by_hand = run(workload, model, 0).cost, run(workload, model, by_hand=True).cost
-                one, three = run(workload, model), run(workload, model, 3)
-                off, observe_off = saving_errors(workload, model, 3, direct, three)
-                print(
-                    f"  {name:34} {direct:8.3f} {by_hand / direct:7.3f}x {one.cost / direct:8.3f}x "
-                    f"{three.cost / direct:10.3f}x {max(one.cost, three.cost) / by_hand:6.2f}x "
-                    f"{off:+11.1%} {observe_off:+12.1%}"
-                )
+MOST_OVER_OPTIMUM = 1.15  # for the geometric mean of the applications
+MOST_OVER_RELEASED = 1.10  # for any one workload
+MOST_SAVING_ERROR = 0.05  # as a share of the direct bill
+NOISE = 1.001  # Ids are random and filler follows from them, so two runs differ by about this much.
+HEADING = "requests  keepwarm  e8b75a5  two markers  optimum  x e8b75a5  x optimum  saving off"
 
 
-def generated(seeds):
-    results = []
-    for seed in seeds:
-        workload, model = generate(seed), MODELS[seed % 2]
-        with Site(model, 0) as site:
-            workload(site)
-            direct, learning = site.bill().cost, price_of_learning(site)
-        replicas = 1 + 2 * (seed % 3 == 0)
-        kept = run(workload, model, replicas)
-        error = max(saving_errors(workload, model, replicas, direct, kept), key=abs)
-        results.append(
-            (kept.cost / direct, kept.cost <= 1.02 * direct + learning, error, f"seed {seed}: {workload.about}")
-        )
-    ratios = [ratio for ratio, *_ in results]
-    print(f"{len(results)} generated fleets: median {statistics.median(ratios):.3f}x direct, worst {max(ratios):.3f}x")
-    print(f"  above 1.02x: {sum(ratio > 1.02 for ratio in ratios)}")
-    print(f"  above that and one write of each distinct head: {sum(not kept for _, kept, *_ in results)}")
-    print(f"  a reported or observed saving more than 5% of the bill off: {sum(abs(r[2]) > 0.05 for r in results)}")
-    for ratio, _, error, about in sorted(results, reverse=True):
-        if ratio > 1.02 or abs(error) > 0.05:
-            print(f"  {ratio:.3f}x, saving {error:+.1%} off, {about}")
+class Row(NamedTuple):
+    workload: Workload
+    bills: list[float]  # dollars, for each request
+    reported_saving: float
+    frozen: Frozen
+
+    @property
+    def share(self):
+        return sum(self.bills) / self.frozen.direct_usd
+
+    @property
+    def saving_error(self):
+        return self.reported_saving / self.frozen.direct_usd - (1 - self.share)
 
 
-def main(fleets=300):
-    print("All figures are emulated.")
-    named()
-    generated(range(fleets))
+def baselines(workload):
+    """The dollars for going direct, and the shares of two markers and of the optimum."""
+    with MeteredSite(workload.model, 0) as site:
+        workload.play(site)
+        direct, least = sum(site.prompt_bills()), optimum(site)
+    with MeteredSite(workload.model, 0, with_two_markers) as site:
+        workload.play(site)
+        return direct, sum(site.prompt_bills()) / direct, least / direct
+
+
+def measure(workload, table, options):
+    settings = workload.settings | dict(options.set)
+    with MeteredSite(workload.model, workload.replicas, **settings) as site:
+        workload.play(site)
+        bills, saving = site.prompt_bills(), site.bill().reported_saving
+    if options.freeze:
+        direct, *shares = baselines(workload)
+        known = Frozen(direct, *shares, released=sum(bills) / direct)
+    elif workload.name not in table:
+        sys.exit(f"{workload.name!r} is not in {frozen.PATH.name}. See --help for how to freeze it.")
+    elif options.baselines:
+        known = Frozen(*baselines(workload), released=table[workload.name].released)
+    else:
+        known = table[workload.name]
+    return Row(workload, bills, saving, known)
+
+
+def over_limit(row, rows):
+    """The bill as a multiple of what its limit refers to."""
+    limit = row.workload.limit
+    shares = {DIRECT: 1, TWO_MARKERS: row.frozen.two_markers, CHEAPER: min(1, row.frozen.two_markers)}
+    if limit.of in shares:
+        return row.share / shares[limit.of]
+    first = len(row.bills) // 2 if limit.once_learnt else 0
+    return sum(row.bills[first:]) / sum(rows[limit.of].bills[first:])
+
+
+def missed_by(row, rows):
+    name, limit = row.workload.name, row.workload.limit
+    if limit and (multiple := over_limit(row, rows)) > limit.factor * NOISE:
+        yield f"{name}: {multiple:.3f}x {limit.of}, against a limit of {limit.factor}x"
+    if row.share > MOST_OVER_RELEASED * row.frozen.released:
+        yield f"{name}: {row.share / row.frozen.released:.3f}x e8b75a5, against a limit of {MOST_OVER_RELEASED}x"
+    if abs(row.saving_error) > MOST_SAVING_ERROR:
+        yield f"{name}: the reported saving is off by {row.saving_error:+.1%} of the direct bill"
+
+
+def missed_on_average(groups):
+    applications = groups.get("applications", []) + groups.get("other applications", [])
+    if applications:
+        mean = geometric_mean(row.share / row.frozen.optimum for row in applications)
+        if mean > MOST_OVER_OPTIMUM:
+            yield f"the applications: {mean:.3f}x the optimum, against a limit of {MOST_OVER_OPTIMUM}x"
+    mean = geometric_mean(row.share / row.frozen.released for rows in groups.values() for row in rows)
+    if mean > NOISE:
+        yield f"all workloads: {mean:.3f}x e8b75a5, against a limit of 1x"
+
+
+def print_line(name, rows):
+    """One workload, or the geometric means of several with the worst error of a reported saving."""
+    share = geometric_mean(row.share for row in rows)
+    known = Frozen(*map(geometric_mean, zip(*(row.frozen for row in rows), strict=True)))
+    error = max((row.saving_error for row in rows), key=abs)
+    print(
+        f"  {name:36} {sum(len(row.bills) for row in rows):8} {share:9.3f} {known.released:8.3f} "
+        f"{known.two_markers:12.3f} {known.optimum:8.3f} {share / known.released:10.3f} "
+        f"{share / known.optimum:10.3f} {error:+11.1%}",
+        flush=True,
+    )
+
+
+def select(groups, words):
+    """The workloads whose name or group holds one of the words, and those to which their limits refer."""
+    named = [
+        workload
+        for group, workloads in groups.items()
+        for workload in workloads
+        if not words or any(word.lower() in f"{group}: {workload.name}".lower() for word in words)
+    ]
+    wanted = {workload.name for workload in named} | {workload.limit.of for workload in named if workload.limit}
+    chosen = {group: [each for each in workloads if each.name in wanted] for group, workloads in groups.items()}
+    return {group: workloads for group, workloads in chosen.items() if workloads}
+
+
+def run_groups(groups, options):
+    """Print the table, and return the goals that were missed."""
+    table, measured = frozen.read(), {}
+    for group, workloads in groups.items():
+        print(f"\n{group:38} {HEADING}")
+        for workload in workloads:
+            try:
+                row = measure(workload, table, options)
+            except DataAbsent as why:
+                print(f"  {workload.name:36} skipped: {why}")
+                continue
+            measured.setdefault(group, []).append(row)
+            print_line(workload.name, [row])
+            gc.collect()
+        if group in measured:
+            print_line("geometric mean", measured[group])
+    rows = {row.workload.name: row for group in measured.values() for row in group}
+    if len(measured) > 1:
+        print()
+        print_line("geometric mean of all", [*rows.values()])
+    if options.freeze:
+        frozen.update({name: row.frozen for name, row in rows.items()})
+    missed = [miss for row in rows.values() for miss in missed_by(row, rows)]
+    # The goals for means are set for whole sets, and say nothing of a few chosen workloads.
+    is_whole = options.words in ([], ["applications"])
+    return missed + ([*missed_on_average(measured)] if rows and is_whole else [])
+
+
+def setting(argument):
+    key, has_value, value = argument.partition("=")
+    if not has_value:
+        raise argparse.ArgumentTypeError(f"{argument!r} is not KEY=VALUE")
+    try:
+        return key, tomllib.loads(f"value = {value}")["value"]
+    except tomllib.TOMLDecodeError:
+        return key, value
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("words", nargs="*", metavar="WORD", help="only the workloads whose name or group holds one of these")
+    add("--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="such as reversible=false")
+    add("--held-out", action="store_true", help="run the applications that nothing may be tuned to")
+    add("--generated", action="store_true", help="run the generated fleets")
+    add("--baselines", action="store_true", help="work out direct, two markers and the optimum again")
+    add("--freeze", action="store_true", help="write the baselines and these bills to the frozen table")
+    options = parser.parse_args()
+
+    groups = (catalogue.held_out() if options.held_out else {}) | (catalogue.generated() if options.generated else {})
+    groups = select(groups or catalogue.tuning(), options.words)
+    if not groups:
+        parser.error(f"no workload matches {' or '.join(options.words)}")
+    gc.disable()  # The emulator's log makes collections slow, so there is one after each workload instead.
+    print("Emulated prompt bills from an empty store, as shares of going direct.")
+    missed = run_groups(groups, options)
+    print(f"\n{len(missed)} goals missed, in {time.process_time():.0f} CPU seconds.")
+    for miss in missed:
+        print(f"  {miss}")
+    sys.exit(1 if missed else 0)
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fleets", type=int, default=300)
-    main(parser.parse_args().fleets)
+    main()

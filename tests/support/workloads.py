@@ -56,9 +56,13 @@ class Site(ExitStack):
         body = {"model": self.model, "max_tokens": 200, "system": system, "messages": messages, **fields}
         world = self.worlds[next(self._turn) % len(self.worlds)]
         named = {"keepwarm-user": str(user)} if user is not None else {}
-        self.last = result = world.post(body | ({"tools": [*tools]} if tools else {}), betas=betas, headers=named)
+        reply = self.post(world, body | ({"tools": [*tools]} if tools else {}), betas, named)
+        return {"role": "assistant", "content": reply["content"]}
+
+    def post(self, world, body, betas, headers):
+        self.last = result = world.post(body, betas=betas, headers=headers)
         assert result.status == 200, result.reply
-        return {"role": "assistant", "content": result.reply["content"]}
+        return result.reply
 
     def bill(self):
         world = self.worlds[0]

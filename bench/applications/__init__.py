@@ -1,0 +1,1 @@
+"""Public applications, rebuilt from their source or their recorded traffic. Each is a function of a site and a seed."""
