@@ -11,6 +11,7 @@ from keepwarm.emulator import Emulator, Reply
 from keepwarm.features.keep_alive.refresh import stake_of
 from keepwarm.settings import load_profiles
 from keepwarm.store.ledger import Row
+from tests.emulator.talk import NO_SEARCH, without_search
 from tests.support.site import Agent, Site, keepwarm, tool
 
 PROFILES = load_profiles()
@@ -166,10 +167,13 @@ def test_a_fallback_brings_its_own_limits():
     assert (model.strict_tool_limit, model.strict_optional_limit, model.later_system_overrides) == (20, 24, True)
 
 
-@pytest.mark.parametrize("platform", ["bedrock", "bedrock-invoke"])
-def test_bedrock_changes_effort_on_two_models(platform):
+@pytest.mark.parametrize(
+    ("platform", "more"),
+    [("bedrock", ["mythos-5-1"]), ("bedrock-invoke", ["fable-5-2", "mythos-5-2", "opus-5-6", "sonnet-5-6"])],
+)
+def test_bedrock_changes_effort_on_some_models(platform, more):
     able = {name for name in PROFILES.models if PROFILES.get(f"us.anthropic.{name}", platform).can.per_message_effort}
-    assert able == {"claude-fable-5-1", OPUS}
+    assert able == {"claude-fable-5-1", OPUS, *(f"claude-{name}" for name in more)}
 
 
 def test_a_refresh_is_priced_as_one_pass_on_the_requests_terms(site):
@@ -183,7 +187,7 @@ def test_a_refresh_is_priced_as_one_pass_on_the_requests_terms(site):
 
 
 def test_nothing_deferred_is_sent_where_there_is_no_tool_search(worlds):
-    world = worlds(platform="foundry-azure")
+    world = worlds(platform="foundry-azure", platforms=NO_SEARCH, emulator=without_search())
     body = {
         "model": OPUS,
         "max_tokens": 9,

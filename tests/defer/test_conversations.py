@@ -22,6 +22,7 @@ from tests.defer.support import (
     kinds,
     search,
 )
+from tests.emulator.talk import NO_SEARCH, without_search
 from tests.support.world import OPUS, text, tool
 
 OLD = "claude-sonnet-4-6"
@@ -226,7 +227,7 @@ def test_a_client_that_defers_for_itself_is_left_alone(world, own):
 @pytest.mark.parametrize(
     ("options", "model"),
     [
-        ({"platform": "foundry-azure"}, OPUS),
+        ({"platform": "foundry-azure", "platforms": NO_SEARCH}, OPUS),
         ({}, "claude-opus-4-1"),
         ({"holdout": 100}, OPUS),
         ({"observe": True}, OPUS),
@@ -237,7 +238,7 @@ def test_nothing_is_deferred_without_tool_search_or_outside_the_pilot(worlds, op
 
 
 def test_an_upstream_that_refuses_deferral_gets_every_tool(worlds, world):
-    world = worlds(defer=PATTERNS, emulator=Emulator("foundry-azure"))
+    world = worlds(defer=PATTERNS, emulator=without_search())
     first, other = Shopper(world, model=OLD).turn(), Shopper(world, model=OLD).turn()
     assert [len(first.attempts), len(other.attempts)] == [2, 1]
     assert len(first.seen.offered) == len(other.seen.offered) == 41

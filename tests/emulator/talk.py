@@ -3,6 +3,7 @@
 import json
 
 from keepwarm.emulator import Emulator
+from keepwarm.settings import load_profiles
 
 INLINE = "inline-tools-2026-09-15"
 BY_REFERENCE = "mid-conversation-tool-changes-2026-07-01"
@@ -81,3 +82,14 @@ class Talk(Emulator):
 
 def echo(entry):
     return assistant(*entry.reply["content"])
+
+
+# Tool changes need a deferred placeholder, so they go with tool search.
+NO_SEARCH = {
+    "foundry-azure": {"tool_search": False, "tool_changes_by_reference": False, "inline_tool_definitions": False}
+}
+
+
+def without_search():
+    """An upstream that takes no deferred tools."""
+    return Emulator("foundry-azure", load_profiles(platforms=NO_SEARCH))

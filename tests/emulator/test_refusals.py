@@ -125,7 +125,6 @@ def test_platforms_refuse_what_they_lack():
     assert "diagnostics" in vertex.send(diagnostics={}).error
     vertex.send(thread={"type": "create"}, betas=[THREADS])
     assert vertex.response.json()["error"]["details"] == {"error_code": "thread_unsupported_request"}
-    assert "cache_control" in Talk("bedrock-invoke").send().error
     assert f"Unexpected value(s) `{INLINE}`" in Talk(rejected_betas=(INLINE,)).send().error
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.emulator.talk import BY_REFERENCE, HI, MCP, Talk, add, assistant, define, result, system, tool, use, user
+from tests.emulator.talk import EFFORT, HI, MCP, Talk, assistant, define, result, system, tool, use, user
 
 RUN = {"type": "server_tool_use", "id": "srvtoolu_1", "name": "code_execution", "input": {}}
 RAN = {"type": "code_execution_tool_result", "tool_use_id": "srvtoolu_1", "content": {}}
@@ -62,14 +62,16 @@ def test_an_error_result_holds_only_text():
     assert "must be type `text`" in Talk().send(HI, assistant(use(1)), user(picture | {"is_error": True})).error
 
 
-@pytest.mark.parametrize(("kind", "status"), [("regex", 200), ("bm25", 400)])
-def test_invoke_model_searches_only_by_pattern(kind, status):
+@pytest.mark.parametrize(
+    ("kind", "model", "status"), [("regex", "opus-4-6", 200), ("bm25", "opus-4-6", 400), ("bm25", "opus-5-6", 200)]
+)
+def test_invoke_model_searches_older_models_only_by_pattern(kind, model, status):
     search = {"type": f"tool_search_tool_{kind}_20251119", "name": f"tool_search_tool_{kind}"}
-    assert Talk("bedrock-invoke").send(tools=[search], cache_control=None).status == status
+    assert Talk("bedrock-invoke").send(tools=[search], model=f"claude-{model}").status == status
 
 
 def test_invoke_model_takes_betas_in_the_body_alone():
     invoke = {"path": "/model/claude-opus-5-6/invoke", "anthropic_version": "bedrock-2023-05-31", "cache_control": None}
-    api, messages = Talk("bedrock-invoke"), [HI, system(add("later"))]
-    assert api.send(*messages, betas=[BY_REFERENCE], **invoke).status == 400
-    assert api.send(*messages, betas=[], anthropic_beta=[BY_REFERENCE], **invoke).status == 200
+    api, messages = Talk("bedrock-invoke"), [HI, system(output_config={"effort": "low"})]
+    assert api.send(*messages, betas=[EFFORT], **invoke).status == 400
+    assert api.send(*messages, betas=[], anthropic_beta=[EFFORT], **invoke).status == 200

@@ -76,7 +76,7 @@ def test_every_tool_can_go_and_come_back(agent):
     assert (second.seen.offered, len(third.seen.offered)) == ({}, 3)
 
 
-@pytest.mark.parametrize("platform", ["bedrock", "vertex", "bedrock-invoke"])
+@pytest.mark.parametrize("platform", ["bedrock", "vertex"])
 def test_by_reference_platforms(worlds, platform):
     agent = Agent(worlds(platform=platform), markers="tools last", thinking=False)
     first = agent.turn()

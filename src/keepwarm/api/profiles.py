@@ -99,7 +99,10 @@ class Platform(Capabilities, frozen=True, kw_only=True):
     server_side_fallback: bool = False  # it takes `fallbacks`
     regional_urls_cost_more: bool = False  # any location but "global" pays `regional_price_factor`
     effort_models: tuple[str, ...] | None = None  # if only these models have `per_message_effort` here
-    bm25_search: bool = True  # its tool search takes queries in words as well as regular expressions
+    models_without_automatic_caching: tuple[str, ...] = ()  # exceptions here; an unknown model may be one of them
+    bm25_search: bool = True  # on every model, its tool search takes words as well as regular expressions
+    bm25_models: tuple[str, ...] = ()  # the models on which it does, where not all do
+    telemetry_name: str = "anthropic"  # `gen_ai.provider.name`, as the SDK gives it
     counts_deferred_tools: bool = True  # its count_tokens accepts `defer_loading`
 
 
@@ -153,6 +156,8 @@ class Profiles:
         can = _shared([facts, host, *(other.can for other in others)])
         if host.effort_models is not None and name not in host.effort_models:
             can = structs.replace(can, per_message_effort=False)
+        if (exceptions := host.models_without_automatic_caching) and (name is None or name in exceptions):
+            host = structs.replace(host, automatic_caching=False)
         facts = _weakest(facts, [other.model for other in others])
         return Profile(name or model, platform, facts, host, can, name is not None, fast, regional)
 

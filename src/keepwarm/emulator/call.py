@@ -48,6 +48,7 @@ class Submission(Struct):
     profile: Profile
     rules: Rules
     batch: bool = False
+    organization: bytes = b""  # a digest, and empty while all keys belong to one
 
     @property
     def counts(self) -> bool:

@@ -9,6 +9,7 @@ from keepwarm.api.limits import MAX_ADDED_TOOL_BYTES, MAX_ADDED_TOOLS
 from keepwarm.api.prompt import TOOL_CHANGE_KINDS, Json, blocks_of, is_deferred, loaded_names, tool_key, unmarked
 from keepwarm.emulator.call import ApiError, Submission
 from keepwarm.emulator.strict import check_strict
+from keepwarm.emulator.turns import WAIT_TOOL
 
 _VERSION = re.compile(r"_\d{8}$")
 _LIMIT_CODE = "available_tools_limit_exceeded"
@@ -79,8 +80,11 @@ class OfferedTools:
         profile, kind = self._call.profile, tool.get("type") or "custom"
         if self._call.counts and is_deferred(tool) and not profile.platform.counts_deferred_tools:
             raise ApiError(f"{path}.{kind}.defer_loading: Extra inputs are not permitted")
+        if kind == WAIT_TOOL and tool.get("defer_loading") is not None:
+            raise ApiError(f"{path}.{kind}.defer_loading: Extra inputs are not permitted")
         cannot_search = profile.known and not profile.can.tool_search
-        lacks_bm25 = kind.startswith("tool_search_tool_bm25") and not profile.platform.bm25_search
+        takes_bm25 = profile.platform.bm25_search or profile.model_id in profile.platform.bm25_models
+        lacks_bm25 = kind.startswith("tool_search_tool_bm25") and not takes_bm25
         if kind.startswith("tool_search_tool") and (cannot_search or lacks_bm25):
             raise ApiError(f"{path}: tool type '{kind}' is not supported for this model on this platform")
         if tool.get("cache_control") and is_deferred(tool):

@@ -67,6 +67,8 @@ def check_markers(call: Submission, reading: Reading) -> None:
         last = next((block for block in reversed(reading.blocks) if block.shown and block.markable), None)
         if last and last.ttl not in (None, automatic.get("ttl") or "5m"):
             raise ApiError(f"cache_control: the top-level ttl differs from that of the marker on {last.path}")
+    if markers and call.rules.caching_disabled:
+        raise ApiError(f"{markers[0][0]}: prompt caching is disabled for this project. Remove cache_control.")
     if len(markers) > MAX_MARKERS:
         raise ApiError(f"A maximum of {MAX_MARKERS} blocks with cache_control may be provided. Found {len(markers)}.")
     seen_5m = False

@@ -23,6 +23,8 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     search_reoffers_removed: bool = False
     lists_iterations: bool = False
     latency_seconds: float = 0
+    caching_disabled: bool = False
+    keys_are_organizations: bool = False
     honours_1h: bool = True
     not_inline: tuple[str, ...] = ("computer_",)
     rejected_betas: tuple[str, ...] = ()

@@ -10,9 +10,9 @@ from msgspec import Struct, field, structs
 
 from keepwarm.api.cache import PromptCache
 from keepwarm.api.profiles import DEFAULT_FALLBACKS, Profiles
-from keepwarm.api.prompt import BINDING_BETA, Json
+from keepwarm.api.prompt import BINDING_BETA, Json, digest_of
 from keepwarm.api.usage import Usage
-from keepwarm.emulator import billing, transcript
+from keepwarm.emulator import billing, transcript, wire
 from keepwarm.emulator.admission import Admitted, admit
 from keepwarm.emulator.billing import Iteration
 from keepwarm.emulator.call import ApiError, Exchange, Submission, new_id
@@ -75,6 +75,8 @@ class Service:
         """The request for its own model, then for each fallback: it has to be valid for all of them."""
         check_request(request)
         call = Submission(request, entry.betas, self.profiles.get(request["model"], self.platform), self.rules, batch)
+        if self.rules.keys_are_organizations:
+            call.organization = digest_of(wire.credential(entry.headers))
         if request.get("thread"):
             with self._lock:
                 call.request = workspace.threads.expand(call, self.now)

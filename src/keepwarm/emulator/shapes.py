@@ -26,6 +26,7 @@ class _Block(Struct, kw_only=True):
 
 class _Text(_Block):
     text: str
+    citations: list[Json] | None = None
 
 
 class _SystemText(Struct):
@@ -244,9 +245,15 @@ def check_request(request: Any) -> None:
 def check_block(block: Json, path: str) -> None:
     kind = block.get("type")
     shaped(block, _BLOCKS.get(kind, _Block) if isinstance(kind, str) else _Block, path)
-    if kind == "tool_result":
+    if kind == "text":
+        for place, citation in enumerate(block.get("citations") or ()):
+            if citation.get("cache_control"):
+                raise ApiError(f"{path}.citations.{place}: cache_control cannot be set for citations")
+    elif kind == "tool_result":
         for place, part in enumerate(blocks_of(block.get("content"))):
             check_block(part, f"{path}.content.{place}")
+            if part["type"] == "text" and not part["text"] and part.get("cache_control"):
+                raise ApiError(f"{path}.content.{place}: cache_control cannot be set for empty text blocks")
             if block.get("is_error") and part["type"] != "text":
                 raise ApiError(f"{path}.tool_result: all content must be type `text` if `is_error` is true")
     elif kind == "compaction":

@@ -26,6 +26,7 @@ class _Seal(Struct, array_like=True, gc=False):
     system: bytes
     preamble: bool  # whether deferred tools had put their hidden text in front
     previous: bytes  # the nonce of the thinking block before it, so that a gap in the run shows
+    organization: bytes = b""
 
 
 _decode_seal = msgspec.msgpack.Decoder(_Seal).decode
@@ -93,6 +94,7 @@ class Binding:
                 seal = _Seal(
                     nonce, _content(source), self._history, self._tools, self._system, self._preamble, self._previous
                 )
+                seal.organization = self._call.organization
                 source[_signature_field(source)], self._previous = _write(seal), nonce
             else:
                 self._follow(signed.read(source, "", "messages", "assistant"))
@@ -129,17 +131,24 @@ class Binding:
                     "modified. These blocks must remain as they were in the original response."
                 )
             raise ApiError(f"{self._merged_path(block)}: Invalid `{field}` in `{block.kind}` block")
+        if call.profile.model.binds_thinking and seal.organization != call.organization:
+            self._drop(block, "organization_binding_mismatch")
+            return
         difference = call.profile.model.binds_thinking and self._difference(seal)
         if difference:
             outcome = self._outcome()
             if outcome == "error":
                 raise self._mismatch(block, difference)
-            kind = "thinking_dropped" if outcome == "drop_block" else "thinking_mismatch_allowed"
-            self.transformations.append({"type": kind, "path": block.path, "reason": "prefix_binding_mismatch"})
             if outcome == "drop_block":
-                block.shown = False
+                self._drop(block, "prefix_binding_mismatch")
                 return
+            allowed = {"type": "thinking_mismatch_allowed", "path": block.path, "reason": "prefix_binding_mismatch"}
+            self.transformations.append(allowed)
         self._previous = seal.nonce
+
+    def _drop(self, block: Block, reason: str) -> None:
+        block.shown = False
+        self.transformations.append({"type": "thinking_dropped", "path": block.path, "reason": reason})
 
     def _difference(self, seal: _Seal) -> str | None:
         if seal.system != self._system:

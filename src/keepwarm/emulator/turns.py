@@ -7,6 +7,7 @@ from keepwarm.emulator.call import ApiError, Submission
 from keepwarm.emulator.parameters import EXTRA
 from keepwarm.emulator.resumption import is_resumption
 
+WAIT_TOOL = "wait_20261101"
 _DIRECTIVE_HINT = "; the directive-only form (content: [] with output_config) is accepted at any position"
 _TURN_SCOPED = " (clear_at: 'next_user_message')"
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
@@ -35,7 +36,7 @@ def check_turns(call: Submission) -> None:
         turns = _turns(messages, [i for i, message in enumerate(messages) if message["role"] != "system"])
     if not turns:
         raise ApiError("messages: at least one user message is required")
-    _check_pairing(turns, async_tools=any(t.get("type") == "wait_20261101" for t in call.request.get("tools") or ()))
+    _check_pairing(turns, async_tools=_declares_wait(call.request))
 
     last = turns[-1]
     resumes = (
@@ -47,6 +48,12 @@ def check_turns(call: Submission) -> None:
         raise ApiError(
             "This model does not support assistant message prefill. The conversation must end with a user message."
         )
+
+
+def _declares_wait(request: Json) -> bool:
+    blocks = (block for message in request["messages"] for block in blocks_of(message["content"]))
+    inline = [block["tool"].get("definition") or {} for block in blocks if block["type"] == "tool_addition"]
+    return any(tool.get("type") == WAIT_TOOL for tool in [*(request.get("tools") or ()), *inline])
 
 
 def _turns(messages: list[Json], indexes: list[int]) -> list[_Turn]:
@@ -160,6 +167,8 @@ def _check_pairing(turns: list[_Turn], *, async_tools: bool) -> None:
                 raise ApiError(f"messages.{turn.first}: `tool_use` ids must be unique")
             continue
         results = [block["tool_use_id"] for block in turn.blocks if block["type"] == "tool_result"]
+        if not async_tools and any(b["type"] == "tool_result" and b.get("status") == "running" for b in turn.blocks):
+            raise ApiError(f"messages.{turn.first}: a running `tool_result` requires the {WAIT_TOOL} tool")
         for result in results:
             if result not in (called if async_tools else waiting):
                 raise ApiError(

@@ -129,7 +129,10 @@ def events(message: Json, first_pass: Json, failure: ApiError | None) -> Iterato
     if failure:
         yield failure.envelope()
         return
-    late: Json = {key: message[key] for key in ("context_management", "input_transformations") if key in message}
+    # The transformations are final at the start, unless another model took over.
+    fell_back = any(block["type"] == "fallback" for block in message["content"])
+    late_keys = ("context_management", "input_transformations") if fell_back else ("context_management",)
+    late: Json = {key: message[key] for key in late_keys if key in message}
     delta = {"stop_reason": message["stop_reason"], "stop_sequence": None} | (
         {"stop_details": details} if details else {}
     )

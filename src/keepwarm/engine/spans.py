@@ -21,7 +21,7 @@ log = logging.getLogger("keepwarm")
 _FLUSH_MILLISECONDS = 5000
 
 
-def report(exchange: Exchange, row: Row, *, sets_up: bool) -> None:
+def report(exchange: Exchange, row: Row, provider_name: str, *, sets_up: bool) -> None:
     """The span is made once the request has ended, so that nothing is added before the reply."""
     provider = trace.get_tracer_provider()
     if sets_up and isinstance(provider, trace.ProxyTracerProvider):  # The application has none of its own.
@@ -34,7 +34,7 @@ def report(exchange: Exchange, row: Row, *, sets_up: bool) -> None:
         f"chat {model}".strip(),
         propagate.extract(call.headers, caller),
         trace.SpanKind.CLIENT,
-        {"gen_ai.operation.name": "chat", "gen_ai.provider.name": "anthropic", "gen_ai.request.model": model},
+        {"gen_ai.operation.name": "chat", "gen_ai.provider.name": provider_name, "gen_ai.request.model": model},
         start_time=ended - int((row.total_ms or 0) * 1e6),
     )
     if span.is_recording():
@@ -96,7 +96,9 @@ def _attributes(exchange: Exchange, row: Row) -> dict[str, AttributeValue]:
         "keepwarm.cost_usd": row.cost_usd,
         "keepwarm.saved_usd" if row.arm == "keepwarm" else "keepwarm.would_save_usd": row.saved_usd,
     }
-    if usage := row.usage:
+    # Backends add up the tokens of all spans. The SDK never sees a refresh.
+    is_counted_by_the_sdk = exchange.call.is_traced and not exchange.call.refreshes
+    if (usage := row.usage) and not is_counted_by_the_sdk:
         found |= {
             "gen_ai.usage.input_tokens": usage.prompt,  # The conventions count cached tokens as input.
             "gen_ai.usage.output_tokens": usage.output,

@@ -3,6 +3,7 @@
 import logging
 import sys
 
+from keepwarm.api.profiles import Platform
 from keepwarm.stage.services import Services
 from keepwarm.stage.values import Exchange
 
@@ -16,7 +17,8 @@ def report_span(services: Services, exchange: Exchange) -> Exchange:
     try:
         from keepwarm.engine import spans
 
-        spans.report(exchange, exchange.row, sets_up=services.exports_spans)
+        platform = services.settings.profiles.platforms.get(exchange.call.platform, Platform())
+        spans.report(exchange, exchange.row, platform.telemetry_name, sets_up=services.exports_spans)
     except Exception:
         log.exception("Could not report a span.")
     return exchange

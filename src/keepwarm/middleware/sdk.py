@@ -13,6 +13,7 @@ from typing import Any
 import httpx2
 from anthropic import APIRequest, APIResponse, AsyncAPIResponse, BetaRefusalFallbackMiddleware, omit
 from anthropic._utils._json import openapi_dumps
+from opentelemetry import trace
 
 from keepwarm.api.codec import decode, encode
 from keepwarm.api.profiles import UNKNOWN_PLATFORM
@@ -110,7 +111,15 @@ def read_call(request: APIRequest, client: Any, later: tuple[object, ...] | None
         untouchable=None if readable else "the body was given to the SDK as bytes",
         identity=" ".join(part for part in identity if isinstance(part, str)),
         fallbacks=tuple(entry["model"] for retrier in retriers for entry in retrier._fallbacks),
+        is_traced=_is_traced(client),
     )
+
+
+def _is_traced(client: Any) -> bool:
+    """Whether the client's spans are on and go to a provider. OpenTelemetry's stand-in provider drops them."""
+    if client is None or not (options := client.open_telemetry)["traces"]["enabled"]:
+        return False
+    return "tracer_provider" in options or not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
 
 
 def rewritten(request: APIRequest, body: bytes, betas: tuple[str, ...], as_bytes: bool) -> APIRequest:

@@ -51,6 +51,7 @@ class Call:
     untouchable: str | None = None  # why the body must go as it came
     fallbacks: tuple[str, ...] = ()  # models that a later middleware may send this body to
     identity: str = ""  # stands for the credential where a client adds that later
+    is_traced: bool = False  # the caller's SDK makes a span of its own, which counts the tokens
     refreshes: Row | None = None  # the request whose cache entry keep-alive renews with this one
     new_conversation: str = field(default_factory=lambda: secrets.token_hex(8))  # its id, if it starts one
     context: Context = field(default_factory=copy_context)  # the caller's, which holds its current span

@@ -11,7 +11,7 @@ from keepwarm.cli import main
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.settings import load_profiles, load_settings
 from tests.clients.support import gateway
-from tests.emulator.talk import BY_REFERENCE, INLINE
+from tests.emulator.talk import BY_REFERENCE, INLINE, without_search
 from tests.middleware.agent import MODEL, TOOLS, Agent, assert_kept_warm, connect
 
 KNOWN = ("--platform", "anthropic")
@@ -129,7 +129,7 @@ def test_the_workarounds_are_tried_and_turned_off_where_they_fail():
     data = report(emulator, *KNOWN, *model)
     assert results(data, "invented result", True)["add"] == results(data, "tagged text", False)["system text"] == "kept"
     assert "extra" in emulator.requests[-4].offered
-    deaf = Emulator("foundry-azure")  # It takes no deferred tools.
+    deaf = without_search()
     deaf.responder = lambda _: Reply.text(HEAD_WORD)
     offered = report(deaf, *KNOWN, *model)["overrides"]
     assert "invented_tool_results = false\ntagged_system_text = false" in offered
@@ -160,10 +160,11 @@ def test_an_upstream_that_caches_nothing_proves_nothing():
 @pytest.mark.parametrize(
     ("platform", "path"), [("bedrock", ""), ("bedrock-invoke", ""), ("vertex", "/v1/projects/p/locations/global")]
 )
-def test_clouds_take_changes_by_reference(platform, path):
+def test_clouds_but_invoke_model_take_changes_by_reference(platform, path):
+    expected = "refused" if platform == "bedrock-invoke" else "kept"
     emulator = Emulator(platform)
     data = report(emulator, "--platform", platform, path=path)
-    assert (results(data, "by reference", True)["add"], data["overrides"]) == ("kept", "")
+    assert (results(data, "by reference", True)["add"], data["overrides"]) == (expected, "")
     assert (MODEL in emulator.requests[0].path) == (platform != "bedrock")
 
 
