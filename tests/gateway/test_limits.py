@@ -12,7 +12,7 @@ from keepwarm.api import limits
 from keepwarm.gateway import handler
 from tests.gateway.support import HEADERS, HELLO, Served, error_of, until
 from tests.gateway.test_forwarding import CODECS
-from tests.support.world import Agent, tool
+from tests.support.world import Agent, blocks, tool
 
 
 def announce(gateway, length, path="/v1/messages", start=b""):
@@ -174,6 +174,30 @@ def test_a_plain_reply_is_awaited_as_long_as_the_client_asked(make_gateway, upst
     upstream.script.append(lambda h: time.sleep(0.3) or h.reply())
     gateway = make_gateway(upstream_timeout_seconds=0.05)
     assert gateway.ask(HELLO, HEADERS | {"x-stainless-timeout": asked}).status == status
+
+
+def test_a_plain_reply_that_stalls_halfway_is_a_timeout(make_gateway, upstream):
+    def stall(handler):
+        handler.wfile.write(b"HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n{")
+        handler.hung_up()
+
+    upstream.script.append(stall)
+    gateway = make_gateway(upstream_timeout_seconds=0.1)
+    assert gateway.ask(HELLO, HEADERS | {"x-stainless-timeout": "600"}).status == 504
+    until(lambda: upstream.hang_ups)
+
+
+def test_a_long_conversation_arrives_whole_and_with_its_length(gateway, upstream):
+    messages = []
+    for number, size in enumerate((200_000, 10, 900_000)):
+        messages.append({"role": "user", "content": f"{number} é " * (size // 5)})
+        reply = json.loads(gateway.ask(HELLO | {"model": "claude-opus-5-6", "messages": messages}).body)
+        seen = upstream.seen[-1]
+        assert int(seen.headers["content-length"]) == len(seen.body)
+        assert ["".join(b["text"] for b in blocks(m)) for m in json.loads(seen.body)["messages"][::2]] == [
+            message["content"] for message in messages[::2]
+        ]
+        messages.append({"role": "assistant", "content": reply["content"]})
 
 
 def test_a_stream_that_stalls_is_cut_whatever_the_client_asked(make_gateway, upstream):

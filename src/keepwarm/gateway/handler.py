@@ -138,8 +138,8 @@ class Gateway:
         ) as reply:
             headers = end_to_end(reply.headers)
             headers.update({"keepwarm-action": "passed", "keepwarm-reason": "not a Messages request"})
-            patience, content = self._settings.client_timeout_seconds, reply.content
-            response, status = await relay(request, reply, headers, patience, content.readany, content.at_eof)
+            patience, download = self._settings.client_timeout_seconds, self._upstream.download(reply)
+            response, status = await relay(request, reply, headers, patience, download.read_chunk, download.at_end)
         log.info("%s %s %s passed", status, request.method, printable(request.path))
         return response
 

@@ -29,22 +29,22 @@ class Shared:
 
 
 class Arriving:
-    def __init__(self, http: aiohttp.ClientResponse) -> None:
-        self.http, self.status = http, http.status
+    def __init__(self, http: aiohttp.ClientResponse, upstream: Upstream) -> None:
+        self.http, self.status, self._body = http, http.status, upstream.download(http)
         self.is_stream = http.headers.get("content-type", "").startswith("text/event-stream")
 
     @property
     def at_end(self) -> bool:
-        return self.http.content.at_eof()
+        return self._body.at_end()
 
     async def read(self) -> bytes:
         try:
-            return await self.http.read()
+            return await self._body.read()
         except NETWORK_ERRORS as error:
             raise unreachable(error) from error
 
     async def read_chunk(self) -> bytes:
-        return await self.http.content.readany()
+        return await self._body.read_chunk()
 
 
 class Forwarding(Transport):
@@ -75,7 +75,7 @@ class Forwarding(Transport):
         flush = self._shared.store.start_flush()
         body = compressed or wire.pieces
         http = await self._shared.upstream.send("POST", self._target, headers, body, decompress=True)
-        self.reply = Arriving(http)
+        self.reply = Arriving(http, self._shared.upstream)
         await flushed(flush)
         return self.reply
 
@@ -102,8 +102,9 @@ class Forwarding(Transport):
 
         async def send(wire: Wire) -> Whole:
             headers.popall("content-encoding", None)
-            http = await shared.upstream.send("POST", target, headers, wire.body, decompress=True)
-            return Whole(http.status, await Arriving(http).read(), retry_after=http.headers.get("retry-after"))
+            async with await shared.upstream.send("POST", target, headers, wire.body, decompress=True) as http:
+                body = await Arriving(http, shared.upstream).read()
+            return Whole(http.status, body, retry_after=http.headers.get("retry-after"))
 
         return lambda wire: asyncio.run_coroutine_threadsafe(send(wire), shared.loop).result()
 

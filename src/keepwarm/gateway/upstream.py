@@ -8,7 +8,6 @@ from typing import Any
 
 import aiohttp
 from aiohttp.abc import AbstractStreamWriter
-from aiohttp.http import StreamWriter
 from multidict import CIMultiDict, CIMultiDictProxy
 from yarl import URL
 
@@ -36,7 +35,7 @@ _HOP_BY_HOP = frozenset(
 _TCP_PROBE_SECONDS = 60
 _TIMEOUT_HEADERS = ("x-stainless-timeout", "x-stainless-read-timeout")  # how long an SDK will wait, in seconds
 _LONGEST_ASKED_SECONDS = 86400
-_LARGE_BODY_BYTES, _FIRST_WRITE_BYTES = 2**17, 2**12
+_LARGE_BODY_BYTES = 2**17  # Below this, copying is quicker than another write.
 NETWORK_ERRORS = (aiohttp.ClientError, TimeoutError)
 
 
@@ -87,20 +86,53 @@ def _probing_socket(address: aiohttp.AddrInfoType) -> socket.socket:
     return connection
 
 
-class _LargeBody(aiohttp.BytesPayload):
+class _LargeBody(aiohttp.Payload):
     """aiohttp would copy the body behind the headers, which for a large one takes longer than sending it."""
 
     def __init__(self, pieces: Pieces) -> None:
-        first, *rest = (memoryview(pieces),) if isinstance(pieces, bytes) else pieces
-        super().__init__(first[:_FIRST_WRITE_BYTES])
-        self._rest = [first[_FIRST_WRITE_BYTES:], *rest]
-        self._size = len(first) + sum(map(len, rest))
+        super().__init__(pieces)
+        self._pieces = (pieces,) if isinstance(pieces, bytes) else pieces
 
-    async def write_with_length(self, writer: AbstractStreamWriter, content_length: int | None) -> None:
-        await super().write_with_length(writer, content_length)
-        assert isinstance(writer, StreamWriter) and writer.transport
-        writer.transport.writelines(self._rest)
-        await writer.drain()
+    @property
+    def size(self) -> int:
+        return sum(map(len, self._pieces))
+
+    def decode(self, encoding: str = "utf-8", errors: str = "strict") -> str:
+        return b"".join(self._pieces).decode(encoding, errors)
+
+    async def write(self, writer: AbstractStreamWriter) -> None:
+        """Each write is a system call, so small pieces are joined. The first write also takes the headers."""
+        small: list[bytes | memoryview] = []
+        for piece in self._pieces:
+            if len(piece) < _LARGE_BODY_BYTES:
+                small.append(piece)
+                continue
+            await writer.write(b"".join(small))
+            small.clear()
+            await writer.write(piece)
+        await writer.write(b"".join(small))
+
+
+class Download:
+    """The body of a reply that has begun. From here on, silence for longer than `patience` seconds is a stall."""
+
+    def __init__(self, reply: aiohttp.ClientResponse, patience: float) -> None:
+        self._content, self._patience = reply.content, patience
+
+    def at_end(self) -> bool:
+        return self._content.at_eof()
+
+    async def read_chunk(self) -> bytes:
+        if (waiting := self._content.read_nowait()) or self.at_end():
+            return waiting
+        async with asyncio.timeout(self._patience):
+            return await self._content.readany()
+
+    async def read(self) -> bytes:
+        chunks = [await self.read_chunk()]
+        while not self.at_end():
+            chunks.append(await self.read_chunk())
+        return b"".join(chunks)
 
 
 class Upstream:
@@ -112,6 +144,8 @@ class Upstream:
                 limit=0, ssl=tls_of(settings), resolver=aiohttp.ThreadedResolver(), socket_factory=_probing_socket
             ),
             proxy=proxy,
+            # aiohttp's read timeout starts only once the body is sent, and cannot change when the reply begins.
+            timeout=aiohttp.ClientTimeout(connect=CONNECT_SECONDS),
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=("accept", "accept-encoding", "content-type", "user-agent"),
         )
@@ -124,9 +158,8 @@ class Upstream:
         patience = max(self._patience, _asked_patience(headers))
         if isinstance(body, tuple) or (isinstance(body, bytes) and len(body) > _LARGE_BODY_BYTES):
             body = _LargeBody(body)
-        timeout = aiohttp.ClientTimeout(connect=CONNECT_SECONDS, sock_read=patience)
         try:
-            async with asyncio.timeout(patience):  # aiohttp's own starts only once the body has been taken
+            async with asyncio.timeout(patience):
                 reply = await self._session.request(
                     method,
                     url,
@@ -134,15 +167,13 @@ class Upstream:
                     data=body,
                     allow_redirects=False,
                     auto_decompress=decompress,
-                    timeout=timeout,
                 )
         except NETWORK_ERRORS as error:
             raise unreachable(error) from error
-        protocol = reply.connection.protocol if reply.connection else None
-        if patience > self._patience and protocol is not None:
-            protocol.read_timeout = self._patience  # the reply has begun, so from here on silence is a stall
-            protocol.start_timeout()
         return reply
+
+    def download(self, reply: aiohttp.ClientResponse) -> Download:
+        return Download(reply, self._patience)
 
     async def close(self) -> None:
         await self._session.close()
