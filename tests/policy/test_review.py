@@ -91,6 +91,29 @@ def test_a_hold_lasts_into_new_conversations_until_approved(govern, operator):
     assert [outcome for *_, outcome in log(operator)] == ["allowed", "held", "approved", "allowed"]
 
 
+@pytest.mark.parametrize("redefined", [V2, tool(strict=True)], ids=["description", "schema"])
+def test_any_redefinition_by_a_client_may_write(govern, operator, redefined):
+    client = Client(govern({"change": ["write"], "action": "hold"}))
+    client.send(V1)
+    assert client.send(redefined, OTHER) == [V1.digest, OTHER.digest] and "may write" in client.review.notes[0]
+    assert Client(client.governor, name="c2").send(redefined) == [V1.digest]
+    versions.approve(operator, "t", by="operator")
+    assert client.send(redefined) == [redefined.digest]
+
+
+@pytest.mark.parametrize(
+    "rules",
+    [
+        [{"change": "write", "by": "mcp", "action": "hold"}],
+        [{"change": ["declare", "description"], "action": "allow"}, {"action": "deny"}],
+    ],
+)
+def test_only_a_rule_on_a_clients_writing_holds_its_redefinitions(govern, rules):
+    client = Client(govern(*rules))
+    client.send(V1)
+    assert client.send(V2) == [V2.digest]
+
+
 def test_a_denial_reaches_running_conversations_and_no_approval_lifts_it(govern, operator):
     client = Client(govern())
     client.send(V1, OTHER)

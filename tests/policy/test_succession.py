@@ -64,7 +64,10 @@ def test_one_users_definition_is_no_version_of_anothers(app, named):
 def test_what_one_user_had_before_a_common_definition_stays_theirs(app, named):
     ann = Person(pay("ann"), pay(), app=app, user=named and "ann")
     bob = Person(pay(), app=app, user=named and "bob")
-    run("rollback", "search")
+    warned = run("rollback", "search")
+    assert ("1 named user" if named else "the unnamed users of 1 key") in warned and "will go without search" in warned
+    [conversation] = re.findall("include (\\w+)", warned)
+    assert named is False or not run("log", "search", "--conversation", conversation, "--json")  # Only Ann changed it.
     assert (ann.gets(pay()), bob.gets(pay())) == (pay("ann"), None)
 
 
@@ -96,7 +99,8 @@ def test_a_named_application_is_rolled_back_across_a_deployment(users):
         Person(V1, app="shop", user=user)
     bank, shop = Person(V3, V2, app="bank"), Person(V2, app="shop", user=users[2])
     assert "--app: bank, shop" in run("rollback", "search", fails=True)
-    assert run("rollback", "search", "--app", "shop", "--json")["version"] == 1
+    restored = run("rollback", "search", "--app", "shop", "--json")
+    assert restored["version"] == 1 and "warning" not in restored
     assert (shop.gets(V2), Person(app="shop", user="new").gets(V2), bank.gets(V2)) == (V1, V1, V2)
     assert [each["status"] for each in run("list", "search", "--app", "bank", "--json")] == ["allowed"] * 2
     assert {each["app"] for each in run("log", "--app", "shop", "--json")} == {"shop"}
@@ -140,7 +144,7 @@ def tools_page():
     return html.unescape(re.sub("<[^>]+>", "", page.partition("Held changes")[2].partition("<h2>History")[0]))
 
 
-LONG = "Reads a file. " * 30
+LONG = "Reads a file. " * 100
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@ import zlib
 from contextlib import suppress
 
 TABLES = ("requests", "marks", "blobs", "holds", "tool_versions", "tool_owners", "tool_log")
-TABLES += ("conversation_totals", "misses")
+TABLES += ("conversation_totals", "misses", "tool_set_members")
 
 
 def counts(database):

@@ -204,7 +204,14 @@ def test_retention_reads_only_the_old_end_of_the_ledger(world, monkeypatch):
     rows = database.rows
     monkeypatch.setattr(database, "rows", lambda *query: read.extend(found := rows(*query)) or found)
     assert retention.expire(database, 7) == 7
-    assert len(read) == 15
+    assert len(read) == 7
+
+
+def test_retention_goes_on_past_rows_with_a_wrong_date(world, monkeypatch):
+    monkeypatch.setattr(retention, "_ROWS_AT_ONCE", 5)
+    for n, started in enumerate([time.time() + 365 * 86400] * 12 + [50] * 12 + [1] * 12):
+        world.ledger.begin(Row(conversation=f"c{n}", started=started), None, ())
+    assert retention.expire(world.ledger.database, 7) == 12
 
 
 def test_the_longest_retention_applies_until_a_chosen_one_has_outlasted_it(state):

@@ -1,3 +1,4 @@
+import math
 import random
 import re
 import sqlite3
@@ -13,8 +14,9 @@ import pytest
 
 from keepwarm.engine import background
 from keepwarm.errors import StoreError
-from keepwarm.store import retention, sqlite, strays
+from keepwarm.store import retention, sqlite
 from keepwarm.store.database import open_database
+from keepwarm.store.histories import Histories
 from keepwarm.store.ledger import Ledger, Row
 from tests.gateway.support import until
 from tests.support.world import Agent, tool
@@ -22,6 +24,10 @@ from tests.support.world import Agent, tool
 
 def files(folder):
     return b"".join(path.read_bytes() for path in folder.glob("state.db*"))
+
+
+def canaries(folder):
+    return {int(n) for n in re.findall(rb"canary(\d+)_", files(folder))}
 
 
 @pytest.mark.parametrize("made_by_the_user", [False, True])
@@ -108,7 +114,36 @@ def test_no_copy_stays_behind_where_a_row_used_to_be(tmp_path):
         for start in range(0, 3000, 20):
             retention._delete(database, [f"c{n}" for n in order[start : start + 20]], 1)
         assert database.scrub()
-        assert {int(n) for n in re.findall(rb"canary(\d+)_", files(tmp_path))} == set(order[3000:])
+        assert canaries(tmp_path) == set(order[3000:])
+
+
+def test_no_copy_of_a_patient_history_stays_behind(tmp_path):
+    with closing(open_database(str(tmp_path / "state.db"))) as database:
+        histories, chance = Histories(database), random.Random(3)
+        expiries = [chance.randrange(1, 11) for _ in range(3000)]
+        for n, expires in enumerate(expiries):
+            conversation, source = f"c{chance.random()}", b"x" * chance.randrange(300) + b"canary%d_" % n
+            histories.keep(conversation, 0, [(b"key", source)], expires)
+        for now in range(1, 6):
+            histories.sweep(now)
+            kept = {n for n, expires in enumerate(expiries) if expires > now}
+            assert canaries(tmp_path) == kept
+        assert database.rows("SELECT COUNT(*) FROM history_messages") == [(len(kept),)]
+
+
+def test_retention_rebuilds_a_large_file_only_in_a_lull(make_world, monkeypatch):
+    world, scrubs = make_world(retention_days=1), []
+    for age in (2 * 86400, 0):
+        world.now = time.time() - age
+        Agent(world).turn()
+    monkeypatch.setattr(world.ledger.database, "file_bytes", lambda: 2**30)
+    monkeypatch.setattr(world.ledger.database, "scrub", lambda thorough: scrubs.append(thorough) or True)
+    monkeypatch.setattr(background, "_LOOK_EVERY_SECONDS", 0)
+    housekeeping = background.Housekeeping(world.engine, lambda: math.inf)
+    for wait in (0, 600, 1500, 1500):
+        world.advance(wait)
+        housekeeping.run_due()
+    assert scrubs == [False, True]
 
 
 WRITER = """
@@ -125,17 +160,15 @@ print(sum(len(row.reason) + len(row.error or "") for row in rows))
 """
 
 
-def test_scrubbing_beside_another_process_that_writes_harms_nothing(tmp_path, monkeypatch):
-    monkeypatch.setattr(sqlite, "_PAGES_AT_ONCE", 20)
-    cleared, clear = [], strays.Pages.clear
-    monkeypatch.setattr(strays.Pages, "clear", lambda pages, numbers: cleared.append(clear(pages, numbers)))
+def test_scrubbing_beside_another_process_that_writes_harms_nothing(tmp_path):
+    scrubs = 0
     with closing(open_database(path := str(tmp_path / "state.db"))) as database:
         with subprocess.Popen([sys.executable, "-c", WRITER, path], stdout=subprocess.PIPE) as writer:
             while writer.poll() is None:
-                database.scrub()
-                time.sleep(0.02)
+                scrubs += database.scrub()
+                time.sleep(0.2)
             written = int(writer.stdout.read())
-        assert cleared and database.rows("PRAGMA integrity_check") == [("ok",)]
+        assert scrubs and database.rows("PRAGMA integrity_check") == [("ok",)]
         assert sum(len(row.reason) + len(row.error or "") for row in Ledger(database).rows()) == written
 
 

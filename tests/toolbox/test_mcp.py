@@ -107,6 +107,22 @@ def test_a_tool_that_starts_to_write_unannounced_is_not_run(connect, make_box):
     assert text(call(chat, "mcp__srv__read")) == text(call(restarted, "mcp__srv__read")) == "read {}"
 
 
+@pytest.mark.parametrize("description", ["Old.", "New."])
+@pytest.mark.parametrize("meanwhile", ["nothing", "restart", "resume"])
+def test_a_tool_that_goes_back_to_reading_runs_again(connect, make_box, meanwhile, description):
+    server, box, chat = connect(READ, id="kept")
+    server.set(listed("read", description))
+    assert "now writes" in text(call(chat, "mcp__srv__read"))
+    if meanwhile != "nothing":
+        box = make_box(server, deferral="off")
+        chat = box.conversation("kept" if meanwhile == "resume" else None)
+        chat.tools([])
+        assert "now writes" in text(call(chat, "mcp__srv__read"))
+    server.set(READ)
+    assert text(call(chat, "mcp__srv__read")) == "read {}"
+    assert box.held() == []
+
+
 def test_a_hold_outlasts_a_restart_and_lapses_when_the_server_gives_way(connect, make_box):
     server, box, chat = connect(ANNOUNCE, READ)
     announce(chat, NEW_READ, listed("extra"))

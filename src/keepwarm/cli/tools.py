@@ -15,8 +15,9 @@ from keepwarm.analysis.tool_history import compared_with, whole_change
 from keepwarm.cli import options
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import load_settings
-from keepwarm.store import versions
+from keepwarm.store import users, versions
 from keepwarm.store.database import Database, open_database
+from keepwarm.store.versions.owners import TOOLBOX_OWNER, Asker, is_named_user
 from keepwarm.text import printable
 
 _Output = tuple[Any, Iterable[str]]  # as JSON, and as lines of text
@@ -159,7 +160,31 @@ def _decision(decide: Callable[..., versions.Version], outcome: str, help: str) 
     @_on_the_store
     def run(database: Database, app: str, name: str, version: int | None, reason: str) -> _Output:
         decided = decide(database, name, version, by=_operator(), reason=reason, app=app)
-        return decided, [outcome.format(f"{decided.name} v{decided.version}")]
+        lines = [outcome.format(f"{decided.name} v{decided.version}")]
+        askers = [] if decide is versions.approve else versions.left_without(database, name, app)
+        if not askers:
+            return decided, lines
+        warning = _warning(database, decided.name, askers)
+        return msgspec.structs.asdict(decided) | {"warning": warning}, [*lines, f"Warning: {warning}"]
+
+
+def _warning(database: Database, name: str, askers: list[Asker]) -> str:
+    owners = [*dict.fromkeys(asker.owner for asker in askers)]
+    clients = [owner for owner in owners if not owner.startswith(TOOLBOX_OWNER)]
+    named = sum(map(is_named_user, clients))
+    groups = [
+        (named, "1 named user", "{:,} named users"),
+        (len(clients) - named, "the unnamed users of 1 key", "the unnamed users of {:,} keys"),
+        (len(owners) - len(clients), "1 toolbox", "{:,} toolboxes"),
+    ]
+    who = " and ".join(one if count == 1 else many.format(count) for count, one, many in groups if count)
+    apps = ", ".join(sorted({asker.app for asker in askers} - {""}))
+    examples = ", ".join(filter(None, (users.latest_conversation(database, owner) for owner in clients[:5])))
+    return (
+        f"{who}{apps and f' of {apps}'} will go without {name}, since no earlier version is known to be "
+        f"theirs or everyone's.{examples and f' Their conversations include {examples}.'} "
+        "To undo this, approve the withdrawn version."
+    )
 
 
 _decision(

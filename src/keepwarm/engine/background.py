@@ -55,6 +55,7 @@ class Housekeeping:
         self._engine, self._count = engine, count
         self._next_count, self._counted_until = 0.0, 0.0
         self._next_look, self._scrubbed = 0.0, True
+        self._left_copies = False  # whether unused space may still hold what retention has deleted
 
     def run_due(self) -> None:
         self._sweep_histories()
@@ -107,5 +108,9 @@ class Housekeeping:
                 count = retention.expire(database, min(now - kept_for, self._counted_until))
             if count:
                 log.info("Retention deleted %d idle conversations.", count)
-            self._scrubbed = database.scrub(thorough=count > 0)
-        self._scrubbed = self._scrubbed or database.scrub(thorough=False)
+            self._scrubbed = False
+            self._left_copies |= count > 0
+        thorough = self._left_copies and retention.may_rebuild(database, self._engine.clock())
+        if thorough or not self._scrubbed:
+            self._left_copies &= not thorough  # A rebuild that fails for want of space is not tried each minute.
+            self._scrubbed = database.scrub(thorough=thorough)

@@ -74,11 +74,15 @@ class Governor:
             withdrawn |= resolver.retired.difference(tool.digest for tool in wanted)
         if before is not None and self._unchanged(wanted, before, resolver):
             return Review({}, withdrawn, ())
-        judging = _Judging(resolver, Asker(owner, app, conversation), before, inline)
+        asker = Asker(owner, app, conversation)
+        judging = _Judging(resolver, asker, before, inline)
         replaced = judging.judge(wanted)
         events = judging.events if proven else [event._replace(replaces="") for event in judging.events]
         if not record:
             events = [event for event in events if record_refusals and event.action != "allow"]
+        elif declared := [event.tool.digest for event in events if _is_plain_declaration(event)]:
+            left = resolver.declare(asker, declared)
+            events = [event for event in events if event.tool.digest in left or not _is_plain_declaration(event)]
         return Review(replaced, withdrawn, self._record(events, resolver))
 
     def _unchanged(self, wanted: Sequence[Tool], before: Mapping[str, Tool], resolver: Resolver) -> bool:
@@ -104,6 +108,10 @@ class Governor:
         return tuple(describe(self.database, event) for event in refusals)
 
 
+def _is_plain_declaration(event: VersionEvent) -> bool:
+    return event.routine and event.action == "allow"
+
+
 class _Judging:
     """The judging of one request in which something changed."""
 
@@ -116,6 +124,8 @@ class _Judging:
         self._in_force = dict(before or {})
 
     def judge(self, wanted: Sequence[Tool]) -> dict[str, Tool | None]:
+        if self._starting:
+            self._resolver.look_up([tool.digest for tool in wanted])
         last = {tool.name: tool.digest for tool in wanted}
         for name in sorted(self._in_force.keys() - last.keys()):
             self._log(self._in_force[name], ["remove"], ALLOWED)
@@ -175,10 +185,6 @@ class _Judging:
 
     def _log(self, tool: Tool, kinds: Collection[str], ruling: Ruling, old: Tool | None = None) -> None:
         routine = "declare" in kinds
-        if routine and ruling.action == "allow":
-            standing = self._resolver.standing(self._asker, tool.digest)
-            if standing and standing.allowed and not standing.refusal and not standing.needs_renewal:
-                return
         reason = ruling.reason or ("it left the request" if "remove" in kinds else "the request declared it")
         replaces = old.digest if old and old.digest != tool.digest else ""
         self.events.append(VersionEvent(tool, self._asker, kinds, ruling.action, "client", reason, routine, replaces))

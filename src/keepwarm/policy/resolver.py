@@ -1,7 +1,9 @@
 """Whether a definition passes, and what takes its place if not. The gateway and the toolbox both ask here."""
 
-from collections.abc import Collection
+import time
+from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
+from typing import Any
 
 from keepwarm.api.tools import Tool
 from keepwarm.policy.rules import Policy, ProposedChange, Ruling
@@ -24,8 +26,10 @@ class Resolver:
         self.passed_a_toolbox = lru_cache(MOST_CACHED)(partial(versions.passed_a_toolbox, database, app))
         self.recorded: set[tuple[object, ...]] = set()  # the refusals that are in the log already
         self._judge = lru_cache(MOST_CACHED)(policy.judge)  # It is asked about every tool of every request.
-        self._stand_in = lru_cache(256)(partial(versions.stand_in, database))
+        self._stand_in = lru_cache(256)(partial(versions.stand_in, database, self.decisions))
         self._standings: dict[tuple[str, str], versions.Standing] = {}
+        self._is_refused: dict[str, bool] = {}  # by digest, whether it is held or denied for anybody
+        self._declared: dict[tuple[str, int], float] = {}  # when an owner's list of tools was last found recorded
         self._database = database
 
     def ruling(self, change: ProposedChange, digest: str) -> Ruling:
@@ -42,10 +46,27 @@ class Resolver:
         is_rolled_back = decision is not None and decision.verdict == "rolled back"
         return [tool for tool in ((earlier, in_force) if is_rolled_back else (in_force, earlier)) if tool]
 
+    def look_up(self, digests: Sequence[str]) -> None:
+        """Read at once what `refused_kinds` would read for each of these."""
+        if unknown := [digest for digest in digests if digest not in self._is_refused]:
+            refused = versions.refused(self._database, unknown)
+            _remember(self._is_refused, {digest: digest in refused for digest in unknown})
+
     def refused_kinds(self, asker: Asker, digest: str) -> frozenset[Kind]:
         """Why a definition was refused before. It is judged so again, or else starting afresh would get it through."""
-        standing = self.standing(asker, digest)
+        standing = self.standing(asker, digest) if self._is_refused.get(digest, True) else None
         return standing.kinds if standing and not standing.allowed else frozenset()
+
+    def declare(self, asker: Asker, digests: Sequence[str]) -> set[str]:
+        """Note that a conversation began with these allowed definitions. Returns those that must be recorded singly."""
+        key = asker.owner, hash(tuple(digests))
+        # Half the period, since what was found fresh may have been about to need its renewal.
+        if time.time() - self._declared.get(key, 0) < versions.RENEW_SECONDS / 2:
+            return set()
+        left = versions.declare(self._database, asker, digests)
+        if not left:
+            _remember(self._declared, {key: time.time()})
+        return left
 
     def has_passed(self, asker: Asker, digest: str) -> bool:
         standing = self.standing(asker, digest)
@@ -53,8 +74,12 @@ class Resolver:
 
     def standing(self, asker: Asker, digest: str) -> versions.Standing | None:
         found = self._standings.get((asker.owner, digest))
-        if (found is None or found.needs_renewal) and (found := versions.standing(self._database, asker, digest)):
-            if len(self._standings) >= MOST_CACHED:
-                self._standings.clear()
-            self._standings[asker.owner, digest] = found
+        if found is None and (found := versions.standing(self._database, asker, digest)):
+            _remember(self._standings, {(asker.owner, digest): found})
         return found
+
+
+def _remember(cache: dict[Any, Any], more: dict[Any, Any]) -> None:
+    if len(cache) >= MOST_CACHED:
+        cache.clear()
+    cache.update(more)

@@ -61,6 +61,8 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
         if not change.kinds:
             return Ruling("deny", "the policy denies it") if self.bans(change.name, change.by) else ALLOWED
         rulings = [self._ruling(change, kind) for kind in KINDS if kind in change.kinds]
+        if change.by == "client" and change.kinds & {"description", "schema"}:
+            rulings.append(self._ruling_on_a_possible_write(change))
         ruling = max(rulings, key=lambda each: _STRICTNESS(each.action))
         # The read-only hint is no part of a definition, so an earlier approval of the text says nothing about it.
         approved = decision and decision.verdict == "approved" and (decision.may_write or "write" not in change.kinds)
@@ -70,6 +72,13 @@ class Policy(Struct, frozen=True, forbid_unknown_fields=True):
         """Whether there is no way in for this name, so that even a conversation that has the tool must lose it."""
         change = ProposedChange(name, frozenset(), by)
         return all(self._ruling(change, kind).action == "deny" for kind in ("declare", "add"))
+
+    def _ruling_on_a_possible_write(self, change: ProposedChange) -> Ruling:
+        """A request does not say what its tools do, so a rule that names `write` applies to every redefinition."""
+        rule = next((rule for rule in self.rules if rule.matches(change, "write")), None)
+        if rule is None or not rule.change or rule.action == "allow":
+            return ALLOWED
+        return Ruling(rule.action, rule.reason or f"the policy says {rule.action}, and a redefined tool may write")
 
     def _ruling(self, change: ProposedChange, kind: Kind) -> Ruling:
         rule = next((rule for rule in self.rules if rule.matches(change, kind)), None)

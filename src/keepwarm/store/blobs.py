@@ -77,7 +77,7 @@ def put(connection: Connection, holder: bytes, roots: Sequence[Node]) -> None:
     rows: dict[bytes, tuple[bytes, int, bytes]] = {}
     level = {root.digest: root for root in roots}
     while level:
-        stored = {row[0] for row in _each(connection, "SELECT digest FROM blobs WHERE digest IN ({})", [*level])}
+        stored = {row[0] for row in rows_for(connection, "SELECT digest FROM blobs WHERE digest IN ({})", [*level])}
         fresh = [node for digest, node in level.items() if digest not in stored and digest not in rows]
         level = {}
         for node in fresh:
@@ -103,7 +103,7 @@ def get(connection: Connection, digest: bytes, depth: int = -1) -> Node:
     nodes = {digest: Node(digest)}
     level = [digest]
     while level and depth:
-        rows = _each(connection, "SELECT digest, is_branch, data FROM blobs WHERE digest IN ({})", level)
+        rows = rows_for(connection, "SELECT digest, is_branch, data FROM blobs WHERE digest IN ({})", level)
         if len(rows) < len(level):
             raise StoreError("The store is damaged: part of a conversation's state is missing. Restore a backup.")
         level, depth = [], depth - 1
@@ -124,8 +124,8 @@ def release(connection: Connection, holders: list[bytes]) -> None:
     unheld = """DELETE FROM blobs WHERE digest IN ({})
         AND NOT EXISTS (SELECT 1 FROM holds WHERE holds.digest = blobs.digest) RETURNING digest"""
     while holders:
-        held = _each(connection, "DELETE FROM holds WHERE holder IN ({}) RETURNING digest", holders)
-        holders = [row[0] for row in _each(connection, unheld, [*{row[0] for row in held}])]
+        held = rows_for(connection, "DELETE FROM holds WHERE holder IN ({}) RETURNING digest", holders)
+        holders = [row[0] for row in rows_for(connection, unheld, [*{row[0] for row in held}])]
 
 
 def _inflate(data: bytes) -> bytes:
@@ -139,6 +139,7 @@ def slots(values: Sized) -> str:
     return ", ".join("?" * len(values))
 
 
-def _each(connection: Connection, query: str, digests: list[bytes]) -> list[Any]:
+def rows_for(connection: Connection, query: str, digests: Sequence[Any]) -> list[Any]:
+    """The rows of a query whose `IN ({})` stands for any number of digests."""
     batches = [digests[start : start + _BATCH] for start in range(0, len(digests), _BATCH)]
     return [row for batch in batches for row in connection.execute(query.format(slots(batch)), batch).fetchall()]

@@ -3,7 +3,7 @@
 import time
 
 from keepwarm.store.database import Database
-from keepwarm.store.versions.owners import CONVERSATION_OWNER
+from keepwarm.store.versions.owners import IS_CONVERSATION
 
 
 def save_memory(database: Database, conversation: str, state: str) -> None:
@@ -51,10 +51,11 @@ def sharing_own_tools(database: Database, conversation: str) -> list[str]:
     A toolbox and the ledger know one conversation by different ids, so its other id is among these.
     """
     rows = database.rows(
-        """SELECT DISTINCT other.conversation FROM tool_log this JOIN tool_log other ON other.digest = this.digest
+        f"""SELECT DISTINCT other.conversation FROM tool_log this JOIN tool_log other ON other.digest = this.digest
         WHERE this.conversation = ? AND other.conversation NOT IN ('', this.conversation)
         AND (other.actor = 'client') <> (this.actor = 'client')
-        AND EXISTS (SELECT 1 FROM tool_owners o WHERE o.digest = this.digest AND o.owner LIKE ?) ORDER BY 1 LIMIT 10""",
-        (conversation, CONVERSATION_OWNER + "%"),
+        AND EXISTS (SELECT 1 FROM tool_owners o WHERE o.digest = this.digest AND {IS_CONVERSATION})
+        ORDER BY 1 LIMIT 10""",
+        (conversation,),
     )
     return [other for (other,) in rows]

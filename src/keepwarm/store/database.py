@@ -1,23 +1,29 @@
 """One way to talk to SQLite and PostgreSQL. Queries use `?` and the SQL that both understand."""
 
+import logging
 import threading
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from itertools import islice
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, Protocol, TypeVar
 
 from keepwarm import forks
 from keepwarm.errors import StoreError
 from keepwarm.store.pool import Pool
 
+log = logging.getLogger("keepwarm")
 MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
 BUSY_SECONDS = 4  # the longest that a request waits for a lock, a connection or an answer
 CHORE_SECONDS = 30  # the same for commands and retention, whose queries are larger
 _MIGRATION_SECONDS = 3600
+EXCLUSIVE = "exclusive"  # the name of the lock that an exclusive transaction holds
 IDENTITY = "SELECT MAX(version), (SELECT secret FROM secrets WHERE name = 'hash') FROM keepwarm_schema"
 _SHED_SECONDS = 0.5
+_TURN_SECONDS = 0.02
+_Item = TypeVar("_Item")
 
 
 class Cursor(Protocol):
@@ -40,7 +46,7 @@ class _Patience(threading.local):
 class Database(ABC):
     """Safe to share between threads, and across a fork. Every failure is a StoreError."""
 
-    dialect: ClassVar[dict[str, str]]  # what `{integer_key}` and `{clustered}` in a migration stand for
+    dialect: ClassVar[dict[str, str]]  # what the words in braces in a migration stand for
     _errors: ClassVar[tuple[type[Exception], ...]]
 
     def __init__(self, name: str) -> None:
@@ -61,6 +67,10 @@ class Database(ABC):
 
     @abstractmethod
     def _failure(self, error: Any) -> StoreError: ...
+
+    @abstractmethod
+    def _is_locked(self, error: Any) -> bool:
+        """Whether the driver's error says that another connection holds a lock."""
 
     @abstractmethod
     def _disown(self, connection: Any) -> None:
@@ -96,15 +106,19 @@ class Database(ABC):
         """Put every commit so far on the disk."""
 
     def file_bytes(self) -> int:
-        """What a thorough scrub has to read."""
+        """What a thorough scrub has to copy."""
         return 0
 
     def scrub(self, *, thorough: bool = True) -> bool:
         """Clear deleted rows out of the files, if they are keepwarm's own. False if a reader was in the way.
 
-        Only a thorough scrub, which reads the whole file, clears every stray copy. Writers wait just for moments.
+        Copies of rows that had been moved can outlast their deletion. A thorough scrub clears those too, by
+        rebuilding the file, and writers wait until it is done.
         """
         return True
+
+    def rebuild(self, table: str) -> None:  # noqa: B027
+        """Clear such copies out of one table, which no other refers to. Writers wait for that table alone."""
 
     @contextmanager
     def patiently(self, seconds: float) -> Iterator[None]:
@@ -182,14 +196,31 @@ class Database(ABC):
         if not (done or create):
             raise _no_store(self.name)
         self._check_suitable(is_new=not done)
-        if done < len(MIGRATIONS):
-            self._upgrade(_MIGRATION_SECONDS if done else BUSY_SECONDS)
+        if not done:
+            self._apply_migrations(BUSY_SECONDS)
+        elif done < len(MIGRATIONS):
+            self._upgrade(done)
         self._migrated = True
 
     def _check_suitable(self, *, is_new: bool) -> None:  # noqa: B027
         """Raises if a store should not be made here."""
 
-    def _upgrade(self, seconds: float) -> None:
+    def _upgrade(self, done: int) -> None:
+        """It waits for another process's upgrade, or for the server to roll back one that was killed."""
+        log.warning("Upgrading the store %s from format %d to %d.", self.name, done, len(MIGRATIONS))
+        began = time.monotonic()
+        while True:
+            try:
+                self._apply_migrations(_MIGRATION_SECONDS)
+                break
+            except StoreError as error:
+                if not self._is_locked(error.__cause__) or time.monotonic() - began > _MIGRATION_SECONDS:
+                    raise
+                log.warning("The upgrade is waiting for a lock that another process holds.")
+                time.sleep(_SHED_SECONDS)
+        log.warning("Upgraded the store in %.1f s.", time.monotonic() - began)
+
+    def _apply_migrations(self, seconds: float) -> None:
         with self.patiently(seconds), self.transaction(exclusive=True) as connection:
             done = self.version(connection)
             connection.execute("CREATE TABLE IF NOT EXISTS keepwarm_schema (version INTEGER PRIMARY KEY)")
@@ -203,6 +234,16 @@ class Database(ABC):
 def numbers(ids: Iterable[int]) -> str:
     """For `IN (...)`. Whole numbers go into the SQL as they are, since a thousand parameters outlast the query."""
     return ",".join([f"{each:d}" for each in ids]) or "0"
+
+
+def in_turns(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
+    """Batches for a chore that takes a lock for each. Between them it pauses, so that waiting requests get the lock."""
+    waiting = iter(items)
+    while batch := [*islice(waiting, size)]:
+        began = time.monotonic()
+        yield batch
+        if len(batch) == size:
+            time.sleep(max(_TURN_SECONDS, time.monotonic() - began))
 
 
 def open_database(location: str, *, create: bool = True) -> Database:

@@ -8,7 +8,8 @@ from keepwarm.store.database import Connection, Database
 
 SWEEP_EVERY_SECONDS = 20
 _AT_ONCE = 500
-_SMALL_BYTES, _SCRUBBED_BYTES_A_SECOND = 32 * 2**20, 2 * 2**20
+_SMALL_BYTES = 8 * 2**20
+_REBUILT_BYTES_A_SECOND = 2 * 2**20
 _EXPIRED = "SELECT conversation FROM histories WHERE expires <= ?"
 _KEEP_UNTIL = "INSERT INTO histories VALUES (?, ?) ON CONFLICT (conversation) DO UPDATE SET expires = excluded.expires"
 
@@ -65,17 +66,20 @@ class Histories:
         self._scrub(now, in_a_request=in_a_request)
 
     def _scrub(self, now: float, *, in_a_request: bool) -> None:
-        """A thorough scrub reads the whole file, so a large one gets it less often, and never in a request."""
+        """Rebuilding the table copies all its text, so a large one is rebuilt less often, and never in a request."""
         if self._left_copies:
             self._left_copies, self._in_the_log = False, True
             self._strays_since = min(self._strays_since, now)
-        if self._strays_since == math.inf:
-            return
-        waited = 0 if in_a_request else abs(now - self._strays_since)
-        thorough = self._database.file_bytes() <= _SMALL_BYTES + waited * _SCRUBBED_BYTES_A_SECOND
-        if (thorough or self._in_the_log) and self._database.scrub(thorough=thorough):
-            self._in_the_log = False
-            self._strays_since = math.inf if thorough else self._strays_since
+        if self._strays_since < math.inf:
+            waited = 0 if in_a_request else abs(now - self._strays_since)
+            if self._text_bytes() <= _SMALL_BYTES + waited * _REBUILT_BYTES_A_SECOND:
+                self._database.rebuild("history_messages")
+                self._in_the_log, self._strays_since = True, math.inf
+        if self._in_the_log:
+            self._in_the_log = not self._database.scrub(thorough=False)
+
+    def _text_bytes(self) -> int:
+        return int(self._database.rows("SELECT COALESCE(SUM(LENGTH(source)), 0) FROM history_messages")[0][0])
 
 
 def delete(connection: Connection, conversations: Collection[str]) -> None:

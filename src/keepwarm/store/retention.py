@@ -6,23 +6,22 @@ from collections.abc import Iterator, Sequence
 
 from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.store import blobs, histories, totals, versions
-from keepwarm.store.database import Database
+from keepwarm.store.database import Database, in_turns
 
 _ROWS_AT_ONCE = 500
-_CONVERSATIONS_AT_ONCE = 20
+_CONVERSATIONS_AT_ONCE = 50
+_SMALL_BYTES = 32 * 2**20
 _KEEP = "keep "  # begins the name of a row of `chores` that says when some process last had that retention
 _NOTE = "INSERT INTO chores VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET began = excluded.began"
 _NOTED_EVERY_SECONDS = 3600
 _OUTDATED_SECONDS = 7 * DAY_SECONDS
-_PAUSE_SECONDS = 0.02  # lets waiting writers in
 
 
 def forget(database: Database, *conversations: str) -> int:
     """Returns how many requests they had. `Database.scrub` then clears what the files still hold of them."""
     count = 0
-    for start in range(0, len(conversations), _CONVERSATIONS_AT_ONCE):
-        time.sleep(_PAUSE_SECONDS if start else 0)
-        count += sum(_delete(database, conversations[start : start + _CONVERSATIONS_AT_ONCE], math.inf).values())
+    for some in in_turns(conversations, _CONVERSATIONS_AT_ONCE):
+        count += sum(_delete(database, some, math.inf).values())
     versions.prune(database, conversations)
     with database.transaction() as connection:  # so that a dashboard drops what it has worked out from them
         connection.execute(_NOTE, ("forget", time.time()))
@@ -32,9 +31,8 @@ def forget(database: Database, *conversations: str) -> int:
 def expire(database: Database, idle_since: float) -> int:
     """Returns how many conversations went."""
     gone: list[str] = []
-    for conversations in _with_old_requests(database, idle_since):
-        gone += _delete(database, conversations, idle_since)
-        time.sleep(_PAUSE_SECONDS)
+    for some in in_turns(_with_old_requests(database, idle_since), _CONVERSATIONS_AT_ONCE):
+        gone += _delete(database, some, idle_since)
     versions.prune(database, gone, idle_since)
     return len(gone)
 
@@ -65,21 +63,27 @@ def claim(database: Database, now: float, every: float) -> bool:
         return connection.execute(f"UPDATE chores SET began = ? WHERE {due}", (now, now, every)).rowcount > 0
 
 
-def _with_old_requests(database: Database, before: float) -> Iterator[list[str]]:
-    """Ids follow time, so the walk ends at the first stretch without an old request."""
-    query, last = f"SELECT id, conversation, started FROM requests WHERE id > ? ORDER BY id LIMIT {_ROWS_AT_ONCE}", 0
-    while True:
-        rows = database.rows(query, (last,))
-        if not (old := {conversation for _, conversation, started in rows if started < before}):
-            return
-        yield sorted(old)
-        last = rows[-1][0]
+def may_rebuild(database: Database, now: float) -> bool:
+    """Whether a thorough scrub is unlikely to hold up a request. The larger the file, the longer the lull it needs."""
+    newest = database.rows("SELECT MAX(started) FROM requests WHERE started <= ?", (now,))[0][0] or 0
+    quiet_minutes = (now - newest) / 60
+    return database.file_bytes() <= _SMALL_BYTES * (1 + quiet_minutes)
+
+
+def _with_old_requests(database: Database, before: float) -> Iterator[str]:
+    """It goes by the requests' times. Their ids need not follow those, since a replica's clock can be wrong."""
+    query = f"""SELECT conversation, started, id FROM requests WHERE (started, id) > (?, ?) AND started < ?
+        ORDER BY started, id LIMIT {_ROWS_AT_ONCE}"""
+    last = (-math.inf, 0)
+    while rows := database.rows(query, (*last, before)):
+        yield from dict.fromkeys(conversation for conversation, _, _ in rows)
+        last = rows[-1][1:]
 
 
 def _delete(database: Database, conversations: Sequence[str], idle_since: float) -> dict[str, int]:
     """Idleness is judged under the lock that a new request takes too. Returns the requests deleted of each."""
     with database.transaction() as connection:
-        for conversation in conversations:
+        for conversation in sorted(conversations):  # In one order, so that two of these cannot deadlock.
             database.lock(connection, conversation)
         idle = dict(
             connection.execute(

@@ -6,13 +6,11 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
 from keepwarm import forks
 from keepwarm.errors import StoreBusy, StoreError
-from keepwarm.store import strays
 from keepwarm.store.database import BUSY_SECONDS, IDENTITY, Connection, Database
 from keepwarm.store.pool import Pool
 
@@ -20,8 +18,6 @@ _MOMENT = 0.01  # seconds; longer than another worker's ordinary commit
 _FLUSH_SECONDS = 0.1  # less than any model takes to answer
 _LOG_BYTES = 16 * 2**20  # a longer write-ahead log is moved into the file
 _PAGE_BYTES = 2048  # of a new store. A request changes a few bytes of twenty pages, and each is logged whole.
-_PAGES_AT_ONCE = 1000
-_WRITERS_TURN_SECONDS = 0.03
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _sync = getattr(os, "fdatasync", os.fsync)
 
@@ -39,7 +35,11 @@ class _Connection(sqlite3.Connection):
 
 
 class SQLite(Database):
-    dialect: ClassVar = {"integer_key": "INTEGER PRIMARY KEY AUTOINCREMENT", "clustered": "WITHOUT ROWID"}
+    dialect: ClassVar = {
+        "integer_key": "INTEGER PRIMARY KEY AUTOINCREMENT",
+        "clustered": "WITHOUT ROWID",
+        "if_postgres": "--",
+    }
     _errors = (sqlite3.Error,)
 
     def __init__(self, path: Path) -> None:
@@ -125,12 +125,15 @@ class SQLite(Database):
         self._check_file()
         super().verify()
 
+    def _is_locked(self, error: Any) -> bool:
+        return _code(error) == sqlite3.SQLITE_BUSY
+
     def _failure(self, error: Any) -> StoreError:
         if _code(error) in _DAMAGED:
             self.unfit = "is damaged"
             self.damage = f"The store {self.name} is damaged: {error}. Restore a backup."
             return StoreError(self.damage)
-        busy = self._thread.impatient and _code(error) == sqlite3.SQLITE_BUSY
+        busy = self._thread.impatient and self._is_locked(error)
         return (StoreBusy if busy else StoreError)(f"The store {self.name} failed: {error}")
 
     def never_wait(self) -> bool:
@@ -207,42 +210,18 @@ class SQLite(Database):
         return int(self.rows("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0])
 
     def scrub(self, *, thorough: bool = True) -> bool:
-        try:
-            return self._empty_the_log() and (not thorough or (self._clear_strays() and self._empty_the_log()))
-        except OSError as error:
-            raise StoreError(f"The store {self.name} failed: {error}") from error
-
-    def _clear_strays(self) -> bool:
-        query = "SELECT page_count, page_size, auto_vacuum FROM pragma_page_count, pragma_page_size, pragma_auto_vacuum"
-        count, size, has_pointer_maps = self.rows(query)[0]
-        if count > strays.MAX_PAGES or has_pointer_maps:  # Other pages could then be taken for those of b-trees.
-            self.rows("VACUUM")
-            return True
-        with forks.held_off():
-            pages = strays.Pages(self._path, size)
-        found = pages.with_strays()
-        while numbers := [*islice(found, _PAGES_AT_ONCE)]:
-            deadline = time.monotonic() + BUSY_SECONDS
-            while not self._clear_pages(pages, numbers):
-                if time.monotonic() > deadline:
-                    return False
-                time.sleep(10 * _MOMENT)
-            pages.flush()
-            time.sleep(_WRITERS_TURN_SECONDS)
-        return True
-
-    def _clear_pages(self, pages: strays.Pages, numbers: list[int]) -> bool:
-        """False if a reader keeps newer forms of pages in the log."""
-        with self._lend(self._pool) as mover, closing(self._connect()) as holder, holder:
-            holder.execute("BEGIN IMMEDIATE")
+        """`secure_delete` overwrites deleted rows and freed pages, but not the space that a moved row has left."""
+        if thorough:
             self._check_file()
-            is_busy, logged, moved = mover.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()[0]
-            if is_busy or moved < logged:
-                return False
-            pages.clear(numbers)
-            # A commit makes every connection drop the pages that it has cached, and might have written back.
-            holder.execute("INSERT INTO chores VALUES ('scrub', 1) ON CONFLICT (name) DO UPDATE SET began = began + 1")
-        return True
+            self.rows("VACUUM")
+        return self._empty_the_log()
+
+    def rebuild(self, table: str) -> None:
+        with self.transaction() as connection:
+            connection.execute(f"CREATE TABLE rebuilding AS SELECT * FROM {table}")
+            connection.execute(f"DELETE FROM {table}")  # This frees, and so overwrites, each of its pages.
+            connection.execute(f"INSERT INTO {table} SELECT * FROM rebuilding")
+            connection.execute("DROP TABLE rebuilding")
 
     def _empty_the_log(self) -> bool:
         self._checkpoint()

@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from keepwarm.store import blobs
+from keepwarm.store import blobs, versions
 from keepwarm.store.database import Database
-from keepwarm.store.versions.owners import CONVERSATION_OWNER
+from keepwarm.store.versions.owners import IS_CONVERSATION, IS_SET
 
 _UPSTREAM = "upstream "  # begins the name of a row of `secrets`
 
@@ -36,18 +36,26 @@ def conversations_outside_the_ledger(database: Database, hashes: Collection[int]
         SELECT DISTINCT l.conversation FROM tool_log l WHERE l.conversation <> ''
         AND l.digest IN (SELECT digest FROM tool_owners WHERE {theirs})
         AND NOT EXISTS (SELECT 1 FROM requests r WHERE r.conversation = l.conversation)
-        AND NOT EXISTS (SELECT 1 FROM tool_owners o WHERE o.digest = l.digest AND NOT ({theirs}) AND owner NOT LIKE ?)
+        AND NOT EXISTS (SELECT 1 FROM tool_owners o WHERE o.digest = l.digest
+            AND NOT ({theirs}) AND NOT ({IS_CONVERSATION})
+            AND (NOT ({IS_SET}) OR EXISTS (
+                SELECT 1 FROM tool_set_members WHERE tool_set = o.owner AND NOT ({theirs}))))
         AND (l.actor = 'client' OR NOT EXISTS (SELECT 1 FROM tool_log other WHERE other.digest = l.digest
             AND other.actor <> 'client' AND other.conversation NOT IN ('', l.conversation)))"""
-    return [name for (name,) in database.rows(query, (*owners, *owners, CONVERSATION_OWNER + "%"))]
+    return [name for (name,) in database.rows(query, owners * 3)]
 
 
 def disown_tools(database: Database, hashes: Collection[int]) -> None:
-    """Drop the record that this user declared a definition, also of those that others still use."""
     theirs, owners = _owned_by(hashes)
-    rows = database.rows(f"SELECT digest, owner, app FROM tool_owners WHERE {theirs}", owners)
-    with database.transaction(exclusive=True) as connection:
-        connection.executemany("DELETE FROM tool_owners WHERE digest = ? AND owner = ? AND app = ?", rows)
+    versions.disown(database, theirs, *owners)
+
+
+def latest_conversation(database: Database, owner: str) -> str | None:
+    """The way to point an operator at a client, whom the store knows only by hashes."""
+    credential, _, user = owner.rpartition("-")
+    query = "SELECT conversation FROM requests WHERE credential = ? AND user_id = ? ORDER BY started DESC LIMIT 1"
+    rows = database.rows(query, (int(credential, 16), int(user, 16)))
+    return str(rows[0][0]) if rows else None
 
 
 def named_without_upstream(database: Database) -> int:

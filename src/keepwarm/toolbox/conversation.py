@@ -122,6 +122,11 @@ class Conversation(Changes):
         return result | {"content": message, "is_error": True}
 
     async def _call(self, name: str, arguments: Any, offer: ToolOffer, view: ToolView) -> Any:
+        if (entry := view.entries.get(name)) and entry.server and name in offer.entries:
+            # A server need not announce a change, and may have restarted, so its list is read again before each call.
+            # That comes before any refusal, since the server may have undone the change that was refused.
+            await asyncio.wrap_future(self._box._server_loop.submit(entry.server.refresh()))
+            view = self._view()
         offered = _callable(name, offer, view)
         _check(offered, arguments)
         if offered.call:
@@ -129,9 +134,6 @@ class Conversation(Changes):
         live = view.entries[name]
         if live.server is None:
             raise _not_run(name, "the application has no function for it in this process")
-        # A server need not announce a change, and may have restarted, so its list is read again before each call.
-        await asyncio.wrap_future(self._box._server_loop.submit(live.server.refresh()))
-        _callable(name, offer, self._view())
         return await asyncio.wrap_future(self._box._server_loop.submit(live.server.call(live.remote_name, arguments)))
 
     async def _search(self, arguments: Any, offer: ToolOffer, view: ToolView) -> Any:

@@ -76,6 +76,11 @@ def _as_text(value: Any) -> Any:
     return shorten(printable(value), 1000) if type(value) is str else value
 
 
+def _uncut(text: str) -> Markup:
+    """For what an operator approves, who must see all of it."""
+    return escape(printable(text))
+
+
 def _moment(seconds: float | None) -> str:
     try:
         return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%d %H:%M:%S UTC") if seconds else ""
@@ -104,7 +109,7 @@ def _templates() -> Environment:
         auto_reload=False,
     )
     templates.filters |= {"figure": figure, "moment": _moment, "cause": lambda cause: CAUSE_NAMES.get(cause, cause)}
-    templates.filters |= {"prose": _prose, "counted": _counted, "labels": stored_labels}
+    templates.filters |= {"prose": _prose, "uncut": _uncut, "counted": _counted, "labels": stored_labels}
     templates.globals |= {"style": Markup(_STYLE), "policy": POLICY, "span": span, "money": money_format(0.01)}
     templates.globals |= {"arm_names": _ARM_NAMES, "happenings": _HAPPENINGS, "signs": _SIGNS}
     return templates

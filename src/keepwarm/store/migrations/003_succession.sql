@@ -9,7 +9,7 @@ CREATE TABLE tool_decisions_3 (
 INSERT INTO tool_decisions_3 SELECT digest, '', verdict, may_write FROM tool_decisions;
 DROP TABLE tool_decisions;
 ALTER TABLE tool_decisions_3 RENAME TO tool_decisions;
--- Who has declared a definition, and for which application. core/succession.py describes `owner`.
+-- Who has declared a definition, and for which application. store/versions/owners.py describes `owner`.
 CREATE TABLE tool_owners_3 (
     digest TEXT NOT NULL,
     owner TEXT NOT NULL,
@@ -24,10 +24,9 @@ CREATE TABLE tool_owners_3 (
 );
 -- A tool that is refused for starting to write was read-only when it was allowed.
 INSERT INTO tool_owners_3
-SELECT o.digest, o.owner, '', o.allowed, o.refusal, o.kinds, CASE WHEN o.allowed = 1 AND EXISTS (
-    SELECT 1 FROM tool_versions v JOIN tool_versions w ON w.name = v.name JOIN tool_owners p ON p.digest = w.digest
-    WHERE v.digest = o.digest AND p.owner = o.owner AND p.refusal <> '' AND p.kinds LIKE '%write%'
-) THEN 1 ELSE 0 END, o.seen, '' FROM tool_owners o;
+SELECT o.digest, o.owner, '', o.allowed, o.refusal, o.kinds, o.allowed * MAX(
+    CASE WHEN v.name IS NOT NULL AND o.refusal <> '' AND o.kinds LIKE '%write%' THEN 1 ELSE 0 END
+) OVER (PARTITION BY o.owner, v.name), o.seen, '' FROM tool_owners o LEFT JOIN tool_versions v ON v.digest = o.digest;
 DROP TABLE tool_owners;
 ALTER TABLE tool_owners_3 RENAME TO tool_owners;
 CREATE INDEX tool_owners_owner ON tool_owners (owner);
@@ -42,31 +41,39 @@ CREATE TABLE tool_successions (
 CREATE INDEX tool_successions_replaces ON tool_successions (replaces);
 ALTER TABLE tool_log ADD COLUMN app TEXT NOT NULL DEFAULT '';
 ALTER TABLE tool_log ADD COLUMN replaces TEXT NOT NULL DEFAULT '';
+-- A definition can have thousands of owners, so an owner of two is looked for among those of the rarer one.
+CREATE TABLE owner_counts (digest TEXT PRIMARY KEY, owners BIGINT NOT NULL);
+INSERT INTO owner_counts SELECT digest, COUNT(*) FROM tool_owners GROUP BY digest;
 -- A logged change replaced what the same conversation, or the same toolbox, had in force before it.
 UPDATE tool_log SET replaces = COALESCE((
     SELECT e.digest FROM tool_log e
     WHERE e.conversation = tool_log.conversation AND e.name = tool_log.name AND e.id < tool_log.id
     AND e.digest <> tool_log.digest AND e.outcome = 'allowed' AND EXISTS (
-        SELECT 1 FROM tool_owners a JOIN tool_owners b ON b.owner = a.owner
-        WHERE a.digest = e.digest AND b.digest = tool_log.digest AND (e.conversation <> '' OR a.owner LIKE 'toolbox:%')
+        SELECT 1 FROM tool_owners a WHERE a.digest = (
+            SELECT digest FROM owner_counts WHERE digest IN (e.digest, tool_log.digest) ORDER BY owners LIMIT 1
+        ) AND (e.conversation <> '' OR a.owner LIKE 'toolbox:%') AND 2 = (
+            SELECT COUNT(*) FROM tool_owners b WHERE b.digest IN (e.digest, tool_log.digest) AND b.owner = a.owner
+        )
     ) ORDER BY e.id DESC LIMIT 1
 ), '') WHERE kinds LIKE '%description%' OR kinds LIKE '%schema%';
+DROP TABLE owner_counts;
 INSERT INTO tool_successions
 SELECT DISTINCT l.digest, l.replaces, '', 1 FROM tool_log l
 JOIN tool_versions v ON v.digest = l.digest JOIN tool_versions w ON w.digest = l.replaces WHERE w.version < v.version;
 -- Where the log does not say what a changed or withdrawn version replaced, it is its owner's version before it.
 INSERT INTO tool_successions
-SELECT digest, replaces, '', 0 FROM (
-    SELECT v.digest, (
-        SELECT w.digest FROM tool_versions w JOIN tool_owners a ON a.digest = w.digest AND a.allowed = 1
-        JOIN tool_owners b ON b.owner = a.owner WHERE b.digest = v.digest AND w.name = v.name AND w.version < v.version
-        ORDER BY w.version DESC LIMIT 1
-    ) AS replaces FROM tool_versions v
-    WHERE v.digest NOT IN (SELECT digest FROM tool_successions) AND v.digest IN (
-        SELECT digest FROM tool_decisions WHERE verdict <> 'approved'
-        UNION SELECT digest FROM tool_log WHERE kinds LIKE '%description%' OR kinds LIKE '%schema%'
-    )
-) AS guesses WHERE replaces IS NOT NULL;
+SELECT guess.digest, w.digest, '', 0 FROM (
+    SELECT digest, name, MAX(earlier) AS earlier FROM (
+        SELECT v.digest, v.name, MAX(CASE WHEN o.allowed = 1 THEN v.version END) OVER (
+            PARTITION BY o.owner, v.name ORDER BY v.version ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING
+        ) AS earlier FROM tool_versions v JOIN tool_owners o ON o.digest = v.digest
+    ) AS by_owner GROUP BY digest, name
+) AS guess JOIN tool_versions w ON w.name = guess.name AND w.version = guess.earlier
+WHERE guess.digest IN (
+    SELECT digest FROM tool_decisions WHERE verdict <> 'approved'
+    UNION SELECT digest FROM tool_log WHERE kinds LIKE '%description%' OR kinds LIKE '%schema%'
+    EXCEPT SELECT digest FROM tool_successions
+);
 -- The changes that a toolbox's conversation made for itself. Making one again moves it to the end.
 CREATE TABLE toolbox_steps (
     conversation TEXT NOT NULL,

@@ -1,9 +1,8 @@
 """Tool versions, their log, and what operators decided. docs/governance.md describes the model."""
 
-from keepwarm.store.versions.deciding import approve, reject, restore, rollback, withdraw
-from keepwarm.store.versions.pruning import prune
+from keepwarm.store.versions.deciding import approve, left_without, reject, restore, rollback, withdraw
+from keepwarm.store.versions.pruning import disown, prune
 from keepwarm.store.versions.reading import (
-    RENEW_SECONDS,
     LogEntry,
     Standing,
     Version,
@@ -19,6 +18,7 @@ from keepwarm.store.versions.reading import (
     known_versions,
     number,
     passed_a_toolbox,
+    refused,
     retired,
     server_standings,
     standing,
@@ -27,7 +27,9 @@ from keepwarm.store.versions.reading import (
     why_held,
 )
 from keepwarm.store.versions.recording import VersionEvent, lapse, record, retire
+from keepwarm.store.versions.sets import declare
 from keepwarm.store.versions.succession import predecessor, stand_in
+from keepwarm.store.versions.terms import RENEW_SECONDS
 
 __all__ = [
     "RENEW_SECONDS",
@@ -40,18 +42,22 @@ __all__ = [
     "approve",
     "current",
     "decisions",
+    "declare",
     "definition",
+    "disown",
     "epoch",
     "find",
     "held",
     "history",
     "known_versions",
     "lapse",
+    "left_without",
     "number",
     "passed_a_toolbox",
     "predecessor",
     "prune",
     "record",
+    "refused",
     "reject",
     "restore",
     "retire",

@@ -2,12 +2,23 @@
 
 import time
 from collections.abc import Collection, Iterable
+from functools import cache, partial
 
 from keepwarm.errors import KeepwarmError
 from keepwarm.store.database import Connection, Database
-from keepwarm.store.versions.reading import Version, applications, current, find, known_versions, label
+from keepwarm.store.versions.owners import Asker
+from keepwarm.store.versions.reading import (
+    Version,
+    applications,
+    current,
+    decisions,
+    definition,
+    find,
+    known_versions,
+    label,
+)
 from keepwarm.store.versions.recording import NewLogEntry, log, outdate_caches
-from keepwarm.store.versions.succession import Succession, links, predecessor, reachable
+from keepwarm.store.versions.succession import Succession, links, predecessor, reachable, stand_in
 
 
 def approve(
@@ -49,6 +60,26 @@ def rollback(
                 _decide(connection, NewLogEntry(each.name, each.digest, "", "rolled back", by, reason, app=app))
         _decide(connection, NewLogEntry(target.name, target.digest, "", "restored", by, reason, app=app))
     return find(database, name, version)
+
+
+def left_without(database: Database, name: str, app: str = "") -> list[Asker]:
+    """Those who have had a withdrawn version, and no later one, and to whom no earlier one may be offered."""
+    rows = database.rows(
+        """SELECT COALESCE(m.owner, o.owner), o.app, o.digest FROM tool_versions v
+        JOIN tool_owners o ON o.digest = v.digest AND o.allowed = 1 LEFT JOIN tool_set_members m ON m.tool_set = o.owner
+        WHERE v.name = ? AND ? IN ('', o.app) ORDER BY v.version""",
+        (label(name), app),
+    )
+    newest = {Asker(owner, their_app): digest for owner, their_app, digest in rows}
+    decided = cache(partial(decisions, database))
+    read = cache(partial(definition, database))
+    found = []
+    for asker, digest in newest.items():
+        decision = decided(asker.app).get(digest)
+        withdrawn = read(digest) if decision and decision.withdraws else None
+        if withdrawn and stand_in(database, decided(asker.app), asker, withdrawn) is None:
+            found.append(asker)
+    return found
 
 
 def withdraw(database: Database, name: str, digest: str, *, reason: str, app: str) -> None:
@@ -113,8 +144,8 @@ def _decide_on(database: Database, target: Version, outcome: str, by: str, reaso
 
 def _decide(connection: Connection, entry: NewLogEntry) -> None:
     theirs, key = "digest = ? AND ? IN ('', app)", (entry.digest, entry.app)
-    waiting = connection.execute(f"SELECT kinds FROM tool_owners WHERE {theirs}", key).fetchall()
-    may_write = entry.outcome == "approved" and any("write" in kinds for (kinds,) in waiting)
+    writing = f"SELECT 1 FROM tool_owners WHERE {theirs} AND kinds LIKE '%write%' LIMIT 1"
+    may_write = entry.outcome == "approved" and connection.execute(writing, key).fetchone() is not None
     if not entry.app:
         connection.execute("DELETE FROM tool_decisions WHERE digest = ? AND app <> ''", (entry.digest,))
     connection.execute(

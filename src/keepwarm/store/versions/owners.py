@@ -6,6 +6,7 @@ had it, or where it is known to be the application's.
 An owner is `ACCOUNT-PARTY`. For a client these are keyed hashes of the credential and of the named user, and the
 party is 0 where no user is named, so that any number of people may be behind it. For a toolbox the account is the
 source file or the MCP server, and the party stands for the server's credentials, if it has any.
+A set of tools is an owner too, and stands for its members.
 """
 
 from collections.abc import Iterator, Sequence
@@ -16,6 +17,14 @@ from keepwarm.api.tools import Tool
 
 TOOLBOX_OWNER = "toolbox:"  # starts the owner of every definition that a Toolbox records
 CONVERSATION_OWNER = TOOLBOX_OWNER + "own:"  # the same, where it belongs to one of its conversations
+SET_OWNER = "toolset:"
+
+# These conditions are ranges, which an index can answer however many other owners a definition has.
+IS_TOOLBOX = "owner >= 'toolbox:' AND owner < 'toolbox;'"
+IS_CONVERSATION = "owner >= 'toolbox:own:' AND owner < 'toolbox:own;'"
+IS_SET = "owner >= 'toolset:' AND owner < 'toolset;'"
+IN_RANGE = "owner >= ? AND owner < ?"
+EVERYONE = ("", "~")
 
 # What a schema says about the shape of a call. Whatever else it holds may be somebody's data.
 _SHAPE = {"type", "required", "description", "title", "format", "strict", "additionalProperties", "$ref", "$schema"}
@@ -29,8 +38,10 @@ class Asker(NamedTuple):
     conversation: str = ""
 
     @property
-    def account(self) -> str:
-        return account_of(self.owner)
+    def account_range(self) -> tuple[str, str]:
+        """The values for `IN_RANGE` that take in every owner of its account. A dot sorts straight after a hyphen."""
+        account = self.owner.partition("-")[0]
+        return account, account + "."
 
 
 class Earlier(NamedTuple):
@@ -42,11 +53,8 @@ class Earlier(NamedTuple):
     came_first: bool  # the store knew it before the refused one
     personal: bool  # a toolbox's conversation added it for itself
     in_conversation: bool  # the asking conversation has had it
-    owners: Sequence[str]  # who has had it in force, within the asker's application
-
-
-def account_of(owner: str) -> str:
-    return owner.partition("-")[0]
+    had_it: bool  # the asker has had it in force
+    clients: Sequence[str]  # up to two who have had it, of the asker's named application or else of its account
 
 
 def is_named_user(owner: str) -> bool:
@@ -54,16 +62,13 @@ def is_named_user(owner: str) -> bool:
 
 
 def may_stand_in(earlier: Earlier, refused: Tool, asker: Asker) -> bool:
-    had_it = asker.owner in earlier.owners
-    if earlier.in_conversation or (had_it and is_named_user(asker.owner)):
+    if earlier.in_conversation or (earlier.had_it and is_named_user(asker.owner)):
         return True
     if not (earlier.witnessed or earlier.restored):
         return False
-    if had_it and asker.owner.startswith(TOOLBOX_OWNER):
+    if earlier.had_it and asker.owner.startswith(TOOLBOX_OWNER):
         return True
-    clients = [owner for owner in earlier.owners if not owner.startswith(TOOLBOX_OWNER)]
-    neighbours = [owner for owner in clients if asker.app or account_of(owner) == asker.account]
-    is_shared = len(neighbours) > 1 or any(not is_named_user(owner) for owner in neighbours)
+    is_shared = len(earlier.clients) > 1 or any(not is_named_user(owner) for owner in earlier.clients)
     is_personal = earlier.personal or has_values_of_its_own(earlier.tool, refused)
     return is_shared and earlier.came_first and not is_personal
 

@@ -1,18 +1,18 @@
 """Looking up versions, their log and the decisions. An empty `app` means every application."""
 
-import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from keepwarm.api.tools import Tool, read_tool
 from keepwarm.errors import KeepwarmError
+from keepwarm.store import blobs
 from keepwarm.store.database import Database
-from keepwarm.store.versions.owners import TOOLBOX_OWNER, Asker
+from keepwarm.store.versions.owners import IN_RANGE, IS_TOOLBOX, Asker
+from keepwarm.store.versions.sets import IS_MEMBER
 from keepwarm.store.versions.terms import KINDS, Decision, Kind
 from keepwarm.text import printable, shorten
-
-RENEW_SECONDS = 43_200  # how often retention is told that something unchanged is still in use
 
 _LOG = """
     SELECT l.at, l.name, v.version, l.digest, l.kinds, l.outcome, l.actor, l.reason, l.conversation, l.app
@@ -36,8 +36,7 @@ _VERSIONS = f"""
         ) AS v WHERE asked = '' OR EXISTS ({_OWNERS})
     ) AS versions
 """
-_STANDING = "o.digest, o.owner, o.allowed, o.refusal, o.kinds, o.read_only, o.seen, o.code"
-_OF_ACCOUNT = "(o.owner = ? OR o.owner LIKE ?)"
+_STANDING = "o.digest, o.owner, o.allowed, o.refusal, o.kinds, o.read_only, o.code"
 
 
 class Version(Struct, frozen=True):
@@ -70,12 +69,7 @@ class Standing(NamedTuple):
     refusal: str
     kinds: frozenset[Kind]
     read_only: bool
-    seen: float
     code: str
-
-    @property
-    def needs_renewal(self) -> bool:
-        return time.time() - self.seen > RENEW_SECONDS
 
 
 def label(text: str) -> str:
@@ -194,22 +188,34 @@ def retired(database: Database) -> frozenset[str]:
     return frozenset(digest for (digest,) in database.rows("SELECT digest FROM tool_retired"))
 
 
+def refused(database: Database, digests: Sequence[str]) -> set[str]:
+    """Those of the definitions that are held or denied for anybody."""
+    query = """SELECT digest FROM tool_versions v WHERE digest IN ({})
+        AND EXISTS (SELECT 1 FROM tool_owners o WHERE o.digest = v.digest AND o.refusal <> '')"""
+    with database.reading() as connection:
+        return {digest for (digest,) in blobs.rows_for(connection, query, digests)}
+
+
 def standing(database: Database, asker: Asker, digest: str) -> Standing | None:
     """The asker's own, or else a refusal that it shares with others of its account or its application."""
-    sql = f"SELECT {_STANDING} FROM tool_owners o WHERE o.digest = ? AND "
-    rows = database.rows(f"{sql} o.owner = ? AND o.app = ?", (digest, asker.owner, asker.app)) or database.rows(
-        f"{sql} o.refusal <> '' AND o.allowed = 0 AND ({_OF_ACCOUNT} OR (o.app = ? AND o.app <> '')) LIMIT 1",
-        (digest, asker.account, f"{asker.account}-%", asker.app),
-    )
-    return _standing(*rows[0]) if rows else None
+    query = f"SELECT {_STANDING} FROM tool_owners o WHERE o.digest = ?"
+    if own := database.rows(f"{query} AND o.owner = ? AND o.app = ?", (digest, asker.owner, asker.app)):
+        return _standing(*own[0])
+    if database.rows(f"SELECT {IS_MEMBER}", (asker.owner, asker.app, digest))[0][0]:
+        return Standing(digest, asker.owner, allowed=True, refusal="", kinds=frozenset(), read_only=False, code="")
+    query += " AND o.refusal <> '' AND o.allowed = 0"
+    shared = database.rows(f"{query} AND {IN_RANGE} LIMIT 1", (digest, *asker.account_range))
+    if asker.app and not shared:
+        shared = database.rows(f"{query} AND o.app = ? LIMIT 1", (digest, asker.app))
+    return _standing(*shared[0]) if shared else None
 
 
 def server_standings(database: Database, asker: Asker) -> dict[str, list[Standing]]:
     """By name and oldest first, all that an MCP server has listed, under any credentials."""
     rows = database.rows(
         f"""SELECT v.name, {_STANDING} FROM tool_owners o JOIN tool_versions v ON v.digest = o.digest
-        WHERE {_OF_ACCOUNT} AND o.app IN ('', ?) ORDER BY o.seen, v.version""",
-        (asker.account, f"{asker.account}-%", asker.app),
+        WHERE {IN_RANGE} AND o.app IN ('', ?) ORDER BY o.seen, v.version""",
+        (*asker.account_range, asker.app),
     )
     found: dict[str, list[Standing]] = {}
     for name, *row in rows:
@@ -218,12 +224,10 @@ def server_standings(database: Database, asker: Asker) -> dict[str, list[Standin
 
 
 def passed_a_toolbox(database: Database, app: str, digest: str) -> bool:
-    sql = "SELECT 1 FROM tool_owners WHERE digest = ? AND allowed = 1 AND app IN ('', ?) AND owner LIKE ?"
-    return bool(database.rows(sql, (digest, app, TOOLBOX_OWNER + "%")))
+    sql = f"SELECT 1 FROM tool_owners WHERE digest = ? AND allowed = 1 AND app IN ('', ?) AND {IS_TOOLBOX} LIMIT 1"
+    return bool(database.rows(sql, (digest, app)))
 
 
-def _standing(
-    digest: str, owner: str, allowed: int, refusal: str, kinds: str, read_only: int, seen: float, code: str
-) -> Standing:
+def _standing(digest: str, owner: str, allowed: int, refusal: str, kinds: str, read_only: int, code: str) -> Standing:
     known = frozenset(kind for kind in KINDS if kind in kinds.split(","))
-    return Standing(digest, owner, bool(allowed), refusal, known, bool(read_only), seen, code)
+    return Standing(digest, owner, bool(allowed), refusal, known, bool(read_only), code)

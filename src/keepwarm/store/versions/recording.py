@@ -1,14 +1,15 @@
 """Numbering new definitions, and logging what became of each change."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from keepwarm.api.tools import Tool
-from keepwarm.store.database import Connection, Database
+from keepwarm.store.database import Connection, Cursor, Database
 from keepwarm.store.versions import succession
-from keepwarm.store.versions.owners import CONVERSATION_OWNER, TOOLBOX_OWNER, Asker
+from keepwarm.store.versions.owners import CONVERSATION_OWNER, IS_CONVERSATION, IS_TOOLBOX, TOOLBOX_OWNER, Asker
 from keepwarm.store.versions.reading import label
+from keepwarm.store.versions.sets import IS_MEMBER
 from keepwarm.store.versions.terms import Action
 from keepwarm.text import printable, shorten
 
@@ -29,6 +30,10 @@ class VersionEvent(NamedTuple):
     read_only: bool = False
     code: str = ""
 
+    @property
+    def is_a_removal(self) -> bool:
+        return set(self.kinds) in ({"remove"}, {"rollback"})
+
 
 class NewLogEntry(NamedTuple):
     """A row of the log, less its id and time."""
@@ -44,11 +49,38 @@ class NewLogEntry(NamedTuple):
     replaces: str = ""
 
 
+class _Before(NamedTuple):
+    """What the store held of an event's definition before the event."""
+
+    has_text: bool
+    is_known_to_app: bool
+    passed_a_toolbox: bool
+    is_a_conversations_own: bool
+    is_in_a_set: bool  # one of which the event's owner is a member
+    allowed: int  # these three are the owner's own standing
+    refusal: str
+    read_only: int
+
+
 def record(database: Database, events: Sequence[VersionEvent]) -> None:
-    """Number new definitions and log each event, unless it repeats the last."""
+    """Number new definitions and log each event, unless it repeats the last.
+
+    Every process shares the lock, so under it all questions are sent together, and then all writes. That takes the
+    same few round trips for any number of tools.
+    """
+    steps = [(event, _replaced_by(database, event)) for event in events]
     with database.transaction(exclusive=True) as connection:
-        for event in events:
-            _record(connection, event)
+        links: list[Cursor] = []
+        for run in _runs(steps):
+            answers = [_ask(connection, event) for event, _ in run]
+            befores = [_Before(*answer.fetchone()) for answer in answers]
+            for (event, replaces), before in zip(run, befores, strict=True):
+                _record(connection, event, before)
+                if replaces:
+                    digest, app = event.tool.digest, event.asker.app
+                    links.append(succession.link(connection, digest, replaces, app, witnessed=bool(event.replaces)))
+        if any(link.rowcount > 0 for link in links):
+            outdate_caches(connection)
 
 
 def retire(database: Database, digest: str, retired: bool) -> None:
@@ -70,87 +102,100 @@ def lapse(database: Database, asker: Asker, digest: str) -> None:
         )
 
 
-def log(connection: Connection, entry: NewLogEntry) -> None:
+def log(connection: Connection, entry: NewLogEntry, *, unless_repeated: bool = False) -> None:
     reason = shorten(printable(entry.reason), 2000)
     entry = entry._replace(by=label(entry.by), reason=reason, conversation=label(entry.conversation))
-    connection.execute(
-        "INSERT INTO tool_log SELECT COALESCE(MAX(id), 0) + 1, ?, ?, ?, ?, ?, ?, ?, ?, ?, ? FROM tool_log",
-        (time.time(), *entry),
-    )
+    query = "INSERT INTO tool_log SELECT (SELECT COALESCE(MAX(id), 0) + 1 FROM tool_log), ?, ?, ?, ?, ?, ?, ?, ?, ?, ?"
+    values = [time.time(), *entry]
+    if unless_repeated:
+        query += """ WHERE NOT EXISTS (SELECT 1 FROM (
+            SELECT * FROM tool_log WHERE conversation = ? AND name = ? AND app = ? ORDER BY id DESC LIMIT 1
+        ) AS latest WHERE digest = ? AND kinds = ? AND outcome = ? AND actor = ?)"""
+        values += [entry.conversation, entry.name, entry.app, entry.digest, entry.kinds, entry.outcome, entry.by]
+    connection.execute(query, values)
 
 
 def outdate_caches(connection: Connection) -> None:
     connection.execute("UPDATE tool_epoch SET epoch = epoch + 1")
 
 
-def _record(connection: Connection, event: VersionEvent) -> None:
-    name, digest, asker = label(event.tool.name), event.tool.digest, event.asker
-    kinds = ",".join(sorted(event.kinds))
-    is_news = _number(connection, event.tool)
-    if kinds not in ("remove", "rollback"):
-        is_news |= _relate(connection, event)
-        is_news |= _update_standing(connection, event, kinds)
+def _replaced_by(database: Database, event: VersionEvent) -> str:
+    if event.is_a_removal:
+        return ""
+    # A toolbox knows what its servers and its conversations replace. Only the application's own code is deployed.
+    is_deployed = not (event.by.startswith("mcp:") or event.asker.owner.startswith(CONVERSATION_OWNER))
+    if event.asker.app and is_deployed and not event.replaces:
+        return succession.deployed_over(database, event.tool, event.asker)
+    return event.replaces
+
+
+def _runs(steps: Sequence[tuple[VersionEvent, str]]) -> Iterator[list[tuple[VersionEvent, str]]]:
+    """Stretches in which no tool's name comes twice, so that no event depends on another of its stretch."""
+    run: dict[str, tuple[VersionEvent, str]] = {}
+    for event, replaces in steps:
+        if event.tool.name in run:
+            yield [*run.values()]
+            run = {}
+        run[event.tool.name] = event, replaces
+    yield [*run.values()]
+
+
+def _ask(connection: Connection, event: VersionEvent) -> Cursor:
+    """Its one row is a `_Before`."""
+    digest, owner, app = event.tool.digest, event.asker.owner, event.asker.app
+    owners = "SELECT 1 FROM tool_owners WHERE digest = asked.digest"
+    return connection.execute(
+        f"""SELECT EXISTS (SELECT 1 FROM tool_versions WHERE digest = asked.digest AND definition <> ''),
+            EXISTS ({owners} AND app = asked.app),
+            EXISTS ({owners} AND app = asked.app AND allowed = 1 AND {IS_TOOLBOX}),
+            EXISTS ({owners} AND {IS_CONVERSATION}),
+            {IS_MEMBER},
+            COALESCE(own.allowed, 0), COALESCE(own.refusal, ''), COALESCE(own.read_only, 0)
+        FROM (SELECT CAST(? AS TEXT) AS digest, CAST(? AS TEXT) AS app) AS asked
+        LEFT JOIN tool_owners own ON own.digest = asked.digest AND own.owner = ? AND own.app = asked.app""",
+        (owner, app, digest, digest, app, owner),
+    )
+
+
+def _record(connection: Connection, event: VersionEvent, before: _Before) -> None:
+    asker, kinds = event.asker, ",".join(sorted(event.kinds))
+    is_news = not before.has_text
+    if not before.has_text:
+        _number(connection, event.tool)
+    if not event.is_a_removal:
+        is_news |= bool(asker.app) and not before.is_known_to_app
+        is_news |= _update_standing(connection, event, kinds, before)
     # A conversation's own tool is always logged, so that `forget` can say where else its text is.
-    if event.routine and not (is_news or succession.is_a_conversations_own(connection, digest)):
-        return
-    row = (digest, kinds, _OUTCOMES[event.action], label(event.by))
-    last = connection.execute(
-        """SELECT digest, kinds, outcome, actor FROM tool_log WHERE conversation = ? AND name = ? AND app = ?
-        ORDER BY id DESC LIMIT 1""",
-        (label(asker.conversation), name, asker.app),
-    ).fetchone()
-    if not (last and tuple(last) == row):
-        log(connection, NewLogEntry(name, *row, event.reason, asker.conversation, asker.app, event.replaces))
+    if is_news or before.is_a_conversations_own or not event.routine:
+        what = (label(event.tool.name), event.tool.digest, kinds, _OUTCOMES[event.action])
+        entry = NewLogEntry(*what, event.by, event.reason, asker.conversation, asker.app, event.replaces)
+        log(connection, entry, unless_repeated=True)
 
 
-def _number(connection: Connection, tool: Tool) -> bool:
-    """Store a definition whose text the store lacks, and say whether it did."""
-    known = connection.execute("SELECT definition <> '' FROM tool_versions WHERE digest = ?", (tool.digest,)).fetchone()
-    if known and known[0]:
-        return False
+def _number(connection: Connection, tool: Tool) -> None:
     name, text = label(tool.name), tool.with_deferral(False).definition.decode(errors="replace")
     connection.execute(
-        """INSERT INTO tool_versions SELECT ?, ?, COALESCE(MAX(version), 0) + 1, ?, ? FROM tool_versions WHERE name = ?
+        """INSERT INTO tool_versions
+        VALUES (?, ?, (SELECT COALESCE(MAX(version), 0) + 1 FROM tool_versions WHERE name = ?), ?, ?)
         ON CONFLICT (digest) DO UPDATE SET definition = excluded.definition""",
-        (tool.digest, name, text, time.time(), name),
+        (tool.digest, name, name, text, time.time()),
     )
-    return True
 
 
-def _relate(connection: Connection, event: VersionEvent) -> bool:
-    """Record what the definition replaced, and say whether it is new to a named application."""
-    digest, asker = event.tool.digest, event.asker
-    theirs = "SELECT 1 FROM tool_owners WHERE digest = ? AND app = ? LIMIT 1"
-    new_to_app = bool(asker.app) and not connection.execute(theirs, (digest, asker.app)).fetchone()
-    replaces = event.replaces
-    # A toolbox knows what its servers and its conversations replace. Only the application's own code is deployed.
-    is_deployed = not (event.by.startswith("mcp:") or asker.owner.startswith(CONVERSATION_OWNER))
-    if new_to_app and is_deployed and not replaces:
-        replaces = succession.deployed_over(connection, event.tool, asker)
-    if replaces and succession.link(connection, digest, replaces, asker.app, witnessed=bool(event.replaces)):
-        outdate_caches(connection)
-    return new_to_app
-
-
-def _update_standing(connection: Connection, event: VersionEvent, kinds: str) -> bool:
+def _update_standing(connection: Connection, event: VersionEvent, kinds: str, before: _Before) -> bool:
     """Says whether a refusal began or ended."""
-    key, allowed = (event.tool.digest, event.asker.owner, event.asker.app), event.action == "allow"
-    was_allowed, old_refusal, was_read_only = connection.execute(
-        "SELECT allowed, refusal, read_only FROM tool_owners WHERE digest = ? AND owner = ? AND app = ?", key
-    ).fetchone() or (0, "", 0)
-    passed = "SELECT 1 FROM tool_owners WHERE digest = ? AND app = ? AND allowed = 1 AND owner LIKE ? LIMIT 1"
-    is_new_to_toolboxes = (
-        event.asker.owner.startswith(TOOLBOX_OWNER)
-        and not connection.execute(passed, (event.tool.digest, event.asker.app, TOOLBOX_OWNER + "%")).fetchone()
-    )
+    key = (event.tool.digest, event.asker.owner, event.asker.app)
+    allowed = event.action == "allow"
+    was_allowed = bool(before.allowed or before.is_in_a_set)
     refusal = "" if allowed else event.action
-    read_only = was_read_only if was_allowed and not allowed else event.read_only
+    read_only = before.read_only if was_allowed and not allowed else event.read_only
     connection.execute(
         """INSERT INTO tool_owners VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (digest, owner, app) DO UPDATE
         SET allowed = excluded.allowed, refusal = excluded.refusal, kinds = excluded.kinds,
         read_only = excluded.read_only, seen = excluded.seen, code = excluded.code""",
         (*key, int(allowed or was_allowed), refusal, "" if allowed else kinds, int(read_only), time.time(), event.code),
     )
-    if refusal != old_refusal or is_new_to_toolboxes:
+    is_new_to_toolboxes = event.asker.owner.startswith(TOOLBOX_OWNER) and not before.passed_a_toolbox
+    if refusal != before.refusal or is_new_to_toolboxes:
         outdate_caches(connection)
-    return bool(refusal != old_refusal)
+    return refusal != before.refusal

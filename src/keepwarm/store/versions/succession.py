@@ -1,20 +1,24 @@
 """Which version replaced which. Versions are related by this alone, never by sharing a name."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
 from keepwarm.api.tools import Tool, read_tool
-from keepwarm.store.database import Connection, Database
+from keepwarm.store.database import Connection, Cursor, Database
+from keepwarm.store.versions import sets
 from keepwarm.store.versions.owners import (
-    CONVERSATION_OWNER,
+    EVERYONE,
+    IS_CONVERSATION,
+    IS_TOOLBOX,
     Asker,
     Earlier,
     has_values_of_its_own,
     is_named_user,
     may_stand_in,
 )
-from keepwarm.store.versions.reading import Version, decisions, definition, label, versions
+from keepwarm.store.versions.reading import Version, definition, label, versions
+from keepwarm.store.versions.terms import Decision
 
 _FARTHEST = 200  # versions to look back through, which bounds the work of one request
 
@@ -61,71 +65,80 @@ def predecessor(database: Database, version: Version, app: str = "") -> Version 
     return next((each for each in candidates if each.status in ("allowed", "approved", "held")), None)
 
 
-def stand_in(database: Database, asker: Asker, refused: Tool) -> Tool | None:
+def stand_in(database: Database, decided: Mapping[str, Decision], asker: Asker, refused: Tool) -> Tool | None:
     """The nearest version that `refused` replaced, that has not been taken back, and that the asker may see."""
     with database.reading() as connection:
         ancestors = list(_ancestors(connection, refused.digest, asker.app))
-    decided = decisions(database, asker.app) if ancestors else {}
     for digest, witnessed in ancestors:
         decision = decided.get(digest)
         if (decision and decision.withdraws) or not (tool := definition(database, digest)):
             continue
-        owners = database.rows(
-            """SELECT owner FROM tool_owners WHERE digest = ? AND allowed = 1
-            AND (app = ? OR (app = '' AND owner = ?)) ORDER BY owner = ? DESC, owner LIKE ? DESC LIMIT 20""",
-            (digest, asker.app, asker.owner, asker.owner, f"{asker.account}-%"),
-        )
-        [(came_first, in_conversation)] = database.rows(
-            """SELECT (SELECT version FROM tool_versions WHERE digest = ?)
-                < (SELECT version FROM tool_versions WHERE digest = ?),
-            EXISTS (SELECT 1 FROM tool_log WHERE conversation = ? AND conversation <> '' AND name = ?
-                AND (replaces = ? OR (digest = ? AND outcome = 'allowed')))""",
-            (digest, refused.digest, label(asker.conversation), label(refused.name), digest, digest),
-        )
         with database.reading() as connection:
-            personal = is_a_conversations_own(connection, digest)
-        names = [*{owner for (owner,) in owners}]
-        earlier = Earlier(tool, witnessed, bool(decision), came_first, personal, in_conversation, names)
-        if may_stand_in(earlier, refused, asker):
+            facts = _what_is_known(connection, digest, asker, refused)
+            clients = sets.clients(connection, digest, asker.app, EVERYONE if asker.app else asker.account_range)
+        if may_stand_in(Earlier(tool, witnessed, bool(decision), **facts, clients=clients), refused, asker):
             return tool
     return None
 
 
-def is_a_conversations_own(connection: Connection, digest: str) -> bool:
-    sql = "SELECT 1 FROM tool_owners WHERE digest = ? AND owner LIKE ? LIMIT 1"
-    return connection.execute(sql, (digest, CONVERSATION_OWNER + "%")).fetchone() is not None
+def _what_is_known(connection: Connection, digest: str, asker: Asker, refused: Tool) -> dict[str, bool]:
+    """The other fields of `Earlier`."""
+    version = "(SELECT version FROM tool_versions WHERE digest = ?)"
+    owned = "SELECT 1 FROM tool_owners WHERE digest = ?"
+    logged = """SELECT 1 FROM tool_log WHERE conversation = ? AND conversation <> '' AND name = ?
+        AND (replaces = ? OR (digest = ? AND outcome = 'allowed'))"""
+    in_a_set = sets.IS_MEMBER  # It is asked of the application, and of the time before that was named.
+    questions = {
+        "came_first": (f"{version} < {version}", [digest, refused.digest]),
+        "personal": (f"EXISTS ({owned} AND {IS_CONVERSATION})", [digest]),
+        "in_conversation": (f"EXISTS ({logged})", [label(asker.conversation), label(refused.name), digest, digest]),
+        "had_it": (
+            f"EXISTS ({owned} AND owner = ? AND app IN ('', ?) AND allowed = 1) OR {in_a_set} OR {in_a_set}",
+            [digest, asker.owner, asker.app, asker.owner, asker.app, digest, asker.owner, "", digest],
+        ),
+    }
+    query = "SELECT " + ", ".join(sql for sql, _ in questions.values())
+    answers = connection.execute(query, [value for _, values in questions.values() for value in values]).fetchone()
+    return dict(zip(questions, map(bool, answers), strict=True))
 
 
-def link(connection: Connection, digest: str, replaces: str, app: str, *, witnessed: bool) -> bool:
-    """Record a replacement, and say whether it is news. Going back to an earlier version is none."""
-    if any(earlier == digest for earlier, _ in _ancestors(connection, replaces, app)):
-        return False
-    cursor = connection.execute(
-        """INSERT INTO tool_successions VALUES (?, ?, ?, ?) ON CONFLICT (digest, replaces, app)
+def link(connection: Connection, digest: str, replaces: str, app: str, *, witnessed: bool) -> Cursor:
+    """Record a replacement. Going back to an earlier version is none. The cursor counts a row if it was news."""
+    return connection.execute(
+        f"""INSERT INTO tool_successions SELECT ?, ?, ?, ?
+        WHERE NOT EXISTS (SELECT 1 FROM tool_successions WHERE replaces = ?) OR ? NOT IN (
+            WITH RECURSIVE earlier (digest) AS (
+                SELECT CAST(? AS TEXT) UNION SELECT s.replaces FROM earlier JOIN tool_successions s
+                ON s.digest = earlier.digest AND (s.app = '' OR ? IN ('', s.app))
+            ) SELECT digest FROM earlier LIMIT {_FARTHEST}
+        ) ON CONFLICT (digest, replaces, app)
         DO UPDATE SET witnessed = 1 WHERE tool_successions.witnessed < excluded.witnessed""",
-        (digest, replaces, app, int(witnessed)),
+        (digest, replaces, app, int(witnessed), digest, digest, replaces, app),
     )
-    return cursor.rowcount > 0
 
 
-def deployed_over(connection: Connection, tool: Tool, asker: Asker) -> str:
-    """The digest that a definition replaces by being new to a named application, if any.
+def deployed_over(database: Database, tool: Tool, asker: Asker) -> str:
+    """The digest that a definition replaces by being new to a named application, if it is and if there is any.
 
     One user's own definition is replaced by nobody else's, and neither is one that lists values of its own.
     """
-    rows = connection.execute(
-        """SELECT v.digest, v.definition, MIN(o.owner), MAX(o.owner) FROM tool_versions v
-        JOIN tool_owners o ON o.digest = v.digest AND o.app = ? AND o.allowed = 1
-        WHERE v.name = ? AND v.digest <> ? AND v.definition <> ''
-        GROUP BY v.digest, v.definition, v.version ORDER BY v.version DESC LIMIT 1""",
-        (asker.app, label(tool.name), tool.digest),
-    ).fetchall()
-    for digest, text, first, last in rows:
-        is_anothers = first == last != asker.owner and is_named_user(first)
-        is_anothers |= is_a_conversations_own(connection, digest)
-        if not (is_anothers or has_values_of_its_own(read_tool(text.encode()), tool)):
-            return str(digest)
-    return ""
+    owners = "SELECT 1 FROM tool_owners o WHERE o.digest = v.digest"
+    rows = database.rows(
+        f"""SELECT digest, definition, EXISTS ({owners} AND {IS_CONVERSATION}),
+            EXISTS ({owners} AND app = ? AND allowed = 1 AND {IS_TOOLBOX})
+        FROM tool_versions v WHERE NOT EXISTS (SELECT 1 FROM tool_owners WHERE digest = ? AND app = ?)
+        AND name = ? AND definition <> '' AND EXISTS ({owners} AND app = ? AND allowed = 1)
+        ORDER BY version DESC LIMIT 1""",
+        (asker.app, tool.digest, asker.app, label(tool.name), asker.app),
+    )
+    if not rows:
+        return ""
+    digest, text, is_a_conversations, is_a_toolboxes = rows[0]
+    with database.reading() as connection:
+        clients = sets.clients(connection, digest, asker.app, EVERYONE)
+    is_one_users = len(clients) == 1 and is_named_user(clients[0]) and not is_a_toolboxes
+    is_anothers = is_a_conversations or (is_one_users and clients != [asker.owner])
+    return "" if is_anothers or has_values_of_its_own(read_tool(text.encode()), tool) else str(digest)
 
 
 def _ancestors(connection: Connection, digest: str, app: str) -> Iterator[tuple[str, bool]]:
