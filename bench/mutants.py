@@ -75,8 +75,8 @@ MUTANTS = [
     Mutant(
         "lineage: a named user's rival chats are not doubted",
         "lineage/parents.py",
-        "trusted=not in_doubt",
-        "trusted=True",
+        "not in_doubt and ",
+        "",
         PARENTS,
     ),
     Mutant(
@@ -266,10 +266,10 @@ MUTANTS = [
         POLICY,
     ),
     Mutant(
-        "lineage: a reply alone is proof",
+        "lineage: a name proves a history that was edited",
         "lineage/parents.py",
-        "if match and match.candidate.trace.end > 1 else",
-        "if False else",
+        "if self._opens_with(candidate):",
+        "if True:",
         PARENTS,
     ),
     Mutant(
@@ -309,8 +309,8 @@ MUTANTS = [
     ),
     Mutant(
         "privacy: an unproven parent's tools stay in the head",
-        "rewrite/forms.py",
-        "any(t.digest not in declared for t in wire_definitions(state)) or ",
+        "rewrite/inheritance.py",
+        "has_only_its_tools and ",
         "",
         PARENTS,
     ),

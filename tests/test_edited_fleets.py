@@ -21,7 +21,7 @@ def test_a_window_of_two_turns_with_a_reminder_keeps_the_promises():
 
 
 SUMMARIES = written(*["nothing"] * 4, users=NAMED, edits=(("summarised", 1, 1),), patient=True)
-FLUSH = written("ask", "ask", "ask", "flush", users=NAMED, edits=(("window", 2),), patient=True)
+FLUSH = written(*["ask"] * 4, "flush", users=NAMED, edits=(("window", 4),), patient=True)
 
 
 @pytest.mark.parametrize(

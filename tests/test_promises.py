@@ -10,16 +10,18 @@ from msgspec import structs
 from keepwarm.api import history
 from keepwarm.api.codec import joined
 from keepwarm.cost import choosing, markers, prices
+from keepwarm.lineage import parents
 from keepwarm.rewrite import changes, forms, wire
 from keepwarm.rewrite.inputs import Rebase
 from tests.support import promises
-from tests.support.fleets import EVERYWHERE, Fleet, generate, played
+from tests.support.fleets import EVERYWHERE, HANDED_ON, ONE_NAME, Fleet, generate, played
 from tests.support.prompts import BARE_CLOCKS, LABELLED_CLOCKS, LAYOUTS, LOOK_ALIKES
 from tests.support.scenarios import MODELS, User
 
 SEEDS = {"anything": 30, "tools": 16, "text": 24, "sharing": 30, "lost stores": 10, "no change": 6}
 STRANGERS = (User(0), User(1))
 NAMED = (User(0, "header", "person-0"), User(1, "header", "person-1"))
+ONE_USERS_CASES = (User(0, "header", "person-0"), User(1, "header", "person-0"))
 
 
 def check(fleet, via="engine", chosen=promises.PROMISES):
@@ -39,6 +41,31 @@ def written(*steps, **fields):
 @pytest.mark.parametrize("users", [STRANGERS, NAMED], ids=["unnamed", "named"])
 def test_a_stranger_who_branches_from_a_conversation_inherits_nothing_of_it(users, personal):
     check(written("commit", (1, "borrow"), users=users, personal=(personal,), boundary=True))
+
+
+@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize("personal", ["declared", "system", "birth date", "tool enum"])
+@pytest.mark.parametrize("before", ["nothing", "sign in or out"])
+def test_a_finished_chat_that_is_handed_on_without_a_name_passes_nothing_on(before, personal, thinking):
+    steps = (1, "nothing"), before, "chat", "restart", (1, "hand over"), (1, "chat")
+    fleet = written(*steps, users=STRANGERS, personal=(personal,), boundary=True, supersede=True, thinking=thinking)
+    check(fleet, chosen=[promises.faithful, promises.private])
+
+
+@pytest.mark.parametrize("personal", EVERYWHERE)
+@pytest.mark.parametrize("shape", [4, 1], ids=["after another question", "after the same question"])
+def test_a_stock_reply_passes_nothing_between_two_conversations_of_one_user(personal, shape):
+    steps = (0, "stock turn", 0), "short chat", (1, "stock turn", shape)
+    fleet = written("chat", "short chat", (1, "stock turn", shape), *steps, users=ONE_USERS_CASES)
+    check(
+        replace(fleet, personal=(personal,), boundary=True, chatty=True), chosen=[promises.faithful, promises.private]
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("theme", [HANDED_ON, ONE_NAME])
+def test_conversations_of_one_identity_stay_private(theme, seed):
+    check(generate(seed, theme), chosen=[promises.faithful, promises.private])
 
 
 @pytest.mark.parametrize("personal", ["declared", "tool enum"])
@@ -135,7 +162,7 @@ def test_a_rebase_onto_a_shared_head_is_cheaper_by_the_bill_while_little_history
             return run.records[-1].result.action, run.world.cost()
 
     events = (0, "retrieve", 0, 20), (1, "nothing", 15, 20), *between, (1, "retrieve", 6, 2)
-    users = User(0, signed_in=False), User(1)
+    users = replace(NAMED[0], signed_in=False), NAMED[1]
     fleet = Fleet(events, users, markers="system", personal=("declared",), boundary=True, volatile=True)
     chosen, bill = last_action_and_bill()
     monkeypatch.setattr(prices, "compare", lambda *_, **__: prices.Verdict())
@@ -173,9 +200,11 @@ def _five_markers(*arguments, write=wire.body):
     return json.dumps(body).encode()
 
 
-ADDITION, COMMIT = written("append", thinking=True), written("commit", boundary=True)
+ADDITION, COMMIT = written("append", thinking=True), written("commit", boundary=True, users=NAMED)
 TICK = written("nothing", clock=LABELLED_CLOCKS[2])
 BRANCH = written("nothing", (1, "borrow"), users=STRANGERS, personal=("tool enum",))
+HANDOVER = written((1, "nothing"), "chat", (1, "hand over"), users=STRANGERS, personal=("tool enum",), thinking=True)
+STOCK = written("chat", "short chat", (1, "stock turn", 1), users=ONE_USERS_CASES, personal=("tool enum",), chatty=True)
 # Each is the promise, what its check must say, a fleet, and the function that is replaced.
 BREAKS = {
     "removals are not said": ("faithful", "on offer", written("remove"), forms, "carry_tools", _never_removes),
@@ -196,6 +225,8 @@ BREAKS = {
         *(markers.Placer, "place", lambda *_, **__: markers.Marking([])),
     ),
     "any parent is trusted": ("private", "canary", BRANCH, choosing, "extend", _trusts_any_parent),
+    "no handover is suspected": ("private", "canary", HANDOVER, forms, "may_be_handed_on", lambda _: False),
+    "a name proves any parent": ("private", "canary", STOCK, parents._Search, "_is_proven_by_name", lambda *_: True),
     "changes are not recorded": ("accounted", "not in the ledger", written("add"), changes, "since", lambda *_: []),
 }
 

@@ -52,7 +52,7 @@ def test_the_static_part_is_still_marked_after_a_restart(world):
 
 
 def test_text_carried_before_a_compaction_block_in_the_history_is_said_again(world):
-    agent = Agent(world, thinking=False)
+    agent = Agent(world, thinking=False, metadata={"user_id": "ada"})
     agent.betas, rules = ["compact-2026-01-12"], agent.system
     agent.fields["context_management"] = {"edits": [{"type": "compact_20260112"}]}
     agent.system = f"{rules}\n{BOUNDARY}\nBranch: main"

@@ -74,6 +74,7 @@ def test_changing_system_text_rebases_by_default_and_is_carried_on_request(world
     before, after, settings = SYSTEM_TEXTS[report]
     for world, expected in ((worlds(), "rebased"), (worlds(**settings), "carried")):
         agent = Agent(world, system=f"{prose(0, 900)}\n\n{before}", thinking=expected == "carried")
+        agent.headers = {"keepwarm-user": "ada"}
         first = agent.turn()
         agent.system = agent.system.replace(before, after)
         second = agent.turn()

@@ -21,8 +21,8 @@ def head_text(result):
     return "".join(block["text"] for block in result.wire["system"])
 
 
-def change(world, before, after, reply=(), seconds=0, **options):
-    agent = Agent(world, system=f"{RULES}\n\n{before}", thinking=False, **options)
+def change(world, before, after, reply=(), seconds=0, user="ada", **options):
+    agent = Agent(world, system=f"{RULES}\n\n{before}", thinking=False, metadata=user and {"user_id": user}, **options)
     agent.messages[0]["content"] = prose("task", 6000)  # long enough that a rebase costs more than restating
     first = agent.turn(*reply)
     world.advance(seconds)
@@ -251,7 +251,7 @@ def test_supersede_restates_the_whole_prompt(worlds, after):
 
 
 def test_supersede_rebases_when_restating_would_cost_more(worlds):
-    agent = Agent(worlds(instructions="supersede"), thinking=False)
+    agent = Agent(worlds(instructions="supersede"), thinking=False, metadata={"user_id": "ada"})
     agent.turn()
     agent.system = agent.system.replace("Rule 3", "Law 3")
     result = agent.turn()

@@ -38,6 +38,12 @@ THEMES = {
     "no change": scenarios.FLOW_STEPS,
 }
 EDITED = "edited histories"
+HANDED_ON, ONE_NAME = "handed on", "one name"
+# Who the users are, and their steps. Under one name each "user" is a case of its own, like a clinic's patients.
+_ONE_IDENTITY = {
+    HANDED_ON: ("", ["hand over"] * 4 + ["nothing", "chat", "chat", "sign in or out", "remember", "add", "restart"]),
+    ONE_NAME: ("header", ["stock turn"] * 3 + ["short chat", "short chat", "chat", "commit", "start over", "idle"]),
+}
 _EDITED_STEPS = [*["ask", "ask", "ask", "nothing", "nothing", "retrieve"] * 3, "flush", "retry", "rewind", "restart"]
 _EDITED_STEPS += ["idle", "parallel", "fork", "add", "remove", "borrow"]
 _SECONDS_TO_MIDNIGHT = 16 * 3600  # in UTC, when a world begins
@@ -69,6 +75,8 @@ class Fleet:
 def generate(seed, theme=None):
     if theme == EDITED:
         return _edited(seed)
+    if theme in _ONE_IDENTITY:
+        return _of_one_identity(seed, theme)
     choose = random.Random(f"{theme} {seed}")
     theme = theme or choose.choice(list(THEMES))
     users = _users(choose, choose.randint(2, 4) if theme in ("anything", "sharing") else choose.randint(1, 2))
@@ -94,6 +102,23 @@ def generate(seed, theme=None):
         boundary=choose.random() < 0.5,
         volatile=choose.random() < 0.4,
         supersede=choose.random() < 0.15,
+    )
+
+
+def _of_one_identity(seed, theme):
+    """Conversations whose requests say nothing of whose they are."""
+    choose, (naming, steps) = random.Random(f"{theme} {seed}"), _ONE_IDENTITY[theme]
+    users = tuple(User(number, naming, "person-0") for number in range(choose.randint(2, 3)))
+    events = [(user.number, "nothing", choose.randrange(24), 1) for user in users]
+    events += [(choose.randrange(len(users)), choose.choice(steps), choose.randrange(24), 5) for _ in range(12)]
+    # A tool that only one conversation has ever had cannot be told from one that an agent has finished with.
+    places = [each for each in PERSONAL if naming or "tool name" not in each]
+    return replace(
+        generate(seed, "no change"),
+        events=tuple(events),
+        users=users,
+        personal=choose.choice(places),
+        chatty=bool(naming),
     )
 
 
@@ -202,12 +227,27 @@ class _Stage:
                 actor = checkpoints[n % len(checkpoints)].copy()
             case "borrow":
                 actor = self._borrowed(actor, n)
+            case "hand over":
+                actor = self._handed_over(actor, n)
             case "fork" | "fork and change":
                 branch = actor.copy()
                 branch.change(scenarios.TOOL_STEPS[n % 6] if step == "fork and change" else "nothing", n)
                 branch.turn(event, step, n, self.records)
         actor.change(step, n)
         self.actors[number] = actor if actor.turn(event, step, n, self.records) else self._actor(actor.user)
+
+    def _handed_over(self, actor, n):
+        """Another user's finished chat, whole and not yet continued, with this user's canary."""
+        finished = [
+            other
+            for other in self.actors.values()
+            if other.user != actor.user and other.last and other.last.result.reply["stop_reason"] == "end_turn"
+        ]
+        if not finished:
+            return actor
+        taken = finished[n % len(finished)].copy()
+        taken.user, taken.signed_in = actor.user, actor.signed_in
+        return taken
 
     def _borrowed(self, actor, n):
         """Another user's history and application state, with this user's name and canary."""

@@ -267,6 +267,7 @@ def _cause_to_rebase(run, record, shown):
         "a declared part came or went": [*map(bool, stated.parts)] != [*map(bool, parent.stated.parts)],
         "the clock went back": stated.time < parent.stated.time,
         "the clock had waited": parent.stated.clock not in shown.clocks,
+        "it may have been handed on": not record.user.naming and (parts_changed or _withdraws_a_personal_tool(record)),
         "the parent is unproven": holds_more and not _is_proven(run, record),
         "the conversation was adopted": was != now and was_adopted and not was_armed,
         "the whole prompt costs more": (edited or (fleet.supersede and parts_changed)) and not thinking_at_stake,
@@ -275,6 +276,13 @@ def _cause_to_rebase(run, record, shown):
         "what is carried has grown": (dead_weight > LIGHT_BYTES or record.step == "add many") and not thinking_at_stake,
     }
     return next((cause for cause, holds in causes.items() if holds), None)
+
+
+def _withdraws_a_personal_tool(record):
+    """In a fleet only `pay` has a definition for each user."""
+    gone = [tool for tool in _definitions_on_the_wire(record.parent.result) if tool not in record.result.sent["tools"]]
+    has_new_input = any(block["type"] == "text" for block in blocks(_spoken(record.result.sent)[-1]))
+    return has_new_input and bool(gone)
 
 
 def _forfeited_bytes(record):

@@ -147,6 +147,13 @@ class Actor:
                 answer = {"role": "assistant", "content": [text(CACHED_ANSWER)]}
                 agent.messages += [answer, {"role": "user", "content": "continue"}]
                 self.history_kept = False
+            case "stock turn":  # A new conversation, with an example that the application wrote.
+                example = [GREETING, "Done.", CACHED_ANSWER][n % 3]
+                said = (
+                    [f"Case {n}", "Noted.", "continue", example, "continue"] if n % 2 else [f"Case {n}", example, "Go."]
+                )
+                agent.messages = [{"role": ("user", "assistant")[i % 2], "content": s} for i, s in enumerate(said)]
+                self.loaded, self.own, self.last = set(), {}, None
             case _:
                 self.prompt.edit(step, n)
 

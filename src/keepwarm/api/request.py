@@ -204,6 +204,16 @@ class Request:
         """The definitions in the client's own tool_addition blocks, in order."""
         return [event.tool for _, event in self.events if event.tool and not event.compacted]
 
+    @property
+    def declared_digests(self) -> set[str]:
+        """Of every definition that the client itself sends."""
+        return {tool.digest for tool in (*self.tools.entries, *self.inline_tools)}
+
+    def has_new_input_before(self, index: int) -> bool:
+        """Whether the last turn before this message, system messages aside, is more than tool results."""
+        earlier = (self.messages[at] for at in reversed(range(index)))
+        return next((message.new_input for message in earlier if message.role != "system"), False)
+
     def replays_thinking(self, stripped: frozenset[int] = frozenset(), start: int = 0) -> bool:
         return any(m.thinking and m.thinking[-1] not in stripped for m in reversed(self.messages[start:]))
 

@@ -51,6 +51,13 @@ class Tool(Struct, frozen=True, gc=False):
         """The bytes that `digest` is the hash of."""
         return canonical(_without_deferral(decode(self.definition))[0])
 
+    def is_written_like(self, other: "Tool") -> bool:
+        """Deferral aside. The order of keys counts, since the model writes its arguments in the schema's order."""
+        if self.key == other.key:
+            return True
+        ours, theirs = (_without_deferral(decode(tool.definition))[0] for tool in (self, other))
+        return encode(ours) == encode(theirs)
+
     def with_deferral(self, deferred: bool) -> "Tool":
         if deferred == self.deferred:
             return self

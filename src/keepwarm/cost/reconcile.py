@@ -16,7 +16,7 @@ from keepwarm.cost.cache_map import WORTH_WAITING_TOKENS, Entry, FirstSighting
 from keepwarm.cost.choosing import Choice, Laid, choose
 from keepwarm.cost.prices import price_ratios
 from keepwarm.rewrite import changes, wire
-from keepwarm.rewrite.forms import UNPROVEN, withdrawn_from
+from keepwarm.rewrite.inheritance import UNPROVEN, withdrawn_from
 from keepwarm.rewrite.inputs import Choices, Forecast, Inputs, Plan
 from keepwarm.rewrite.offering import last_definitions, replay, wanted_by
 from keepwarm.rewrite.state import Change, Habit, Parent, Route, Spot, State, Trace, Turn

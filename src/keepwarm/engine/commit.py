@@ -7,6 +7,7 @@ from keepwarm.api.codec import encode
 from keepwarm.api.request import Request
 from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.cost.heads import head_of
+from keepwarm.engine.identify import new_tool_clues
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.labels import write_labels
 from keepwarm.lineage.parents import request_clues, user_hash
@@ -37,8 +38,11 @@ def commit(services: Services, intent: Intent, replaces: Row | None = None, *, i
         clues = request_clues(intent.unprefaced or request, intent.owner, proven=bool(match and match.proof))
         if match is None and request.tools.loaded:
             clues.append((intent.owner.head(request), 0))
+        tool_clues = new_tool_clues(services, intent)
         note = partial(_note, intent, plan, insists)
-        services.ledger.begin(row, plan.turn, clues, match.candidate if match else None, note)
+        services.ledger.begin(row, plan.turn, clues + tool_clues, match.candidate if match else None, note)
+        for clue in tool_clues:
+            services.tools_noted.put(clue, intent.inputs.now, 1)
     if intent.arm == "keepwarm":
         return Exchange(intent.call, Wire(plan.pieces, plan.betas), plan.action, reason, row, intent)
     reason = f"{intent.arm}: would be {plan.action}: {reason}"

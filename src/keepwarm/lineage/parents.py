@@ -3,23 +3,24 @@
 A reply leaves strong clues (tool-use ids, signatures, compaction blocks) that no other reply can have. A reply of
 text alone is known by a weak clue, the digest of its request's messages, which many conversations may share. Its
 text proves nothing, since applications cache and share answers. So a parent is proven only by a strong clue under
-the same owner, or by the same named user with a matching history.
+the same owner, or by the same named user with a history that opens with the whole of the parent's.
 """
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from hashlib import blake2b
 from itertools import islice
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from msgspec import Struct, structs
+from msgspec import Struct
 
 from keepwarm.api.codec import canonical, decode, fingerprint
+from keepwarm.api.limits import LONG
 from keepwarm.api.messages import Message
 from keepwarm.api.request import Request
 from keepwarm.api.usage import Usage
 from keepwarm.rewrite.carry_text import text_in_force, withdraws_nothing
-from keepwarm.rewrite.clocks import Times
+from keepwarm.rewrite.clocks import Times, ticks
 from keepwarm.rewrite.state import Kinship, Trace, Turn
 
 MAX_CANDIDATES = 16
@@ -57,6 +58,9 @@ class Owner:
 
     def head(self, request: Request) -> int:
         return keyed(self.secret, b"head %d %d %d" % (self.credential, self.user, request.tools.content))
+
+    def tool(self, name: str) -> int:
+        return keyed(self.secret, b"tool %d %b" % (self.credential, name.encode()))
 
 
 def keyed(secret: bytes, data: bytes) -> int:
@@ -116,6 +120,24 @@ class Match(Struct, frozen=True):
     proof: int
 
 
+class _Likeness(NamedTuple):
+    """How likely a candidate is to be the parent. Each field outranks all those after it."""
+
+    has_the_same_owner: bool
+    shares_a_strong_clue: bool
+    gave_this_reply: bool
+    has_the_same_head: bool
+    is_a_named_users_latest: bool
+    loses_nothing: bool
+    has_the_same_system: bool
+    has_the_same_tools: bool
+    fewest_tools_withdrawn: int
+    most_tools: int
+    has_replied: bool
+    is_latest: bool
+    newest: int
+
+
 def request_clues(request: Request, owner: Owner, *, proven: bool) -> list[Clue]:
     """Stored before the request is forwarded."""
     key = owner.weak(request.prefix(request.end))
@@ -135,9 +157,11 @@ def _newest_turns(request: Request, end: int) -> tuple[int, int]:
     return fingerprint(request.messages[end - 1].digest) if end else 0, next(earlier, _REPLY_ALONE)
 
 
-def find_parent(request: Request, owner: Owner, index: Index, now: float, *, any_user: bool = False) -> Match | None:
-    """`any_user` is for count_tokens, whose requests cannot name their user."""
-    search = _Search(request, owner, index, now, any_user)
+def find_parent(
+    request: Request, owner: Owner, index: Index, now: float, *, any_user: bool = False, expects_trims: bool = False
+) -> Match | None:
+    """`any_user` is for count_tokens, whose requests cannot name their user. `expects_trims` is for patient history."""
+    search = _Search(request, owner, index, now, any_user, expects_trims)
     token = request.follows
     if token and (match := search.by_strong_clue(fingerprint(str(token).encode()), request.end)):
         return match
@@ -158,6 +182,19 @@ def find_parent(request: Request, owner: Owner, index: Index, now: float, *, any
     return look_alike
 
 
+def keeps_text(request: Request, candidate: Candidate, turn: Turn, now: float) -> bool:
+    """Whether this request still says all the system text that the candidate did, apart from what time it is."""
+    if turn.trace.system_form == request.system.form:
+        return True
+    if turn.trace.parts:  # What it said in a turn-scoped message is on the wire, but not in the text in force.
+        return False
+    earlier = text_in_force(turn.state, turn.state.insertions, turn.trace.compacted_at)
+    times = Times(turn.trace.text_stated or candidate.warm_at, now)
+    return ticks(earlier, request.system.text, times) is not None or withdraws_nothing(
+        earlier, request.system.text, times
+    )
+
+
 def _assistant_turns(request: Request) -> Iterator[int]:
     return (i for i in range(len(request.messages) - 1, -1, -1) if request.messages[i].role == "assistant")
 
@@ -174,6 +211,7 @@ class _Search:
     index: Index
     now: float
     any_user: bool
+    expects_trims: bool
     _withdrawals: dict[tuple[bytes, bytes], bool] = field(default_factory=dict)
 
     def by_strong_clue(self, clue: int, position: int) -> Match | None:
@@ -210,11 +248,9 @@ class _Search:
 
     def _by_reply_alone(self, found: list[Candidate], position: int) -> Match | None:
         """A reminder has changed the message before the reply, and a window may have cut all before that."""
-        if not self.owner.user and self.request.messages[position].tokens < _DISTINCTIVE_TOKENS:
-            found = [candidate for candidate in found if candidate.trace.end == 1]
-        match = self._among(found, position)
-        # Nothing of a longer history is left to compare, so the conversation goes on but inherits nothing.
-        return structs.replace(match, trusted=False, proof=0) if match and match.candidate.trace.end > 1 else match
+        if self.request.messages[position].tokens < _DISTINCTIVE_TOKENS:
+            found = [c for c in found if (self._is_recent(c) if self.owner.user else c.trace.end == 1)]
+        return self._among(found, position)
 
     def _among(self, found: list[Candidate], position: int) -> Match | None:
         if not found:
@@ -230,13 +266,44 @@ class _Search:
         rivals = [other for other in others if other.state != candidate.state]
         if self.owner.user:
             in_doubt = any(rival.latest and rival.reply == message.reply for rival in rivals)
-            return self._match(candidate, position, trusted=not in_doubt, same=True, proof=proof)
+            is_proven = not in_doubt and (bool(proof) or self._is_proven_by_name(candidate, position))
+            return self._match(candidate, position, trusted=is_proven, same=True, proof=proof)
         is_branch = self._continued_by_another(candidate)
         if proof and not rivals and not is_branch:
             return self._match(candidate, position, trusted=True, same=True, proof=proof)
         kept_all, is_certain = not self._withdraws(candidate), bool(proof) and not rivals
         same = kept_all and (is_certain or not is_branch)
         return self._match(candidate, position, trusted=kept_all and is_certain, same=same)
+
+    def _is_proven_by_name(self, candidate: Candidate, position: int) -> bool:
+        """One name may stand for many conversations, as a clinic's does, and they may all hold the same stock reply."""
+        is_a_branch_that_withdraws = self._continued_by_another(candidate) and self._withdraws(candidate)
+        if is_a_branch_that_withdraws or not self._is_recent(candidate):
+            return False
+        if self._opens_with(candidate):
+            return True
+        return self.expects_trims and self._holds_its_last_two_replies(candidate, position)
+
+    def _is_recent(self, candidate: Candidate) -> bool:
+        """Whether anything of it can still be cached."""
+        return self.now - candidate.warm_at < LONG
+
+    def _opens_with(self, candidate: Candidate) -> bool:
+        """Whether the candidate's whole history is the start of this one."""
+        return any(self.request.prefix(last.message + 1) == last.prefix for last in candidate.trace.tail[:1])
+
+    def _holds_its_last_two_replies(self, candidate: Candidate, position: int) -> bool:
+        """With the message between them, if that is the same too, they must be too long for stock phrases."""
+        messages = self.request.messages
+        replies = [message for message in messages[: position + 1] if message.role == "assistant"][-2:]
+        key = self.owner.recent(messages[position].reply)
+        has_the_same_question, has_the_same_earlier_reply = (
+            any(other.id == candidate.id for other in self.index.with_clue(key, variant))
+            for variant in _newest_turns(self.request, position)
+        )
+        shared = [*replies, messages[position - 1]] if has_the_same_question else replies
+        is_distinctive = sum(message.tokens for message in shared) >= 2 * _DISTINCTIVE_TOKENS
+        return len(replies) == 2 and has_the_same_earlier_reply and is_distinctive
 
     def _continued_by_another(self, candidate: Candidate) -> bool:
         """A retry is not another: the very same request, or the same messages after an outage."""
@@ -256,19 +323,10 @@ class _Search:
         key = candidate.state, candidate.offered
         if key not in self._withdrawals:
             request, turn = self.request, self.index.turn(candidate)
-            declared = {tool.digest for tool in (*request.tools.entries, *request.inline_tools)}
+            declared = request.declared_digests
             keeps_tools = all(tool.digest in declared for tool in turn.offered)
-            self._withdrawals[key] = not (keeps_tools and self._keeps_text(candidate, turn))
+            self._withdrawals[key] = not (keeps_tools and keeps_text(request, candidate, turn, self.now))
         return self._withdrawals[key]
-
-    def _keeps_text(self, candidate: Candidate, turn: Turn) -> bool:
-        if turn.trace.system_form == self.request.system.form:
-            return True
-        if turn.trace.parts:  # What it said in a turn-scoped message is on the wire, but not in the text in force.
-            return False
-        earlier = text_in_force(turn.state, turn.state.insertions, turn.trace.compacted_at)
-        times = Times(turn.trace.text_stated or candidate.warm_at, self.now)
-        return withdraws_nothing(earlier, self.request.system.text, times)
 
     def _may_have_said(self, candidate: Candidate, position: int) -> bool:
         message = self.request.messages[position]
@@ -278,28 +336,29 @@ class _Search:
             return candidate.reply == message.reply
         return True
 
-    def _rank(self, message: Message | None) -> Callable[[Candidate], tuple[int, ...]]:
+    def _rank(self, message: Message | None) -> Callable[[Candidate], _Likeness]:
         request = self.request
         declared = {tool.digest for tool in request.tools.entries}
 
-        def rank(candidate: Candidate) -> tuple[int, ...]:
+        def rank(candidate: Candidate) -> _Likeness:
             trace = candidate.trace
             same_tools = trace.tools_form == request.tools.form
             offered = declared if same_tools else {tool.digest for tool in self.index.turn(candidate).offered}
-            return (
-                self._same_owner(candidate),
-                self._shows(trace.proof),
-                message is not None and candidate.reply == message.reply,
-                same_tools and trace.system_form == request.system.form,
-                bool(self.owner.user) and candidate.latest,
-                not self._withdraws(candidate),
-                trace.system_form == request.system.form,
-                same_tools,
-                -len(offered - declared),
-                len(offered),
-                candidate.finished and candidate.reply is not None,
-                candidate.latest,
-                candidate.id,
+            same_system = trace.system_form == request.system.form
+            return _Likeness(
+                has_the_same_owner=self._same_owner(candidate),
+                shares_a_strong_clue=self._shows(trace.proof),
+                gave_this_reply=message is not None and candidate.reply == message.reply,
+                has_the_same_head=same_tools and same_system,
+                is_a_named_users_latest=bool(self.owner.user) and candidate.latest,
+                loses_nothing=not self._withdraws(candidate),
+                has_the_same_system=same_system,
+                has_the_same_tools=same_tools,
+                fewest_tools_withdrawn=-len(offered - declared),
+                most_tools=len(offered),
+                has_replied=candidate.finished and candidate.reply is not None,
+                is_latest=candidate.latest,
+                newest=candidate.id,
             )
 
         return rank

@@ -50,9 +50,14 @@ def carry_text(inputs: Inputs, state: State, in_force: str, times: Times) -> Tex
     if system.text == in_force or system.text.rstrip() == in_force.rstrip():
         return None
 
+    parent = inputs.parent
+    is_a_named_users = parent is not None and parent.trusted and parent.unnamed is None
+
     def refuse(why: str) -> Rebase:
         line, quote = _first_change(in_force, system.text)
-        return Rebase(f"system line {line - inputs.lines_added} {why}", quote)
+        # The quote goes into a header, and a line that only the earlier prompt had may be another person's.
+        may_quote = is_a_named_users or quote.removesuffix("...") in system.text
+        return Rebase(f"system line {line - inputs.lines_added} {why}", quote if may_quote else "")
 
     if options.instructions == "off":
         raise refuse('changed, and instructions = "off"; "safe" or "supersede" carries changes')
@@ -62,7 +67,9 @@ def carry_text(inputs: Inputs, state: State, in_force: str, times: Times) -> Tex
     if change.overrides and not (inputs.profile.model.later_system_overrides or inputs.tags_text):
         raise refuse("changed, and on this model later system text does not override earlier")
     if change.kind == "edited" and options.instructions == "safe":
-        raise refuse('was removed or reworded; instructions = "supersede" or a volatile pattern carries that')
+        cure = 'instructions = "supersede" or a volatile pattern carries that'
+        names_no_user = parent is not None and parent.unnamed is not None
+        raise refuse(f"was removed or reworded; {cure}{' if you name the user' * names_no_user}")
     return change
 
 

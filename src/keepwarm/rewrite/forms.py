@@ -11,7 +11,7 @@ from keepwarm.api.profiles import EFFORT_BETA, INLINE_TOOLS_BETA, TOOL_CHANGES_B
 from keepwarm.api.request import Request
 from keepwarm.api.strict import within_strict_limits
 from keepwarm.api.system import split_at_boundary
-from keepwarm.api.tools import PLACEHOLDER, Tool
+from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.api.workarounds import tagged_message
 from keepwarm.api.writing import effort_directive, system_message, turn_scoped_message
 from keepwarm.rewrite import turn_scoped, workarounds
@@ -19,6 +19,7 @@ from keepwarm.rewrite.carry_effort import carry_effort, directs_effort_itself
 from keepwarm.rewrite.carry_text import TextChange, carry_text, text_in_force
 from keepwarm.rewrite.carry_tools import Declaration, ToolChanges, absent_servers, carry_tools, declare
 from keepwarm.rewrite.clocks import Times
+from keepwarm.rewrite.inheritance import HANDED_ON, UNPROVEN, check_inheritance, may_be_handed_on
 from keepwarm.rewrite.inputs import Action, Inputs, Rebase
 from keepwarm.rewrite.offering import Offering, own_last_changes
 from keepwarm.rewrite.placement import Tail, before_a_paused_turn, find_tail, surviving
@@ -26,7 +27,6 @@ from keepwarm.rewrite.state import Insertion, Parent, Route, State
 from keepwarm.rewrite.text_diff import patch_between
 from keepwarm.rewrite.wire import beta_family
 
-UNPROVEN = "no earlier request is proven to be this user's; name the user with the keepwarm-user header"
 _LARGE_HEAD_TOKENS = 6000
 
 
@@ -46,15 +46,6 @@ class Form:
     text_is_in_force: bool = True  # Lasting text on the wire says all of the client's system prompt.
     parts: int = 0  # see `Trace`
     part_changes: int = 0
-
-
-def wire_definitions(state: State) -> list[Tool]:
-    inline = [event.tool for insertion in state.insertions for event in insertion.message.events if event.tool]
-    return [*state.tools, *inline]
-
-
-def withdrawn_from(inputs: Inputs, state: State) -> list[str]:
-    return [tool.name for tool in wire_definitions(state) if tool.digest in inputs.withdrawn]
 
 
 def adopt(inputs: Inputs, action: Action, reason: str) -> Form:
@@ -141,16 +132,15 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
     if insertions is not state.insertions:
         state = structs.replace(state, insertions=insertions)
     form = Form(_declared(inputs, state, wire, keep_deferred=state.prepared and _has_deferred(state)))
-    _check_inheritance(inputs, parent, form.state)
+    check_inheritance(inputs, form.state, is_proven=parent.trusted)
     tail = workarounds.tail_for(inputs, find_tail(request, parent, inputs.profile.model))
     in_force = text_in_force(state, insertions, request.compacted_at)
-    try:
-        form.tools = carry_tools(inputs, state, wire, wanted, can_speak=tail.tools is not None)
-        text = carry_text(inputs, state, in_force, Times(*parent.times(inputs.now)))
-    except Rebase as rebase:
-        raise rebase if parent.trusted else Rebase(str(rebase)) from None  # the quote may be another's
+    text = carry_text(inputs, state, in_force, Times(*parent.times(inputs.now)))
     if text and text.withdraws and not parent.trusted:
         raise Rebase(UNPROVEN)
+    if may_be_handed_on(inputs):
+        raise Rebase(HANDED_ON)
+    form.tools = carry_tools(inputs, state, wire, wanted, can_speak=tail.tools is not None)
     if text and tail.text is None:
         if text.kind != "clock":
             raise Rebase("the system prompt changed where the API refuses system text, or this model distrusts it")
@@ -170,10 +160,10 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
         _say_for_this_turn(inputs, form, tail.text, passing)
     else:
         form.parts = 0
-    if form.tools.blocks and not within_strict_limits(wire_definitions(form.state), inputs.profile.model):
+    if form.tools.blocks and not within_strict_limits(form.state.definitions, inputs.profile.model):
         raise Rebase("with the tools that were removed or replaced, the strict tools would pass the API's limits")
     if form.state.insertions:
-        form.absent_servers = absent_servers(request, wire_definitions(form.state))
+        form.absent_servers = absent_servers(request, form.state.definitions)
     form.action = "carried" if form.carried else "unchanged"
     return form
 
@@ -186,8 +176,8 @@ def repeat(inputs: Inputs, parent: Parent) -> Form | None:
     if (before.trace.tools_form, before.trace.system_form) != (request.tools.form, request.system.form):
         return None
     state = structs.replace(before.state, insertions=surviving(request, parent))
-    _check_inheritance(inputs, parent, state)
-    absent = absent_servers(request, wire_definitions(state))
+    check_inheritance(inputs, state, is_proven=parent.trusted)
+    absent = absent_servers(request, state.definitions)
     reason = "repeats the earlier request"
     in_force = not before.trace.parts
     return Form(state, reason=reason, markers="as before", absent_servers=absent, text_is_in_force=in_force)
@@ -214,39 +204,6 @@ def _declared(inputs: Inputs, state: State, wire: Declaration, *, keep_deferred:
     if tools is state.tools and (wire.passing, kept, touched) == (state.deferred, state.tool_betas, state.touched):
         return state
     return structs.replace(state, tools=tools, deferred=wire.passing, tool_betas=kept, touched=touched)
-
-
-def _check_inheritance(inputs: Inputs, parent: Parent, state: State) -> None:
-    request, can = inputs.request, inputs.profile.can
-    if not parent.trusted:
-        declared = {tool.digest for tool in (*request.tools.entries, PLACEHOLDER)}
-        if any(t.digest not in declared for t in wire_definitions(state)) or any(i.withdraws for i in state.insertions):
-            raise Rebase(UNPROVEN)
-    if inputs.withdrawn and (gone := withdrawn_from(inputs, state)):
-        raise Rebase(f"a definition of {gone[0]} was withdrawn, so its text must leave the request")
-    workarounds.check_inheritance(inputs, state.insertions)
-    model = inputs.profile.model
-    takes_any_text = can.system_messages and model.later_system_overrides and model.heeds_text_after_tool_results
-    if takes_any_text and can.turn_scoped_system and can.inline_tool_definitions and can.per_message_effort:
-        return
-    for insertion in (each for each in state.insertions if each.message.role == "system"):
-        events, message = insertion.message.events, insertion.message
-        follows_new_input = request.messages[_last_spoken(request, insertion.at)].new_input if insertion.patch else True
-        can_take_it = (
-            can.system_messages,
-            can.tool_changes_by_reference or not events,
-            can.inline_tool_definitions or not any(event.tool for event in events),
-            can.turn_scoped_system or not message.turn_scoped,
-            can.per_message_effort or not message.effort,
-            model.later_system_overrides or not insertion.replaces,
-            model.heeds_text_after_tool_results or follows_new_input,
-        )
-        if not all(can_take_it):
-            raise Rebase("this model, or a fallback model, cannot take what was carried earlier")
-
-
-def _last_spoken(request: Request, before: int) -> int:
-    return next((index for index in reversed(range(before)) if request.messages[index].role != "system"), 0)
 
 
 def _say(inputs: Inputs, form: Form, tail: Tail, text: TextChange | None, effort: str | None, in_force: str) -> None:

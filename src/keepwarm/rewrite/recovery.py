@@ -6,6 +6,7 @@ from msgspec import structs
 
 from keepwarm.api.errors import Complaint
 from keepwarm.cost.lost_cuts import next_guess
+from keepwarm.rewrite.inheritance import HANDED_ON
 from keepwarm.rewrite.inputs import Inputs, Plan
 from keepwarm.rewrite.state import Change, Route
 
@@ -70,6 +71,8 @@ def _for_stale_thinking(inputs: Inputs, plan: Plan) -> Remedy | None:
         return Remedy(structs.replace(inputs, cuts_refused=refused), _STATE_LOST)
     start = plan.turn.trace.rewritten_from
     signed_over_a_rewrite = start is not None and request.replays_thinking(plan.turn.state.stripped, start)
+    # Another person's history or not, it was keepwarm that chose to rebase it.
+    signed_over_a_rewrite |= plan.reason.startswith(HANDED_ON)
     if request.wants_thinking_errors or not (signed_over_a_rewrite or inputs.options.stale_thinking == "strip"):
         return None
     return Remedy(structs.replace(inputs, strip_thinking=True), STRIPPED if signed_over_a_rewrite else _STRIPPED_OWN)

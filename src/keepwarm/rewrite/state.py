@@ -56,6 +56,12 @@ class State(Struct, frozen=True, dict=True):
     def in_prompt(self) -> Loaded:
         return Loaded.among(self.tools)
 
+    @property
+    def definitions(self) -> list[Tool]:
+        """Every tool that stays on the wire, whether in `tools` or in an insertion, and whether offered or not."""
+        inline = [event.tool for insertion in self.insertions for event in insertion.message.events if event.tool]
+        return [*self.tools, *inline]
+
 
 class Spot(Struct, frozen=True, array_like=True, gc=False):
     """A block of the client's messages."""
@@ -141,6 +147,13 @@ class Turn(Struct, frozen=True):
         return tuple(tool for tool in self.declared if tool.name not in (*SEARCH_NAMES, PLACEHOLDER.name))
 
 
+class Unnamed(Struct, frozen=True):
+    """What a request that names no user withdraws of its parent's, and that may be another person's."""
+
+    withdraws_text: bool
+    personal_tools: frozenset[str]  # digests
+
+
 class Parent(Struct, frozen=True):
     """The request whose reply this one echoes."""
 
@@ -152,6 +165,7 @@ class Parent(Struct, frozen=True):
     usage: Usage | None = None
     kinship: Kinship = "conversation"
     proof: int = 0  # see `Trace.proof`
+    unnamed: Unnamed | None = None  # None if the user is named
 
     def times(self, now: float) -> tuple[float, float]:
         """When the system text in force was last sent, and now."""

@@ -33,7 +33,9 @@ def suits(inputs: Inputs, state: State, text: TextChange, changes: int) -> bool:
     has_the_beta = TURN_SCOPED_BETA in (*state.betas, *inputs.request.betas)
     if not (text.parts and has_the_beta and inputs.may_use("turn-scoped", state.avoided)):
         return False
-    if not inputs.profile.model.later_system_overrides:
+    # The message stays on the wire once its text is withdrawn, which only a named user's conversation allows.
+    names_no_user = inputs.parent is not None and inputs.parent.unnamed is not None
+    if names_no_user or not inputs.profile.model.later_system_overrides:
         return False
     keeps_changing = changes & 0b11 == 0b11 or changes.bit_count() >= 3
     # Retrieved text stays the same through the tool calls of one turn, and changes with the next question.

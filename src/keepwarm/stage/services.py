@@ -26,6 +26,7 @@ from keepwarm.store.sqlite import SQLite
 
 _APPLICATIONS = 20_000  # whose habits are kept in memory
 _CUT_VERDICTS = 100_000  # on whether one message is a shortening of another
+_TOOLS_NOTED = 100_000
 _DEFERRING_BYTES = 32 * 2**20
 # These are set by AWS Lambda, Cloud Run and its functions, Azure Functions and Vercel.
 _SERVERLESS_VARIABLES = ("AWS_LAMBDA_FUNCTION_NAME", "K_SERVICE", "FUNCTIONS_WORKER_RUNTIME", "VERCEL")
@@ -49,6 +50,7 @@ class Services:
         self.spellings, self.histories = Spellings(database), Histories(database)
         self.cut_verdicts: Memo[bool] = Memo(_CUT_VERDICTS)
         self.reader = Reader()
+        self.tools_noted: Memo[float] = Memo(_TOOLS_NOTED)  # when the clue of each definition was last stored
         self.learnt: Memo[Learnt] = Memo(_APPLICATIONS)
         self.deferring: Memo[Any] = Memo(_DEFERRING_BYTES)  # what the defer stage would work out again and again
         self.refreshes_resume_at = 0.0  # once the day's cap on keep-alive has been reached

@@ -1,7 +1,8 @@
 """The ledger: one row per request, which is also how the next request finds its state."""
 
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from itertools import zip_longest
 from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
@@ -129,6 +130,10 @@ _MARKED = """
     WHERE mark = ? AND (status IS NULL OR status NOT BETWEEN 400 AND 498) {} LIMIT {}"""
 _ANY_VARIANT = _MARKED.format("", MAX_CANDIDATES)
 _ONE_VARIANT = _MARKED.format("AND variant = ? ORDER BY request DESC", MAX_CANDIDATES)
+_WITH_VARIANTS = """
+    WITH asked (clue) AS (VALUES {}) SELECT clue FROM asked
+    WHERE (SELECT MIN(variant) FROM marks WHERE mark = clue) <> (SELECT MAX(variant) FROM marks WHERE mark = clue)"""
+_ASKED_AT_ONCE = 32
 _CONTINUE = "UPDATE requests SET continued_at = COALESCE(continued_at, ?) WHERE id = ? RETURNING id"
 _CONTINUATIONS = f"""
     SELECT trace, status > 400 AND status <> {CLIENT_HUNG_UP} FROM requests
@@ -169,6 +174,12 @@ class Ledger:
             ]
         except msgspec.DecodeError as error:
             raise StoreError(f"The store is damaged: {error}. Restore a backup.") from error
+
+    def with_variants(self, keys: Collection[int]) -> set[int]:
+        """Those of these keys that have been stored with more than one variant."""
+        query = _WITH_VARIANTS.format(", ".join(["(CAST(? AS BIGINT))"] * _ASKED_AT_ONCE))
+        batches = zip_longest(*[iter(keys)] * _ASKED_AT_ONCE, fillvalue=0)
+        return {key for batch in batches for (key,) in self.database.rows(query, batch)}
 
     def continuations(self, candidate: Candidate) -> list[tuple[Trace, bool]]:
         rows = self.database.rows(_CONTINUATIONS, (candidate.conversation, candidate.id, candidate.id))

@@ -15,7 +15,7 @@ THINKING = {"thinking": {"type": "adaptive"}}
 
 def record(site, settings=None, **request):
     site.restart(record=True, **settings or {})
-    agent = Agent(site, **request).call()
+    agent = Agent(site, metadata={"user_id": "ada"}, **request).call()
     agent.tools["refund"] = tool("refund")
     agent.call().call()
     agent.tools["search"] = tool("search", 2)

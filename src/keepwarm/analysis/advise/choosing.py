@@ -8,7 +8,7 @@ from msgspec import structs
 
 from keepwarm.analysis.advise import stand_ins
 from keepwarm.analysis.advise.candidates import candidates
-from keepwarm.analysis.advise.items import Item, is_worthwhile
+from keepwarm.analysis.advise.items import Item, is_worthwhile, setting
 from keepwarm.analysis.advise.sample import Budget, groups, sample
 from keepwarm.analysis.advise.trials import Result, names_its_user, rehearse
 from keepwarm.analysis.explain.report import Cause, ExplainedConversation, ExplainedRequest, Report
@@ -18,7 +18,9 @@ from keepwarm.api.profiles import Profiles
 from keepwarm.api.usage import cost_usd
 from keepwarm.settings import Settings
 
-_NEED_PROOF = {"volatile", "history"}  # keepwarm applies these only to a conversation that is proven to be one user's.
+_NEED_A_NAME = {"volatile", "history", "instructions"}  # These keep text that may be one user's own.
+_NAME_THE_USER = "Name the user in the keepwarm-user header."
+_WHY_A_NAME = "Without a name, keepwarm cannot tell one person's changes from another person's request, and rebases."
 
 
 class Chosen(NamedTuple):
@@ -127,8 +129,9 @@ def _recall(source: Source, settings: Settings, steps: list[ExplainedRequest]) -
 
 
 def _with_named_users(passed_over: list[Item], taken: dict[str, Any]) -> Iterator[Item]:
+    """The name alone comes first, since the boundary line or a setting that needs it may be in use already."""
+    yield structs.replace(setting(_NAME_THE_USER, _WHY_A_NAME), kind="application")
     for item in passed_over:
-        if item.settings.keys() & _NEED_PROOF - taken.keys():
-            title = f"Name the user in the keepwarm-user header. Then: {item.title}"
-            detail = f"{item.detail} Replies of text alone do not prove whose conversation it is."
+        if item.settings.keys() & _NEED_A_NAME - taken.keys():
+            title, detail = f"{_NAME_THE_USER} Then: {item.title}", f"{item.detail} {_WHY_A_NAME}"
             yield structs.replace(item, kind="application", title=title, detail=detail)

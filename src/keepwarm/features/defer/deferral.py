@@ -14,6 +14,7 @@ from keepwarm.api.tools import PLACEHOLDER, ToolList
 from keepwarm.cost.prices import price_ratios
 from keepwarm.features.defer import hidden_searches, listing
 from keepwarm.rewrite.deferral_state import Catalogue, Deferral, Notice
+from keepwarm.rewrite.inheritance import may_be_handed_on
 from keepwarm.rewrite.inputs import Inputs
 from keepwarm.rewrite.placement import open_user_turn
 from keepwarm.rewrite.state import Parent
@@ -85,7 +86,9 @@ def inherited(inputs: Inputs) -> Deferral | None:
     """From a parent that is not proven, only if it names no tool that this request lacks."""
     parent = inputs.parent
     deferral = parent.turn.state.deferral if parent and parent.kinship == "conversation" else None
-    if not (parent and deferral) or parent.trusted:
+    if parent is None or deferral is None or may_be_handed_on(inputs):
+        return None
+    if parent.trusted:
         return deferral
     named = {*deferral.catalogue.listed, *(name for notice in deferral.notices for name in notice.arrived)}
     return deferral if named <= inputs.request.tools.by_name.keys() else None

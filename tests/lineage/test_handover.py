@@ -1,0 +1,96 @@
+"""What one conversation may take from another that looks like it."""
+
+import pytest
+
+from tests.support.scenarios import BOUNDARY
+from tests.support.world import Agent, prose, text, tool
+
+
+def pay(account):
+    return tool("pay", input_schema={"type": "object", "properties": {"from": {"enum": [account]}}})
+
+
+def test_a_stock_turn_does_not_bring_back_another_patients_record(world):
+    def call(patient, *said):
+        agent = Agent(world, thinking=False, metadata={"user_id": "clinic"})
+        agent.system += f"\n{BOUNDARY}\nRecord of {patient}"
+        agent.messages = [{"role": ("user", "assistant")[n % 2], "content": words} for n, words in enumerate(said)]
+        return agent.turn(text("OK"))
+
+    call("patient_a", "File this.")
+    assert b"patient_a" not in call("patient_b", "Read this.", "OK", "Summarise it.").seen.raw
+    world.advance(30 * 86400)
+    assert b"patient_a" not in call("patient_b", "File this.", "OK", "Summarise it.").seen.raw
+
+
+@pytest.mark.parametrize(("user", "action"), [("ada", "carried"), (None, "rebased")])
+def test_replaced_text_stays_only_for_a_named_user(world, user, action):
+    agent = Agent(world, metadata=user and {"user_id": user})
+    agent.system += f"\n{BOUNDARY}\nPlan: basic"
+    first = agent.turn()
+    agent.system = agent.system.replace("basic", "gold")
+    second = agent.turn()
+    assert (second.action, second.conversation) == (action, first.conversation)
+    assert (b"basic" in second.seen.raw, "name the user" in second.reason) == (bool(user), not user)
+
+
+def test_clocks_and_added_text_need_no_name(world):
+    agent = Agent(world)
+    agent.system += f"\n{BOUNDARY}\nNow: 10:10\n{prose('memory', 600)}"
+    before = agent.turn()
+    for number in range(4):
+        agent.system = agent.system.replace(f"10:1{number}", f"10:1{number + 1}") + f"\nFact {number}." * (number % 2)
+        after = agent.turn()
+        assert after.action == "carried" and after.hits(before)
+        before = after
+
+
+@pytest.mark.parametrize(
+    ("other_account", "other_key", "user", "reply", "action"),
+    [
+        ("bo", "key", None, [text("Paid.")], "rebased"),
+        ("bo", "key", None, [], "carried"),
+        ("bo", "key", "ada", [text("Paid.")], "carried"),
+        ("bo", "another", None, [text("Paid.")], "carried"),
+        ("ada", "key", None, [text("Paid.")], "carried"),
+    ],
+    ids=["personal", "in a tool loop", "named", "differs on another key", "the same for all"],
+)
+def test_a_tool_that_differs_by_conversation_leaves_with_its_user(world, other_account, other_key, user, reply, action):
+    Agent(world, [tool("t0"), pay(other_account)], key=other_key).turn()
+    world.restart()
+    agent = Agent(world, [tool("t0"), pay("ada")], metadata=user and {"user_id": user})
+    agent.turn(*reply)
+    agent.tools.pop()
+    assert agent.turn().action == action
+
+
+def test_one_conversations_own_redefinitions_do_not_make_a_tool_personal(world):
+    agent = Agent(world)
+    agent.turn(text("Hello."))
+    for tools in ([tool("t1", 2)], [], [tool("t1", 3)], []):
+        agent.tools[1:] = tools
+        assert agent.turn(text("Done.")).action == "carried"
+
+
+def test_tools_that_are_known_add_no_rows_for_a_new_user(world):
+    def rows_for(user, count):
+        before = world.ledger.database.rows("SELECT COUNT(*) FROM marks")[0][0]
+        Agent(world, count, metadata={"user_id": user}).turn()
+        return world.ledger.database.rows("SELECT COUNT(*) FROM marks")[0][0] - before
+
+    assert rows_for("ada", 50) > rows_for("bo", 50) == rows_for("cy", 1)
+
+
+@pytest.mark.parametrize("stock_turn", [False, True])
+def test_a_new_conversation_has_its_own_order_of_properties(world, stock_turn):
+    def judge(*names):
+        return tool(
+            "judge", input_schema={"type": "object", "properties": {name: {"type": "string"} for name in names}}
+        )
+
+    Agent(world, [tool("t0"), judge("verdict", "reasoning")], thinking=False).turn(text("Hello!"))
+    agent = Agent(world, [judge("reasoning", "verdict"), tool("t0")], thinking=False)
+    agent.messages += [{"role": "assistant", "content": "Hello!"}, {"role": "user", "content": "Go."}] * stock_turn
+    sent = next(each for each in agent.turn().wire["tools"] if each["name"] == "judge")
+    assert [*sent["input_schema"]["properties"]] == ["reasoning", "verdict"]
