@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.engine import Call, Engine
 from keepwarm.settings import Settings
 from keepwarm.store import database as databases
@@ -34,8 +35,8 @@ def restore(dump, state, monkeypatch):
             target.execute("SELECT setval(pg_get_serial_sequence('requests', 'id'), MAX(id)) FROM requests")
 
 
-@pytest.mark.parametrize("dump", sorted(RELEASED.glob("*.sql")), ids=lambda path: path.stem)
-def test_a_stored_conversation_goes_on_as_it_would_have(state, dump, monkeypatch):
+def test_a_conversation_of_format_2_goes_on_as_it_would_have(state, monkeypatch):
+    dump = RELEASED / "format-2.sql"
     expected = json.loads(dump.with_suffix(".json").read_text())
     restore(dump, state, monkeypatch)
     with closing(open_database(state)) as database:
@@ -49,3 +50,43 @@ def test_a_stored_conversation_goes_on_as_it_would_have(state, dump, monkeypatch
         exchange = Paused(engine, Call(body, {"x-api-key": "dummy"}, "upstream", "anthropic"))
         assert (exchange.action, exchange.row.conversation) == ("unchanged", rows[0].conversation)
         assert (json.loads(exchange.body), [*exchange.betas]) == (expected["wire"], expected["betas"])
+
+
+def signed_parts(wire):
+    """What thinking is signed over. Markers, the placeholder and the order of tools are no part of that."""
+
+    def blocks(content):
+        listed = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        return [{key: value for key, value in block.items() if key != "cache_control"} for block in listed]
+
+    tools = {each["name"]: each for each in blocks(wire["tools"]) if each["name"] != PLACEHOLDER.name}
+    messages = [message | {"content": blocks(message["content"])} for message in wire["messages"]]
+    return [tools, blocks(wire["system"]), *messages]
+
+
+def thoughts(request):
+    replies = [message["content"] for message in request["messages"] if message["role"] == "assistant"]
+    return [block for content in replies for block in content if block["type"] == "thinking"]
+
+
+@pytest.mark.parametrize("later", ["at once", "with a cold cache", "with another tool"])
+def test_conversations_of_format_10_go_on_with_their_thinking(state, monkeypatch, later):
+    """Each has the wire that was last `sent`, over which its newest thought was signed, and its `next` request."""
+    dump = RELEASED / "format-10.sql"
+    stored = json.loads(dump.with_suffix(".json").read_text())
+    restore(dump, state, monkeypatch)
+    now = stored["now"] + (86400 if later == "with a cold cache" else 1)
+    with closing(open_database(state)) as database:
+        engine = Engine(Settings(), database, lambda: now)
+        for name, conversation in stored["conversations"].items():
+            request, before = conversation["next"], signed_parts(conversation["sent"])
+            if later == "with another tool":
+                request["tools"].append({"name": "track", "input_schema": {"type": "object"}})
+            call = Call(json.dumps(request).encode(), {"x-api-key": "dummy"}, "upstream", "anthropic")
+            exchange = Paused(engine, call)
+            wire = json.loads(exchange.body)
+            assert exchange.row.conversation == conversation["id"], name
+            assert signed_parts(wire)[: len(before)] == before, name
+            assert thoughts(wire) == thoughts(request) != [], name
+            assert set(conversation["betas"]) <= set(exchange.betas), name
+            assert (b'"track"' in exchange.body) == (later == "with another tool"), name
