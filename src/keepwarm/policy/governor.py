@@ -6,6 +6,7 @@ from functools import lru_cache, partial
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from keepwarm.api.memo import Memo
 from keepwarm.api.tools import Tool
 from keepwarm.errors import SettingsError
 from keepwarm.policy.enforcing import SERVER, is_stand_in
@@ -19,7 +20,7 @@ from keepwarm.store.versions.owners import Asker
 from keepwarm.store.versions.terms import Kind
 from keepwarm.text import printable, shorten
 
-_CACHED_APPLICATIONS = 256
+_CACHED_APPLICATIONS = 512
 _UNCHANGED: frozenset[Kind] = frozenset()
 
 
@@ -35,15 +36,13 @@ class Governor:
         self.policy = read_policy(settings.policy)
         self.enforcing = self.policy.enforcing
         self._bans = lru_cache(MOST_CACHED)(partial(self.policy.bans, by="client"))
-        self._resolvers: dict[str, Resolver] = {}
+        self._resolvers = Memo[Resolver](_CACHED_APPLICATIONS)
 
     def resolver(self, app: str = "") -> Resolver:
         """One small read, so that a decision made in another process applies to the next request."""
         epoch, resolver = versions.epoch(self.database), self._resolvers.get(app)
         if resolver is None or resolver.epoch != epoch:
-            if len(self._resolvers) >= _CACHED_APPLICATIONS:
-                self._resolvers.clear()
-            resolver = self._resolvers[app] = Resolver(self.database, self.policy, epoch, app)
+            resolver = self._resolvers.put(app, Resolver(self.database, self.policy, epoch, app), 1)
         return resolver
 
     def review(
@@ -97,14 +96,13 @@ class Governor:
         def key(event: VersionEvent) -> tuple[object, ...]:
             return event.asker, event.tool.digest, event.action
 
-        news = [event for event in events if event.action == "allow" or key(event) not in resolver.recorded]
+        news = [event for event in events if event.action == "allow" or not resolver.recorded.get(key(event))]
         if not news:
             return ()
         versions.record(self.database, news)
         refusals = [event for event in news if event.action != "allow"]
-        if len(resolver.recorded) >= MOST_CACHED:
-            resolver.recorded.clear()
-        resolver.recorded.update(map(key, refusals))
+        for event in refusals:
+            resolver.recorded.put(key(event), True, 1)
         return tuple(describe(self.database, event) for event in refusals)
 
 

@@ -3,8 +3,8 @@
 import time
 from collections.abc import Collection, Sequence
 from functools import lru_cache, partial
-from typing import Any
 
+from keepwarm.api.memo import Memo
 from keepwarm.api.tools import Tool
 from keepwarm.policy.rules import Policy, ProposedChange, Ruling
 from keepwarm.store import versions
@@ -12,7 +12,7 @@ from keepwarm.store.database import Database
 from keepwarm.store.versions.owners import Asker
 from keepwarm.store.versions.terms import Kind
 
-MOST_CACHED = 50_000
+MOST_CACHED = 50_000  # entries, in each cache
 
 
 class Resolver:
@@ -24,12 +24,12 @@ class Resolver:
         self.withdrawn = frozenset(digest for digest, each in self.decisions.items() if each.withdraws)
         self.retired = versions.retired(database)
         self.passed_a_toolbox = lru_cache(MOST_CACHED)(partial(versions.passed_a_toolbox, database, app))
-        self.recorded: set[tuple[object, ...]] = set()  # the refusals that are in the log already
+        self.recorded = Memo[bool](MOST_CACHED)  # the refusals that are in the log already
         self._judge = lru_cache(MOST_CACHED)(policy.judge)  # It is asked about every tool of every request.
         self._stand_in = lru_cache(256)(partial(versions.stand_in, database, self.decisions))
-        self._standings: dict[tuple[str, str], versions.Standing] = {}
-        self._is_refused: dict[str, bool] = {}  # by digest, whether it is held or denied for anybody
-        self._declared: dict[tuple[str, int], float] = {}  # when an owner's list of tools was last found recorded
+        self._standings = Memo[versions.Standing](MOST_CACHED)
+        self._is_refused = Memo[bool](MOST_CACHED)  # by digest, whether it is held or denied for anybody
+        self._declared = Memo[float](MOST_CACHED)  # when an owner's list of tools was last found recorded
         self._database = database
 
     def ruling(self, change: ProposedChange, digest: str) -> Ruling:
@@ -48,24 +48,25 @@ class Resolver:
 
     def look_up(self, digests: Sequence[str]) -> None:
         """Read at once what `refused_kinds` would read for each of these."""
-        if unknown := [digest for digest in digests if digest not in self._is_refused]:
+        if unknown := [digest for digest in digests if self._is_refused.get(digest) is None]:
             refused = versions.refused(self._database, unknown)
-            _remember(self._is_refused, {digest: digest in refused for digest in unknown})
+            for digest in unknown:
+                self._is_refused.put(digest, digest in refused, 1)
 
     def refused_kinds(self, asker: Asker, digest: str) -> frozenset[Kind]:
         """Why a definition was refused before. It is judged so again, or else starting afresh would get it through."""
-        standing = self.standing(asker, digest) if self._is_refused.get(digest, True) else None
+        standing = None if self._is_refused.get(digest) is False else self.standing(asker, digest)
         return standing.kinds if standing and not standing.allowed else frozenset()
 
     def declare(self, asker: Asker, digests: Sequence[str]) -> set[str]:
         """Note that a conversation began with these allowed definitions. Returns those that must be recorded singly."""
         key = asker.owner, hash(tuple(digests))
         # Half the period, since what was found fresh may have been about to need its renewal.
-        if time.time() - self._declared.get(key, 0) < versions.RENEW_SECONDS / 2:
+        if time.time() - (self._declared.get(key) or 0) < versions.RENEW_SECONDS / 2:
             return set()
         left = versions.declare(self._database, asker, digests)
         if not left:
-            _remember(self._declared, {key: time.time()})
+            self._declared.put(key, time.time(), 1)
         return left
 
     def has_passed(self, asker: Asker, digest: str) -> bool:
@@ -75,11 +76,5 @@ class Resolver:
     def standing(self, asker: Asker, digest: str) -> versions.Standing | None:
         found = self._standings.get((asker.owner, digest))
         if found is None and (found := versions.standing(self._database, asker, digest)):
-            _remember(self._standings, {(asker.owner, digest): found})
+            self._standings.put((asker.owner, digest), found, 1)
         return found
-
-
-def _remember(cache: dict[Any, Any], more: dict[Any, Any]) -> None:
-    if len(cache) >= MOST_CACHED:
-        cache.clear()
-    cache.update(more)

@@ -1,13 +1,13 @@
 """Content-addressed trees. Lists and texts are cut where their content says, so an edit leaves most pieces shared."""
 
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b, sha256
 from typing import Any
 
 from keepwarm.errors import StoreError
-from keepwarm.store.database import Connection
+from keepwarm.store.database import Connection, slots
 
 DIGEST_BYTES = 32
 LOCK = "blobs"  # shared around `put`, exclusive around `release`
@@ -133,10 +133,6 @@ def _inflate(data: bytes) -> bytes:
         return zlib.decompress(data)
     except zlib.error as error:
         raise StoreError(f"The store is damaged: {error}. Restore a backup.") from error
-
-
-def slots(values: Sized) -> str:
-    return ", ".join("?" * len(values))
 
 
 def rows_for(connection: Connection, query: str, digests: Sequence[Any]) -> list[Any]:

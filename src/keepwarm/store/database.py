@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from pathlib import Path
@@ -229,6 +229,11 @@ class Database(ABC):
                 for statement in filter(str.strip, script.split(";\n")):
                     connection.execute(statement)
                 connection.execute("INSERT INTO keepwarm_schema VALUES (?)", (version,))
+
+
+def slots(values: Sized) -> str:
+    """For `IN (...)`, with a parameter for each value."""
+    return ", ".join("?" * len(values))
 
 
 def numbers(ids: Iterable[int]) -> str:

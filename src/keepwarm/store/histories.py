@@ -3,8 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 
-from keepwarm.store import blobs
-from keepwarm.store.database import Connection, Database
+from keepwarm.store.database import Connection, Database, slots
 
 SWEEP_EVERY_SECONDS = 20
 _AT_ONCE = 500
@@ -59,7 +58,7 @@ class Histories:
                 for conversation in expired:
                     self._database.lock(connection, conversation)
                 # A request may have renewed one before the lock was taken.
-                still = f"{_EXPIRED} AND conversation IN ({blobs.slots(expired)})"
+                still = f"{_EXPIRED} AND conversation IN ({slots(expired)})"
                 delete(connection, [name for (name,) in connection.execute(still, (now, *expired)).fetchall()])
             self._left_copies = True
         self.swept_at = now
@@ -84,6 +83,4 @@ class Histories:
 
 def delete(connection: Connection, conversations: Collection[str]) -> None:
     for table in ("history_messages", "histories") if conversations else ():
-        connection.execute(
-            f"DELETE FROM {table} WHERE conversation IN ({blobs.slots(conversations)})", [*conversations]
-        )
+        connection.execute(f"DELETE FROM {table} WHERE conversation IN ({slots(conversations)})", [*conversations])

@@ -5,7 +5,7 @@ from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any
 
-from keepwarm.store.database import Database, numbers, open_database
+from keepwarm.store.database import Database, numbers, open_database, slots
 from keepwarm.store.ledger import Ledger, Row
 
 # Measures read plain tuples of these columns, since making a `Row` of each request would take most of their time.
@@ -24,7 +24,7 @@ def existing_ledger(location: str) -> Iterator[Ledger]:
 
 def rows_of(ledger: Ledger, *conversations: str) -> list[Row]:
     """Oldest first, with keep-alive refreshes."""
-    return [*ledger.rows(f"conversation IN ({_slots(conversations)})", conversations)]
+    return [*ledger.rows(f"conversation IN ({slots(conversations)})", conversations)]
 
 
 def first_rows_of(ledger: Ledger, conversation: str, count: int) -> list[Row]:
@@ -68,7 +68,7 @@ def rows_with_their_past(ledger: Ledger, ids: Iterable[int]) -> list[Row]:
     found = ledger.database.rows(query)
     past = {each for row in found for each in row[1:3] if each}
     conversations = [*{row[3] for row in found if row[1]}] or [""]
-    query = f"""SELECT id FROM requests WHERE conversation IN ({_slots(conversations)}) AND id > ?
+    query = f"""SELECT id FROM requests WHERE conversation IN ({slots(conversations)}) AND id > ?
         AND kind = 'refresh' AND parent IN ({numbers(past)})"""
     refreshes = ledger.database.rows(query, (*conversations, min(past, default=0)))
     return [*rows_by_id(ledger, [*past, *(row[0] for row in found + refreshes)]).values()]
@@ -94,7 +94,7 @@ def last_id_before(database: Database, moment: float) -> int:
 
 
 def measured(database: Database, ids: Sequence[int]) -> list[Any]:
-    return database.rows(f"{_MEASURED} WHERE id IN ({_slots(ids)}) ORDER BY id", ids)
+    return database.rows(f"{_MEASURED} WHERE id IN ({slots(ids)}) ORDER BY id", ids)
 
 
 def finished_among(database: Database, ids: Sequence[int]) -> list[Any]:
@@ -103,10 +103,6 @@ def finished_among(database: Database, ids: Sequence[int]) -> list[Any]:
 
 def measured_after(database: Database, after: int, limit: int) -> list[Any]:
     return database.rows(f"{_MEASURED} WHERE id > ? ORDER BY id LIMIT {limit}", (after,))
-
-
-def _slots(values: Sequence[object]) -> str:
-    return ", ".join("?" * len(values))
 
 
 def decisions_in_order(database: Database) -> Sequence[Any]:

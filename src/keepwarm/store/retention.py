@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.store import blobs, histories, totals, versions
-from keepwarm.store.database import Database, in_turns
+from keepwarm.store.database import Database, in_turns, slots
 
 _ROWS_AT_ONCE = 500
 _CONVERSATIONS_AT_ONCE = 50
@@ -87,13 +87,13 @@ def _delete(database: Database, conversations: Sequence[str], idle_since: float)
             database.lock(connection, conversation)
         idle = dict(
             connection.execute(
-                f"""SELECT conversation, COUNT(*) FROM requests WHERE conversation IN ({blobs.slots(conversations)})
+                f"""SELECT conversation, COUNT(*) FROM requests WHERE conversation IN ({slots(conversations)})
                 GROUP BY conversation HAVING MAX(started) < ?""",
                 (*conversations, idle_since),
             ).fetchall()
         )
         if idle:
-            theirs = f"FROM requests WHERE conversation IN ({blobs.slots(idle)})"
+            theirs = f"FROM requests WHERE conversation IN ({slots(idle)})"
             totals.drop_conversations(database, connection, [*idle])
             connection.execute(f"DELETE FROM marks WHERE request IN (SELECT id {theirs})", [*idle])
             connection.execute(f"DELETE {theirs}", [*idle])

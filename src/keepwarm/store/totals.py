@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 from keepwarm.api.codec import encode
 from keepwarm.labels import stored_labels, write_labels
-from keepwarm.store import blobs
-from keepwarm.store.database import Connection, Database, numbers
+from keepwarm.store.database import Connection, Database, numbers, slots
 
 LOCK = "totals"  # held to add to a conversation's sums, and to delete them
 
@@ -155,10 +154,9 @@ def add(database: Database, after_revision: int, state: bytes, entries: Entries,
 def drop_conversations(database: Database, connection: Connection, conversations: Sequence[str]) -> None:
     """Call it before their requests are deleted, in the same transaction."""
     database.lock(connection, LOCK)
-    slots = blobs.slots(conversations)
-    theirs = f"SELECT id FROM requests WHERE conversation IN ({slots})"
+    theirs = f"SELECT id FROM requests WHERE conversation IN ({slots(conversations)})"
     connection.execute(f"DELETE FROM misses WHERE request IN ({theirs})", conversations)
-    connection.execute(f"DELETE FROM conversation_totals WHERE conversation IN ({slots})", conversations)
+    connection.execute(f"DELETE FROM conversation_totals WHERE conversation IN ({slots(conversations)})", conversations)
 
 
 def _without_value(labels: str, value: str) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from keepwarm.store import blobs, versions
-from keepwarm.store.database import Database
+from keepwarm.store.database import Database, slots
 from keepwarm.store.versions.owners import IS_CONVERSATION, IS_SET
 
 _UPSTREAM = "upstream "  # begins the name of a row of `secrets`
@@ -22,7 +22,7 @@ def upstream_secrets(database: Database) -> list[bytes]:
 
 
 def conversations(database: Database, hashes: Collection[int]) -> list[str]:
-    query = f"SELECT DISTINCT conversation FROM requests WHERE user_id IN ({blobs.slots(hashes)})"
+    query = f"SELECT DISTINCT conversation FROM requests WHERE user_id IN ({slots(hashes)})"
     return sorted(name for (name,) in database.rows(query, [*hashes]))
 
 

@@ -7,7 +7,7 @@ short batch at a time.
 from collections.abc import Sequence
 
 from keepwarm.store import blobs
-from keepwarm.store.database import Connection, Database, in_turns
+from keepwarm.store.database import Connection, Database, in_turns, slots
 from keepwarm.store.versions.owners import IS_CONVERSATION, IS_SET, IS_TOOLBOX
 from keepwarm.store.versions.recording import outdate_caches
 
@@ -48,7 +48,7 @@ def prune(database: Database, forgotten: Sequence[str], idle_since: float = 0) -
             _drop_conversations(connection, some)
     for some in in_turns(_column(database.rows(_ORPHANS, (idle_since,))), _AT_ONCE):
         with database.transaction(exclusive=True) as connection:
-            still = connection.execute(f"{_ORPHANS} AND conversation IN ({blobs.slots(some)})", (idle_since, *some))
+            still = connection.execute(f"{_ORPHANS} AND conversation IN ({slots(some)})", (idle_since, *some))
             _drop_conversations(connection, _column(still.fetchall()))
     _delete(database, "tool_owners", _IDLE_OWNER, idle_since)
     _delete(database, "tool_set_members", _IDLE_MEMBER, idle_since)
@@ -80,7 +80,7 @@ def _delete(database: Database, table: str, condition: str, *values: object) -> 
 def _drop_conversations(connection: Connection, conversations: Sequence[str]) -> None:
     if not conversations:
         return
-    theirs = f"IN ({blobs.slots(conversations)})"
+    theirs = f"IN ({slots(conversations)})"
     is_first = "id = (SELECT MIN(id) FROM tool_log first WHERE first.digest = tool_log.digest)"
     connection.execute(f"DELETE FROM toolbox_conversations WHERE id {theirs}", conversations)
     connection.execute(f"DELETE FROM toolbox_steps WHERE conversation {theirs}", conversations)
@@ -92,7 +92,7 @@ def _drop_conversations(connection: Connection, conversations: Sequence[str]) ->
 
 def _unused(connection: Connection, idle_since: float, among: Sequence[str] = ()) -> list[str]:
     """The digests that no conversation and no toolbox's catalogue has."""
-    query = f"{_UNLOGGED} AND digest IN ({blobs.slots(among)})" if among else _UNLOGGED
+    query = f"{_UNLOGGED} AND digest IN ({slots(among)})" if among else _UNLOGGED
     digests = [*map(bytes.fromhex, _column(connection.execute(query, (idle_since, *among)).fetchall()))]
     # The ledger keeps each definition that a conversation declares under the same digest.
     in_ledger = {row[0] for row in blobs.rows_for(connection, "SELECT digest FROM blobs WHERE digest IN ({})", digests)}
@@ -102,14 +102,12 @@ def _unused(connection: Connection, idle_since: float, among: Sequence[str] = ()
 def _drop_versions(connection: Connection, digests: Sequence[str], *, erases_decided: bool) -> None:
     decided = _column(blobs.rows_for(connection, "SELECT digest FROM tool_decisions WHERE digest IN ({})", digests))
     if undecided := [digest for digest in digests if digest not in decided]:
-        listed = f"IN ({blobs.slots(undecided)})"
+        listed = f"IN ({slots(undecided)})"
         for table in ("tool_versions", "tool_owners", "tool_log", "tool_retired", "tool_successions"):
             connection.execute(f"DELETE FROM {table} WHERE digest {listed}", undecided)
         connection.execute(f"DELETE FROM tool_successions WHERE replaces {listed}", undecided)
     if decided and erases_decided:
-        connection.execute(
-            f"UPDATE tool_versions SET definition = '' WHERE digest IN ({blobs.slots(decided)})", decided
-        )
+        connection.execute(f"UPDATE tool_versions SET definition = '' WHERE digest IN ({slots(decided)})", decided)
     outdate_caches(connection)
 
 

@@ -8,8 +8,7 @@ import time
 from collections.abc import Sequence
 from hashlib import sha256
 
-from keepwarm.store.blobs import slots
-from keepwarm.store.database import EXCLUSIVE, Connection, Database
+from keepwarm.store.database import EXCLUSIVE, Database, slots
 from keepwarm.store.versions.owners import IN_RANGE, IS_CONVERSATION, IS_SET, SET_OWNER, Asker
 from keepwarm.store.versions.terms import RENEW_SECONDS
 
@@ -30,10 +29,10 @@ def declare(database: Database, asker: Asker, digests: Sequence[str]) -> set[str
     return left
 
 
-def clients(connection: Connection, digest: str, app: str, among: tuple[str, str]) -> list[str]:
+def clients(database: Database, digest: str, app: str, among: tuple[str, str]) -> list[str]:
     """Up to two of the clients, in that range of owners, that have had a definition in force."""
     theirs = "digest = ? AND app = ? AND allowed = 1"
-    rows = connection.execute(
+    rows = database.rows(
         f"""SELECT owner FROM (
             SELECT owner FROM tool_owners WHERE {theirs} AND {IN_RANGE} AND owner NOT LIKE 'tool%' LIMIT 2
         ) AS by_themselves UNION SELECT owner FROM (
@@ -41,7 +40,7 @@ def clients(connection: Connection, digest: str, app: str, among: tuple[str, str
             AND tool_set IN (SELECT owner FROM tool_owners WHERE {theirs} AND {IS_SET}) LIMIT 2
         ) AS as_members LIMIT 2""",
         (digest, app, *among, *among, digest, app),
-    ).fetchall()
+    )
     return [owner for (owner,) in rows]
 
 

@@ -17,7 +17,7 @@ from keepwarm.store.versions.owners import (
     is_named_user,
     may_stand_in,
 )
-from keepwarm.store.versions.reading import Version, definition, label, versions
+from keepwarm.store.versions.reading import Version, definition, label, standing, versions
 from keepwarm.store.versions.terms import Decision
 
 _FARTHEST = 200  # versions to look back through, which bounds the work of one request
@@ -57,8 +57,7 @@ def reachable(start: str, pairs: Iterable[tuple[str, str]]) -> set[str]:
 
 def predecessor(database: Database, version: Version, app: str = "") -> Version | None:
     """The nearest version that this one replaced, and that has not been taken back."""
-    with database.reading() as connection:
-        earlier = [digest for digest, _ in _ancestors(connection, version.digest, app)]
+    earlier = [digest for digest, _ in _ancestors(database, version.digest, app)]
     known = {each.digest: each for each in versions(database, version.name, app)} if earlier else {}
     candidates = (known[digest] for digest in earlier if digest in known)
     # A version is also held while its server wants it to write, and it is then still the one in force.
@@ -67,39 +66,32 @@ def predecessor(database: Database, version: Version, app: str = "") -> Version 
 
 def stand_in(database: Database, decided: Mapping[str, Decision], asker: Asker, refused: Tool) -> Tool | None:
     """The nearest version that `refused` replaced, that has not been taken back, and that the asker may see."""
-    with database.reading() as connection:
-        ancestors = list(_ancestors(connection, refused.digest, asker.app))
-    for digest, witnessed in ancestors:
+    for digest, witnessed in _ancestors(database, refused.digest, asker.app):
         decision = decided.get(digest)
         if (decision and decision.withdraws) or not (tool := definition(database, digest)):
             continue
-        with database.reading() as connection:
-            facts = _what_is_known(connection, digest, asker, refused)
-            clients = sets.clients(connection, digest, asker.app, EVERYONE if asker.app else asker.account_range)
-        if may_stand_in(Earlier(tool, witnessed, bool(decision), **facts, clients=clients), refused, asker):
+        if may_stand_in(_as_earlier(database, tool, refused, asker, witnessed, bool(decision)), refused, asker):
             return tool
     return None
 
 
-def _what_is_known(connection: Connection, digest: str, asker: Asker, refused: Tool) -> dict[str, bool]:
-    """The other fields of `Earlier`."""
-    version = "(SELECT version FROM tool_versions WHERE digest = ?)"
-    owned = "SELECT 1 FROM tool_owners WHERE digest = ?"
-    logged = """SELECT 1 FROM tool_log WHERE conversation = ? AND conversation <> '' AND name = ?
-        AND (replaces = ? OR (digest = ? AND outcome = 'allowed'))"""
-    in_a_set = sets.IS_MEMBER  # It is asked of the application, and of the time before that was named.
-    questions = {
-        "came_first": (f"{version} < {version}", [digest, refused.digest]),
-        "personal": (f"EXISTS ({owned} AND {IS_CONVERSATION})", [digest]),
-        "in_conversation": (f"EXISTS ({logged})", [label(asker.conversation), label(refused.name), digest, digest]),
-        "had_it": (
-            f"EXISTS ({owned} AND owner = ? AND app IN ('', ?) AND allowed = 1) OR {in_a_set} OR {in_a_set}",
-            [digest, asker.owner, asker.app, asker.owner, asker.app, digest, asker.owner, "", digest],
-        ),
-    }
-    query = "SELECT " + ", ".join(sql for sql, _ in questions.values())
-    answers = connection.execute(query, [value for _, values in questions.values() for value in values]).fetchone()
-    return dict(zip(questions, map(bool, answers), strict=True))
+def _as_earlier(
+    database: Database, tool: Tool, refused: Tool, asker: Asker, witnessed: bool, restored: bool
+) -> Earlier:
+    digest = tool.digest
+    [(came_first, personal, in_conversation)] = database.rows(
+        f"""SELECT (SELECT version FROM tool_versions WHERE digest = ?)
+            < (SELECT version FROM tool_versions WHERE digest = ?),
+        EXISTS (SELECT 1 FROM tool_owners WHERE digest = ? AND {IS_CONVERSATION}),
+        EXISTS (SELECT 1 FROM tool_log WHERE conversation = ? AND conversation <> '' AND name = ?
+            AND (replaces = ? OR (digest = ? AND outcome = 'allowed')))""",
+        (digest, refused.digest, digest, label(asker.conversation), label(refused.name), digest, digest),
+    )
+    # What the asker had before its application was named counts too.
+    standings = (standing(database, asker._replace(app=app), digest) for app in {asker.app, ""})
+    had_it = any(each and each.allowed for each in standings)
+    clients = sets.clients(database, digest, asker.app, EVERYONE if asker.app else asker.account_range)
+    return Earlier(tool, witnessed, restored, came_first, personal, in_conversation, had_it, clients)
 
 
 def link(connection: Connection, digest: str, replaces: str, app: str, *, witnessed: bool) -> Cursor:
@@ -134,23 +126,22 @@ def deployed_over(database: Database, tool: Tool, asker: Asker) -> str:
     if not rows:
         return ""
     digest, text, is_a_conversations, is_a_toolboxes = rows[0]
-    with database.reading() as connection:
-        clients = sets.clients(connection, digest, asker.app, EVERYONE)
+    clients = sets.clients(database, digest, asker.app, EVERYONE)
     is_one_users = len(clients) == 1 and is_named_user(clients[0]) and not is_a_toolboxes
     is_anothers = is_a_conversations or (is_one_users and clients != [asker.owner])
     return "" if is_anothers or has_values_of_its_own(read_tool(text.encode()), tool) else str(digest)
 
 
-def _ancestors(connection: Connection, digest: str, app: str) -> Iterator[tuple[str, bool]]:
+def _ancestors(database: Database, digest: str, app: str) -> Iterator[tuple[str, bool]]:
     """Nearest first, each with whether every step to it was witnessed."""
     seen, found = {digest}, [(digest, True)]
     for later, proven in islice(found, _FARTHEST):
-        rows = connection.execute(
+        rows = database.rows(
             f"""SELECT s.replaces, s.witnessed FROM tool_successions s JOIN tool_versions v ON v.digest = s.replaces
             WHERE s.digest = ? AND (s.app = '' OR ? IN ('', s.app))
             ORDER BY s.witnessed DESC, v.version DESC LIMIT {_FARTHEST}""",
             (later, app),
-        ).fetchall()
+        )
         for earlier, witnessed in rows:
             if earlier not in seen and len(found) <= _FARTHEST:
                 seen.add(earlier)
