@@ -22,7 +22,7 @@ USUAL = [
     "emulator",
     "calibration",
 ]
-LONG = ["crowd", "faults", "scale"]
+LONG = ["crowd", "faults", "scale", "users"]
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--long", action="store_true", help="also the fault drills and the soak: Linux and PostgreSQL")
