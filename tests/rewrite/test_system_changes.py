@@ -76,7 +76,7 @@ def test_the_usual_spellings_of_a_labelled_clock_which_must_move_forward(line, b
 @pytest.mark.parametrize("zone", [0, -8, 5.75])
 @pytest.mark.parametrize(
     "form",
-    ["%H:%M", "%Y-%m-%dT%H:%M:%S%z", "%A, %B %d, %Y at %I:%M %p", "%d/%m/%Y %H:%M", "%m/%d/%Y %H:%M", "%Y-%m-%d", "%A"],
+    ["%Y-%m-%dT%H:%M:%S%z", "%A, %B %d, %Y at %I:%M %p", "%d/%m/%Y %H:%M", "%m/%d/%Y %H:%M", "%Y-%m-%d", "%A"],
 )
 def test_a_value_without_a_label_is_a_clock_if_it_agrees_with_both_requests(form, zone):
     midnight = datetime(2027, 3, 5, tzinfo=timezone(timedelta(hours=zone)))
@@ -121,7 +121,7 @@ def test_midnight(world):
 
 
 def test_an_unlabelled_clock_is_held_against_the_time_of_the_requests(world):
-    old, new = (datetime.fromtimestamp(world.now + s, UTC).strftime("Uhrzeit %H:%M") for s in (0, 120))
+    old, new = (datetime.fromtimestamp(world.now + s, UTC).strftime("Uhrzeit %d.%m.%Y %H:%M") for s in (0, 120))
     assert change(world, old, new, seconds=120).said == f"{CLOCK}\n\n{new}"
 
 
@@ -241,7 +241,7 @@ def test_a_volatile_part_that_cannot_be_named_is_restated_with_the_whole_prompt(
 
 def test_a_clock_and_a_declared_part_change_together(world):
     result = change(world, f"Now: 10:15\n{BOUNDARY}\nAda", f"Now: 10:16\n{BOUNDARY}\nBo")
-    assert [block["text"].partition("\n\n")[2] for block in result.inserted[0]["content"]] == ["Now: 10:16", "Bo"]
+    assert [block["text"].partition("\n\n")[2] for block in result.inserted[0]["content"]] == ["Now: 10:16\n\n", "Bo"]
 
 
 @pytest.mark.parametrize("after", ["# Money\nNever refund.\n# Tone\nKind.", "# Tone\nKind."])
@@ -333,8 +333,8 @@ def test_effort_is_carried_after_new_input(world):
     assert agent.turn().seen.effort == "low"
 
 
-def test_effort_never_comes_late(world):
-    agent, _ = effort_agent(world)
+def test_effort_does_not_come_late_where_no_thinking_is_at_stake(world):
+    agent, _ = effort_agent(world, thinking=False)
     agent.turn()
     agent.fields["output_config"] = {"effort": "medium"}
     behind_tool_results = agent.turn()

@@ -81,7 +81,10 @@ def _offers_the_clients_tools(record):
     if record.paused:  # An addition may wait, but nothing else may.
         wanted = {name: definition for name, definition in wanted.items() if name in offered}
     assert offered == wanted, f"the tools on offer are not the client's: {sorted(offered)} for {sorted(wanted)}"
-    assert record.effort in (None, seen.effort), "the effort is not the client's"
+    sent = record.result.sent
+    is_in_a_turn = record.paused or _has_results(_spoken(sent)[-1])
+    effort_waits = is_in_a_turn and _replays_thinking(sent) and "effort waits" in record.result.reason
+    assert effort_waits or record.effort in (None, seen.effort), "the effort is not the client's"
 
 
 def _keeps_the_clients_messages(record, fleet):

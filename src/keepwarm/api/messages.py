@@ -134,8 +134,16 @@ def _read_server_tools(message: Message, content: list[dict[str, Any]]) -> None:
     is_result = [block["type"].endswith("_tool_result") for block in content]
     resumptions = (index for index, pair in enumerate(pairwise(is_result)) if pair == (True, False))
     message.ends_in_server_result, message.resumed_after = is_result[-1], max(resumptions, default=None)
-    found = [block["content"] for block in content if block["type"] == "tool_search_tool_result"]
-    message.events = _loads([reference for result in found for reference in result.get("tool_references") or ()])
+    searches = [block for block in content if block["type"] == "tool_search_tool_result"]
+    message.events = _loads([reference for result in searches for reference in references_in(result)])
+
+
+def references_in(search_result: dict[str, Any]) -> list[dict[str, Any]]:
+    """The tools that a search found. An error, or a result of a shape that keepwarm does not know, has none."""
+    match search_result:
+        case {"content": {"tool_references": list(references)}}:
+            return [each for each in references if isinstance(each, dict) and isinstance(each.get("tool_name"), str)]
+    return []
 
 
 def _read_results(message: Message, content: list[dict[str, Any]]) -> None:

@@ -72,6 +72,7 @@ class Model(Capabilities, frozen=True, kw_only=True):
     keeps_earlier_thinking: bool = False  # thinking stays in the prompt after new user input
     later_system_overrides: bool = False  # a system message outranks a contrary system prompt
     heeds_text_after_tool_results: bool = False  # it obeys system text there, where some models distrust it
+    text_after_a_question_stops_thinking: bool = False  # system text straight after one can make it answer unthinking
     prefill: bool = False  # a request may end with the start of the reply
     ignores_system_messages: bool = False  # answers 200 to one, though the model never sees it
     strict_tool_limit: int = 20  # strict tools in one request
@@ -134,7 +135,10 @@ def _weakest(model: Model, others: list[Model]) -> Model:
         return model
     limits = ("strict_tool_limit", "strict_optional_limit", "strict_union_limit")
     habits = ("later_system_overrides", "heeds_text_after_tool_results")
-    return structs.replace(model, **{name: min(getattr(m, name) for m in (model, *others)) for name in limits + habits})
+    models = model, *others
+    weakest = {name: min(getattr(each, name) for each in models) for name in limits + habits}
+    stops_thinking = any(each.text_after_a_question_stops_thinking for each in models)
+    return structs.replace(model, **weakest, text_after_a_question_stops_thinking=stops_thinking)
 
 
 class Profiles:

@@ -20,6 +20,7 @@ from keepwarm.api.tools import Tool, ToolEvent, ToolList, read_marked_tool
 
 _T = TypeVar("_T")
 _DIGEST_BYTES = 8
+_DEFAULT_COMPACTION_TOKENS = 150_000
 _fields = msgspec.json.Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None]).decode
 
 
@@ -155,6 +156,32 @@ class Request:
             isinstance(edit, dict) and str(edit.get("type")).startswith("clear_") and edit.get("keep") != "all"
             for edit in edits
         )
+
+    @property
+    def compaction_trigger(self) -> int | None:
+        """The size of prompt, in tokens, at which the server summarises it and then answers in the same reply."""
+        match self.option("context_management", "edits"):
+            case list(edits):
+                compacting = [edit for edit in edits if isinstance(edit, dict) and "compact_" in str(edit.get("type"))]
+            case _:
+                return None
+        match compacting:
+            case [] | [{"pause_after_compaction": True}, *_]:
+                return None
+            case [{"trigger": {"value": int(tokens)}}, *_]:
+                return tokens
+        return _DEFAULT_COMPACTION_TOKENS
+
+    @property
+    def has_system_text_of_its_own(self) -> bool:
+        """Whether a system message with text is in force. It outranks `system`, as would any text after it."""
+        has_ended = False
+        for message in reversed(self.messages[self.compacted_at + 1 :]):
+            has_text = message.role == "system" and len(message.blocks) > len(message.events)
+            if has_text and not (message.turn_scoped and has_ended):
+                return True
+            has_ended |= message.role == "user"
+        return False
 
     @property
     def mcp_servers(self) -> set[Any]:

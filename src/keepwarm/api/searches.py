@@ -7,7 +7,7 @@ from msgspec import DecodeError, Raw, Struct, structs
 
 from keepwarm.api.codec import Json, decode, encode, fields_of, hide_surrogates, items_of, restore_surrogates
 from keepwarm.api.events import Assembly, Event, Framing, read_events, write_event
-from keepwarm.api.messages import THINKING
+from keepwarm.api.messages import THINKING, references_in
 
 _IN_EVERY_SEARCH = b"tool_search_tool"
 _RESULT = "tool_search_tool_result"
@@ -31,7 +31,7 @@ class Hidden(Struct, frozen=True, array_like=True):
     def keeping(self, names: Iterable[str]) -> "Hidden":
         """The result, as if it had found only these."""
         found, block = tuple(names), decode(self.source)
-        block["content"]["tool_references"] = [r for r in _references(block) if r["tool_name"] in found]
+        block["content"]["tool_references"] = [r for r in references_in(block) if r["tool_name"] in found]
         return structs.replace(self, source=encode(block), found=found)
 
     def asking_for(self, names: Iterable[str]) -> "Hidden":
@@ -42,19 +42,17 @@ class Hidden(Struct, frozen=True, array_like=True):
         return structs.replace(self, source=encode(block))
 
 
-def is_search(block: dict[str, Any]) -> bool:
+def is_search(block: object) -> bool:
+    if not isinstance(block, dict):
+        return False
     is_call = block.get("type") == "server_tool_use" and str(block.get("name")).startswith("tool_search_tool")
     return is_call or block.get("type") == _RESULT
-
-
-def _references(result: dict[str, Any]) -> list[dict[str, Any]]:
-    return (result.get("content") or {}).get("tool_references") or []
 
 
 def _hidden(place: Place, block: dict[str, Any]) -> Hidden:
     if block["type"] != _RESULT:
         return Hidden(place, encode(block), str(block.get("id")))
-    found = tuple(str(reference.get("tool_name")) for reference in _references(block))
+    found = tuple(reference["tool_name"] for reference in references_in(block))
     return Hidden(place, encode(block), str(block.get("tool_use_id")), found)
 
 
@@ -120,7 +118,7 @@ class SearchHider:
                 self.hidden.append(_hidden(self._place, block))
             else:
                 shown.append(raw)
-                self._place = _past(self._place, block.get("type"))
+                self._place = _past(self._place, block.get("type") if isinstance(block, dict) else None)
         return restore_surrogates(encode(message | {"content": shown})) if self.hidden else body
 
     def chunk(self, data: bytes, *, is_last: bool) -> bytes:
@@ -138,7 +136,7 @@ class SearchHider:
         index, block = event.get("index"), event.get("content_block")
         if not isinstance(index, int):
             return source
-        starts_a_search = isinstance(block, dict) and is_search(block)
+        starts_a_search = is_search(block)
         if starts_a_search or index in self._assembly.blocks:
             self.has_searched = True
             self._assembly.add(event)

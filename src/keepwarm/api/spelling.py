@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from msgspec import Raw, msgpack
+from xxhash import xxh3_64_digest
 
 from keepwarm.api.codec import Json, decode, encode, fields_of, items_of
 
@@ -45,6 +46,23 @@ def respelled(source: Json, spelling: bytes) -> Raw:
     numbers = iter(msgpack.decode(spelling))
     message = fields_of(source)
     blocks = [_respelled_block(block, numbers) for block in items_of(message["content"])]
+    return Raw(encode(message | {"content": blocks}))
+
+
+def order_of_results(calls: list[str]) -> tuple[bytes, bytes]:
+    """For the ids of a message's results: a digest that is the same in any order, and the order."""
+    ranked = sorted(range(len(calls)), key=calls.__getitem__)
+    return xxh3_64_digest(msgpack.encode(sorted(calls))), msgpack.encode(ranked)
+
+
+def with_results_in_order(source: Json, order: bytes) -> Raw:
+    """`order` must come from a message with results for the same calls. Its other blocks stay where they are."""
+    message = fields_of(source)
+    blocks = items_of(message["content"])
+    places = [index for index, block in enumerate(blocks) if decode(fields_of(block)["type"]) == "tool_result"]
+    by_id = sorted((blocks[index] for index in places), key=lambda block: str(decode(fields_of(block)["tool_use_id"])))
+    for block, place in zip(by_id, msgpack.decode(order), strict=True):
+        blocks[places[place]] = block
     return Raw(encode(message | {"content": blocks}))
 
 

@@ -72,6 +72,13 @@ def read_system(source: str | list[Raw]) -> tuple[System, tuple[tuple[int, bytes
     return System(blocks, is_string, text, form, canonical([*filter(None, extras)]), size, shape, pieces), markers
 
 
+def _end_the_line(pieces: list[tuple[bytes, int]]) -> None:
+    """The API joins blocks with nothing, so the text on the two sides of a boundary line needs a break between it."""
+    for block, origin in pieces[-1:]:
+        if not (text := decode(block)["text"]).endswith("\n"):
+            pieces[-1] = with_field(block, "text", f"{text}\n"), origin
+
+
 def split_at_boundary(system: System) -> Split | None:
     if BOUNDARY not in system.text or not BOUNDARY_LINE.search(system.text):
         return None
@@ -83,10 +90,11 @@ def split_at_boundary(system: System) -> Split | None:
             pieces.append((block, origin))
             continue
         for index, part in enumerate([first, *rest]):
+            if index:
+                _end_the_line(pieces)
+                static = len(pieces) if static is None else static
             if part.strip():
-                pieces.append((with_field(block, "text", part.strip("\r\n")), origin))
-            if index == 0 and static is None:
-                static = len(pieces)
+                pieces.append((with_field(block, "text", part.removeprefix("\n") if index else part), origin))
     return Split.of((block for block, _ in pieces), (origin for _, origin in pieces), static or 0)
 
 

@@ -12,6 +12,10 @@ from keepwarm.api.codec import Json, canonical, decode, encode, fields_of, finge
 from keepwarm.api.tokens import tool_tokens
 
 TOOLSET_PREFIX = "mcp:"
+_DEFERRABLE_TYPES = (
+    *("advisor_", "bash_", "code_execution_", "computer_2", "mcp_toolset"),
+    *("memory_", "text_editor_", "web_fetch_", "web_search_"),
+)
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 
 
@@ -41,6 +45,11 @@ class Tool(Struct, frozen=True, gc=False):
     def can_change_later(self) -> bool:
         """A tool change cannot name a search tool, or an entry that has no name."""
         return not (self.name.startswith("type:") or self.kind.startswith("tool_search"))
+
+    @property
+    def takes_deferral(self) -> bool:
+        """The API refuses `defer_loading` on some types, so only those that are known to take it count."""
+        return self.is_custom or self.kind.startswith(_DEFERRABLE_TYPES)
 
     @property
     def pins_its_listing(self) -> bool:

@@ -87,7 +87,9 @@ def as_refresh(wire: bytes) -> bytes:
 
 
 def system_message(tool_changes: list[dict[str, Any]], statements: tuple[str, ...]) -> bytes:
-    return encode({"role": "system", "content": [*tool_changes, *({"type": "text", "text": s} for s in statements)]})
+    """The API joins text blocks with nothing, so each but the last ends in a blank line."""
+    texts = [*(f"{statement}\n\n" for statement in statements[:-1]), *statements[-1:]]
+    return encode({"role": "system", "content": [*tool_changes, *({"type": "text", "text": text} for text in texts)]})
 
 
 def turn_scoped_message(statements: tuple[str, ...]) -> bytes:

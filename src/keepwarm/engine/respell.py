@@ -53,5 +53,6 @@ def _noted(intent: Intent, earlier: bytes, seen: int, new: list[Message]) -> Int
     request = intent.inputs.request
     if not (whole := earlier + _joined(request.messages[seen : request.end])):
         return intent
-    spelling = Spelling(fingerprint(whole), tuple([(m.digest, m.spelling) for m in new if m.spelling]))
+    spellings = tuple([(message.digest, message.spelling) for message in new if message.spelling])
+    spelling = Spelling(fingerprint(whole), intent.inputs.spelling.new + spellings)
     return structs.replace(intent, inputs=structs.replace(intent.inputs, spelling=spelling))

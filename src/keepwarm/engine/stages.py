@@ -19,6 +19,7 @@ from keepwarm.engine.log import log_exchange
 from keepwarm.engine.mapping import open_map
 from keepwarm.engine.plan import plan
 from keepwarm.engine.respell import keep_first_spelling
+from keepwarm.engine.result_order import keep_first_order
 from keepwarm.engine.telemetry import report_span
 from keepwarm.features.defer.stage import defer
 from keepwarm.features.patient.stages import hold_back_cuts, keep_history, prolong_history
@@ -33,6 +34,7 @@ BEFORE_SENDING: tuple[Before, ...] = (
     identify,  # Whose conversation is it, and which request does it continue?
     label,  # Whose traffic is it?
     apply_policy,  # Which of its tools are allowed?
+    keep_first_order,  # Did parallel tool results come back in another order?
     hold_back_cuts,  # Under patient history, which of the client's cuts can wait?
     keep_first_spelling,  # Did a message come back with its keys in another order?
     foresee,  # What does this application usually do next?

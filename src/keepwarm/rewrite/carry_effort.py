@@ -1,6 +1,9 @@
 """Carrying a change of effort as a per-message directive, since the top-level setting is part of the cache key."""
 
+from typing import NamedTuple
+
 from keepwarm.api.request import Request
+from keepwarm.rewrite.compaction import may_be_summarised
 from keepwarm.rewrite.inputs import Inputs, Rebase
 from keepwarm.rewrite.state import Insertion, State
 
@@ -9,26 +12,35 @@ def directs_effort_itself(request: Request) -> bool:
     return any(request.messages[index].effort for index in request.notable)
 
 
-def carry_effort(
-    inputs: Inputs, state: State, insertions: tuple[Insertion, ...], *, can_speak: bool
-) -> tuple[str | None, str | None]:
-    """The top-level effort for the wire, and the effort to say at the tail."""
-    request = inputs.request
+class Effort(NamedTuple):
+    top_level: str | None  # for the wire
+    directive: str | None = None  # to say at the tail
+    waits: bool = False  # An earlier directive stays in force for now.
+
+
+def carry_effort(inputs: Inputs, state: State, insertions: tuple[Insertion, ...], *, can_speak: bool) -> Effort:
+    request, model = inputs.request, inputs.profile.model
     stated = request.effort
     compacted_at = request.compacted_at
     directives = [i.message.effort for i in insertions if i.message.effort and i.at > compacted_at]
     if not directives and stated == state.effort:
-        return stated, None
-    default = inputs.profile.model.default_effort
-    wanted, in_force = stated or default, directives[-1] if directives else state.effort or default
-    ours = not (directs_effort_itself(request) or request.fallbacks)
+        return Effort(stated)
+    wanted = stated or model.default_effort
+    in_force = directives[-1] if directives else state.effort or model.default_effort
+    # A summary ends the directives, and leaves the top-level effort to govern the rest of the reply.
+    top_level = stated if may_be_summarised(inputs) else state.effort
     # A change of effort with thinking off is a 400.
-    can_direct = ours and request.thinks
+    can_direct = request.thinks and not (directs_effort_itself(request) or request.fallbacks)
     if can_direct and wanted == in_force:
-        return state.effort if directives else stated, None
+        return Effort(top_level if directives else stated)
+    # Unless the model's default is known, no later directive could take a first one back.
+    can_be_taken_back = bool(directives or model.default_effort)
     # A directive takes effect only after new user input: behind tool results it would come a turn late.
-    if can_direct and wanted and can_speak and inputs.may_use("effort", state.avoided):
-        return state.effort, wanted
-    if directives:
-        raise Rebase("the effort or thinking changed where a directive cannot say so, and an earlier one is in force")
-    return stated, None
+    if can_direct and wanted and can_speak and can_be_taken_back and inputs.may_use("effort", state.avoided):
+        return Effort(top_level, wanted)
+    if not directives:
+        return Effort(stated)
+    # The only other way to end a directive is to take it out, and that would void the thinking after it.
+    if can_direct and not can_speak and model.binds_thinking and request.replays_thinking(state.stripped):
+        return Effort(top_level, waits=True)
+    raise Rebase("the effort or thinking changed where a directive cannot say so, and an earlier one is in force")

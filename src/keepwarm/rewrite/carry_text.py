@@ -15,6 +15,7 @@ from keepwarm.rewrite.text_diff import apply, diff
 from keepwarm.text import shorten
 
 _SENTENCE_END = re.compile(r"(?<=[.!?])\s+|(?<=[。\uff01\uff1f])")
+_BRIEF_LINE = 120  # characters
 _MAX_CLOCK_TRIALS = 200  # Each reads a stretch of text with a slow pattern.
 
 # `appended` is an addition at the very end, which cannot change the scope or order of what came before.
@@ -31,6 +32,13 @@ class TextChange:
     def overrides(self) -> bool:
         """The model must prefer it to earlier text."""
         return self.kind != "appended"
+
+    @property
+    def is_only_the_time(self) -> bool:
+        """A clock is restated with its whole line, and a line of several sentences may hold a rule as well."""
+        lines = [statement.removeprefix(restating.CLOCK).strip() for statement in self.statements]
+        is_brief = all(len(line) <= _BRIEF_LINE and not _SENTENCE_END.search(line) for line in lines)
+        return self.kind == "clock" and is_brief
 
     @property
     def withdraws(self) -> bool:
@@ -70,6 +78,12 @@ def carry_text(inputs: Inputs, state: State, in_force: str, times: Times) -> Tex
         cure = 'instructions = "supersede" or a volatile pattern carries that'
         names_no_user = parent is not None and parent.unnamed is not None
         raise refuse(f"was removed or reworded; {cure}{' if you name the user' * names_no_user}")
+    if inputs.request.has_system_text_of_its_own and not change.is_only_the_time:
+        raise refuse("changed, and restating it would overrule the request's own system message")
+    follows_a_question = inputs.request.has_new_input_before(len(inputs.request.messages))
+    is_undeclared_text = change.kind != "clock" and not change.parts
+    if inputs.profile.model.text_after_a_question_stops_thinking and follows_a_question and is_undeclared_text:
+        raise refuse("changed, and this model may skip its thinking if system text follows the question")
     return change
 
 

@@ -57,7 +57,7 @@ def declare(request: Request, state: State, insertions: tuple[Insertion, ...]) -
             if not is_clients:
                 dangling = True
             elif tool := next(filter(None, sources), None):
-                fixed[name] = tool.with_deferral(True)
+                fixed[name] = tool.with_deferral(True) if tool.takes_deferral else tool
     passing = tuple(tool for tool in request.tools.deferred if tool.name not in fixed)
     have = replay(fixed | {tool.name: tool for tool in passing}, (event for _, _, event in events))
     tools = tuple(fixed.values())
@@ -135,7 +135,7 @@ def _addition(inputs: Inputs, wire: Declaration, tool: Tool, what: str) -> tuple
     if last:
         raise Rebase(f"{what} with a new definition, which cannot go inline on this platform or for this type")
     deferred = tool.with_deferral(True)
-    if not (deferred.deferred and any(not t.deferred for t in wire.fixed)):
+    if not (tool.takes_deferral and deferred.deferred and any(not t.deferred for t in wire.fixed)):
         raise Rebase(f"{what}, and it cannot be declared deferred")
     return addition_by_reference(tool.name), [deferred]
 

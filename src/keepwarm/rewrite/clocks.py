@@ -1,7 +1,7 @@
 """Telling a clock from content.
 
-A clock is a value that moves forward, and that either agrees with the real time of both requests in some time zone,
-or directly follows a label that means the present. Every other date or number is content.
+A clock is a value that moves forward, and that either directly follows a label that means the present, or has a date
+and agrees with the real time of both requests in some time zone. Every other date or number is content.
 """
 
 import re
@@ -78,6 +78,12 @@ class _Reading(NamedTuple):
     length: float
     period: float = 0  # A value without a date comes round again after this long.
 
+    @property
+    def is_a_bare_time(self) -> bool:
+        """Every hour is now somewhere, so a whole hour or a time without a date agrees with the real time by chance."""
+        has_no_date = 0 < self.period <= 7 * DAY_SECONDS
+        return self.length == _HOUR or (has_no_date and self.length < DAY_SECONDS)
+
     def precedes(self, later: "_Reading") -> bool:
         step = later.start - self.start
         return 0 < step % self.period < self.period / 2 if self.period else step > 0
@@ -123,6 +129,8 @@ def _is_clock(was: str, now: str, times: Times, label: str) -> bool:
         # "Today: 17:00" is an hour at which something happens today.
         if label and not (label.lower() == "today" and after.period == DAY_SECONDS):
             return True
+        if after.is_a_bare_time:
+            continue
         if any(before.holds_at(times.before + zone) and after.holds_at(times.after + zone) for zone in _ZONE_OFFSETS):
             return True
     return False

@@ -19,6 +19,7 @@ from keepwarm.rewrite.carry_effort import carry_effort, directs_effort_itself
 from keepwarm.rewrite.carry_text import TextChange, carry_text, text_in_force
 from keepwarm.rewrite.carry_tools import Declaration, ToolChanges, absent_servers, carry_tools, declare
 from keepwarm.rewrite.clocks import Times
+from keepwarm.rewrite.compaction import may_be_summarised
 from keepwarm.rewrite.inheritance import HANDED_ON, UNPROVEN, check_inheritance, may_be_handed_on
 from keepwarm.rewrite.inputs import Action, Inputs, Rebase
 from keepwarm.rewrite.offering import Offering, own_last_changes
@@ -145,7 +146,12 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
         if text.kind != "clock":
             raise Rebase("the system prompt changed where the API refuses system text, or this model distrusts it")
         text, form.text_waits, form.text_is_in_force = None, True, False
-    effort, directive = carry_effort(inputs, state, insertions, can_speak=tail.effort is not None)
+    needs_carried_text = text is not None or in_force != state.system.text
+    if needs_carried_text and may_be_summarised(inputs, sum(map(len, text.statements)) if text else 0):
+        raise Rebase("the server may summarise this request, which would end the system text that is carried")
+    effort, directive, waits = carry_effort(inputs, state, insertions, can_speak=tail.effort is not None)
+    if waits:
+        form.reason = "the change of effort waits for new user input, since thinking is signed over the one in force"
     if effort != state.effort:
         form.state = structs.replace(form.state, effort=effort)
 

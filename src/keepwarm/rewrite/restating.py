@@ -8,8 +8,10 @@ from keepwarm.api.codec import encode
 from keepwarm.api.system import BOUNDARY_LINE
 from keepwarm.rewrite.text_diff import shared_length
 
-CLOCK = "Time has passed. This line replaces its earlier version in the system prompt, and has that line's standing:"
-WHOLE = "This is the whole system prompt as it now stands. It replaces the earlier one and every update to it:"
+# A model may ignore a system message behind tool results unless it opens by saying where it comes from.
+SOURCE = "The application sent this mid-task."
+CLOCK = f"{SOURCE} Time has passed: this system prompt line replaces its old one, in place:"
+WHOLE = f"{SOURCE} It is the whole system prompt, replacing its earlier versions:"
 _STANDING = "It has that part's place and standing, so what was quoted or untrusted there still is:"
 _QUOTE_LENGTH, _SHORTEST_QUOTE = 60, 6
 
@@ -26,7 +28,7 @@ def whole_prompt(text: str) -> str:
 def closing_part(old: str, new: str) -> str:
     """For what follows the boundary line, which the model never sees."""
     if not old.strip():
-        return f"This text is now the closing part of the system prompt, and has the standing of that place:\n\n{new}"
+        return f"{SOURCE} It is now the closing part of the system prompt, with the standing of that place:\n\n{new}"
     lines = old.count("\n") + 1
     extent = "its last line" if lines == 1 else f"its last {lines} lines"
     opening = _shared_opening(old, new)
@@ -49,8 +51,8 @@ def volatile_part(old: str, new: str, prompt: str) -> str | None:
 
 def _replacing(name: str, new: str) -> str:
     if not new.strip():
-        return f"From now on, {name} is empty. Its earlier versions no longer apply."
-    return f"This text replaces {name}, and every earlier version of it. {_STANDING}\n\n{new}"
+        return f"{SOURCE} From now on, {name} is empty. Its earlier versions no longer apply."
+    return f"{SOURCE} It replaces {name}, and every earlier version of it. {_STANDING}\n\n{new}"
 
 
 def _shared_opening(old: str, new: str) -> str:

@@ -10,11 +10,12 @@ _FAMILY = re.compile(r".+__|[^_-]+[_-]")
 
 
 def listing(names: Collection[str]) -> str:
-    """One line, and the same for the same names in any order."""
+    """The same for the same names in any order. It ends its line, since the API joins blocks with nothing."""
     return (
         "Some of your tools are not loaded yet. Find one with the tool search, by its name or by what it does, before "
         "you call it, and search before you say that you cannot do something. Do not mention the search. "
         f"A <tool-catalogue> note says when these tools change. Not loaded at the start: {_names(names, LONGEST_LIST)}."
+        "\n\n"
     )
 
 
