@@ -1,11 +1,10 @@
 """Every workload of the fleet benchmark, by group, with the limit that its bill must keep."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 
 from bench import hard_cases
-from bench.applications import rebuilt, recorded
+from bench.applications import rebuilt, recorded, unseen
+from bench.workload import CHEAPER, DIRECT, NEAR_BEST_RULE, Limit, Pauses, Workload
 from tests.support.workloads import FLEETS, HISTORIES, generate
 from tests.support.world import OPUS
 
@@ -20,29 +19,14 @@ APPLICATIONS = {
     "swarm": rebuilt.swarm,
     "judge": rebuilt.judge,
 }
+UNSEEN_APPLICATIONS = {
+    "OpenHands": unseen.openhands,
+    "AutoGPT": unseen.autogpt,
+    "smolagents": unseen.smolagents,
+    "Open Deep Research": unseen.deep_research,
+}
 TUNING_SEED, HELD_OUT_SEED = 0, 1
 GENERATED_FLEETS = 60
-
-DIRECT, TWO_MARKERS, CHEAPER = "direct", "two markers", "the cheaper of direct and two markers"
-
-
-@dataclass(frozen=True)
-class Limit:
-    """A bill may be `factor` times a baseline's, or times keepwarm's own on the workload that `of` names."""
-
-    factor: float
-    of: str
-    once_learnt: bool = False  # Only the second half of the requests counts.
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    play: Callable
-    limit: Limit | None = None
-    model: str = OPUS
-    replicas: int = 1
-    settings: dict = field(default_factory=dict)
 
 
 def applications(seed, chosen=APPLICATIONS):
@@ -84,6 +68,7 @@ def _hard_cases():
 
 
 def tuning():
+    """The applications, hard cases, fleets and histories. These run unless another set is named."""
     return {
         "applications": applications(TUNING_SEED),
         "hard cases": [*_hard_cases()],
@@ -93,11 +78,26 @@ def tuning():
 
 
 def held_out():
-    """Nothing may be tuned to these."""
-    return {"applications": applications(HELD_OUT_SEED)}
+    """The applications on another seed, and four more. Nothing may be tuned to these."""
+    return {"held-out applications": applications(HELD_OUT_SEED, APPLICATIONS | UNSEEN_APPLICATIONS)}
+
+
+def pauses():
+    """The recorded timings of Claude Code. These take minutes."""
+    near_best = Limit(1, NEAR_BEST_RULE)
+    return {
+        "pauses": [
+            Pauses("real pauses, default", Limit(0.87, DIRECT)),
+            Pauses("real pauses, keep-alive", Limit(0.82, DIRECT), keep_alive=True),
+            Pauses("short traces in turn, default", near_best, in_turn=True),
+            Pauses("short traces in turn, keep-alive", near_best, in_turn=True, keep_alive=True),
+        ]
+    }
 
 
 def generated():
+    """Random fleets, on two models and on one or three replicas."""
+
     def fleet(seed):
         model, replicas = (OPUS, SONNET)[seed % 2], 3 if seed % 3 == 0 else 1
         return Workload(f"generated fleet {seed:02}", generate(seed), model=model, replicas=replicas)

@@ -15,21 +15,26 @@ from typing import NamedTuple
 
 from bench import catalogue, frozen
 from bench.applications.parts import DataAbsent
-from bench.catalogue import CHEAPER, DIRECT, TWO_MARKERS, Workload
 from bench.frozen import Frozen
-from bench.metering import MeteredSite, with_two_markers
-from bench.optimum import optimum
+from bench.workload import CHEAPER, DIRECT, NEAR_BEST_RULE, Pauses, Workload
 
 MOST_OVER_OPTIMUM = 1.15  # for the geometric mean of the applications
 MOST_OVER_RELEASED = 1.10  # for any one workload
 MOST_SAVING_ERROR = 0.05  # as a share of the direct bill
 NOISE = 1.001  # Ids are random and filler follows from them, so two runs differ by about this much.
 HEADING = "requests  keepwarm  e8b75a5  two markers  optimum  x e8b75a5  x optimum  saving off"
+SETS = {
+    "--tuning": catalogue.tuning,
+    "--held-out": catalogue.held_out,
+    "--generated": catalogue.generated,
+    "--pauses": catalogue.pauses,
+}
 
 
 class Row(NamedTuple):
-    workload: Workload
-    bills: list[float]  # dollars, for each request
+    workload: Workload | Pauses
+    requests: int
+    bills: list[float]
     reported_saving: float
     frozen: Frozen
 
@@ -42,37 +47,24 @@ class Row(NamedTuple):
         return self.reported_saving / self.frozen.direct_usd - (1 - self.share)
 
 
-def baselines(workload):
-    """The dollars for going direct, and the shares of two markers and of the optimum."""
-    with MeteredSite(workload.model, 0) as site:
-        workload.play(site)
-        direct, least = sum(site.prompt_bills()), optimum(site)
-    with MeteredSite(workload.model, 0, with_two_markers) as site:
-        workload.play(site)
-        return direct, sum(site.prompt_bills()) / direct, least / direct
-
-
 def measure(workload, table, options):
-    settings = workload.settings | dict(options.set)
-    with MeteredSite(workload.model, workload.replicas, **settings) as site:
-        workload.play(site)
-        bills, saving = site.prompt_bills(), site.bill().reported_saving
+    bills, saving, requests = workload.through_keepwarm(dict(options.set))
     if options.freeze:
-        direct, *shares = baselines(workload)
+        direct, *shares = workload.baselines()
         known = Frozen(direct, *shares, released=sum(bills) / direct)
     elif workload.name not in table:
         sys.exit(f"{workload.name!r} is not in {frozen.PATH.name}. See --help for how to freeze it.")
     elif options.baselines:
-        known = Frozen(*baselines(workload), released=table[workload.name].released)
+        known = Frozen(*workload.baselines(), released=table[workload.name].released)
     else:
         known = table[workload.name]
-    return Row(workload, bills, saving, known)
+    return Row(workload, requests, bills, saving, known)
 
 
 def over_limit(row, rows):
     """The bill as a multiple of what its limit refers to."""
     limit = row.workload.limit
-    shares = {DIRECT: 1, TWO_MARKERS: row.frozen.two_markers, CHEAPER: min(1, row.frozen.two_markers)}
+    shares = {DIRECT: 1, CHEAPER: min(1, row.frozen.two_markers), NEAR_BEST_RULE: row.frozen.optimum + 0.03}
     if limit.of in shares:
         return row.share / shares[limit.of]
     first = len(row.bills) // 2 if limit.once_learnt else 0
@@ -90,11 +82,10 @@ def missed_by(row, rows):
 
 
 def missed_on_average(groups):
-    applications = groups.get("applications", []) + groups.get("other applications", [])
-    if applications:
-        mean = geometric_mean(row.share / row.frozen.optimum for row in applications)
+    for group in sorted(groups.keys() & {"applications", "held-out applications"}):
+        mean = geometric_mean(row.share / row.frozen.optimum for row in groups[group])
         if mean > MOST_OVER_OPTIMUM:
-            yield f"the applications: {mean:.3f}x the optimum, against a limit of {MOST_OVER_OPTIMUM}x"
+            yield f"the {group}: {mean:.3f}x the optimum, against a limit of {MOST_OVER_OPTIMUM}x"
     mean = geometric_mean(row.share / row.frozen.released for rows in groups.values() for row in rows)
     if mean > NOISE:
         yield f"all workloads: {mean:.3f}x e8b75a5, against a limit of 1x"
@@ -106,7 +97,7 @@ def print_line(name, rows):
     known = Frozen(*map(geometric_mean, zip(*(row.frozen for row in rows), strict=True)))
     error = max((row.saving_error for row in rows), key=abs)
     print(
-        f"  {name:36} {sum(len(row.bills) for row in rows):8} {share:9.3f} {known.released:8.3f} "
+        f"  {name:36} {sum(row.requests for row in rows):8} {share:9.3f} {known.released:8.3f} "
         f"{known.two_markers:12.3f} {known.optimum:8.3f} {share / known.released:10.3f} "
         f"{share / known.optimum:10.3f} {error:+11.1%}",
         flush=True,
@@ -139,7 +130,6 @@ def run_groups(groups, options):
                 continue
             measured.setdefault(group, []).append(row)
             print_line(workload.name, [row])
-            gc.collect()
         if group in measured:
             print_line("geometric mean", measured[group])
     rows = {row.workload.name: row for group in measured.values() for row in group}
@@ -169,18 +159,22 @@ def main():
     add = parser.add_argument
     add("words", nargs="*", metavar="WORD", help="only the workloads whose name or group holds one of these")
     add("--set", type=setting, action="append", default=[], metavar="KEY=VALUE", help="such as reversible=false")
-    add("--held-out", action="store_true", help="run the applications that nothing may be tuned to")
-    add("--generated", action="store_true", help="run the generated fleets")
+    for flag, chosen in SETS.items():
+        add(flag, dest="sets", action="append_const", const=chosen, help=chosen.__doc__)
     add("--baselines", action="store_true", help="work out direct, two markers and the optimum again")
     add("--freeze", action="store_true", help="write the baselines and these bills to the frozen table")
     options = parser.parse_args()
 
-    groups = (catalogue.held_out() if options.held_out else {}) | (catalogue.generated() if options.generated else {})
-    groups = select(groups or catalogue.tuning(), options.words)
+    groups = {}
+    for chosen in options.sets or [catalogue.tuning]:
+        groups |= chosen()
+    groups = select(groups, options.words)
     if not groups:
         parser.error(f"no workload matches {' or '.join(options.words)}")
-    gc.disable()  # The emulator's log makes collections slow, so there is one after each workload instead.
+    gc.set_threshold(200_000)  # The emulator's log makes collections slow.
     print("Emulated prompt bills from an empty store, as shares of going direct.")
+    if "pauses" in groups:
+        print("The bills of the pauses include the output, and their optimum is the best fixed rule in hindsight.")
     missed = run_groups(groups, options)
     print(f"\n{len(missed)} goals missed, in {time.process_time():.0f} CPU seconds.")
     for miss in missed:

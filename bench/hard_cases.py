@@ -1,4 +1,4 @@
-"""Small workloads on which release 0.1.0 cost too much, or misreported its saving."""
+"""Small workloads on which commit e8b75a5 cost too much, or misreported its saving."""
 
 import random
 
@@ -59,7 +59,7 @@ def behind_two_markers(site, workload):
 
 def one_tool_on_the_second_request(site):
     site.size = 40
-    conversations(site, 3, lambda n, turn: (manual("app", 40), CATALOGUE[: 10 + (turn > 0)]))
+    conversations(site, 3, lambda n, turn: (manual("app", 10), CATALOGUE[: 3 + (turn > 0)]))
 
 
 def early_mode_switch(site):
@@ -75,7 +75,7 @@ def early_mode_switch(site):
 
 
 def parallel_results(site, reordered):
-    """After each turn of four steps the history comes back from storage, perhaps with its results in another order."""
+    """After each turn the history comes back from storage, perhaps with its results in another order."""
     rng, history = random.Random(0), []
     for turn in range(8):
         turn_start = len(history)

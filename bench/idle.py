@@ -26,11 +26,14 @@ import keepwarm
 from keepwarm.api.cache import PromptCache
 from keepwarm.api.profiles import Prices
 from keepwarm.api.prompt import Position, Prompt
+from tests.support.workloads import Bill
+from tests.support.world import World
 
 DATA = Path(__file__).parents[2] / "shared" / "data" / "traces" / "claude-code.csv.gz"
 MODEL, TOKENS_PER_BYTE = "claude-opus-5-6", 2
 START, BETWEEN_STARTS, TICK = 1_800_000_000, 900, 10
 BLOCK = 64  # tokens. The traces compare prompts in blocks of this size.
+STUB = 40  # characters
 # Worked out on all the traces, each request against the one before it.
 REFERENCE_RULES = ("refresh until break-even", "1 hour throughout", "learned rule", "knowing the future")
 REFERENCE = {0.1: (0.97, 0.90, 0.91, 0.83), 0.05: (0.90, 0.86, 0.82, 0.73), 0.025: (0.85, 0.83, 0.71, 0.65)}
@@ -64,6 +67,15 @@ def read_traces(path: Path, parity: int) -> list[list[Step]]:
     return [[step._replace(at=step.at + n * BETWEEN_STARTS) for step in steps] for n, steps in enumerate(chosen)]
 
 
+def one_after_another(traces: list[list[Step]], requests: int) -> list[list[Step]]:
+    """The first requests of each trace. Each begins a minute after the one before it has ended."""
+    queued, start = [], 0.0
+    for steps in traces:
+        queued.append([step._replace(at=start + step.at - steps[0].at) for step in steps[:requests]])
+        start = queued[-1][-1].at + 60
+    return queued
+
+
 def made_up(habits: list[tuple[float, float]], seed: int = 0) -> list[list[Step]]:
     """One conversation for each habit, which is the range of its pauses in seconds."""
     rng, traces = random.Random(seed), []
@@ -83,6 +95,12 @@ class Upstream:
     def __init__(self, prices: Prices) -> None:
         self.prices, self.cache = prices, PromptCache()
         self.now, self.usd, self.output, self.ids = float(START), 0.0, 0, itertools.count()
+        self.stands_for: dict[str, int] = {}  # the length of the text that each stub replaced
+
+    def stub(self, text: str) -> str:
+        """A few words that are billed like the whole text, so that only `usage` shows a prompt's size."""
+        self.stands_for[text[:STUB]] = len(text)
+        return text[:STUB]
 
     def answer(self, body: dict) -> dict:
         blocks = [*body["system"], *(block for message in body["messages"] for block in _blocks(message))]
@@ -90,7 +108,7 @@ class Upstream:
         for step, block in enumerate(blocks):
             text = block.get("text") or block.get("content") or ""
             digest.update((text or block["id"]).encode())
-            tokens += len(text) * TOKENS_PER_BYTE
+            tokens += self.stands_for.get(text, len(text)) * TOKENS_PER_BYTE
             marker = block.get("cache_control") or (block is blocks[-1] and body.get("cache_control"))
             ttl = marker.get("ttl", "5m") if marker else None
             positions.append(Position(digest.digest(), tokens, "", "messages", ttl, step))
@@ -121,8 +139,9 @@ class Conversation:
 
     names = map("".join, itertools.product("abcdefghijklmnopqrstuvwxyz", repeat=5))
 
-    def __init__(self, marker: dict) -> None:
+    def __init__(self, marker: dict, spell=str) -> None:
         self.marker, self.system, self.call = marker, "", None
+        self.spell = spell  # gives what is sent for a text
         self.turns: list[tuple[list[dict], int]] = []  # the messages of each, and the prompt's size after it
 
     def filler(self, tokens: int) -> str:
@@ -136,25 +155,27 @@ class Conversation:
         while len(self.turns) > 1 and self.turns[-1][1] > kept:
             self.turns.pop()
         if self.turns and self.turns[0][1] > kept:  # Even the first message has changed.
-            opening = [{"role": "user", "content": [{"type": "text", "text": self.filler(0)}]}]
+            opening = [{"role": "user", "content": [{"type": "text", "text": self.spell(self.filler(0))}]}]
             self.turns = [(opening, head)]
         before = self.turns[-1][1] if self.turns else len(self.system) * TOKENS_PER_BYTE
         text = self.filler(step.prompt - before)
         if self.call and self.turns:
-            result = {"type": "tool_result", "tool_use_id": self.call["id"], "content": text}
+            result = {"type": "tool_result", "tool_use_id": self.call["id"], "content": self.spell(text)}
             turn = [{"role": "assistant", "content": [self.call]}, {"role": "user", "content": [result]}]
         else:
-            turn = [{"role": "user", "content": [{"type": "text", "text": text}]}]
+            turn = [{"role": "user", "content": [{"type": "text", "text": self.spell(text)}]}]
         self.turns.append((turn, before + len(text) * TOKENS_PER_BYTE))
         *messages, last = (message for turn, _ in self.turns for message in turn)
         messages.append({"role": "user", "content": [last["content"][0] | {"cache_control": self.marker}]})
-        system = [{"type": "text", "text": self.system, "cache_control": self.marker}]
+        system = [{"type": "text", "text": self.spell(self.system), "cache_control": self.marker}]
         return {"model": MODEL, "max_tokens": 1000, "system": system, "messages": messages}
 
 
-def play(traces: list[list[Step]], upstream: Upstream, send, tick=None, refreshes: int = 0, **marker) -> float:
+def play(
+    traces: list[list[Step]], upstream: Upstream, send, tick=None, refreshes: int = 0, stubs=False, **marker
+) -> float:
     """The bill, with whatever is spent in the day after the last request. `refreshes` are the client's own."""
-    conversations = [Conversation({"type": "ephemeral", **marker}) for _ in traces]
+    conversations = [Conversation({"type": "ephemeral", **marker}, upstream.stub if stubs else str) for _ in traces]
     events, interval = [], 3570 if marker.get("ttl") == "1h" else 270
     for number, steps in enumerate(traces):
         for step, until in zip(steps, [*(later.at for later in steps[1:]), math.inf], strict=True):
@@ -184,10 +205,10 @@ def play(traces: list[list[Step]], upstream: Upstream, send, tick=None, refreshe
 
 def direct(traces: list[list[Step]], prices: Prices, **rule) -> float:
     upstream = Upstream(prices)
-    return play(traces, upstream, upstream.answer, **rule)
+    return play(traces, upstream, upstream.answer, stubs=True, **rule)
 
 
-def through_keepwarm(traces: list[list[Step]], prices: Prices, **settings) -> float:
+def through_keepwarm(traces: list[list[Step]], prices: Prices, stubs=False, **settings) -> Bill:
     upstream = Upstream(prices)
     model = {"prices": msgspec.to_builtins(prices), "bytes_per_token": 1 / TOKENS_PER_BYTE}
     with tempfile.TemporaryDirectory() as folder:
@@ -198,28 +219,37 @@ def through_keepwarm(traces: list[list[Step]], prices: Prices, **settings) -> fl
             api_key="dummy", base_url="https://api.anthropic.com", http_client=http, middleware=[middleware]
         )
         tick = middleware.refresh_due if settings.get("keep_alive") else None
-        usd = play(traces, upstream, lambda body: client.post("/v1/messages", cast_to=object, body=body), tick)
+        usd = play(
+            traces, upstream, lambda body: client.post("/v1/messages", cast_to=object, body=body), tick, stubs=stubs
+        )
         middleware.close()
-    return usd
+        with World(Path(folder)) as world:
+            return Bill(usd, sum(row.saved_usd or 0 for row in world.ledger.rows()))
 
 
 def prices_at(read: float) -> Prices:
     return Prices(input=4, output=20, cache_write_5m=5, cache_write_1h=8, cache_read=4 * read)
 
 
-def best_fixed(traces: list[list[Step]], prices: Prices) -> tuple[float, float]:
-    """In hindsight: the better lifetime, and the best lifetime and number of refreshes."""
-    plain = min(direct(traces, prices), direct(traces, prices, ttl="1h"))
-    short = [direct(traces, prices, refreshes=count) for count in (1, 2, 4, 6, 8, 12, 24, 36)]
-    return plain, min(plain, *short, *(direct(traces, prices, refreshes=count, ttl="1h") for count in (1, 2, 3)))
+def best_lifetime(traces: list[list[Step]], prices: Prices) -> float:
+    """The bill with the better lifetime, in hindsight."""
+    return min(direct(traces, prices), direct(traces, prices, ttl="1h"))
+
+
+def best_with_refreshes(traces: list[list[Step]], prices: Prices) -> float:
+    """The bill with the best lifetime and number of refreshes, in hindsight."""
+    short = [direct(traces, prices, refreshes=count) for count in (0, 1, 2, 4, 6, 8, 12, 24, 36)]
+    long = [direct(traces, prices, refreshes=count, ttl="1h") for count in (0, 1, 2, 3)]
+    return min(*short, *long)
 
 
 def print_habits(prices: Prices) -> None:
     print("Made-up habits, at 0.05x. Each figure is keepwarm's, and then the best fixed rule's in hindsight.")
     for name, habits in HABITS.items():
         traces = made_up(habits)
-        plain, best = direct(traces, prices), best_fixed(traces, prices)
-        ours = through_keepwarm(traces, prices), through_keepwarm(traces, prices, keep_alive=True)
+        plain = direct(traces, prices)
+        best = best_lifetime(traces, prices), best_with_refreshes(traces, prices)
+        ours = through_keepwarm(traces, prices).cost, through_keepwarm(traces, prices, keep_alive=True).cost
         default, kept_alive = (
             f"{usd / plain:.3f} / {fixed / plain:.3f}" for usd, fixed in zip(ours, best, strict=True)
         )
@@ -248,8 +278,8 @@ def main() -> None:
         plain = direct(traces, prices)
         print(f"\nreads at {read}x")
         print(f"  {direct(traces, prices, ttl='1h') / plain:.3f}  1 hour throughout, direct")
-        print(f"  {through_keepwarm(traces, prices) / plain:.3f}  keepwarm")
-        print(f"  {through_keepwarm(traces, prices, keep_alive=True) / plain:.3f}  keepwarm with keep-alive")
+        print(f"  {through_keepwarm(traces, prices).cost / plain:.3f}  keepwarm")
+        print(f"  {through_keepwarm(traces, prices, keep_alive=True).cost / plain:.3f}  keepwarm with keep-alive")
         for rule, ratio in zip(REFERENCE_RULES, REFERENCE[read], strict=True):
             print(f"  {ratio:.2f}   {rule} (reference, on all traces)")
 
