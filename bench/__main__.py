@@ -6,6 +6,7 @@ import sys
 
 USUAL = [
     "fleet",
+    "by_hand",
     "cost",
     "history",
     "idle",
