@@ -14,6 +14,7 @@ import keepwarm
 PACKAGE = Path(keepwarm.__file__).parent
 CORE = ("api", "rewrite", "lineage", "cost")
 PURE = {
+    "copy",
     "bisect",
     "collections",
     "contextlib",

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from keepwarm.cost.outlook import Outlook
-from tests.support.world import INLINE, MARK, PLACEHOLDER, Agent, prose, text, tool, without_markers
+from tests.support.world import INLINE, MARK, PLACEHOLDER, Agent, text, tool, without_markers
 
 SEARCH = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
 WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
@@ -377,14 +376,6 @@ def test_dead_weight_is_dropped_once_it_has_cost_a_rebase_but_never_under_bound_
 
     assert actions(thinking=False)[0] == "carried" and actions(thinking=False).count("rebased") == 1
     assert "rebased" not in actions(thinking=True)
-
-
-def test_dead_weight_is_dropped_though_the_conversation_always_seems_about_to_end(world, monkeypatch):
-    monkeypatch.setattr(Outlook, "requests_to_come", lambda *_: 0)
-    agent = Agent(world, [tool("t0"), tool("big", words=9000)], system=prose(0, 600), thinking=False)
-    agent.turn()
-    agent.tools.pop()
-    assert any("has cost more than one rebase" in agent.turn().reason for _ in range(12))
 
 
 def test_nearing_the_context_window_forces_a_rebase_even_under_thinking(worlds):

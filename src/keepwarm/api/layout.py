@@ -5,26 +5,33 @@
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from copy import copy
 from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
 from keepwarm.api.codec import fingerprint
 from keepwarm.api.limits import LOOKBACK
-from keepwarm.api.markers import MESSAGES, SYSTEM, TOOLS, Marker
+from keepwarm.api.markers import MESSAGES, SYSTEM, TOOLS, Marker, first_markable, places_backwards
 from keepwarm.api.messages import Message
 from keepwarm.api.profiles import Profile
 from keepwarm.api.request import Request
+from keepwarm.api.splitting import SplitPoint
 from keepwarm.api.system import Piece
 from keepwarm.api.tokens import MEDIA_TOKENS, TOOL_PROMPT_BEFORE_SYSTEM, scale_for
 from keepwarm.api.tools import Loaded, Tool
 from keepwarm.api.usage import Usage
 
 # A section, an entry in it and a block in that, as in a Marker. It names the prefix that ends there.
-At = tuple[int, int, int]
+# With a fourth number it goes on into the next block, as far as the split with that number. These sort in prompt order.
+At = tuple[int, ...]
 INSERTED = -1  # as a block: the end of the messages that keepwarm put before this one
 NOWHERE: At = (-1, 0, 0)
 _KEY_BYTES = 8
+
+
+def is_inside_a_block(at: At) -> bool:
+    return len(at) > 3
 
 
 class Head(NamedTuple):
@@ -47,7 +54,9 @@ class Layout:
         stripped: frozenset[int] = frozenset(),
     ) -> None:
         self.request, self._profile, self._scale = request, profile, scale_for(profile)
+        self.split_sections: frozenset[int] = frozenset()
         self._tokens_at: dict[At, float] = {}
+        self._keys: dict[At, int] = {}
         self._declared, self._tools, self._tool_keys = head.tools, head.loaded.tools, head.loaded.keys
         self._system, model = head.system, profile.model
         # The first deferred tool, or the first change of tools, puts hidden text at the front of the prompt.
@@ -105,7 +114,75 @@ class Layout:
     def _key_of_tools(self, count: int) -> int:
         return fingerprint(self._salt.encode() + self._tool_keys[: count * _KEY_BYTES])
 
+    def with_splits(self, sections: frozenset[int]) -> "Layout":
+        """The same request with the long texts of those sections split. Its keys and sizes stay the same."""
+        if sections == self.split_sections:
+            return self
+        layout = copy(self)
+        layout.split_sections = sections
+        return layout
+
+    def splits_in(self, at: At) -> list[At]:
+        """The places inside the block that ends there, at which it could be split."""
+        section, entry, block = at
+        return [(section, entry, block - 1, number) for number in range(len(self._split_points(at)))]
+
+    def _split_points(self, at: At) -> Sequence[SplitPoint]:
+        section, entry, block = at
+        if section == TOOLS or block == INSERTED:
+            return ()
+        return self._system[entry].splits if section == SYSTEM else self.request.messages[entry].blocks[block].splits
+
+    def _split_at(self, at: At) -> tuple[At, SplitPoint]:
+        """For a place inside a block: the prefix before that block, and how far into it the place is."""
+        section, entry, before, number = at
+        start = (SYSTEM, entry - 1, 0) if section == SYSTEM else (section, entry, before)
+        return start, self._split_points((section, entry, before + 1))[number]
+
+    def has(self, at: At) -> bool:
+        """Whether a place of another request exists in this one, whatever it holds."""
+        if is_inside_a_block(at):
+            block = (at[0], at[1], at[2] + 1)
+            return self.has(block) and at[3] < len(self._split_points(block))
+        section, entry, number = at
+        if section != MESSAGES:
+            return 0 <= entry < len(self._tools if section == TOOLS else self._system)
+        if number == INSERTED:
+            return entry in self._inserted_at
+        return entry < len(self.request.messages) and number < len(self.request.messages[entry].blocks)
+
+    def can_take_a_marker(self, at: At) -> bool:
+        if is_inside_a_block(at):
+            return at[0] in self.split_sections
+        section, entry, block = at
+        if section != MESSAGES:
+            return section == TOOLS or self._system[entry].tokens > 0
+        if block == INSERTED:  # Only a top-level marker can fall on a message of keepwarm's.
+            return at == self.end and self.ends_in_insertion and self._profile.platform.automatic_caching
+        return self.request.messages[entry].blocks[block].markable
+
+    @property
+    def system_blocks(self) -> list[At]:
+        return [(SYSTEM, index, 0) for index in range(len(self._system))]
+
+    def system_blocks_through(self, at: At) -> int:
+        """How many blocks of the wire's `system` end at or before that place."""
+        ends = self.system_blocks
+        if SYSTEM in self.split_sections:
+            ends += [split for block in ends for split in self.splits_in(block)]
+        count = sum(end <= at for end in ends)
+        return count + bool(count and self.request.billing)
+
     def key(self, at: At) -> int:
+        """Of the text up to there, however it is split."""
+        if (key := self._keys.get(at)) is None:
+            key = self._keys[at] = self._hash(at)
+        return key
+
+    def _hash(self, at: At) -> int:
+        if is_inside_a_block(at):
+            start, point = self._split_at(at)
+            return fingerprint(b"%d %b" % (self.key(start), point.key))
         section, entry, block = at
         if section == TOOLS:
             return self._tools_key if entry == len(self._tools) - 1 else self._key_of_tools(entry + 1)
@@ -127,6 +204,9 @@ class Layout:
         return tokens
 
     def _estimate(self, at: At) -> float:
+        if is_inside_a_block(at):
+            start, point = self._split_at(at)
+            return self.tokens_at(start) + self._scale * point.tokens
         section, entry, block = at
         if section == MESSAGES:
             request = self.request
@@ -149,6 +229,8 @@ class Layout:
 
     def place_of(self, marker: Marker) -> At:
         """A top-level marker falls on the last block that can take it, which may be in a message of keepwarm's."""
+        if marker.split is not None:
+            return marker.section, marker.entry, marker.block - 1, marker.split
         if marker.section == TOOLS:
             return TOOLS, max(0, bisect_right(self._tool_positions, marker.entry) - 1), 0
         if marker.origin == "top" and self.ends_in_insertion:
@@ -157,9 +239,23 @@ class Layout:
             return MESSAGES, marker.entry, INSERTED  # The request has no block at all that can take it.
         return marker.section, marker.entry, marker.block
 
-    def marker_entry(self, at: At) -> int:
-        """The inverse of `place_of`, since a marker counts deferred tools too."""
-        return self._tool_positions[at[1]] if at[0] == TOOLS else at[1]
+    def marker_at(self, at: At, control: bytes) -> Marker:
+        """The inverse of `place_of`, for a marker of keepwarm's own."""
+        if is_inside_a_block(at):
+            return Marker(at[0], at[1], at[2] + 1, "own", control, at[3])
+        section, entry, block = at
+        if section == TOOLS:  # A marker counts deferred tools too.
+            return Marker(TOOLS, self._tool_positions[entry], 0, "own", control)
+        if section == MESSAGES and self._profile.platform.automatic_caching:
+            # The top-level form needs no message rewritten.
+            top = Marker(MESSAGES, *self._last_markable, "top", control)
+            if self.place_of(top) == at:
+                return top
+        return Marker(section, entry, block, "own", control)
+
+    @cached_property
+    def _last_markable(self) -> tuple[int, int]:
+        return first_markable(self.request, places_backwards(self.request, len(self.request.messages))) or (0, 0)
 
     @property
     def ends_in_insertion(self) -> bool:
@@ -168,13 +264,22 @@ class Layout:
     def in_reach(self, marker: At) -> Iterator[At]:
         """The prefixes that a marker here can read, nearest first. It looks back 20 positions, its own included."""
         steps = 0
-        for place, distance in self._backwards(marker):
+        for place, distance in self._with_split_points(marker) if self.split_sections else self._backwards(marker):
             if (steps := steps + distance) >= LOOKBACK:
                 return
             yield place
 
     def reaches(self, marker: At, at: At) -> bool:
         return next((place for place in self.in_reach(marker) if place <= at), None) == at
+
+    def _with_split_points(self, start: At) -> Iterator[tuple[At, int]]:
+        """Like `_backwards`, where each part of a split block is a position of its own."""
+        whole = (start[0], start[1], start[2] + 1) if is_inside_a_block(start) else start
+        for end, distance in self._backwards(whole):
+            inside = self.splits_in(end) if end[0] in self.split_sections else []
+            for place, step in [(end, distance), *((split, 1) for split in reversed(inside))]:
+                if place <= start:
+                    yield place, step if place < start else 0
 
     def _backwards(self, start: At) -> Iterator[tuple[At, int]]:
         """Each prefix from `start` back, with how many positions it lies before the last one given."""

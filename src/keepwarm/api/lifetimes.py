@@ -4,14 +4,9 @@ from functools import lru_cache
 
 from msgspec import Raw, json, structs
 
-from keepwarm.api.codec import decode, encode, fields_of, hide_surrogates, marker_of, restore_surrogates
+from keepwarm.api.codec import decode, encode, fields_of, hide_surrogates, restore_surrogates, with_marker
 from keepwarm.api.markers import Marker
-from keepwarm.api.request import Request
-
-
-def is_own(request: Request, marker: Marker) -> bool:
-    """Whether keepwarm added it."""
-    return marker.origin == "own" or (marker.origin == "top" and not request.fields.get("cache_control"))
+from keepwarm.api.tools import read_tool
 
 
 def is_open(marker: Marker) -> bool:
@@ -31,17 +26,22 @@ def _for_an_hour(control: bytes) -> bytes | None:
     return encode(fields | {"ttl": "1h"})
 
 
-def head_alone(wire: bytes) -> bytes | None:
-    """A request for the wire's tools, and its system up to the first marker. None if no marker lies there."""
+def head_alone(wire: bytes, system_blocks: int | None, control: bytes) -> bytes:
+    """A request for the wire's tools and so many of its system blocks, or all, with one marker at their end."""
     fields: dict[str, object] = dict(fields_of(hide_surrogates(wire)))
-    system, tools = (_parts(fields.get(key)) for key in ("system", "tools"))
-    through = next((count for count, block in enumerate(system, 1) if marker_of(decode(block))), 0)
-    if not (through or any(marker_of(decode(tool)) for tool in tools)):
-        return None
-    fields |= {"system": system[:through], "messages": [{"role": "user", "content": "."}], "cache_control": None}
+    tools = [with_marker(tool, None) for tool in _parts(fields.get("tools"))]
+    system = [with_marker(block, None) for block in _parts(fields.get("system"))[:system_blocks]]
+    if system:
+        system[-1] = with_marker(system[-1], control)
+    else:
+        last = max(index for index, tool in enumerate(tools) if not read_tool(tool).deferred)
+        tools[last] = with_marker(tools[last], control)
+    fields |= {"tools": [*map(Raw, tools)], "system": [*map(Raw, system)], "cache_control": None}
+    fields["messages"] = [{"role": "user", "content": "."}]
     return restore_surrogates(encode({key: value for key, value in fields.items() if value not in (None, [])}))
 
 
 def _parts(field: object) -> list[Raw]:
-    """None of a field that is absent, or a string."""
-    return json.decode(field, type=list[Raw]) if isinstance(field, Raw) and bytes(field).startswith(b"[") else []
+    """A string is one text block."""
+    value = json.decode(field, type=list[Raw] | str | None) if isinstance(field, Raw) else None
+    return [Raw(encode({"type": "text", "text": value}))] if value and isinstance(value, str) else list(value or ())

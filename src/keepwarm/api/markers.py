@@ -6,7 +6,7 @@ from typing import Literal
 from msgspec import Struct
 
 from keepwarm.api.codec import decode, encode
-from keepwarm.api.limits import LIFETIME_SECONDS
+from keepwarm.api.limits import LONG, SHORT
 from keepwarm.api.request import Request
 
 TOOLS, SYSTEM, MESSAGES = 0, 1, 2
@@ -16,13 +16,14 @@ Place = tuple[int, int]  # a message of the client's, and a block in it
 
 
 class Marker(Struct, frozen=True, array_like=True, order=True, gc=False):
-    """Sorts in prompt order. In `messages`, `entry` counts the client's messages only."""
+    """Sorts by its block. In `messages`, `entry` counts the client's messages only."""
 
     section: int  # TOOLS, SYSTEM or MESSAGES
     entry: int
     block: int
     origin: Literal["deep", "explicit", "own", "top"]  # `top` is the top-level field; `deep` is inside a block
     control: bytes
+    split: int | None = None  # If it stands inside the block, the number of the split that it is at.
 
     @property
     def is_long(self) -> bool:
@@ -35,7 +36,9 @@ class Marker(Struct, frozen=True, array_like=True, order=True, gc=False):
 
 def lifetime(markers: list[Marker]) -> int:
     """Of the last marker, in seconds."""
-    return LIFETIME_SECONDS["1h" if max(markers).is_long else "5m"] if markers else 0
+    if not markers:
+        return 0
+    return LONG if all(marker.is_long for marker in markers) else SHORT
 
 
 def places_backwards(request: Request, count: int) -> Iterator[Place]:

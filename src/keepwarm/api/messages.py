@@ -1,5 +1,6 @@
 """What keepwarm needs to know about one message, and the two edits that it makes to one."""
 
+from collections.abc import Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -19,6 +20,7 @@ from keepwarm.api.codec import (
     with_marker,
 )
 from keepwarm.api.spelling import spelling_of
+from keepwarm.api.splitting import SplitPoint, split_block, split_points
 from keepwarm.api.tokens import text_tokens, tool_tokens
 from keepwarm.api.tools import ToolEvent, read_tool_change
 
@@ -47,6 +49,7 @@ class Block(Struct, frozen=True, gc=False):
     key: bytes  # like `digest`, but it minds all that the cache does: thinking, and the key order of tool inputs
     tokens: float  # an estimate for the message up to here, images and PDFs aside
     media: int  # how many of those it has up to here
+    splits: tuple[SplitPoint, ...] = ()  # where it could be split, if it is a user's text
 
 
 class Message(Struct, gc=False):
@@ -196,7 +199,8 @@ def _read_blocks(message: Message, fields: dict[str, Any], content: list[dict[st
         key, images = xxh3_64_digest(key + digest + spelled), images + media
         position += kind != previous or kind not in ("tool_use", "tool_result")
         markable = lasting and kind not in _UNMARKABLE and block.get("text") != ""
-        blocks.append(Block(digest, position, markable, key, tokens, images))
+        splits = split_points(block) if kind == "text" and message.role == "user" else ()
+        blocks.append(Block(digest, position, markable, key, tokens, images, splits))
         previous = kind
     message.digest, message.blocks, message.markers = digest, tuple(blocks), tuple(markers)
     message.key, message.tokens, message.turn_scoped = (key, tokens, False) if lasting else (_CLEARED, 0, True)
@@ -252,6 +256,14 @@ def blocks_of(source: Json) -> list[Raw]:
 def with_block_marker(source: Json, index: int, control: bytes | None) -> Raw:
     blocks = blocks_of(source)
     blocks[index] = Raw(with_marker(blocks[index], control))
+    return Raw(with_field(source, "content", blocks))
+
+
+def with_text_split(source: Json, message: Message, markers: Mapping[int, Mapping[int, bytes]]) -> Raw:
+    """`markers` holds, for each block, the markers that go at its splits."""
+    blocks: list[Raw] = []
+    for index, raw in enumerate(blocks_of(source)):
+        blocks += split_block(raw, markers.get(index, {})) if message.blocks[index].splits else [raw]
     return Raw(with_field(source, "content", blocks))
 
 

@@ -70,6 +70,7 @@ class Request:
     events: list[tuple[int, ToolEvent]]
     end: int  # the number of messages, less a trailing assistant turn
     effort: str | None
+    is_streamed: bool
     thread: str | None  # "create" or "continue", if the server holds the conversation
     keys: memoryview  # each message's cache key in turn
     outlines: bytes  # and its `outline`
@@ -305,6 +306,7 @@ class Reader:
             [(index, event) for index in notable for event in messages[index].events],
             end,
             _option(fields, "output_config", "effort"),
+            fields.get("stream") is True,
             str(_option(fields, "thread", "type")) if fields.get("thread") else None,
             memoryview(opening.keys_with(rest)),
             opening.outlines_with(rest),

@@ -8,6 +8,7 @@ from msgspec import Raw, Struct
 from xxhash import xxh3_64_digest
 
 from keepwarm.api.codec import canonical, decode, encode, fingerprint, marker_of, with_field, with_marker
+from keepwarm.api.splitting import SplitPoint, split_points
 from keepwarm.api.tokens import text_tokens
 
 BOUNDARY = "__SYSTEM_PROMPT_DYNAMIC_BOUNDARY__"
@@ -22,6 +23,7 @@ class Piece(Struct, frozen=True, gc=False):
 
     key: bytes
     tokens: float
+    splits: tuple[SplitPoint, ...] = ()
 
 
 class System(Struct, frozen=True):
@@ -36,11 +38,11 @@ class System(Struct, frozen=True):
 
 
 class Split(Struct, frozen=True):
-    """A system prompt cut at the boundary line, or where conversations stop agreeing."""
+    """A system prompt divided at the boundary line, or where an earlier release divided it."""
 
     blocks: tuple[bytes, ...]
     origins: tuple[int, ...]  # the client's block that each came from
-    static: int  # how many lie before the last cut
+    static: int  # how many lie before the division
     pieces: tuple[Piece, ...]
 
     @classmethod
@@ -50,7 +52,7 @@ class Split(Struct, frozen=True):
 
 
 def _piece(block: dict[str, Any]) -> Piece:
-    return Piece(xxh3_64_digest(canonical(block)), text_tokens(block["text"].encode()))
+    return Piece(xxh3_64_digest(canonical(block)), text_tokens(block["text"].encode()), split_points(block))
 
 
 def is_billing_block(block: Raw) -> bool:
@@ -96,22 +98,3 @@ def split_at_boundary(system: System) -> Split | None:
             if part.strip():
                 pieces.append((with_field(block, "text", part.removeprefix("\n") if index else part), origin))
     return Split.of((block for block, _ in pieces), (origin for _, origin in pieces), static or 0)
-
-
-def split_at(system: System, offsets: tuple[int, ...]) -> Split | None:
-    """Cut at those offsets in `system.text` that begin a line. No character is lost, and no block is left blank."""
-    blocks: list[bytes] = []
-    origins: list[int] = []
-    static = start = 0
-    for origin, block in enumerate(system.blocks):
-        text, done = decode(block)["text"], 0
-        for cut in (offset - start for offset in offsets):
-            if cut > done and text.startswith("\n", cut - 1) and text[done:cut].strip() and text[cut:].strip():
-                blocks.append(with_field(block, "text", text[done:cut]))
-                static, done = len(blocks), cut
-        blocks.append(with_field(block, "text", text[done:]) if done else block)
-        origins += [origin] * (len(blocks) - len(origins))
-        if any(offset - start >= len(text.rstrip()) for offset in offsets):
-            static = len(blocks)
-        start += len(text) + 2  # `system.text` has a blank line between blocks.
-    return Split.of(blocks, origins, static) if static else None

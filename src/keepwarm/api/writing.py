@@ -16,8 +16,9 @@ from keepwarm.api.codec import (
 )
 from keepwarm.api.history import Stretch
 from keepwarm.api.markers import MESSAGES, SYSTEM, TOOLS, Marker, message_markers
-from keepwarm.api.messages import with_block_marker, without_inner_markers, without_thinking
+from keepwarm.api.messages import with_block_marker, with_text_split, without_inner_markers, without_thinking
 from keepwarm.api.request import Request
+from keepwarm.api.splitting import split_block
 from keepwarm.api.system import Split, System
 from keepwarm.api.tools import Tool
 
@@ -36,6 +37,7 @@ class Rewrite(Struct, frozen=True):
     stripped: frozenset[int]  # the clues of thinking to leave out
     effort: str | None
     absent_servers: list[str]
+    split_sections: frozenset[int]  # SYSTEM and MESSAGES, if their long texts are split
 
 
 def write(request: Request, rewrite: Rewrite) -> Pieces:
@@ -43,7 +45,7 @@ def write(request: Request, rewrite: Rewrite) -> Pieces:
     markers = rewrite.markers
     edits: dict[str, Any] = {
         **_tools(request, rewrite.tools, {m.entry: m.control for m in markers if m.section == TOOLS}),
-        **_system(request, rewrite, {m.entry: m.control for m in markers if m.section == SYSTEM}),
+        **_system(request, rewrite, [m for m in markers if m.section == SYSTEM]),
         **_messages(request, rewrite, [m for m in markers if m.section == MESSAGES]),
     }
     if rewrite.effort != request.effort:
@@ -116,23 +118,31 @@ def _tools(request: Request, tools: tuple[Tool, ...], markers: dict[int, bytes])
     return {"tools": [*raws, Raw(b",".join(written))] if tools else None}
 
 
-def _system(request: Request, rewrite: Rewrite, markers: dict[int, bytes]) -> dict[str, Any]:
-    head = rewrite.system
+def _system(request: Request, rewrite: Rewrite, placed: list[Marker]) -> dict[str, Any]:
+    head, is_split = rewrite.system, SYSTEM in rewrite.split_sections
+    markers = {marker.entry: marker.control for marker in placed if marker.split is None}
     same_form = head.form == request.system.form and (markers or head.is_string == request.system.is_string)
-    as_sent = rewrite.split is None and (same_form or not (head.blocks or request.system.blocks))
+    as_sent = rewrite.split is None and not is_split and (same_form or not (head.blocks or request.system.blocks))
     if as_sent and markers == dict(request.system_markers):
         return {}
     blocks = rewrite.split.blocks if rewrite.split else head.blocks
-    if head.is_string and blocks and not (rewrite.split or markers or request.billing):
+    if head.is_string and blocks and not (rewrite.split or is_split or markers or request.billing):
         return {"system": decode(blocks[0])["text"]}
     raws = [Raw(with_marker(block, markers[i]) if i in markers else block) for i, block in enumerate(blocks)]
+    if is_split:
+        raws = [part for index, raw in enumerate(raws) for part in split_block(raw, _at_splits(placed, index, 0))]
     return {"system": [*filter(None, [request.billing]), *raws] or None}
 
 
-def _messages(request: Request, rewrite: Rewrite, markers: list[Marker]) -> dict[str, Any]:
-    sent = message_markers(request)
+def _at_splits(markers: list[Marker], entry: int, block: int) -> dict[int, bytes]:
+    return {m.split: m.control for m in markers if m.split is not None and (m.entry, m.block) == (entry, block)}
+
+
+def _messages(request: Request, rewrite: Rewrite, placed: list[Marker]) -> dict[str, Any]:
+    sent, is_split = message_markers(request), MESSAGES in rewrite.split_sections
+    markers = [marker for marker in placed if marker.split is None]
     moved = [(m, None) for m in sent if m not in markers] + [(m, m.control) for m in markers if m not in sent]
-    if not (moved or rewrite.stripped or rewrite.insertions):
+    if not (moved or is_split or rewrite.stripped or rewrite.insertions):
         return {}
     edits: dict[str, Any] = {}
     raws: dict[int, Raw] = {}
@@ -149,5 +159,9 @@ def _messages(request: Request, rewrite: Rewrite, markers: list[Marker]) -> dict
         for index, message in enumerate(request.messages):
             if not rewrite.stripped.isdisjoint(message.thinking):
                 raws[index] = without_thinking(raws.get(index) or request.history[index], rewrite.stripped)
+    for index, message in enumerate(request.messages) if is_split else ():
+        if any(block.splits for block in message.blocks):
+            inside = {block: _at_splits(placed, index, block) for block in range(len(message.blocks))}
+            raws[index] = with_text_split(raws.get(index) or request.history[index], message, inside)
     inserted = [(at, Raw(source)) for at, source in rewrite.insertions]
     return edits | {"messages": request.history.stretches(raws, inserted)}

@@ -1,33 +1,39 @@
-"""The planner's one entry point: from a request, its parent and the cache map to the wire and the next state."""
+"""From a decision to the plan: the wire, the next state, and what the ledger says of it."""
 
 from itertools import islice
 
-from msgspec import structs
+from msgspec import msgpack, structs
 
+from keepwarm.api.codec import Pieces
 from keepwarm.api.layout import NOWHERE
-from keepwarm.api.limits import LONG
-from keepwarm.api.markers import MESSAGES, Marker, lifetime, places_backwards
+from keepwarm.api.markers import MESSAGES, lifetime, places_backwards
 from keepwarm.api.profiles import EFFORT_BETA, TURN_SCOPED_BETA
 from keepwarm.api.request import Request
 from keepwarm.api.sketch import sketch_of
-from keepwarm.api.tools import PLACEHOLDER
-from keepwarm.cost import edits, habits, lifetimes, markers
-from keepwarm.cost.cache_map import WORTH_WAITING_TOKENS, Entry, FirstSighting
-from keepwarm.cost.choosing import Choice, Laid, choose
-from keepwarm.cost.prices import price_ratios
-from keepwarm.rewrite import changes, wire
-from keepwarm.rewrite.inheritance import UNPROVEN, withdrawn_from
-from keepwarm.rewrite.inputs import Choices, Forecast, Inputs, Plan
-from keepwarm.rewrite.offering import last_definitions, replay, wanted_by
-from keepwarm.rewrite.state import Change, Habit, Parent, Route, Spot, State, Trace, Turn
+from keepwarm.api.trims import has_a_note
+from keepwarm.cost.decision import Decision, decide
+from keepwarm.cost.survey import Snapshot, Survey, survey
+from keepwarm.rewrite import changes, signing, wire
+from keepwarm.rewrite.delta import outline
+from keepwarm.rewrite.inheritance import UNPROVEN
+from keepwarm.rewrite.inputs import Inputs, Plan
+from keepwarm.rewrite.offering import last_definitions, replay
+from keepwarm.rewrite.state import Change, Parent, Route, Spot, State, Trace, Turn
 
 _TAIL_BLOCKS = 6
 _WORTH_A_SKETCH_TOKENS = 1000
 
 
 def reconcile(inputs: Inputs) -> Plan:
-    parent = inputs.parent
-    plan = _continue_thread(inputs, parent) if parent and inputs.request.thread == "continue" else _plan(inputs)
+    """The plan for a request when nothing is known of the cache."""
+    surveyed = survey(inputs)
+    return plan_of(surveyed, decide(surveyed, Snapshot()))
+
+
+def plan_of(surveyed: Survey, decision: Decision) -> Plan:
+    inputs, parent = surveyed.inputs, surveyed.inputs.parent
+    continues_a_thread = parent and inputs.request.thread == "continue"
+    plan = _continue_thread(inputs, parent) if parent and continues_a_thread else _plan(surveyed, decision)
     if parent is None or parent.kinship == "conversation":
         return plan
     # The parent may be another person's, so nothing of it may reach a header, a log or this conversation's rows.
@@ -39,105 +45,80 @@ def reconcile(inputs: Inputs) -> Plan:
     )
 
 
-def _plan(inputs: Inputs) -> Plan:
-    request, parent = inputs.request, inputs.parent
-    wanted = wanted_by(request, parent.turn.state.touched if parent else {}, inputs.withdrawn)
-    choice = choose(inputs, wanted)
-    form, tools, betas, theirs, _, _ = choice.laid
-    parameters = changes.parameters(request, theirs)
-    state = form.state if parameters == form.state.parameters else structs.replace(form.state, parameters=parameters)
-
-    if inputs.deferral is not state.deferral or inputs.announcement != state.announcement:
-        state = structs.replace(state, deferral=inputs.deferral, announcement=inputs.announcement)
-
-    offered, declared = tuple(wanted.offered.values()), last_definitions(request)
+def _plan(surveyed: Survey, decision: Decision) -> Plan:
+    inputs, candidate = surveyed.inputs, decision.candidate
+    request, parent, form = inputs.request, inputs.parent, candidate.form
+    state = _next_state(surveyed, decision)
+    offered, declared = tuple(surveyed.wanted.offered.values()), last_definitions(request)
     if parent and (offered, declared) == (parent.turn.offered, parent.turn.declared):
         offered, declared = parent.turn.offered, parent.turn.declared
-    changed = changes.since(inputs, parent, form, state, offered, betas) if parent else []
-    habit, lesson = _habit(inputs, choice)
-    marking = _marking(inputs, choice.laid, habit)
-    forecast = _forecast(inputs, choice, marking.markers)
-    moved = sorted(marking.markers) != sorted(theirs)
-    if moved:
-        changed.append(
-            Change("markers", "applied", detail=", ".join(dict.fromkeys(marking.notes)) or "set their lifetime")
-        )
-    trace = _trace(inputs, choice, state, marking, forecast, habit)
+    changed = changes.since(inputs, surveyed.delta, parent, form, state, offered, candidate.betas) if parent else []
+    if moved := set(decision.markers) != set(candidate.theirs):
+        changed.append(_markers_note(decision))
 
-    body = (
-        request.body
-        if form.action == "passed"
-        else wire.body(inputs, state, tools, marking.markers, form.absent_servers)
-    )
-    goes_as_sent = body is request.body and betas is request.betas
-    said = changes.summary(changed)
-    plan = Plan(
+    body: Pieces = request.body
+    if form.action != "passed":
+        body = wire.body(inputs, state, candidate.tools, decision.markers, form.absent_servers)
+    goes_as_sent = body is request.body and candidate.betas is request.betas
+    if reason := decision.rebase or form.reason:
+        reason += f"; {changed[-1].detail}" if moved else ""
+    else:
+        reason = changes.summary(changed) or ("no change" if goes_as_sent else changes.standing(state))
+    return Plan(
         pieces=body,
-        betas=betas,
-        turn=Turn(state, offered, declared, trace),
+        betas=candidate.betas,
+        turn=Turn(state, offered, declared, _trace(surveyed, decision, state, moved)),
         action="marked" if moved and form.action == "unchanged" else form.action,
-        reason="; ".join(filter(None, [form.reason, changed[-1].detail if moved else ""])) if form.reason else said,
+        reason=reason,
         changes=changed,
         quote=form.quote,
+        added=frozenset() if goes_as_sent else _routes_in_use(state, moved),
         carried=frozenset(form.carried),
-        overhead_tokens=choice.overhead,
-        forecast=forecast,
-        sightings=choice.sightings | marking.sightings | lesson,
-        first_seen=tuple([key for key, entry in marking.sightings.items() if isinstance(entry, FirstSighting)]),
-        choices=Choices(marking.markers, state.cuts, form.reason if form.is_by_price else "", state.prepared),
+        inserted_at=tuple(insertion.at + count for count, insertion in enumerate(state.insertions)),
+        overhead_tokens=0 if decision.rebase else surveyed.overhead,
     )
-    if not plan.reason:
-        plan = structs.replace(plan, reason="no change" if goes_as_sent else changes.standing(state))
-    return plan if goes_as_sent else _with_additions(plan, moved)
 
 
-def _habit(inputs: Inputs, choice: Choice) -> tuple[Habit | None, dict[int, Entry]]:
-    """How this conversation's client edits its history, and what that teaches the application's other conversations."""
-    if (parent := inputs.parent) is None:
-        return habits.inherited(inputs), {}
-    laid = choice.laid
-    # A head that comes back, as when a router alternates between two, finds its entries again.
-    head_changed = laid.form.action == "rebased" and laid.view.deepest().at[0] != MESSAGES and not laid.form.is_by_price
-    habit = edits.learn(inputs.request, parent, choice.edited_at, head_changed=head_changed)
-    return habit, habits.lessons(inputs, parent.turn.trace.habit, habit, has_edited=choice.edited_at is not None)
+def _next_state(surveyed: Survey, decision: Decision) -> State:
+    """The form's own object if nothing differs, which tells the store that it has it already."""
+    state = decision.candidate.form.state
+    fields = {
+        "parameters": surveyed.delta.parameters,
+        "deferral": surveyed.inputs.deferral,
+        "announcement": surveyed.inputs.announcement,
+        "split_sections": decision.layout.split_sections,
+    }
+    differing = {name: value for name, value in fields.items() if getattr(state, name) != value}
+    return structs.replace(state, **differing) if differing else state
 
 
-def _marking(inputs: Inputs, laid: Laid, habit: Habit | None) -> markers.Marking:
-    form, _, _, theirs, layout, view = laid
-    if inputs.as_before:
-        return markers.Marking(inputs.as_before.markers)
-    if form.action == "passed":
-        return markers.Marking(theirs)
-    if form.markers == "as before" and inputs.parent:
-        return markers.repeated(inputs.parent, theirs)
-    if inputs.purpose != "messages" or not inputs.may_use("markers", form.state.avoided):
-        return markers.within_the_limit(inputs, theirs)
-    warm = view.deepest()
-    readable = lifetimes.Readable(
-        warm.lifetime, round(layout.tokens_at(warm.at)), round(layout.tokens), warm.at[0] == MESSAGES
-    )
-    inputs = lifetimes.building_on(inputs, readable)
-    minds_its_own_head = any(marker.section != MESSAGES for marker in theirs)
-    speculates = form.markers == "placed" and inputs.profile.known and not (inputs.force_rebase or minds_its_own_head)
-    marking = markers.Placer(inputs, form.state, layout, view, theirs, habit).place(speculates=speculates)
-    marking.markers = lifetimes.choose(inputs, sorted(marking.markers), readable)
-    return marking
+def _markers_note(decision: Decision) -> Change:
+    layout = decision.layout
+    theirs, ours = ({*map(layout.place_of, markers)} for markers in (decision.candidate.theirs, decision.markers))
+    notes = []
+    for at in sorted(ours - theirs):
+        if at[0] == MESSAGES and at[1] >= layout.request.end - 1 and at == max(decision.recall.points):
+            notes.append("marked the newest turn")
+        elif at == decision.read.at:
+            notes.append("marked what is already cached")
+        else:
+            notes.append("marked the earlier messages" if at[0] == MESSAGES else "marked the tools and system prompt")
+    if dropped := len(theirs - ours):
+        notes.append(f"dropped {dropped} marker{'s' * (dropped > 1)} that would not pay")
+    detail = ", ".join(dict.fromkeys(notes)) or "asked for one-hour entries"
+    lost_the_last = max(theirs, default=NOWHERE) > max(ours, default=NOWHERE)
+    return Change("markers", "applied", changes.LAST_MARKER_DROPPED if lost_the_last else "", detail)
 
 
-def _forecast(inputs: Inputs, choice: Choice, placed: list[Marker]) -> Forecast:
-    layout, view, parent = choice.laid.layout, choice.laid.view, inputs.parent
-    warm = view.deepest()
-    later = [at for at in map(layout.place_of, placed) if at >= warm.at]
-    builds_on_a_shorter_life = warm.lifetime < LONG and any(m.is_long and layout.place_of(m) > warm.at for m in placed)
-    # The markers that were added may also reach an entry that nobody has looked for, such as that of fewer tools.
-    if not warm.lifetime or builds_on_a_shorter_life or not (later and layout.reaches(min(later), warm.at)):
-        warm = view.read_by(placed)
-    # A request that goes on from its own history has little that others could be writing.
-    least = layout.tokens_at(warm.at) + WORTH_WAITING_TOKENS
-    cold = [at for at in later if layout.tokens_at(at) >= least] if warm.at[0] != MESSAGES else []
-    reads_its_parent = parent is not None and parent.usage is not None and bool(parent.usage.cached and warm.lifetime)
-    claims = {view.key(at): layout.tokens_at(at) for at in cold}
-    return Forecast(layout, placed, view, warm, choice.run, claims, reads_its_parent)
+def _routes_in_use(state: State, markers_moved: bool) -> frozenset[Route]:
+    used: dict[Route, object] = {
+        "tools": state.prepared,
+        "effort": EFFORT_BETA in state.betas,
+        "text": any(insertion.patch for insertion in state.insertions),
+        "turn-scoped": TURN_SCOPED_BETA in state.betas,
+        "markers": markers_moved,
+    }
+    return frozenset(route for route, in_use in used.items() if in_use)
 
 
 def _continue_thread(inputs: Inputs, parent: Parent) -> Plan:
@@ -154,39 +135,21 @@ def _spots(request: Request, places: list[tuple[int, int]]) -> tuple[Spot, ...]:
     return tuple([Spot(index, block, request.prefix_through(index, block)) for index, block in places])
 
 
-def _credit(inputs: Inputs, marking: markers.Marking, forecast: Forecast) -> float:
-    credit = inputs.parent.turn.trace.credit if inputs.parent else 0
-    if not marking.self_marked:
-        return credit
-    usage = forecast.layout.bill(marking.markers, forecast.layout.tokens_at(forecast.warm.at))
-    read, write = price_ratios(inputs.profile, lifetime(marking.markers))
-    return credit + usage.read * (1 - read) - usage.written * (write - 1)
-
-
-def _trace(
-    inputs: Inputs, choice: Choice, state: State, marking: markers.Marking, forecast: Forecast, habit: Habit | None
-) -> Trace:
-    request, parent, (form, tools, _, theirs, _, _) = inputs.request, inputs.parent, choice.laid
-    threaded, moved = form.action == "passed", sorted(marking.markers) != sorted(theirs)
-    marked = sorted({(marker.entry, marker.block) for marker in marking.markers if marker.section == MESSAGES})
-    entries = request.tools.entries
-    pinned = tools[: len(entries)] != entries or any(t.name != PLACEHOLDER.name for t in tools[len(entries) :])
-    pinned = pinned or (state.split is not None and not state.cuts) or state.system.form != request.system.form
-    rewritten = not threaded and (pinned or bool(state.insertions) or inputs.governed or bool(inputs.sent_forms))
-    altered = rewritten or (not threaded and (state.prepared or bool(state.stripped or state.cuts)))
+def _trace(surveyed: Survey, decision: Decision, state: State, markers_moved: bool) -> Trace:
+    inputs, form = surveyed.inputs, decision.candidate.form
+    request, parent = inputs.request, inputs.parent
+    marked = sorted({(marker.entry, marker.block) for marker in decision.markers if marker.section == MESSAGES})
+    rewritten_from = None if form.action == "passed" else signing.rewritten_from(inputs, state)
     return Trace(
         end=request.end,
         tail=_spots(request, [*islice(places_backwards(request, request.end), _TAIL_BLOCKS)]),
         entries=_spots(request, marked),
-        markers=tuple(marking.markers) if moved else (),
-        lifetime=lifetime(marking.markers),
+        markers=tuple(decision.markers) if markers_moved else (),
+        lifetime=lifetime(decision.markers),
         tools_form=request.tools.form,
         system_form=request.system.form,
-        altered=altered,
-        rewritten_from=_rewritten_from(inputs, state, rewritten, altered),
-        carrying_cost=choice.carrying_cost,
-        self_marked=marking.self_marked,
-        credit=_credit(inputs, marking, forecast),
+        altered=rewritten_from is not None or signing.leaves_thinking_out(request, state),
+        rewritten_from=rewritten_from,
         compacted_at=request.compacted_at,
         started=inputs.now,
         spelling=inputs.spelling,
@@ -195,63 +158,35 @@ def _trace(
         depth=inputs.depth,
         sent_forms=inputs.sent_forms,
         lines_added=inputs.lines_added,
-        is_by_price=form.is_by_price,
-        head_is_unmarked=all(marker.section == MESSAGES for marker in theirs),
-        sketch=sketch_of(request) if _is_worth_a_sketch(inputs, forecast) else b"",
-        edit_left_a_note=edits.left_a_note(request, parent, choice.edited_at),
+        is_by_price=bool(decision.rebase),
+        head_is_unmarked=all(marker.section == MESSAGES for marker in decision.candidate.theirs),
+        sketch=sketch_of(request) if _is_worth_a_sketch(surveyed, decision) else b"",
+        edit_left_a_note=_edit_left_a_note(surveyed),
         could_not_change_tools=not inputs.profile.can.tool_changes_by_reference,
-        outline=edits.outline(request),
-        habit=habit,
-        run_began=choice.run.began or inputs.now,
+        outline=outline(request),
+        run_began=surveyed.run.began or inputs.now,
         text_stated=parent.turn.trace.text_stated if parent and not form.text_is_in_force else inputs.now,
         parts=form.parts,
         part_changes=form.part_changes,
-        proof=inputs.parent.proof if inputs.parent else 0,
+        proof=parent.proof if parent else 0,
         head_unknown=request.thread == "continue",
+        sighting=msgpack.encode(decision.recall.sighting),
+        landmarks=decision.landmarks(),
+        estimated_tokens=round(decision.layout.tokens),
     )
 
 
-def _is_worth_a_sketch(inputs: Inputs, forecast: Forecast) -> bool:
+def _is_worth_a_sketch(surveyed: Survey, decision: Decision) -> bool:
     """A first request with large, cold messages. What is warm in an observed one's plan may be cold for it."""
-    if inputs.parent or inputs.purpose != "messages":
+    if surveyed.inputs.parent or surveyed.inputs.purpose != "messages":
         return False
-    layout, warm = forecast.layout, forecast.warm.at if inputs.world == "wire" else NOWHERE
+    layout, warm = decision.layout, decision.read.at if surveyed.world == "wire" else NOWHERE
     return layout.tokens - layout.tokens_at(max(warm, layout.end_of_head)) >= _WORTH_A_SKETCH_TOKENS
 
 
-def _rewritten_from(inputs: Inputs, state: State, rewritten: bool, altered: bool) -> int | None:
-    request, parent = inputs.request, inputs.parent
-    if inputs.state_was_lost:
-        return 0
-    if parent:
-        before = parent.turn.trace
-        earlier = before.rewritten_from
-        if inputs.governed or (inputs.withdrawn and withdrawn_from(inputs, parent.turn.state)):
-            earlier = 0
-        elif earlier is None and before.altered:
-            # The placeholder or a cut is to blame only if it goes while the client's own head stays as it was.
-            same_head = (before.tools_form, before.system_form) == (request.tools.form, request.system.form)
-            old = parent.turn.state
-            has_gone = not altered or old.cuts != state.cuts or (old.prepared and not state.prepared)
-            earlier = 0 if same_head and has_gone else before.end if parent.bypassed else None
-        if earlier is not None:
-            earlier = max(0, earlier + min(0, parent.echo - before.end))  # the client may have cut the front
-            if request.replays_thinking(state.stripped, start=earlier):
-                return earlier
-    return request.end if rewritten else None
-
-
-def _with_additions(plan: Plan, markers_moved: bool) -> Plan:
-    state = plan.turn.state
-    used: dict[Route, object] = {
-        "tools": state.prepared,
-        "effort": EFFORT_BETA in state.betas,
-        "text": any(insertion.patch for insertion in state.insertions),
-        "turn-scoped": TURN_SCOPED_BETA in state.betas,
-        "markers": markers_moved or state.split,
-    }
-    return structs.replace(
-        plan,
-        added=frozenset(route for route, in_use in used.items() if in_use),
-        inserted_at=tuple(insertion.at + count for count, insertion in enumerate(state.insertions)),
-    )
+def _edit_left_a_note(surveyed: Survey) -> bool:
+    """The ledger holds no text, so this is all that `advise` has to tell a trim from a summary."""
+    parent, edited_at = surveyed.inputs.parent, surveyed.delta.edited_at
+    if parent is None or edited_at is None or not edited_at < parent.turn.trace.end == parent.echo:
+        return False
+    return has_a_note(surveyed.inputs.request.history[edited_at])

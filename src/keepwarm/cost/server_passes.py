@@ -7,13 +7,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from keepwarm.api.bill import Pass
-from keepwarm.api.limits import DAY_SECONDS, SHORT
 from keepwarm.api.usage import Usage
-from keepwarm.cost.cache_map import Entry, key_in
-from keepwarm.cost.prices import price_ratios
-from keepwarm.rewrite.inputs import Inputs
+from keepwarm.cost.forecast import Rates
 
-_NEWEST_WEIGHT = 0.2
 _OF_THE_MODEL = ("message", "sum")
 
 
@@ -29,6 +25,11 @@ class LaterPasses(NamedTuple):
             return Usage(input=tokens)
         written = min(tokens, _left_to_write(first, warm) + self.added_to_the_last)
         return Usage(read=tokens - written, write_5m=written)
+
+    def repay_a_marker(self, prompt_tokens: int, rates: Rates) -> bool:
+        """They do not where one large result is written and never read."""
+        marked = self.after(Usage(read=prompt_tokens), has_markers=True)
+        return marked.prompt > rates.read * marked.read + rates.write_short * marked.written
 
 
 NO_PASSES = LaterPasses()
@@ -52,30 +53,3 @@ def split(passes: Sequence[Pass], expected: Usage, warm: float) -> tuple[Usage, 
 
 def _left_to_write(first: Usage, warm: float) -> int:
     return max(0, first.prompt - max(first.cached, round(warm)))
-
-
-def may_come(inputs: Inputs) -> bool:
-    """keepwarm's own searches for deferred tools are priced apart."""
-    return inputs.deferral is None and any(tool.runs_on_the_server for tool in inputs.request.tools.built_in)
-
-
-def expected_gain(inputs: Inputs) -> int:
-    """What any marker lately saved on the later passes of a request with these tools, in uncached tokens.
-
-    It is negative where one large result is written and never read.
-    """
-    entry = inputs.cache.find([key := _gain_key(inputs)]).get(key)
-    return entry.note if entry and entry.expires > inputs.now else 0
-
-
-def lesson(inputs: Inputs, prompt_tokens: int, later: LaterPasses) -> dict[int, Entry]:
-    """`expected_gain`, brought up to date with one reply."""
-    read, write = price_ratios(inputs.profile, SHORT)
-    marked = later.after(Usage(read=prompt_tokens), has_markers=True)
-    gain = marked.prompt - read * marked.read - write * marked.written
-    average = _NEWEST_WEIGHT * gain + (1 - _NEWEST_WEIGHT) * expected_gain(inputs)
-    return {_gain_key(inputs): Entry(inputs.now + DAY_SECONDS, inputs.now, round(average))}
-
-
-def _gain_key(inputs: Inputs) -> int:
-    return key_in("passes", inputs.request.tools.content)

@@ -1,61 +1,148 @@
-"""Which cold prefixes of a request other requests have had lately, and so are worth a write."""
+"""What of a request has been sent before, and so which class each stretch of it is in."""
 
-from collections.abc import Iterable
-from itertools import takewhile
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct, msgpack
+
+from keepwarm.api.codec import fingerprint
 from keepwarm.api.layout import NOWHERE, At, Layout
-from keepwarm.api.limits import LONG
-from keepwarm.api.markers import MESSAGES, places_backwards
-from keepwarm.api.request import Request
-from keepwarm.cost import lifetimes
-from keepwarm.cost.cache_map import Entry, FirstSighting, View, key_in
+from keepwarm.api.markers import MESSAGES
+from keepwarm.cost.classes import LAST_ORDER, Belief, New, Occasion, Stretch, after_a_return, between, joined
+from keepwarm.cost.counts import Dropped, Returned
+from keepwarm.cost.places import spread
+from keepwarm.rewrite.delta import Delta
 from keepwarm.rewrite.inputs import Inputs
 
-NEAR_THE_MINIMUM = 0.85  # A marker on too short a prefix does no harm, and sizes are estimates.
-_SIGHTED_BLOCKS = 5  # at the end of a first request, and as many again spread over the rest
-_RECURS_SURELY = 12  # After so many uncached requests, a wasted write adds only 2% to their bill.
+
+class Sighting(Struct, frozen=True, array_like=True):
+    """One sending of a request. The store keeps the latest under the key of each of its points."""
+
+    at: float
+    app: int
+    conversation: int
+    scale: float  # real tokens for each estimated one; 0 for a form that was considered and not sent
+    stretches: tuple[Stretch, ...]
 
 
-class Shared(NamedTuple):
-    at: At = NOWHERE  # the longest such prefix
-    sightings: dict[int, Entry] = {}  # of this request's prefixes  # noqa: RUF012
+read_sighting = msgpack.Decoder(Sighting).decode
+Lesson = tuple[int, Returned | Dropped]  # an application, and what became of a stretch that it had sent
 
 
-def find_shared(inputs: Inputs, layout: Layout, view: View, marked: set[At], cuts: list[At], *, agreed: bool) -> Shared:
-    """`marked` are the client's places. The `cuts` count as seen if another conversation `agreed` up to them."""
-    parent, warm = inputs.parent, view.deepest().at
-    if parent and warm[0] == MESSAGES:
-        return Shared()
-    examples = [] if parent else _ends_of_examples(inputs.request, warm, marked)
-    places = {*examples, layout.end_of_head, layout.end_of_tools, *cuts}
-    keys = {
-        at: key_in("seen", layout.key(at)) for at in places if at > warm and layout.is_cacheable(at, NEAR_THE_MINIMUM)
-    }
-    found, recently = inputs.cache.find(keys.values()), inputs.now - lifetimes.usual_for_head(inputs)
-    # A sighting's note counts the requests in its unbroken run.
-    counts = {at: entry.note if (entry := found.get(key)) and entry.since > recently else 0 for at, key in keys.items()}
-    sightings = {
-        keys[at]: (Entry if count else FirstSighting)(inputs.now + LONG, inputs.now, count + 1)
-        for at, count in counts.items()
-    }
-
-    def needed(at: At) -> int:
-        """The parent's own sighting is no sign of others, and after a write that nobody read it takes one more."""
-        own = parent is not None and parent.turn.trace.started > recently
-        is_a_doubtful_bet = inputs.outlook.has_lost_its_bets and at not in marked
-        return (_RECURS_SURELY if is_a_doubtful_bet else 1) + own + view.went_unread(at)
-
-    seen = [at for at, count in counts.items() if count >= needed(at) or (agreed and at in cuts)]
-    return Shared(max(seen, default=NOWHERE), sightings)
+class Recall(NamedTuple):
+    sighting: Sighting  # of this request
+    points: list[At]  # where a marker may go, in order
+    seen_through: At
+    lessons: list[Lesson]
 
 
-def _ends_of_examples(request: Request, warm: At, marked: Iterable[At]) -> list[At]:
-    """One-shot calls may also share a document or examples, or be alike in everything."""
-    cold = [*takewhile(lambda place: (MESSAGES, *place) > warm, places_backwards(request, request.end))]
-    # Each request that reads further has fewer cold blocks to choose from, so this closes in on what they share.
-    places = [*cold[:_SIGHTED_BLOCKS], *cold[:: max(1, len(cold) // _SIGHTED_BLOCKS)], *cold[-2:]]
-    places += [(index, len(request.messages[index].blocks) - 1) for index in range(request.end)[-3:]]
-    places += [(index, block) for section, index, block in marked if section == MESSAGES]
-    markable = {place for place in cold if request.messages[place[0]].blocks[place[1]].markable}
-    return [(MESSAGES, *place) for place in places if place in markable]
+class Outline(NamedTuple):
+    """A layout with its places, before anything is known of them."""
+
+    layout: Layout
+    places: list[At]  # in order
+    fixed: set[At]  # those that are points whatever was sent before
+    marked: Collection[At]  # by the client
+    extends: bool  # its parent's wire
+
+
+def recall(inputs: Inputs, delta: Delta, outline: Outline, sightings: Mapping[int, Sighting]) -> Recall:
+    layout, conversation = outline.layout, fingerprint(inputs.conversation.encode()) % 2**32
+    found = {at: sightings[key] for at in outline.places if (key := layout.key(at)) in sightings}
+    seen_through = max(found, default=NOWHERE)
+    seen_tokens = round(layout.tokens_at(seen_through))
+    lessons: list[Lesson] = []
+
+    if parents := _parents_sighting(inputs):
+        # A request does not renew every point that it passes, so its parent may have sent one more lately.
+        is_common = delta.edited_at is None or seen_through[:2] < (MESSAGES, delta.edited_at)
+        if found and outline.extends and is_common and found[seen_through].at < parents.at:
+            found[seen_through] = parents
+        lessons += _dropped(inputs, parents, seen_tokens)
+
+    seen: list[Stretch] = []
+    for start, end, sighting in _latest_senders(layout, found):
+        for stretch in between(sighting.stretches, start, end):
+            kind = after_a_return(stretch.kind, by_another=sighting.conversation != conversation)
+            seen.append(Stretch(kind, stretch.start, stretch.end))
+            tokens = round(stretch.tokens * sighting.scale)
+            lessons.append((sighting.app, Returned(stretch.kind, sighting.at, tokens, inputs.now - sighting.at)))
+
+    ends_of_seen = {stretch.end for stretch in joined(seen)}
+    points = {at for at in found if round(layout.tokens_at(at)) in ends_of_seen} | outline.fixed
+    unseen = [at for at in outline.places if at > seen_through]
+    points.update(spread([at for at in unseen if at[0] != MESSAGES]))
+    points.update(spread([at for at in unseen if at[0] == MESSAGES]))
+    new_points = [at for at in unseen if at in points]
+    new = _new_stretches(inputs, outline, _occasion(inputs, delta, layout, seen_through), new_points, seen_tokens)
+
+    sighting = Sighting(inputs.now, inputs.app, conversation, _scale(inputs), joined([*seen, *new]))
+    return Recall(sighting, sorted(points), seen_through, lessons)
+
+
+def _parents_sighting(inputs: Inputs) -> Sighting | None:
+    parent = inputs.parent
+    is_own = parent and parent.kinship == "conversation" and parent.turn.trace.sighting
+    return read_sighting(parent.turn.trace.sighting) if parent and is_own else None
+
+
+def _dropped(inputs: Inputs, parents: Sighting, kept_tokens: int) -> list[Lesson]:
+    """What the conversation has gone on without. A shared stretch may still come from others."""
+    if inputs.side_request or not parents.stretches:
+        return []
+    gone = between(parents.stretches, kept_tokens, parents.stretches[-1].end)
+    private = (stretch for stretch in gone if not stretch.kind.is_shared)
+    return [(parents.app, Dropped(each.kind, parents.at, round(each.tokens * parents.scale))) for each in private]
+
+
+def _latest_senders(layout: Layout, found: Mapping[At, Sighting]) -> list[tuple[int, int, Sighting]]:
+    """Who last sent each range of tokens, in order. Whoever sent a prefix also sent all that lies before it."""
+    ends: list[tuple[int, Sighting]] = []
+    for at in sorted(found, reverse=True):
+        if not ends or found[at].at > ends[0][1].at:
+            ends.insert(0, (round(layout.tokens_at(at)), found[at]))
+    starts = [0, *(end for end, _ in ends)]
+    return [(start, end, sighting) for start, (end, sighting) in zip(starts, ends, strict=False)]
+
+
+def _occasion(inputs: Inputs, delta: Delta, layout: Layout, seen_through: At) -> Occasion:
+    if inputs.side_request:
+        return "aside"
+    if inputs.parent is None:
+        return "first"
+    if delta.edited_at is not None or seen_through <= layout.end_of_head:
+        return "edit"
+    return "second" if inputs.depth == 2 else "later"
+
+
+def _new_stretches(
+    inputs: Inputs, outline: Outline, occasion: Occasion, points: Sequence[At], start: int
+) -> list[Stretch]:
+    layout, stretches = outline.layout, list[Stretch]()
+    for order, at in enumerate(points):
+        is_last = at in (layout.end_of_head, points[-1])
+        kind = New(at[0] != MESSAGES, occasion, min(order, LAST_ORDER), is_last, _belief(inputs, outline, occasion, at))
+        stretches.append(Stretch(kind, start, end := round(layout.tokens_at(at))))
+        start = end
+    return stretches
+
+
+def _belief(inputs: Inputs, outline: Outline, occasion: Occasion, at: At) -> Belief:
+    """The client's markers are believed. Without any, a request with tools or a long system prompt comes again."""
+    layout, request = outline.layout, inputs.request
+    if occasion == "aside" and at[:2] >= (MESSAGES, request.end - 1):
+        return "unlikely"
+    if any(at <= marked for marked in outline.marked):
+        return "marked"
+    if occasion in ("second", "later"):
+        return "likely"
+    looks_like_an_agent = bool(request.tools.entries) or layout.is_cacheable(layout.end_of_head) or occasion == "edit"
+    return "likely" if looks_like_an_agent and not outline.marked else "unlikely"
+
+
+def _scale(inputs: Inputs) -> float:
+    """Only the API can count tokens, and the parent's `usage` shows how far off the estimate was."""
+    parent = inputs.parent
+    if parent is None or parent.usage is None or not (parent.usage.prompt and parent.turn.trace.estimated_tokens):
+        return 1
+    return parent.usage.prompt / parent.turn.trace.estimated_tokens

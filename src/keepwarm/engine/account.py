@@ -8,8 +8,8 @@ from msgspec import structs
 
 from keepwarm.api.bill import Pass, price_reply, read_passes
 from keepwarm.api.codec import encode
-from keepwarm.api.profiles import Model
-from keepwarm.api.usage import Usage, price_factor, read_usage
+from keepwarm.api.usage import read_usage
+from keepwarm.engine.foresee import events_of
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.settings import Settings
 from keepwarm.stage.services import Services
@@ -29,6 +29,7 @@ _SHAPING_SETTINGS = (
     "defer",
     "workarounds",
     "markers",
+    "reversible",
     "policy",
     "models",
     "platforms",
@@ -52,7 +53,7 @@ def save(services: Services, exchange: Exchange) -> Exchange:
     try:
         if exchange.row:
             recording = _recording(exchange, services.settings)
-            services.ledger.finish(exchange.row, exchange.reply.clues, recording, partial(_update_map, exchange))
+            services.ledger.finish(exchange.row, exchange.reply.clues, recording, partial(_learn, services, exchange))
     except StoreBusy:
         raise
     except StoreError as error:
@@ -61,13 +62,17 @@ def save(services: Services, exchange: Exchange) -> Exchange:
     return exchange
 
 
-def _update_map(exchange: Exchange, connection: Connection) -> None:
-    if exchange.intent and (prefixes := exchange.intent.prefixes):
-        prefixes.renew(connection, exchange.entries)
-        prefixes.release(connection, exchange.claims)
-        if exchange.reply.status >= 400 and exchange.intent.plan:
-            # Its retry would otherwise be taken for a second request with the same prefix.
-            prefixes.release(connection, exchange.intent.plan.first_seen)
+def _learn(services: Services, exchange: Exchange, connection: Connection) -> None:
+    """Every transaction takes these tables in this order, so that no two can each wait for the other."""
+    intent, row = exchange.intent, exchange.row
+    if not (row and intent and intent.plan and intent.decision and intent.prefixes and intent.sightings):
+        return
+    if exchange.cleared.tokens:
+        services.ledger.amend(connection, row, structs.replace(intent.plan.turn.trace, cleared=exchange.cleared))
+    intent.prefixes.renew(connection, exchange.entries, released=exchange.claims)
+    if exchange.reply.status >= 400:  # Its retry would otherwise be taken for a second request with the same prefix.
+        intent.sightings.forget(connection, intent.decision.new_keys())
+    services.learning.learn(connection, events_of(exchange), services.clock())
 
 
 def _billed(row: Row, exchange: Exchange, settings: Settings) -> Row:
@@ -91,18 +96,6 @@ def _billed(row: Row, exchange: Exchange, settings: Settings) -> Row:
     )
 
 
-def first_pass(row: Row) -> Usage | None:
-    """What the request itself held, without what server tools added to it."""
-    return read_passes(row.passes)[0].average if row.passes else row.usage
-
-
-def on_its_terms(list_usd: float | None, row: Row, model: Model) -> float | None:
-    """A sum at list prices, as that request would be charged it."""
-    if list_usd is None or not row.passes:
-        return list_usd
-    return list_usd * price_factor(model, read_passes(row.passes)[0].terms)
-
-
 def _recording(exchange: Exchange, settings: Settings) -> Recording | None:
     call, reply = exchange.call, exchange.reply.recorded
     if reply is None:
@@ -122,6 +115,7 @@ def _recording(exchange: Exchange, settings: Settings) -> Recording | None:
     }
     if exchange.intent:
         headers["setbacks"] = {name: getattr(exchange.intent.inputs, name) for name in _SETBACKS}
-        headers["choices"] = exchange.intent.plan and exchange.intent.plan.choices
+        headers["leaves_thinking_behind"] = exchange.intent.inputs.leaves_thinking_behind
+        headers["choices"] = exchange.intent.decision and exchange.intent.decision.choices
     request, wire = (_MCP_TOKEN.sub(rb'\1""', body) for body in (call.body, exchange.wire.body))
     return Recording(encode(headers), request, wire, reply)

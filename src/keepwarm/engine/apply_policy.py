@@ -44,7 +44,9 @@ def as_reviewed(services: Services, intent: Intent, review: Review, enforcing: b
 def _check_thread(services: Services, intent: Intent) -> None:
     """The server holds a thread's history, where keepwarm can neither check tools nor repeat its insertions."""
     parent = intent.inputs.parent
-    is_rewritten = parent and parent.kinship == "conversation" and parent.turn.trace.altered
+    is_rewritten = (
+        parent and parent.kinship == "conversation" and (parent.turn.trace.altered or parent.turn.state.prepared)
+    )
     is_live = intent.match and intent.match.candidate.arm == intent.arm == "keepwarm"
     if services.enforcing or (is_rewritten and is_live and intent.inputs.request.thread == "create"):
         why = "a tool policy is set" if services.enforcing else "this conversation is being kept warm"

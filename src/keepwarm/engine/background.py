@@ -11,7 +11,7 @@ from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.engine.engine import Engine
 from keepwarm.errors import StoreError
 from keepwarm.settings import Settings
-from keepwarm.store import prefixes, retention
+from keepwarm.store import prefixes, retention, sightings
 from keepwarm.store.database import CHORE_SECONDS
 from keepwarm.store.histories import SWEEP_EVERY_SECONDS
 
@@ -68,6 +68,7 @@ class Housekeeping:
         self._next_look = time.monotonic() + min(every, _LOOK_EVERY_SECONDS)
         try:
             prefixes.sweep(self._engine.ledger.database, self._engine.clock())
+            sightings.sweep(self._engine.ledger.database, self._engine.clock())
             # Under a moved clock, only what is old by both clocks may go.
             self._apply_retention(min(self._engine.clock(), time.time()), every)
         except StoreError as error:

@@ -6,7 +6,6 @@ from functools import partial
 from keepwarm.api.codec import encode
 from keepwarm.api.request import Request
 from keepwarm.api.tools import PLACEHOLDER
-from keepwarm.cost.heads import head_of
 from keepwarm.engine.identify import new_tool_clues
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.labels import write_labels
@@ -22,24 +21,21 @@ from keepwarm.text import printable, shorten
 log = logging.getLogger("keepwarm")
 
 
-def commit(services: Services, intent: Intent, replaces: Row | None = None, *, insists: bool = True) -> Exchange:
-    """A retry `replaces` the row of the attempt before it. A token count is not stored.
-
-    Unless it `insists`, it stores nothing and raises Overtaken if another request has since had its prefix.
-    """
+def commit(services: Services, intent: Intent, replaces: Row | None = None) -> Exchange:
+    """A retry `replaces` the row of the attempt before it. A token count is not stored."""
     plan, request, match = intent.plan, intent.inputs.request, intent.match
     assert plan, "the stages must include `plan`"
     reason = "; ".join(dict.fromkeys([plan.reason, *(note.detail for note in intent.notes)]))
     row = None
     if intent.call.endpoint == "messages":
         row = _row(intent, plan, reason, *((replaces.id, replaces.started) if replaces else (0, services.clock())))
-        layout = plan.forecast.layout if plan.forecast else None
-        row.head, row.head_tokens, row.head_lifetime = head_of(intent.inputs, plan.turn, layout)
+        if intent.decision and services.settings.keep_alive:
+            row.head = intent.decision.view.key(intent.decision.shared_head()) ^ intent.inputs.app
         clues = request_clues(intent.unprefaced or request, intent.owner, proven=bool(match and match.proof))
         if match is None and request.tools.loaded:
             clues.append((intent.owner.head(request), 0))
         tool_clues = new_tool_clues(services, intent)
-        note = partial(_note, intent, plan, insists)
+        note = partial(_note, intent)
         services.ledger.begin(row, plan.turn, clues + tool_clues, match.candidate if match else None, note)
         for clue in tool_clues:
             services.tools_noted.put(clue, intent.inputs.now, 1)
@@ -75,10 +71,10 @@ def as_refresh(services: Services, call: Call, of: Row) -> Exchange:
     return Exchange(call, Wire(call.body, call.betas), "unchanged", row.reason, row)
 
 
-def _note(intent: Intent, plan: Plan, insists: bool, connection: Connection, request: int) -> None:
+def _note(intent: Intent, connection: Connection, request: int) -> None:
     """Sightings are stored at once, so that requests which start together see each other."""
-    if intent.prefixes:
-        intent.prefixes.note(connection, plan.sightings, request, insists=insists)
+    if intent.sightings and intent.decision and intent.snapshot:
+        intent.sightings.note(connection, intent.decision.sightings_to_store(intent.snapshot.sightings))
 
 
 def _row(intent: Intent, plan: Plan, reason: str, row_id: int, started: float) -> Row:

@@ -3,11 +3,13 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from keepwarm.api.batches import Batch
 from keepwarm.api.errors import read_complaint
 from keepwarm.api.request import TooDeep, Unreadable
 from keepwarm.engine.commit import as_it_came, as_refresh, commit
+from keepwarm.engine.driver import run_blocking
 from keepwarm.engine.plan import plan_again
 from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING, After, Before
 from keepwarm.errors import StoreBusy, StoreError
@@ -19,7 +21,6 @@ from keepwarm.stage.read import read
 from keepwarm.stage.services import Services
 from keepwarm.stage.values import Exchange, Intent, Wire
 from keepwarm.store.database import Database
-from keepwarm.store.prefixes import Overtaken
 
 log = logging.getLogger("keepwarm")
 
@@ -38,7 +39,9 @@ class Engine(Services):
         super().__init__(settings, database, clock)
         self._before, self._after = before, after
         self._has_met_a_batch = False
-        self.keep_alive = KeepAlive(self) if settings.keep_alive and not settings.observe else None
+        self.keep_alive = (
+            KeepAlive(self, partial(run_blocking, self)) if settings.keep_alive and not settings.observe else None
+        )
 
     def store_problem(self) -> str | None:
         try:
@@ -59,10 +62,7 @@ class Engine(Services):
             if call.endpoint == "batch":
                 return self._open_batch(call)
             intent = read(self, call, call.body)
-            try:
-                return commit(self, self._prepare(intent), insists=False)
-            except Overtaken:  # Requests that start together would otherwise each take itself for the only one.
-                return commit(self, self._prepare(intent))
+            return commit(self, self._prepare(intent))
         except (Refusal, StoreBusy):
             raise
         except MemoryError as error:

@@ -1,29 +1,35 @@
 """The stage that works out what a request saved, and the entries that it leaves in the cache map."""
 
+from itertools import islice
 from typing import Literal, NamedTuple
 
 from msgspec import structs
 
 from keepwarm.api.bill import Pass, read_passes
 from keepwarm.api.layout import INSERTED, Layout, as_sent
-from keepwarm.api.limits import SHORT
-from keepwarm.api.markers import MESSAGES, Marker
+from keepwarm.api.limits import LONG, SHORT
+from keepwarm.api.markers import MESSAGES, Marker, lifetime
 from keepwarm.api.usage import STANDARD, Terms, Usage
-from keepwarm.cost import clearing, server_passes
-from keepwarm.cost.cache_map import Entry, View, Warm, claim_on
+from keepwarm.cost import server_passes
+from keepwarm.cost.cache_map import Entry, View, Warm, World, claim_on, entry_keys, served_key
+from keepwarm.cost.decision import Decision
+from keepwarm.cost.forecast import Rates
 from keepwarm.cost.saving import Bill, saved_usd
 from keepwarm.cost.server_passes import NO_PASSES, LaterPasses
-from keepwarm.cost.visits import UNMARKED_TOKENS
-from keepwarm.engine.account import first_pass
+from keepwarm.engine import fan_out
+from keepwarm.engine.plan import digests_of
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.features.defer import search_bill
-from keepwarm.rewrite.inputs import Forecast, Inputs, Plan
+from keepwarm.rewrite.inputs import Inputs, Plan
+from keepwarm.rewrite.state import Cleared
 from keepwarm.stage.services import Services
 from keepwarm.stage.values import Exchange, Intent
 from keepwarm.store import searches
 from keepwarm.store.ledger import Row
+from keepwarm.store.prefixes import Prefixes
 
 _HIT_SHARE = 0.5  # of what the map expects to be read; a route that fails loses nearly all of it
+_CLOSE_BLOCKS = 6  # Nearly always the last marker finds the previous request's entry within so many.
 
 
 class _Side(NamedTuple):
@@ -34,14 +40,14 @@ class _Side(NamedTuple):
     bill: Bill
 
     @classmethod
-    def of(cls, view: View, layout: Layout, markers: list[Marker], read: Warm, cleared: int = 0) -> "_Side":
+    def of(cls, view: View, markers: list[Marker], read: Warm | None = None, cleared: int = 0) -> "_Side":
+        layout, read = view.layout, read or view.read_by(markers)
         tokens, warm = (layout.less(layout.tokens_at(each.at), cleared) for each in (read, view.deepest()))
         return cls(view, read, Bill.of(layout, markers, tokens, warm, cleared))
 
-    def after(self, cleared: clearing.Cleared) -> "_Side":
-        view, markers = self.view, self.bill.markers
-        view.has_lost_its_messages = cleared.moves > 0
-        return _Side.of(view, self.bill.layout, markers, view.read_by(markers), cleared.tokens)
+    def after(self, cleared: Cleared) -> "_Side":
+        view = self.view.without_messages() if cleared.moves else self.view
+        return _Side.of(view, self.bill.markers, cleared=cleared.tokens)
 
 
 class _Paid(NamedTuple):
@@ -57,83 +63,114 @@ def estimate(services: Services, exchange: Exchange) -> Exchange:
     row, intent = exchange.row, exchange.intent
     if row and row.kind == "refresh":
         return structs.replace(exchange, row=structs.replace(row, saved_usd=row.cost_usd and -row.cost_usd))
-    if not (row and intent and intent.prefixes and intent.plan and intent.plan.forecast and (real := first_pass(row))):
+    if not (row and intent and intent.prefixes and intent.decision and (real := row.first_pass)):
         return exchange
     try:
-        return _estimated(services, exchange, intent, intent.plan.forecast, real)
+        return _estimated(services, exchange, intent, intent.decision, real)
     except StoreBusy:
         raise
     except StoreError:
         return exchange  # The next stage meets the same fault, and reports it.
 
 
-def _estimated(services: Services, exchange: Exchange, intent: Intent, forecast: Forecast, real: Usage) -> Exchange:
+def _estimated(services: Services, exchange: Exchange, intent: Intent, decision: Decision, real: Usage) -> Exchange:
     row, plan, inputs, is_live = exchange.row, intent.plan, intent.inputs, intent.arm == "keepwarm"
     assert row and plan
-    wire = _with_keepwarm(exchange, inputs, forecast, services.settings.fan_out_wait_seconds)
-    direct = _without_keepwarm(exchange, intent, plan, forecast, wire)
-    cleared = clearing.after_the_reply(inputs, exchange.reply.cleared_tokens)
+    wire = _with_keepwarm(exchange, intent, decision, services.settings.fan_out_wait_seconds)
+    direct = _without_keepwarm(services, exchange, intent, plan, wire)
+    cleared = (inputs.parent.turn.trace.cleared if inputs.parent else Cleared()).then(exchange.reply.cleared_tokens)
     if cleared.tokens:
         wire, direct = wire.after(cleared), direct.after(cleared)
     sent = (wire if is_live else direct).bill
-    paid, model = _paid(row, real, sent), inputs.profile.model
-    real, later, terms = paid.first, paid.later, paid.terms
-    if inputs.deferral:
+    paid = _paid(row, real, sent)
+    scale = max(paid.first.prompt, 1) / max(sent.usage.prompt, 1)
+
+    row = structs.replace(
+        row,
+        saved_usd=_saved(exchange, intent, plan, wire.bill, direct.bill, paid),
+        verified=None if cleared.moves or not is_live else _verified(inputs, plan, wire, paid),
+        reread_tokens=_reread(inputs, direct),
+        tried_read_tokens=None if is_live else round(wire.bill.usage.read * scale),
+    )
+    exchange = structs.replace(
+        exchange,
+        row=row,
+        cleared=cleared,
+        was_read_within_the_reply=paid.later.repay_a_marker(paid.first.prompt, Rates.of(inputs.profile.model)),
+    )
+    caches_nothing = sent.usage.cached and not paid.first.cached
+    return exchange if caches_nothing else _with_entries(exchange, intent, wire, direct, paid, scale)
+
+
+def _saved(exchange: Exchange, intent: Intent, plan: Plan, wire: Bill, direct: Bill, paid: _Paid) -> float | None:
+    inputs, model = intent.inputs, intent.inputs.profile.model
+    if inputs.deferral and exchange.row:
         # The server caches up to each search result by itself, so only a cold cache says anything of the other world.
-        real, searches_usd = _before_the_searches(row, inputs, real)
-        alike = not (real.read or plan.carried)
-        saved = saved_usd(wire.bill, direct.bill, real, model, terms, alike=alike, as_billed=True)
-        saved = None if saved is None else saved - searches_usd
-    elif is_live:
+        first, searches_usd = _before_the_searches(exchange.row, inputs, paid.first)
+        saved = saved_usd(
+            wire, direct, first, model, paid.terms, alike=not (first.read or plan.carried), as_billed=True
+        )
+        return None if saved is None else saved - searches_usd
+    if intent.arm == "keepwarm":
         alike = not (plan.carried or exchange.waited)
-        saved = saved_usd(wire.bill, direct.bill, real, model, terms, alike=alike, later=later)
-        row = _as_tried(row, real, 1) if later.passes else row  # Habits cannot be learnt from the sum of its passes.
-    else:
-        lost = saved_usd(direct.bill, wire.bill, real, model, terms, alike=True, later=later)
-        saved = lost and -lost
-        row = _as_tried(row, wire.bill.usage, real.prompt / (sent.usage.prompt or 1))
+        return saved_usd(wire, direct, paid.first, model, paid.terms, alike=alike, later=paid.later)
+    lost = saved_usd(direct, wire, paid.first, model, paid.terms, alike=True, later=paid.later)
+    return lost and -lost
 
-    verified: Literal["hit", "miss"] | None = None
-    if is_live and plan.carried and forecast.reads_its_parent and not (paid.is_guessed or cleared.moves):
-        verified = "hit" if real.read * sent.usage.prompt >= _HIT_SHARE * sent.read * real.prompt else "miss"
-    row = structs.replace(row, saved_usd=saved, verified=verified, reread_tokens=_reread(inputs, direct))
-    caches_nothing = sent.usage.cached and not real.cached
-    if caches_nothing:
-        return structs.replace(exchange, row=row)
 
-    honours_1h, began = bool(real.write_1h or not real.written or not sent.usage.write_1h), exchange.reply.began
-    kept, kept_directly = (s.view.kept_by(s.bill.markers, s.read, honours_1h=honours_1h) for s in (wire, direct))
+def _verified(inputs: Inputs, plan: Plan, wire: _Side, paid: _Paid) -> Literal["hit", "miss"] | None:
+    """Whether `usage` bears out a carried change, where it can say."""
+    parent_was_cached = inputs.parent and inputs.parent.usage and inputs.parent.usage.cached
+    if not (plan.carried and parent_was_cached and wire.read.lifetime) or paid.is_guessed:
+        return None
+    is_hit = paid.first.read * wire.bill.usage.prompt >= _HIT_SHARE * wire.bill.read * paid.first.prompt
+    return "hit" if is_hit else "miss"
+
+
+def _with_entries(
+    exchange: Exchange, intent: Intent, wire: _Side, direct: _Side, paid: _Paid, scale: float
+) -> Exchange:
+    is_live, started, began, real = intent.arm == "keepwarm", intent.inputs.now, exchange.reply.began, paid.first
+    honours_1h = bool(real.write_1h or not real.written or not (wire if is_live else direct).bill.usage.write_1h)
+    kept = wire.view.kept_by(wire.bill.markers, wire.read, scale, honours_1h=honours_1h)
+    kept_directly = direct.view.kept_by(direct.bill.markers, direct.read, scale, honours_1h=honours_1h)
     # A request that was only observed would have waited for what it reads, and so have begun that much later.
-    awaited = None if is_live else wire.view.entry(wire.read.at)
-    entries = wire.view.renewed(kept, began + (max(0, awaited.since - inputs.now) if awaited else 0))
-    entries |= direct.view.renewed(kept_directly, began) | cleared.sighting(inputs)
-    if later.passes:
-        served = (side.view.served_key(side.bill.layout.end) for side in (wire, direct) if side.bill.markers)
-        entries |= dict.fromkeys(served, Entry(inputs.now + SHORT, began, SHORT))
-    if server_passes.may_come(inputs):
-        entries |= server_passes.lesson(inputs, real.prompt, later)
+    awaited = None if is_live else wire.view.warm.get(wire.read.at)
+    entries = wire.view.renewed(kept, started, began + (max(0, awaited.since - started) if awaited else 0))
+    entries |= direct.view.renewed(kept_directly, started, began)
+    for side in (wire, direct) if paid.later.passes else ():
+        if side.bill.markers:
+            layout = side.view.layout
+            entries[served_key(layout, side.view.world, layout.end)] = Entry(started + SHORT, began, SHORT)
     renewable = {wire.view.key(at): seconds for at, seconds in sorted(kept.items())}
-    return structs.replace(exchange, row=row, entries=entries, renewable=renewable)
+    # A head that asked for an hour may have been read instead, which says nothing.
+    had_to_write_one = not real.read or lifetime(wire.bill.markers) == LONG
+    is_cut_short = is_live and had_to_write_one and not (honours_1h or paid.later.passes)
+    return structs.replace(exchange, entries=entries, renewable=renewable, hour_was_refused=is_cut_short)
 
 
-def _with_keepwarm(exchange: Exchange, inputs: Inputs, forecast: Forecast, wait_seconds: float) -> _Side:
-    layout, markers = forecast.layout, forecast.markers
-    if len(exchange.claims) >= len(forecast.claims):
-        return _Side.of(forecast.view, layout, markers, forecast.warm)
+def _with_keepwarm(exchange: Exchange, intent: Intent, decision: Decision, wait_seconds: float) -> _Side:
+    if len(exchange.claims) >= len(fan_out.worth_waiting_for(intent)):
+        return _Side.of(decision.view, decision.markers, decision.read)
     # Another request may have written its prefixes since it was planned. Those that it claimed are its own.
-    view = View(inputs.cache, inputs.world, layout, inputs.now, *forecast.run, inputs.now + wait_seconds)
-    view.take_as_cold([at for at in map(layout.place_of, markers) if claim_on(view.key(at)) in exchange.claims])
-    return _looked_up(view, layout, markers)
+    view = _look_up(intent, intent.prefixes, decision.layout, decision.view.world, decision.markers)
+    view = view.ready_by(intent.inputs.now + wait_seconds)
+    by_others = {at: entry for at, entry in view.warm.items() if claim_on(view.key(at)) not in exchange.claims}
+    return _Side.of(view._replace(warm=by_others), decision.markers)
 
 
-def _without_keepwarm(exchange: Exchange, intent: Intent, plan: Plan, forecast: Forecast, wire: _Side) -> _Side:
-    inputs, markers, stripped = intent.inputs, intent.sent_markers, plan.turn.state.stripped
+def _without_keepwarm(services: Services, exchange: Exchange, intent: Intent, plan: Plan, wire: _Side) -> _Side:
+    inputs, markers = intent.inputs, intent.sent_markers
     # The client would have had to leave out the same thinking.
-    layout = inputs.direct if inputs.direct and not stripped else as_sent(intent.as_sent, inputs.profile, stripped)
+    layout = as_sent(intent.as_sent, inputs.profile, plan.turn.state.stripped)
     # A request that waited for another would not have waited without keepwarm, so it would have come too early.
     ready_by = inputs.now - 1e-6 if exchange.waited else inputs.now
-    view = View(inputs.cache, "direct", layout, inputs.now, *forecast.run, ready_by)
-    side = _looked_up(view, layout, markers)
+    view = _look_up(intent, intent.prefixes, layout, "direct", markers).ready_by(ready_by)
+    if intent.match and (earlier := intent.match.candidate.credential) != intent.owner.credential:
+        # A token that was renewed is another account to keepwarm, and most likely the same to the API's cache.
+        prefixes = Prefixes(services.ledger.database, digests_of(intent, earlier))
+        view = view._replace(warm=_look_up(intent, prefixes, layout, "direct", markers).warm | view.warm)
+    side = _Side.of(view, markers)
     if wire.read.at[0] == MESSAGES or not _follows_an_unseen_request(inputs):
         return side
     # Without keepwarm, that one's entry may well be there, so reading the head is no saving.
@@ -141,9 +178,18 @@ def _without_keepwarm(exchange: Exchange, intent: Intent, plan: Plan, forecast: 
     return side._replace(bill=side.bill.reading(max(side.bill.read, min(wire.bill.read, cached))))
 
 
-def _looked_up(view: View, layout: Layout, markers: list[Marker]) -> _Side:
-    view.look_up_what_was_served()
-    return _Side.of(view, layout, markers, view.read_by(markers))
+def _look_up(intent: Intent, prefixes: Prefixes | None, layout: Layout, world: World, markers: list[Marker]) -> View:
+    """What those markers can reach. The places close to the last are tried first."""
+    assert prefixes
+    marked = [*map(layout.place_of, markers)]
+    close = [*islice(layout.in_reach(max(marked)), _CLOSE_BLOCKS)] if marked else []
+    for reached in (close, (at for marker in marked for at in layout.in_reach(marker))):
+        keys = entry_keys(layout, world, [*marked, *reached])
+        entries = prefixes.find(keys.values())
+        view = View.of(layout, world, keys, entries, intent.inputs.now, intent.run)
+        if not marked or view.read_by(markers).at in close:
+            break
+    return view
 
 
 def _follows_an_unseen_request(inputs: Inputs) -> bool:
@@ -174,10 +220,3 @@ def _reread(inputs: Inputs, direct: _Side) -> int | None:
     layout, read = direct.bill.layout, direct.read.at
     new_from = (MESSAGES, min(inputs.parent.echo, layout.end[1]) if inputs.parent else 0, INSERTED)
     return round(layout.tokens_at(read) - layout.tokens_at(new_from)) if read > new_from else 0
-
-
-def _as_tried(row: Row, tried: Usage, scale: float) -> Row:
-    """`scale` is the number of real tokens for each estimated one."""
-    seconds = 0 if tried.input * scale > UNMARKED_TOKENS else SHORT if tried.write_5m else row.lifetime
-    tokens, read = round(tried.prompt * scale), round(tried.read * scale)
-    return structs.replace(row, tried_tokens=tokens, tried_read_tokens=read, tried_lifetime=seconds)

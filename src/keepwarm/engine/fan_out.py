@@ -8,19 +8,38 @@ import logging
 from collections.abc import Mapping
 
 from keepwarm.api.limits import SHORT
-from keepwarm.cost.cache_map import WORTH_WAITING_TOKENS, Entry, claim_on
+from keepwarm.api.markers import MESSAGES
+from keepwarm.cost.cache_map import Entry, claim_on
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.stage.services import Services
-from keepwarm.stage.values import Exchange
+from keepwarm.stage.values import Exchange, Intent
 
 log = logging.getLogger("keepwarm")
 POLL_SECONDS = 0.025
+# The least that is worth waiting for. An unstreamed response begins only when the whole reply is ready, which can
+# double the time that the others take, so they wait only for a large saving.
+_STREAMED_TOKENS, _UNSTREAMED_TOKENS = 2000, 8000
+
+
+def _least_tokens(intent: Intent) -> int:
+    return _STREAMED_TOKENS if intent.inputs.request.is_streamed else _UNSTREAMED_TOKENS
+
+
+def worth_waiting_for(intent: Intent) -> dict[int, float]:
+    """The keys and sizes of the large cold prefixes that it marks, which others may be about to write too."""
+    decision = intent.decision
+    if decision is None or decision.read.at[0] == MESSAGES:
+        return {}  # A request that goes on from its own history has little that others could be writing.
+    layout = decision.layout
+    least = layout.tokens_at(decision.read.at) + _least_tokens(intent)
+    sizes = {at: layout.tokens_at(at) for at in map(layout.place_of, decision.markers)}
+    return {decision.view.key(at): size for at, size in sizes.items() if size >= least}
 
 
 def cold_prefixes(services: Services, exchange: Exchange) -> Mapping[int, float]:
     intent = exchange.intent
     may_wait = intent and intent.prefixes and intent.arm == "keepwarm" and services.settings.fan_out_wait_seconds
-    return intent.plan.forecast.claims if may_wait and intent and intent.plan and intent.plan.forecast else {}
+    return worth_waiting_for(intent) if may_wait and intent else {}
 
 
 def take_turn(services: Services, exchange: Exchange, sizes: Mapping[int, float]) -> tuple[int, ...] | None:
@@ -31,7 +50,7 @@ def take_turn(services: Services, exchange: Exchange, sizes: Mapping[int, float]
     try:
         live = {key for key, entry in prefixes.find([*sizes, *every_claim]).items() if entry.expires > now}
         warm = max([size for key, size in sizes.items() if key in live], default=0)
-        claims = tuple(claim for claim, size in every_claim.items() if size >= warm + WORTH_WAITING_TOKENS)
+        claims = tuple(claim for claim, size in every_claim.items() if size >= warm + _least_tokens(exchange.intent))
         if not claims:
             return ()
         is_first = live.isdisjoint(claims) and prefixes.claim(claims, now, services.settings.fan_out_wait_seconds)
@@ -49,8 +68,7 @@ def let_others_go(services: Services, exchange: Exchange) -> None:
     written = dict.fromkeys(cold_prefixes(services, exchange), Entry(started + SHORT, services.clock(), SHORT))
     try:
         with services.ledger.database.transaction(checked=False) as connection:
-            prefixes.renew(connection, written)
-            prefixes.release(connection, exchange.claims)
+            prefixes.renew(connection, written, released=exchange.claims)
     except StoreBusy:
         raise
     except StoreError as error:

@@ -28,6 +28,9 @@ def judge_routes(services: Services, exchange: Exchange) -> Exchange:
         health.reject(target, refused, now)
         for route in sorted(refused):
             log.warning("The upstream rejects the %s route on %s. It is off for %d minutes.", route, model, minutes)
+    if exchange.hour_was_refused and "hour" not in intent.inputs.rejected:
+        health.reject(target, ["hour"], now)
+        log.warning("The upstream does not honour 1-hour entries on %s, so keepwarm plans with 5 minutes.", model)
     for route in health.check(target, plan.carried, row.verified == "hit", now) if row.verified else ():
         log.warning(
             "The %s route keeps missing the cache on %s. New conversations avoid it for %d minutes. "

@@ -3,13 +3,11 @@
 from msgspec import structs
 
 from keepwarm.api.request import Request
-from keepwarm.cost.peers import application_id
 from keepwarm.lineage.parents import Owner, keyed
 from keepwarm.stage.services import Services
 from keepwarm.stage.values import Intent
 
 _OPENING_LENGTH = 200  # characters of a system prompt that tell one application from another
-_FIRST_WORDS = 24  # and those that its users' own prompts are likely to have in common
 
 
 def label(services: Services, intent: Intent) -> Intent:
@@ -23,10 +21,11 @@ def label(services: Services, intent: Intent) -> Intent:
         app = parent.turn.trace.app  # A conversation stays with the application that began it.
     else:
         app = _known_by_its_head(inputs.request, owner)
-    return structs.replace(intent, labels=labels, inputs=structs.replace(inputs, app=app))
+    return structs.replace(
+        intent, labels=labels, inputs=structs.replace(inputs, app=app, conversation=intent.conversation)
+    )
 
 
 def _known_by_its_head(request: Request, owner: Owner) -> int:
     opening = request.system.text[:_OPENING_LENGTH].encode().translate(None, b"0123456789")
-    tools = b"head %d %d " % (owner.credential, request.tools.content)
-    return application_id(*(keyed(owner.secret, tools + text) for text in (b"", opening[:_FIRST_WORDS], opening)))
+    return keyed(owner.secret, b"head %d %d %b" % (owner.credential, request.tools.content, opening))

@@ -3,7 +3,10 @@
 from msgspec import structs
 
 from keepwarm.api.errors import Complaint, read_complaint
-from keepwarm.cost.reconcile import reconcile
+from keepwarm.api.markers import sent_markers
+from keepwarm.cost.decision import decide
+from keepwarm.cost.reconcile import plan_of
+from keepwarm.cost.survey import Snapshot, Survey, survey
 from keepwarm.features.defer.stage import defer, without_deferral
 from keepwarm.features.preface import without_prefaces
 from keepwarm.features.workarounds.stage import announce
@@ -11,10 +14,42 @@ from keepwarm.rewrite.inputs import Plan
 from keepwarm.rewrite.recovery import Remedy, remedy
 from keepwarm.stage.services import Services
 from keepwarm.stage.values import Intent
+from keepwarm.store.prefixes import Digests, Prefixes
+from keepwarm.store.sightings import Sightings
 
 
 def plan(services: Services, intent: Intent) -> Intent:
-    return structs.replace(intent, plan=reconcile(intent.inputs))
+    inputs = intent.inputs
+    surveyed = survey(inputs, "wire" if intent.arm == "keepwarm" else "tried")
+    if inputs.purpose == "messages" and not inputs.request.thread:
+        intent = _with_a_snapshot(services, intent, surveyed)
+    decision = decide(surveyed, intent.snapshot or Snapshot(), intent.recorded_choices)
+    return structs.replace(intent, decision=decision, run=surveyed.run, plan=plan_of(surveyed, decision))
+
+
+def digests_of(intent: Intent, credential: int) -> Digests:
+    """Each account has a cache of its own for each model."""
+    model = intent.inputs.profile.model_id.encode(errors="replace")
+    return Digests(intent.owner.secret, b"%d %b" % (credential, model))
+
+
+def _with_a_snapshot(services: Services, intent: Intent, surveyed: Survey) -> Intent:
+    """All of the planner's reading from the store."""
+    inputs, database, settings = intent.inputs, services.ledger.database, services.settings
+    digests = digests_of(intent, intent.owner.credential)
+    prefixes, sightings = Prefixes(database, digests), Sightings(database, digests)
+    # A second attempt would take the first for an earlier request.
+    sighted = intent.snapshot.sightings if intent.snapshot else sightings.find(surveyed.sighting_keys())
+    may_refresh = settings.keep_alive and inputs.now >= services.refreshes_resume_at
+    snapshot = Snapshot(
+        prefixes.find(surveyed.entry_keys(sighted)),
+        sighted,
+        services.learning.forecast(intent.owner.credential, inputs.app, inputs.now),
+        settings.keep_alive_cap_usd * may_refresh,
+    )
+    return structs.replace(
+        intent, snapshot=snapshot, prefixes=prefixes, sightings=sightings, sent_markers=sent_markers(intent.as_sent)
+    )
 
 
 def plan_again(services: Services, intent: Intent, status: int, error: bytes) -> Intent | None:

@@ -11,12 +11,11 @@ from collections.abc import Callable
 from keepwarm.engine.account import account, save
 from keepwarm.engine.apply_policy import apply_policy
 from keepwarm.engine.estimate import estimate
-from keepwarm.engine.foresee import check_lifetime, foresee
+from keepwarm.engine.foresee import foresee
 from keepwarm.engine.identify import identify
 from keepwarm.engine.judge_routes import judge_routes
 from keepwarm.engine.label import label
 from keepwarm.engine.log import log_exchange
-from keepwarm.engine.mapping import open_map
 from keepwarm.engine.plan import plan
 from keepwarm.engine.respell import keep_first_spelling
 from keepwarm.engine.result_order import keep_first_order
@@ -37,8 +36,7 @@ BEFORE_SENDING: tuple[Before, ...] = (
     keep_first_order,  # Did parallel tool results come back in another order?
     hold_back_cuts,  # Under patient history, which of the client's cuts can wait?
     keep_first_spelling,  # Did a message come back with its keys in another order?
-    foresee,  # What does this application usually do next?
-    open_map,  # What is cached, by this conversation or any other?
+    foresee,  # Does this application send its thinking back?
     announce,  # Under `workarounds`, may system text come in a tag?
     defer,  # Which of its tools wait until the model looks for them? No later stage may rewrite the request.
     plan,  # What is the cheapest request that means the same?
@@ -51,7 +49,6 @@ AFTER_THE_REPLY: tuple[After, ...] = (
     save,
     prolong_history,
     judge_routes,  # Does the upstream take what keepwarm adds?
-    check_lifetime,  # Does it honour an hour?
     log_exchange,
     report_span,
 )

@@ -11,7 +11,7 @@ import httpx2
 from anthropic import APIRequest, APIStatusError
 
 from keepwarm import forks
-from keepwarm.cost.pauses import LEAD_SECONDS
+from keepwarm.cost.forecast import REFRESH_LEAD_SECONDS
 from keepwarm.engine import Transport, Whole, Wire
 from keepwarm.middleware import sdk
 from keepwarm.middleware.threads import in_thread
@@ -101,7 +101,7 @@ class AsyncChain(SyncChain):
         call_next, loop = sdk.without_request(self._call_next), self._loop
 
         async def post(request: APIRequest, asked: float) -> Whole:
-            if time.monotonic() - asked > LEAD_SECONDS / 2:
+            if time.monotonic() - asked > REFRESH_LEAD_SECONDS / 2:
                 raise TimeoutError  # The loop stood still, and by now this could pay for a write.
             http = _http(await call_next(request))
             return Whole(http.status_code, await http.aread(), retry_after=http.headers.get("retry-after"))

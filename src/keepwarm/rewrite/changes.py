@@ -6,12 +6,11 @@ from typing import Literal
 
 from msgspec import structs
 
-from keepwarm.api.markers import Marker
 from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
-from keepwarm.cost.edits import rebuilt_blocks
 from keepwarm.rewrite import wire
 from keepwarm.rewrite.carry_text import text_in_force
+from keepwarm.rewrite.delta import Delta
 from keepwarm.rewrite.forms import Form
 from keepwarm.rewrite.inputs import Inputs
 from keepwarm.rewrite.state import Change, Parent, State
@@ -19,25 +18,19 @@ from keepwarm.rewrite.text_diff import diff
 from keepwarm.text import shorten
 
 Outcome = Literal["carried", "rebased", "waiting", "forwarded"]
+LAST_MARKER_DROPPED = "dropped"  # the name on a note about markers, if the client's last one was taken off
 _MAX_DIFF_LINES = 6
 _KINDS = {"model": "model_changed", "betas": "betas_changed", "markers": "marker_changed"}
 
 
-def parameters(request: Request, markers: list[Marker]) -> dict[str, str]:
-    """Besides the prompt, the cache depends on these."""
-    last = max(markers, default=None)
-    scopes = {marker.scope for marker in markers if marker.scope}
-    stated = {
-        "model": request.model,
-        "betas": ",".join(sorted(request.betas)),
-        "markers": " ".join(["1h" if last.is_long else "5m", *sorted(scopes)]) if last else "",
-        **request.cache_parameters(),
-    }
-    return {name: value for name, value in stated.items() if value}
-
-
 def since(
-    inputs: Inputs, parent: Parent, form: Form, state: State, offered: tuple[Tool, ...], betas: tuple[str, ...]
+    inputs: Inputs,
+    delta: Delta,
+    parent: Parent,
+    form: Form,
+    state: State,
+    offered: tuple[Tool, ...],
+    betas: tuple[str, ...],
 ) -> list[Change]:
     request, before = inputs.request, parent.turn
     handled: Outcome = "rebased" if form.action == "rebased" else "forwarded" if form.action == "passed" else "carried"
@@ -48,22 +41,22 @@ def since(
         changes += tool_changes(before.offered, offered, outcomes, "rebased" if handled == "rebased" else "forwarded")
     if inputs.deferral:  # What the model's own search has loaded is no change of the client's.
         changes = [c for c in changes if c.outcome != "forwarded" or c.name not in request.tools.by_name]
-    if before.trace.tools_form != request.tools.form and not changes:
+    if delta.tools_changed and not changes:
         changes.append(Change("tool_order", handled))
     if request.tools.deferred and not before.state.deferred and not any(tool.deferred for tool in before.declared):
         covered = any(tool.deferred for tool in before.state.tools)
         changes.append(
             Change("first_deferred_tool", handled if covered else "forwarded", request.tools.deferred[0].name)
         )
-    if before.trace.system_form != request.system.form or form.carried & {"text", "turn-scoped"}:
+    if delta.system_changed or form.carried & {"text", "turn-scoped"}:
         outcome = "waiting" if form.text_waits else handled
         if parent.trusted:
             old = text_in_force(before.state, before.state.insertions, before.trace.compacted_at)
             changes.append(_system_change(old, request.system.text, outcome, inputs.lines_added))
         else:  # the earlier text may be another conversation's
             changes.append(Change("system_changed", outcome))
-    changes += _history_change(request, parent)
-    if before.state.parameters != state.parameters:
+    changes += _history_change(request, parent, delta.rebuilt_blocks)
+    if delta.parameters_changed:
         # The client may add or drop a beta that keepwarm sends anyway.
         earlier = {*before.state.parameters.get("betas", "").split(","), *before.state.betas} - {""}
         ours = set(wire.betas(structs.replace(inputs, request=replace(request, betas=tuple(earlier))), before.state))
@@ -118,8 +111,8 @@ def _system_change(before: str, after: str, outcome: Outcome, lines_added: int) 
     return Change("system_changed", outcome, name, "\n".join(lines[:_MAX_DIFF_LINES]))
 
 
-def _history_change(request: Request, parent: Parent) -> Iterator[Change]:
-    tail, rebuilt = parent.turn.trace.tail, rebuilt_blocks(request, parent)
+def _history_change(request: Request, parent: Parent, rebuilt: int | None) -> Iterator[Change]:
+    tail = parent.turn.trace.tail
     if request.compacted_at >= parent.echo or (rebuilt is None and request.compacted_at >= 0):
         yield Change("compaction", "forwarded")
     elif rebuilt is None:
@@ -149,7 +142,7 @@ def standing(state: State) -> str:
     differences = {
         "what was carried": state.insertions,
         "the set-up for changes": state.prepared or state.betas,
-        "the cut system prompt": state.split,
+        "text split into blocks": state.split or state.split_sections,
         "thinking left out": state.stripped,
     }
     return "repeats " + (" and ".join(name for name, holds in differences.items() if holds) or "the head's first form")

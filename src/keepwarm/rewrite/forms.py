@@ -2,15 +2,15 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import structs
 
 from keepwarm.api.messages import read_message
-from keepwarm.api.profiles import EFFORT_BETA, INLINE_TOOLS_BETA, TOOL_CHANGES_BETA, TURN_SCOPED_BETA
+from keepwarm.api.profiles import EFFORT_BETA, INLINE_TOOLS_BETA, TOOL_CHANGES_BETA, TURN_SCOPED_BETA, UNKNOWN_PLATFORM
 from keepwarm.api.request import Request
 from keepwarm.api.strict import within_strict_limits
-from keepwarm.api.system import split_at_boundary
+from keepwarm.api.system import Split, split_at_boundary
 from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.api.workarounds import tagged_message
 from keepwarm.api.writing import effort_directive, system_message, turn_scoped_message
@@ -24,11 +24,9 @@ from keepwarm.rewrite.inheritance import HANDED_ON, UNPROVEN, check_inheritance,
 from keepwarm.rewrite.inputs import Action, Inputs, Rebase
 from keepwarm.rewrite.offering import Offering, own_last_changes
 from keepwarm.rewrite.placement import Tail, before_a_paused_turn, find_tail, surviving
-from keepwarm.rewrite.state import Insertion, Parent, Route, State
+from keepwarm.rewrite.state import ALL_TEXT, NO_TEXT, Insertion, Parent, Route, State
 from keepwarm.rewrite.text_diff import patch_between
 from keepwarm.rewrite.wire import beta_family
-
-_LARGE_HEAD_TOKENS = 6000
 
 
 @dataclass(slots=True)
@@ -37,27 +35,26 @@ class Form:
     action: Action = "unchanged"
     reason: str = ""
     quote: str = ""
-    markers: Literal["placed", "on evidence", "as before"] = "placed"
+    repeats: bool = False  # The API compares it with the request before, so nothing may differ.
     carried: set[Route] = field(default_factory=set)
     tools: ToolChanges = field(default_factory=ToolChanges)
     text_waits: bool = False
     absent_servers: list[str] = field(default_factory=list)
     keeps_thinking: bool = False  # It replays thinking that a rebase would void.
-    is_by_price: bool = False  # It is a rebase that keepwarm chose.
     text_is_in_force: bool = True  # Lasting text on the wire says all of the client's system prompt.
     parts: int = 0  # see `Trace`
     part_changes: int = 0
 
 
 def adopt(inputs: Inputs, action: Action, reason: str) -> Form:
-    """The request exactly as sent, since its cache entries and its thinking were made without keepwarm."""
+    """The request as sent, for one that must not be prepared for changes."""
     request = inputs.request
     effort = request.effort
     state = State(
         request.tools.loaded, system=request.system, effort=effort, avoided=inputs.missing, **_lasting(inputs)
     )
     wire = declare(request, state, ())
-    return Form(structs.replace(state, tools=wire.fixed, deferred=wire.passing), action, reason, markers="on evidence")
+    return Form(structs.replace(state, tools=wire.fixed, deferred=wire.passing), action, reason)
 
 
 def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: str = "") -> Form:
@@ -66,18 +63,29 @@ def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: 
     avoided = inputs.parent.turn.state.avoided if inputs.parent else inputs.missing
     effort = request.effort
     betas: list[str] = []
-    can_change_tools = bool(request.tools.loaded) and not request.forced_tool and inputs.may_use("tools", avoided)
-    prepared = can_change_tools and _may_go_on(inputs)
+    # Nothing that prepares a request is signed, so every worker does it alike, whatever it knows of the conversation.
+    prepared = bool(request.tools.loaded) and not request.forced_tool and inputs.may_use("tools", avoided)
     if turn_scoped.may_be_needed(inputs, avoided):
         betas.append(TURN_SCOPED_BETA)
     if prepared:
         betas += inputs.late_betas
     if effort and inputs.may_use("effort", avoided) and not directs_effort_itself(request):
         betas.append(EFFORT_BETA)
-    split = split_at_boundary(request.system) if inputs.may_use("markers", avoided) else None
+    lasting = _lasting(inputs)
+    split, split_sections = _blocks(inputs, lasting["stripped"])
     head = inputs.recent_head or request.tools.loaded
     state = State(
-        head, (), request.system, split, (), effort, prepared, tuple(betas), avoided=avoided, **_lasting(inputs)
+        head,
+        (),
+        request.system,
+        split,
+        (),
+        effort,
+        prepared,
+        tuple(betas),
+        avoided=avoided,
+        split_sections=split_sections,
+        **lasting,
     )
     wire = declare(request, state, ())
     form = Form(_declared(inputs, state, wire, keep_deferred=prepared), action, reason, quote)
@@ -97,29 +105,36 @@ def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: 
     return form
 
 
-def _may_go_on(inputs: Inputs) -> bool:
-    """The placeholder is wasted on an application whose conversations all end at their first request.
-
-    In a large head that they share it costs next to nothing, while taking it out would cost a write of that head.
-    """
-    if inputs.as_before:
-        return inputs.as_before.prepared
-    first = inputs.outlook.first
-    is_nearly_free = inputs.outlook.shared_tokens >= _LARGE_HEAD_TOKENS
-    is_going_on = inputs.parent is not None or inputs.state_was_lost
-    sees_no_sequels = inputs.options.store_is_fleeting
-    return is_going_on or sees_no_sequels or is_nearly_free or first.count.continued > 0 or first.hopeful_chance > 0.05
+def _blocks(inputs: Inputs, stripped: frozenset[int]) -> tuple[Split | None, frozenset[int]]:
+    """How a new head's text is divided. Replayed thinking is signed over the blocks, so those stay as they were."""
+    request, parent = inputs.request, inputs.parent
+    if inputs.profile.platform_name == UNKNOWN_PLATFORM:
+        return None, NO_TEXT
+    at_the_boundary = split_at_boundary(request.system)
+    if inputs.state_was_lost:
+        may_have_been_split = not (at_the_boundary or inputs.options.reversible or inputs.strip_thinking)
+        return at_the_boundary, ALL_TEXT if may_have_been_split else NO_TEXT
+    if not inputs.replays_bound_thinking(stripped):
+        return at_the_boundary, NO_TEXT
+    if parent is None or parent.bypassed:
+        return None, NO_TEXT
+    old = parent.turn.state
+    return (old.split, old.split_sections) if old.system.form == request.system.form else (at_the_boundary, NO_TEXT)
 
 
 def _lasting(inputs: Inputs) -> dict[str, Any]:
     """What outlives a rebase, because the client's history still shows it."""
-    if inputs.parent is None:
-        return {}
-    old, request = inputs.parent.turn.state, inputs.request
+    old, request = inputs.parent.turn.state if inputs.parent else State(), inputs.request
     named = {event.name for _, event in request.events}
     gone = {t.name: "" for t in (*old.tools, *old.deferred) if t.name in named and t.name not in request.tools.by_name}
     touched = {name: own for name, own in old.touched.items() if name in named}
-    return {"touched": own_last_changes(request, gone | touched), "stripped": old.stripped}
+    return {"touched": own_last_changes(request, gone | touched), "stripped": _stripped(inputs, old)}
+
+
+def _stripped(inputs: Inputs, state: State) -> frozenset[int]:
+    if not inputs.strip_thinking:
+        return state.stripped
+    return state.stripped | {clue for message in inputs.request.messages for clue in message.thinking}
 
 
 def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
@@ -130,8 +145,8 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
     if wire.dangling:
         insertions = ()
         wire = declare(request, state, insertions)
-    if insertions is not state.insertions:
-        state = structs.replace(state, insertions=insertions)
+    if insertions is not state.insertions or inputs.strip_thinking:
+        state = structs.replace(state, insertions=insertions, stripped=_stripped(inputs, state))
     form = Form(_declared(inputs, state, wire, keep_deferred=state.prepared and _has_deferred(state)))
     check_inheritance(inputs, form.state, is_proven=parent.trusted)
     tail = workarounds.tail_for(inputs, find_tail(request, parent, inputs.profile.model))
@@ -149,14 +164,15 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
     needs_carried_text = text is not None or in_force != state.system.text
     if needs_carried_text and may_be_summarised(inputs, sum(map(len, text.statements)) if text else 0):
         raise Rebase("the server may summarise this request, which would end the system text that is carried")
-    effort, directive, waits = carry_effort(inputs, state, insertions, can_speak=tail.effort is not None)
+    # The top-level effort is not signed and a directive is, so a change of effort alone does not allow one.
+    may_direct = inputs.may_sign or parent.turn.trace.altered or bool(form.tools.blocks or text)
+    effort, directive, waits = carry_effort(inputs, state, insertions, can_speak=may_direct and tail.effort is not None)
     if waits:
         form.reason = "the change of effort waits for new user input, since thinking is signed over the one in force"
     if effort != state.effort:
         form.state = structs.replace(form.state, effort=effort)
 
-    checks_thinking = inputs.profile.model.binds_thinking and not inputs.strip_thinking
-    bound = form.keeps_thinking = checks_thinking and request.replays_thinking(state.stripped)
+    bound = form.keeps_thinking = inputs.replays_bound_thinking(state.stripped)
     if form.tools.blocks and not (bound or state.prepared or _prepared_by_client(inputs, state)):
         raise Rebase("the tools changed in a conversation that was not set up for tool changes; it is now")
     form.parts, form.part_changes = turn_scoped.history(parent.turn.trace, text)
@@ -181,12 +197,14 @@ def repeat(inputs: Inputs, parent: Parent) -> Form | None:
         return None
     if (before.trace.tools_form, before.trace.system_form) != (request.tools.form, request.system.form):
         return None
-    state = structs.replace(before.state, insertions=surviving(request, parent))
+    state = structs.replace(
+        before.state, insertions=surviving(request, parent), stripped=_stripped(inputs, before.state)
+    )
     check_inheritance(inputs, state, is_proven=parent.trusted)
     absent = absent_servers(request, state.definitions)
     reason = "repeats the earlier request"
     in_force = not before.trace.parts
-    return Form(state, reason=reason, markers="as before", absent_servers=absent, text_is_in_force=in_force)
+    return Form(state, reason=reason, repeats=True, absent_servers=absent, text_is_in_force=in_force)
 
 
 def _has_deferred(state: State) -> bool:

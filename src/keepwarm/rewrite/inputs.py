@@ -5,13 +5,9 @@ from typing import Literal
 from msgspec import Struct
 
 from keepwarm.api.codec import Pieces, joined
-from keepwarm.api.layout import At, Layout, as_sent
-from keepwarm.api.markers import Marker
 from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
-from keepwarm.cost.cache_map import CacheMap, Entry, NothingKnown, View, Warm, World
-from keepwarm.cost.outlook import Outlook
 from keepwarm.rewrite.declared_parts import Pattern
 from keepwarm.rewrite.deferral_state import Deferral
 from keepwarm.rewrite.state import Change, Kept, Parent, Route, Spelling, Turn
@@ -22,20 +18,11 @@ Action = Literal["new", "unchanged", "marked", "carried", "rebased", "passed"]
 class Options(Struct, frozen=True):
     instructions: Literal["safe", "supersede", "off"] = "safe"
     volatile: tuple[Pattern, ...] = ()
-    ttl: Literal["auto", "5m", "1h"] = "auto"  # only cost/lifetimes.py reads it
+    ttl: Literal["auto", "5m", "1h"] = "auto"
     stale_thinking: Literal["error", "strip"] = "error"
     markers: Literal["auto", "keep", "off"] = "auto"
     workarounds: bool = False
-    store_is_fleeting: bool = False  # Each instance has a store of its own, and may see just one request.
-
-
-class Choices(Struct, frozen=True):
-    """What a plan owed to other conversations. A recording keeps it, so that a replay can make the same plan."""
-
-    markers: list[Marker]
-    cuts: tuple[int, ...] = ()
-    rebase: str = ""  # the reason, if it rebased by price
-    prepared: bool = True
+    reversible: bool = True
 
 
 class Inputs(Struct, frozen=True):
@@ -60,23 +47,35 @@ class Inputs(Struct, frozen=True):
     state_was_lost: bool = False  # its thinking was refused as sent, so keepwarm may have begun the conversation
     now: float = 0  # Unix time
     app: int = 0  # a keyed hash of the application's name, or else of its head
-    outlook: Outlook = Outlook()
     deferral: Deferral | None = None  # `request` has already been rewritten by it
     sent_forms: tuple[int, ...] = ()  # see `Trace.sent_forms`
     lines_added: int = 0
     announcement: str = ""  # of the tag for system text; `request` already has it
-    refresh_cap_usd: float = 0  # what keep-alive could spend on a pause after this request
-    tail_stays_short: bool = False  # It builds on a five-minute entry that is not worth rewriting for an hour.
-    cache: CacheMap = NothingKnown()
-    world: World = "wire"
-    cuts_refused: frozenset[tuple[int, ...]] = frozenset()  # Its thinking was not made with the system prompt cut so.
-    as_before: Choices | None = None
-    direct: Layout | None = None  # of the request as the client sent it
+    conversation: str = ""
+    leaves_thinking_behind: bool = False  # Its application has been seen not to send thinking back.
 
-    def layout_as_sent(self, stripped: frozenset[int]) -> Layout:
-        """Of `request`, which earlier stages may have rewritten."""
-        is_at_hand = self.direct and self.direct.request is self.request and not stripped
-        return self.direct if is_at_hand and self.direct else as_sent(self.request, self.profile, stripped)
+    @property
+    def thinking_is_at_stake(self) -> bool:
+        """Whether thinking that is signed over this wire may come back to a model that checks it."""
+        return self.profile.model.binds_thinking and not self.leaves_thinking_behind
+
+    @property
+    def may_sign(self) -> bool:
+        """Whether keepwarm may change what thinking is signed over, though the client has changed nothing."""
+        return not (self.thinking_is_at_stake and self.options.reversible)
+
+    def replays_bound_thinking(self, stripped: frozenset[int]) -> bool:
+        checks_thinking = self.profile.model.binds_thinking and not self.strip_thinking
+        return checks_thinking and self.request.replays_thinking(stripped)
+
+    @property
+    def may_place_markers(self) -> bool:
+        return self.options.markers != "off" and self.may_use("markers", frozenset())
+
+    @property
+    def may_run_server_tools(self) -> bool:
+        """keepwarm's own searches for deferred tools do not count."""
+        return self.deferral is None and any(tool.runs_on_the_server for tool in self.request.tools.built_in)
 
     @property
     def depth(self) -> int:
@@ -121,18 +120,6 @@ class Inputs(Struct, frozen=True):
         return "this model or platform, or a fallback model, cannot take it mid-conversation"
 
 
-class Forecast(Struct, frozen=True):
-    """What the cache map expects of the wire."""
-
-    layout: Layout
-    markers: list[Marker]
-    view: View
-    warm: Warm  # what it will read
-    run: tuple[float | None, At]
-    claims: dict[int, float]  # the keys and sizes of large cold prefixes, which others may be about to write too
-    reads_its_parent: bool
-
-
 class Plan(Struct, frozen=True):
     pieces: Pieces
     betas: tuple[str, ...]
@@ -145,10 +132,6 @@ class Plan(Struct, frozen=True):
     carried: frozenset[Route] = frozenset()  # routes that say something new in this request
     inserted_at: tuple[int, ...] = ()  # indexes in the wire's `messages`
     overhead_tokens: int = 0  # estimated
-    forecast: Forecast | None = None
-    sightings: dict[int, Entry] = {}
-    first_seen: tuple[int, ...] = ()  # the keys of those that say that a prefix has come for the first time
-    choices: Choices | None = None
 
     @property
     def body(self) -> bytes:

@@ -5,7 +5,6 @@ from typing import Literal, NamedTuple
 from msgspec import structs
 
 from keepwarm.api.errors import Complaint
-from keepwarm.cost.lost_cuts import next_guess
 from keepwarm.rewrite.inheritance import HANDED_ON
 from keepwarm.rewrite.inputs import Inputs, Plan
 from keepwarm.rewrite.state import Change, Route
@@ -63,12 +62,6 @@ def _for_stale_thinking(inputs: Inputs, plan: Plan) -> Remedy | None:
     history_is_unknown = parent is None or parent.bypassed
     if history_is_unknown and not inputs.state_was_lost:
         return Remedy(structs.replace(inputs, state_was_lost=True), _STATE_LOST)
-    if inputs.state_was_lost and inputs.recent_head not in ((), request.tools.loaded):
-        # It may have begun in its own order of tools, before this store met another.
-        return Remedy(structs.replace(inputs, recent_head=()), _STATE_LOST)
-    refused = inputs.cuts_refused | {plan.turn.state.cuts}
-    if inputs.state_was_lost and refused != inputs.cuts_refused and next_guess(inputs, refused) is not None:
-        return Remedy(structs.replace(inputs, cuts_refused=refused), _STATE_LOST)
     start = plan.turn.trace.rewritten_from
     signed_over_a_rewrite = start is not None and request.replays_thinking(plan.turn.state.stripped, start)
     # Another person's history or not, it was keepwarm that chose to rebase it.

@@ -6,14 +6,15 @@ from typing import Literal
 from msgspec import Struct, msgpack
 
 from keepwarm.api.deferring import SEARCH_NAMES
-from keepwarm.api.markers import Marker
+from keepwarm.api.markers import MESSAGES, SYSTEM, Marker
 from keepwarm.api.messages import Message
 from keepwarm.api.system import Split, System
 from keepwarm.api.tools import PLACEHOLDER, Loaded, Tool
 from keepwarm.api.usage import Usage
 from keepwarm.rewrite.deferral_state import Deferral
 
-Route = Literal["tools", "text", "effort", "markers", "turn-scoped", "defer"]
+Route = Literal["tools", "text", "effort", "markers", "turn-scoped", "defer", "hour"]
+NO_TEXT, ALL_TEXT = frozenset[int](), frozenset({SYSTEM, MESSAGES})  # as `State.split_sections`
 # How much an earlier request has in common with this one: its conversation, only its owner, or not even that.
 Kinship = Literal["conversation", "owner", "stranger"]
 Patch = tuple[tuple[int, int, tuple[str, ...]], ...]  # replace lines [start:end] of the system prompt
@@ -50,7 +51,7 @@ class State(Struct, frozen=True, dict=True):
     parameters: dict[str, str] = {}  # the client's, of those that the cache depends on
     deferral: Deferral | None = None  # if keepwarm defers its tools
     announcement: str = ""  # of the tag for system text, at the start of `system`
-    cuts: tuple[int, ...] = ()  # where `split` was made, if other conversations and no boundary line showed that
+    split_sections: frozenset[int] = NO_TEXT  # those whose long texts are split
 
     @cached_property
     def in_prompt(self) -> Loaded:
@@ -87,12 +88,21 @@ class Kept(Struct, frozen=True, array_like=True):
     own_prefix: int = 0  # of the client's own messages, if cuts were held back
 
 
-class Habit(Struct, frozen=True, array_like=True, gc=False):
-    """How a client edits its history: it changes the `count`th newest message of one kind. See `edits.py`."""
+class Cleared(Struct, frozen=True, array_like=True, gc=False):
+    """What `context_management` had the server clear from the history. No request shows it, but each reply does.
 
-    kind: int
-    counts: tuple[int, ...]  # at the last few edits
-    outcomes: tuple[bool, ...]  # whether it did, the last few times that there was such a message
+    Whenever the amount moves, the cached messages are lost, with keepwarm or without.
+    """
+
+    tokens: int = 0
+    moves: int = 0  # how many requests in a row, up to this one, had another amount than the one before
+
+    def then(self, tokens: int) -> "Cleared":
+        return Cleared(tokens, self.moves + 1 if tokens and tokens != self.tokens else 0)
+
+    @property
+    def keeps_moving(self) -> bool:
+        return self.moves > 1
 
 
 class Trace(Struct, array_like=True):
@@ -106,18 +116,18 @@ class Trace(Struct, array_like=True):
     tools_form: int = 0
     system_form: int = 0
     proof: int = 0  # a strong clue that only this conversation has
-    altered: bool = False  # the prompt on the wire differed from the client's, if only by the placeholder
+    altered: bool = False  # Its thinking would not be valid without keepwarm.
     rewritten_from: int | None = None  # thinking from this message on was signed over insertions or pinned forms
-    carrying_cost: float = 0  # what carrying has cost since the last rebase, in uncached tokens
-    self_marked: bool = False  # the client set no markers and keepwarm did
-    credit: float = 0  # what those markers have saved so far, in uncached tokens
+    unused_1: object = 0
+    unused_2: object = False
+    unused_3: object = 0
     compacted_at: int = -1
     head_unknown: bool = False  # it continued a thread that began without keepwarm
     started: float = 0  # Unix time
     app: int = 0
     depth: int = 0
     outline: bytes = b""  # of its newest messages
-    habit: Habit | None = None
+    unused_4: object = None
     run_began: float = 0  # when the conversation last found its cache cold
     text_stated: float = 0  # when the client last sent the system text that is in force, less turn-scoped messages
     parts: int = 0  # a hash of what it said of the declared parts, if that was turn-scoped
@@ -131,6 +141,10 @@ class Trace(Struct, array_like=True):
     sketch: bytes = b""  # of a first request's messages, if they are large and not cached
     edit_left_a_note: bool = False  # The first message that the client edited says that something was left out.
     could_not_change_tools: bool = False  # on its model
+    sighting: bytes = b""  # the class of each stretch of it; see cost/sightings.py
+    landmarks: tuple[tuple[int, ...], ...] = ()  # the places that the next request should look up
+    estimated_tokens: int = 0
+    cleared: Cleared = Cleared()
 
 
 class Turn(Struct, frozen=True):

@@ -1,8 +1,11 @@
 """The betas, tools and body that a state puts on the wire."""
 
+from bisect import bisect_right
+
 from keepwarm.api.codec import Pieces
-from keepwarm.api.markers import Marker
+from keepwarm.api.markers import SYSTEM, TOOLS, Marker, message_markers
 from keepwarm.api.profiles import INLINE_TOOLS_BETA, TOOL_CHANGES_BETA
+from keepwarm.api.request import Request
 from keepwarm.api.tools import PLACEHOLDER, Tool
 from keepwarm.api.writing import Rewrite, write
 from keepwarm.rewrite.inputs import Inputs
@@ -39,7 +42,33 @@ def declared_tools(inputs: Inputs, state: State) -> tuple[Tool, ...]:
     return fixed + state.deferred
 
 
+def client_markers(request: Request, state: State, tools: tuple[Tool, ...]) -> list[Marker]:
+    """Each marker of the client's, on the part of the wire's head that stands for the one that it was on."""
+    moved: dict[tuple[int, int], Marker] = {}
+    loaded = [position for position, tool in enumerate(tools) if not tool.deferred] if request.tools.markers else []
+    for index, control in request.tools.markers if loaded else ():
+        later = sum(not tool.deferred for tool in request.tools.entries[index + 1 :])
+        position = loaded[min(max(len(request.tools.loaded) - later, 1), len(loaded)) - 1 if later else -1]
+        moved.setdefault((TOOLS, position), Marker(TOOLS, position, 0, "explicit", control))
+    origins = state.split.origins if state.split else range(len(state.system.blocks))
+    for index, control in request.system_markers if origins else ():
+        is_last = index == len(request.system.blocks) - 1
+        position = len(origins) - 1 if is_last else max(0, bisect_right(origins, index) - 1)
+        moved.setdefault((SYSTEM, position), Marker(SYSTEM, position, 0, "explicit", control))
+    return [*moved.values(), *message_markers(request)]
+
+
 def body(inputs: Inputs, state: State, tools: tuple[Tool, ...], markers: list[Marker], absent: list[str]) -> Pieces:
     insertions = [(insertion.at, insertion.source) for insertion in state.insertions]
-    rewrite = Rewrite(tools, state.system, state.split, markers, insertions, state.stripped, state.effort, absent)
+    rewrite = Rewrite(
+        tools,
+        state.system,
+        state.split,
+        markers,
+        insertions,
+        state.stripped,
+        state.effort,
+        absent,
+        state.split_sections,
+    )
     return write(inputs.request, rewrite)

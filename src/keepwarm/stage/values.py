@@ -9,14 +9,17 @@ from keepwarm.api.bill import Course
 from keepwarm.api.codec import Pieces, joined
 from keepwarm.api.markers import Marker
 from keepwarm.api.request import Request
-from keepwarm.cost.cache_map import Entry
+from keepwarm.cost.cache_map import Entry, Run
+from keepwarm.cost.decision import Choices, Decision
+from keepwarm.cost.survey import Snapshot
 from keepwarm.lineage.parents import Clue, Match, Owner
 from keepwarm.rewrite.inputs import Action, Inputs, Plan
 from keepwarm.rewrite.recovery import Remedy
-from keepwarm.rewrite.state import Change
+from keepwarm.rewrite.state import Change, Cleared
 from keepwarm.stage.call import Call
 from keepwarm.store.ledger import Arm, Row
 from keepwarm.store.prefixes import Prefixes
+from keepwarm.store.sightings import Sightings
 
 
 class Wire(NamedTuple):
@@ -70,7 +73,12 @@ class Intent(Struct, frozen=True):
     unprefaced: Request | None = None  # the request before `announce` and `defer` changed it
     original: Request | None = None  # after the policy, if a later stage has changed it
     prefixes: Prefixes | None = None
-    sent_markers: list[Marker] = []  # the client's, on `inputs.direct`
+    sightings: Sightings | None = None
+    snapshot: Snapshot | None = None
+    decision: Decision | None = None
+    run: Run = Run()
+    recorded_choices: Choices | None = None  # for a replay
+    sent_markers: list[Marker] = []  # the client's, on its own request
 
     @property
     def as_sent(self) -> Request:
@@ -105,4 +113,7 @@ class Exchange(Struct, frozen=True):
     claims: tuple[int, ...] = ()  # on cold prefixes, which other requests wait for
     waited: bool = False  # for another request's claim
     entries: Mapping[int, Entry] = {}  # what it writes or renews in the cache map
+    cleared: Cleared = Cleared()
+    was_read_within_the_reply: bool = False  # by the later passes of a server tool
+    hour_was_refused: bool = False  # It asked for an hour, and the upstream wrote five minutes.
     renewable: Mapping[int, int] = {}  # the keys that a refresh would renew, in prompt order, with their lifetimes

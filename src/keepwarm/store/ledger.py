@@ -14,7 +14,7 @@ from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
 from keepwarm.errors import StoreError
 from keepwarm.lineage.parents import MAX_CANDIDATES, Candidate, Clue
-from keepwarm.rewrite.state import Change, State, Trace, Turn, read_trace
+from keepwarm.rewrite.state import Change, Trace, Turn, read_trace
 from keepwarm.store import blobs
 from keepwarm.store.blobs import Node
 from keepwarm.store.database import Connection, Database
@@ -43,11 +43,9 @@ class Row(Struct, kw_only=True, gc=False):
     tools: bytes | None = None  # see `Ledger.tools_in_force`
     labels: str = ""  # a JSON object, or empty
     app: int = 0  # a keyed hash of the application's name, or else of its head
-    depth: int = 0  # 1 for a conversation's first request; 0 for a row that says nothing of an application's habits
+    depth: int = 0  # 1 for a conversation's first request; 0 for a side request
     deferred_tools: int = 0  # how many of the client's tools keepwarm deferred
-    head: int = 0  # these three are a `heads.Head`
-    head_tokens: int = 0
-    head_lifetime: int = 0
+    head: int = 0  # under keep-alive, a hash of the part of its head that conversations share
 
     status: int | None = None  # None while it runs, or if the process died
     error: str | None = None  # the API's error type, also when it came after a 200
@@ -60,9 +58,7 @@ class Row(Struct, kw_only=True, gc=False):
     passes: str | None = None  # JSON: each `bill.Pass`, unless there was just one, at list prices
     cost_usd: float | None = None  # from `usage`; None if unpriced
     saved_usd: float | None = None  # the estimated direct bill less the real one; None on rows of 0.1.0
-    tried_tokens: int | None = None  # the size of its prompt under keepwarm, where `usage` does not show that
-    tried_read_tokens: int | None = None  # what it would have read
-    tried_lifetime: int | None = None  # and the lifetime of the entry at its end; 0 if it would have left none
+    tried_read_tokens: int | None = None  # what it would have read under keepwarm, if it went as sent
     reread_tokens: int | None = None  # of its new messages, what the client's markers there would have read, if any are
     verified: Literal["hit", "miss"] | None = None  # whether `usage` bore out a carried change
     miss_reason: str | None = None  # the API's own, CLEARED, or after a 400 its `Complaint.topic`
@@ -87,6 +83,11 @@ class Row(Struct, kw_only=True, gc=False):
         return _usage(
             self.input_tokens, self.read_tokens, self.write_5m_tokens, self.write_1h_tokens, self.output_tokens
         )
+
+    @property
+    def first_pass(self) -> Usage | None:
+        """What the request itself held, without what server tools added to it."""
+        return read_passes(self.passes)[0].average if self.passes else self.usage
 
     @property
     def prompt_usage(self) -> Usage | None:
@@ -185,10 +186,6 @@ class Ledger:
         rows = self.database.rows(_CONTINUATIONS, (candidate.conversation, candidate.id, candidate.id))
         return [(read_trace(trace), bool(failed)) for trace, failed in rows]
 
-    def state_of(self, request: int) -> State | None:
-        found = self.database.rows("SELECT state FROM requests WHERE id = ? AND state IS NOT NULL", (request,))
-        return self._turns.state(found[0][0]) if found else None
-
     def turn(self, candidate: Candidate) -> Turn:
         return Turn(self._turns.state(candidate.state), *self._turns.tools(candidate.offered), candidate.trace)
 
@@ -237,6 +234,10 @@ class Ledger:
         if roots:
             self.database.lock(connection, blobs.LOCK, shared=True)
             blobs.put(connection, row.conversation.encode(), roots)
+
+    def amend(self, connection: Connection, row: Row, trace: Trace) -> None:
+        """For what only the reply could show."""
+        connection.execute("UPDATE requests SET trace = ? WHERE id = ?", (msgpack.encode(trace), row.id))
 
     def add_clues(self, row: Row, clues: Sequence[Clue]) -> None:
         with self.database.transaction(checked=False) as connection:

@@ -6,9 +6,10 @@ from msgspec import msgpack
 from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.api.searches import Hidden
 from keepwarm.errors import StoreError
-from keepwarm.features.defer.favourites import MILESTONES
 from keepwarm.store.database import Database
 
+# An application's favourite tools are chosen again when it has had so many conversations, and from then on once a day.
+MILESTONES = (4, 16, 64, 256)
 _OLDEST_DAYS = 14
 _SAMPLE = 5000  # requests
 _RECENT = 300  # requests

@@ -28,7 +28,7 @@ class _Flags(msgspec.Struct, omit_defaults=True):
     avoided: frozenset[Route] = frozenset()
     parameters: dict[str, str] = {}
     announcement: str = ""
-    cuts: tuple[int, ...] = ()
+    split_sections: frozenset[int] = frozenset()
 
 
 class _StoredInsertion(msgspec.Struct, array_like=True):

@@ -19,7 +19,6 @@ from keepwarm.api.codec import decode, encode
 from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.request import Reader, Unreadable
 from keepwarm.engine import Call
-from keepwarm.engine.account import first_pass
 from keepwarm.rewrite.carry_text import text_in_force
 from keepwarm.rewrite.state import Turn
 from keepwarm.settings import Settings
@@ -93,7 +92,7 @@ def _body(row: Row, turn: Turn, messages: list[Filler], profile: Profile) -> byt
 
 
 def _history(row: Row, turn: Turn, profile: Profile, parent: History | None) -> History:
-    usage = first_pass(row)
+    usage = row.first_pass
     assert usage
     loaded = tuple(tool.definition for tool in turn.offered if not tool.deferred)
     head = tool_tokens(loaded, profile) + text_tokens(_system(row, turn), profile)

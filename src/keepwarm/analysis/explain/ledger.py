@@ -26,9 +26,9 @@ from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
 from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.messages import outline_has_image
 from keepwarm.api.profiles import Model, Profiles
-from keepwarm.cost.markers import DROPPED
 from keepwarm.features.patient.patience import CHOSEN
 from keepwarm.lineage.parents import Candidate
+from keepwarm.rewrite.changes import LAST_MARKER_DROPPED
 from keepwarm.rewrite.state import Change, Trace, Turn, read_trace
 from keepwarm.store.ledger import CLEARED, Ledger, Row
 from keepwarm.store.neighbours import just_before
@@ -280,8 +280,7 @@ def chosen_cut(parent: Row, row: Row) -> Change | None:
 
 
 def _dropped(row: Row) -> str:
-    notes = (note for change in row.change_list if change.kind == "markers" for note in change.detail.split(", "))
-    return next((note for note in notes if note.startswith(DROPPED)), "")
+    return next((c.detail for c in row.change_list if (c.kind, c.name) == ("markers", LAST_MARKER_DROPPED)), "")
 
 
 def _unrecorded(before: dict[int, bytes], after: dict[int, bytes]) -> Iterator[Finding]:

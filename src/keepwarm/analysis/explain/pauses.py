@@ -9,9 +9,9 @@ from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedReq
 from keepwarm.api.limits import LONG, SHORT
 from keepwarm.api.profiles import Prices, Profiles
 from keepwarm.api.usage import Usage, prices_for
-from keepwarm.cost.pauses import LEAD_SECONDS, MOST_REFRESHES, SMALLEST_STAKE_TOKENS
+from keepwarm.cost.forecast import MOST_REFRESHES, REFRESH_LEAD_SECONDS, SMALLEST_REFRESHED_TOKENS
 
-_INTERVAL = SHORT - LEAD_SECONDS
+_INTERVAL = SHORT - REFRESH_LEAD_SECONDS
 _HARMLESS = ("carried", "waiting", "applied")  # outcomes of a change that leave the cache as it is
 
 
@@ -96,7 +96,7 @@ def _rebill_a_pause(before: _Priced, after: _Priced, shared: int, costs: PauseCo
 
 def _add_refreshes(last: _Priced, shared: int, idle: float, kept_usd: float, by_refreshes: list[float]) -> None:
     usage, prices = last.usage, last.prices
-    if usage.cached - shared < SMALLEST_STAKE_TOKENS:
+    if usage.cached - shared < SMALLEST_REFRESHED_TOKENS:
         return
     refresh_usd = last.usd_per_unit * (usage.cached * prices.cache_read + usage.input * prices.input)
     for count in range(1, len(by_refreshes)):

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Struct
 
+from keepwarm.cost.decision import Choices
 from keepwarm.engine import Wire
 from keepwarm.errors import KeepwarmError, StoreError
-from keepwarm.rewrite.inputs import Choices
 from keepwarm.rewrite.state import Route
 from keepwarm.store import blobs, queries
 from keepwarm.store.ledger import Ledger, Row
@@ -35,6 +35,7 @@ class Envelope(Struct):
     fallbacks: tuple[str, ...] = ()
     names_user: bool = False  # in a header, whose value is not kept
     flushes: bool = False
+    leaves_thinking_behind: bool = False
     setbacks: Setbacks = Setbacks()
     choices: Choices | None = None
     settings: dict[str, Any] = {}  # those that shape a wire request

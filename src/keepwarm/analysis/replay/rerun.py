@@ -103,10 +103,11 @@ class Rerun:
             parent=parent,
             recent_head=head if same_tools and parent is None else (),
             late_betas=envelope.late_betas,
-            as_before=envelope.choices if self._is_as_recorded(services.settings) else None,
+            leaves_thinking_behind=envelope.leaves_thinking_behind,
             **structs.asdict(envelope.setbacks),
         )
-        intent = structs.replace(intent, inputs=inputs, arm=arm)
+        choices = envelope.choices if self._is_as_recorded(services.settings) else None
+        intent = structs.replace(intent, inputs=inputs, arm=arm, recorded_choices=choices)
         if not any(change.kind == STRIPPED.kind for change in row.change_list):
             return intent
         # Thinking that a rebase made stale stays valid if other settings carry the change instead.

@@ -11,7 +11,7 @@ from keepwarm.api.deferring import SEARCH_NAMES, Additions, can_be_deferred, tex
 from keepwarm.api.request import Request
 from keepwarm.api.searches import Hidden
 from keepwarm.api.tools import PLACEHOLDER, ToolList
-from keepwarm.cost.prices import price_ratios
+from keepwarm.cost.forecast import price_ratios
 from keepwarm.features.defer import hidden_searches, listing
 from keepwarm.rewrite.deferral_state import Catalogue, Deferral, Notice
 from keepwarm.rewrite.inheritance import may_be_handed_on

@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Iterable
 
-# The choice is made again when the application has had this many conversations, and from then on once a day.
-MILESTONES = (4, 16, 64, 256)
 _OFTEN = 0.1  # of its conversations
 _AT_LEAST = 2  # conversations
 _AT_MOST = 40  # tools

@@ -7,6 +7,7 @@ from math import inf
 
 from keepwarm.api.profiles import Model
 from keepwarm.api.usage import Usage
+from keepwarm.cost.classes import PrefixClass
 from keepwarm.stage.call import Call
 from keepwarm.stage.transport import Send
 from keepwarm.store.ledger import Row
@@ -22,7 +23,8 @@ class Idle:
 
     row: Row  # of the request that last used it
     is_head: bool
-    is_named: bool  # its application has a label
+    kind: PrefixClass  # of most of what expiry would lose
+    tokens_at_risk: int
     call: Call  # with the wire's betas, and no body
     send: Send
     body: bytes

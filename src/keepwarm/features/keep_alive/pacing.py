@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil
 
-from keepwarm.cost.pauses import LEAD_SECONDS
+from keepwarm.cost.forecast import REFRESH_LEAD_SECONDS
 
 MOST_AT_ONCE = 100
 EARLIEST_SECONDS = 200  # before expiry. Any earlier, and a refresh would be due again almost at once.
@@ -55,7 +55,9 @@ class Pace:
         """With this much time left, a refresh is due. It is more if the upstream is slow, or the host seldom looks."""
         wait = min(self.between_looks)
         until_next_look = wait if wait <= _SLOWEST_LOOKS_SECONDS else 0
-        return min(max(LEAD_SECONDS, self.margin + max(until_next_look, LEAD_SECONDS / 2)), EARLIEST_SECONDS)
+        return min(
+            max(REFRESH_LEAD_SECONDS, self.margin + max(until_next_look, REFRESH_LEAD_SECONDS / 2)), EARLIEST_SECONDS
+        )
 
     def backlog(self, seconds_left: Sequence[float]) -> int:
         """How many of these, soonest first, must start now for the rest to be done in time."""
@@ -63,6 +65,6 @@ class Pace:
         each = _SLACK * (_USUAL_LATENCY_SECONDS if latency is None else latency) / MOST_AT_ONCE
         if not each:
             return 0
-        spare = self.lead - LEAD_SECONDS / 4
+        spare = self.lead - REFRESH_LEAD_SECONDS / 4
         behind = (count - max(left - spare, 0) / each for count, left in enumerate(seconds_left, 1 - MOST_AT_ONCE))
         return max(0, ceil(max(behind, default=0)))

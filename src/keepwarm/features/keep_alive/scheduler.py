@@ -4,7 +4,6 @@ import logging
 import threading
 from collections import deque
 from math import inf
-from typing import TYPE_CHECKING
 
 from keepwarm import forks
 from keepwarm.errors import StoreError
@@ -12,11 +11,9 @@ from keepwarm.features.keep_alive import refresh
 from keepwarm.features.keep_alive.held import Held, Idle, unpacked
 from keepwarm.features.keep_alive.pacing import EARLIEST_SECONDS, MOST_AT_ONCE, Pace
 from keepwarm.features.keep_alive.refresh import Outcome
+from keepwarm.stage.services import Services
 from keepwarm.stage.transport import Send
 from keepwarm.stage.values import Exchange
-
-if TYPE_CHECKING:
-    from keepwarm.engine.engine import Engine
 
 log = logging.getLogger("keepwarm")
 _WAIT_SECONDS = 0.25
@@ -30,8 +27,8 @@ _WARNINGS = {
 
 
 class KeepAlive:
-    def __init__(self, engine: "Engine") -> None:
-        self._engine = engine
+    def __init__(self, services: Services, run: refresh.Run) -> None:
+        self._services, self._run = services, run
         self._start_empty()
         forks.in_each_child(self._start_empty)
 
@@ -51,7 +48,7 @@ class KeepAlive:
         """Takes the place of the conversation's earlier request, and of the last request with the same head."""
         if not (exchange.row and refresh.counts(exchange)):
             return
-        settings, now = self._engine.settings, self._engine.clock()
+        settings, now = self._services.settings, self._services.clock()
         conversation = refresh.conversation_of(exchange, send, settings)
         head = refresh.head_of(exchange, send, settings, self.held.by_key.get(exchange.row.head))
         with self._changed:
@@ -72,12 +69,12 @@ class KeepAlive:
     def refresh_due(self, stop: threading.Event | None = None) -> int:
         """Returns how many refreshes the upstream took, once none is due or under way."""
         with self._one_round:
-            self._pace.note_look(self._engine.clock())
+            self._pace.note_look(self._services.clock())
             # A round starts with one, so that a refusal or a slow upstream shows before a crowd is on its way.
             self._width, self._sent = 1, 0
             queue, surveyed_at = deque[Idle](), -inf
             while not (stop and stop.is_set()):
-                now = self._engine.clock()
+                now = self._services.clock()
                 if abs(now - surveyed_at) >= _SURVEY_EVERY_SECONDS:
                     queue, surveyed_at = deque(self._due(now)), now
                     self._warn()
@@ -99,7 +96,7 @@ class KeepAlive:
         if len(soon) <= MOST_AT_ONCE:
             soon = [idle for idle in soon if idle.expires - now <= lead]
         with forks.held_off():
-            refresh.appraise(self._engine, soon, now)
+            refresh.appraise(self._services, soon, now)
         with self._changed:
             for idle in soon:
                 if idle.gain <= 0 and idle.expires - now <= lead:
@@ -112,7 +109,7 @@ class KeepAlive:
 
     def _start_some(self, queue: deque[Idle]) -> None:
         while queue and len(self._heads_under_way) < self._width:
-            idle, now = queue[0], self._engine.clock()
+            idle, now = queue[0], self._services.clock()
             if idle.is_head and idle.row.head in self._heads_under_way:
                 return
             is_in_time = idle.expires - now >= self._pace.margin
@@ -130,9 +127,9 @@ class KeepAlive:
                 self._heads_under_way.append(idle.row.head)
 
     def _refresh(self, idle: Idle, body: bytes, is_packed: bool) -> None:
-        began = self._engine.clock()
+        began = self._services.clock()
         try:
-            outcome = refresh.send(self._engine, idle, unpacked(body, is_packed), self._pace)
+            outcome = refresh.send(self._services, self._run, idle, unpacked(body, is_packed), self._pace)
         except Exception as error:
             log.warning("A keep-alive refresh failed (%s), so that prompt is left to expire.", type(error).__name__)
             outcome = Outcome("ended")
@@ -141,9 +138,9 @@ class KeepAlive:
             self._heads_under_way.remove(idle.row.head)
             if outcome.was_taken:
                 self._sent += 1
-                self._pace.note_refresh(began, self._engine.clock())
+                self._pace.note_refresh(began, self._services.clock())
             if outcome.kind == "refused":
-                self._paused_until[idle.row.credential], self._width = self._engine.clock() + outcome.wait, 1
+                self._paused_until[idle.row.credential], self._width = self._services.clock() + outcome.wait, 1
             else:
                 self._width = min(self._width + 3, MOST_AT_ONCE)
             if outcome.kind not in ("renewed", "refused"):
@@ -157,7 +154,7 @@ class KeepAlive:
                 self._given_up[why] += 1
 
     def _warn(self) -> None:
-        now = self._engine.clock()
+        now = self._services.clock()
         for why, message in _WARNINGS.items():
             if self._given_up[why] and abs(now - self._warned_at[why]) >= _WARN_EVERY_SECONDS:
                 with self._changed:

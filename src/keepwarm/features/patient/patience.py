@@ -10,7 +10,7 @@ from keepwarm.api.markers import MESSAGES
 from keepwarm.api.messages import Message
 from keepwarm.api.request import Request
 from keepwarm.api.trims import is_cut, is_subsequence
-from keepwarm.cost.prices import price_ratios
+from keepwarm.cost.forecast import price_ratios
 from keepwarm.rewrite.changes import obstacles
 from keepwarm.rewrite.inputs import Inputs, Plan
 from keepwarm.rewrite.state import Parent

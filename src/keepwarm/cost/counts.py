@@ -1,0 +1,122 @@
+"""What an application, or a whole account, has sent, and how soon each class of it came again."""
+
+from bisect import bisect_right
+from typing import NamedTuple
+
+from msgspec import Struct, field
+
+from keepwarm.api.limits import LONG, SHORT
+from keepwarm.cost.classes import PrefixClass
+
+# A return is counted in the first interval that it falls in. The later ones matter only to keep-alive.
+INTERVAL_ENDS = (SHORT, 600, 1400, 2400, LONG, 2 * LONG, 4 * LONG, 8 * LONG, 16 * LONG)
+KEPT_SECONDS = 14 * 86400
+
+# An application is taken not to send thinking back after so many replies that had none, or else once so many that
+# had some have gone unanswered for five minutes.
+_PLAIN_REPLIES, _THOUGHTFUL_REPLIES = 8, 30
+
+
+class Cohort(Struct, array_like=True, gc=False):
+    """The tokens of one class that were sent at about one time."""
+
+    first: float
+    last: float
+    sendings: int = 0
+    sent: int = 0
+    dropped: int = 0  # Their conversation went on without them, so there is no need to wait and see.
+    returned: list[int] = field(default_factory=lambda: [0] * len(INTERVAL_ENDS))
+
+    def absorb(self, newer: "Cohort") -> None:
+        self.last = newer.last
+        self.sendings += newer.sendings
+        self.sent += newer.sent
+        self.dropped += newer.dropped
+        self.returned = [ours + theirs for ours, theirs in zip(self.returned, newer.returned, strict=True)]
+
+
+class Sent(NamedTuple):
+    kind: PrefixClass
+    at: float
+    tokens: int
+
+
+class Returned(NamedTuple):
+    kind: PrefixClass  # as it was sent
+    at: float  # when that was
+    tokens: int
+    after_seconds: float
+
+
+class Dropped(NamedTuple):
+    kind: PrefixClass
+    at: float
+    tokens: int
+
+
+class Answered(NamedTuple):
+    at: float
+    had_thinking: bool
+    replayed_thinking: bool  # in the request
+
+
+Event = Sent | Returned | Dropped | Answered
+
+
+class Counts(Struct, array_like=True):
+    cohorts: dict[PrefixClass, list[Cohort]] = {}  # oldest first
+    replies: int = 0
+    thoughtful_replies: int = 0
+    enough_thought_at: float = 0  # when there had been _THOUGHTFUL_REPLIES
+    replays_thinking: bool = False
+
+    def leaves_thinking_behind(self, now: float) -> bool:
+        """Whether the application has been seen not to send thinking back."""
+        if self.replays_thinking:
+            return False
+        if not self.thoughtful_replies:
+            return self.replies >= _PLAIN_REPLIES
+        return self.thoughtful_replies >= _THOUGHTFUL_REPLIES and now - self.enough_thought_at >= SHORT
+
+    def add(self, event: Event) -> None:
+        if isinstance(event, Answered):
+            self._add_reply(event)
+            return
+        cohort = self._cohort(event.kind, event.at)
+        if isinstance(event, Sent):
+            cohort.sendings += 1
+            cohort.sent += event.tokens
+        elif isinstance(event, Dropped):
+            cohort.dropped += event.tokens
+        elif (interval := bisect_right(INTERVAL_ENDS, event.after_seconds)) < len(INTERVAL_ENDS):
+            cohort.returned[interval] += event.tokens
+
+    def _add_reply(self, reply: Answered) -> None:
+        self.replies += 1
+        self.replays_thinking |= reply.replayed_thinking
+        self.thoughtful_replies += reply.had_thinking
+        if reply.had_thinking and self.thoughtful_replies == _THOUGHTFUL_REPLIES:
+            self.enough_thought_at = reply.at
+
+    def _cohort(self, kind: PrefixClass, at: float) -> Cohort:
+        cohorts = self.cohorts.setdefault(kind, [])
+        index = bisect_right(cohorts, at, key=lambda cohort: cohort.first)
+        if index and at <= cohorts[index - 1].last:
+            return cohorts[index - 1]
+        cohorts.insert(index, Cohort(at, at))
+        return cohorts[index]
+
+    def compact(self, now: float) -> None:
+        """Join cohorts that are closer to each other than to the present, so that a class has a few dozen at most."""
+        for kind, cohorts in [*self.cohorts.items()]:
+            kept: list[Cohort] = []
+            for cohort in cohorts:
+                age = now - cohort.last
+                if kept and cohort.last - kept[-1].first <= max(age, 1):
+                    kept[-1].absorb(cohort)
+                elif abs(age) < KEPT_SECONDS:
+                    kept.append(cohort)
+            if kept:
+                self.cohorts[kind] = kept
+            else:
+                del self.cohorts[kind]

@@ -1,0 +1,196 @@
+"""The cheapest of a request's faithful forms, split or not, with its markers."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from msgspec import Struct, structs
+
+from keepwarm.api.layout import NOWHERE, At, Layout, is_inside_a_block
+from keepwarm.api.limits import LONG, MAX_MARKERS, SHORT
+from keepwarm.api.markers import MESSAGES, Marker, message_markers
+from keepwarm.cost.cache_map import View, Warm
+from keepwarm.cost.classes import Seen, between
+from keepwarm.cost.forecast import MOST_REFRESHES, SMALLEST_REFRESHED_TOKENS, Rates
+from keepwarm.cost.markers import Marking, choose_markers
+from keepwarm.cost.pricing import Pricing, points_of
+from keepwarm.cost.sightings import Recall, Sighting, recall
+from keepwarm.cost.survey import Candidate, Snapshot, Survey
+from keepwarm.rewrite.inputs import Inputs
+
+# In uncached tokens, what a rebase or a split must gain. Sizes are estimates, and each changes what the model gets.
+_LEAST_GAIN = 250
+
+
+class Choices(Struct, frozen=True):
+    """What a decision owed to other conversations. A recording keeps it, so that a replay can decide the same."""
+
+    markers: list[Marker]
+    split_sections: frozenset[int] = frozenset()
+    rebase: str = ""  # the reason, if it rebased by price
+
+
+class Decision(NamedTuple):
+    candidate: Candidate
+    recall: Recall
+    view: View  # of the candidate's layout, split as decided
+    markers: list[Marker]
+    read: Warm
+    rebase: str = ""  # the reason, if it is a rebase by price
+    passed_over: tuple[Layout, Recall] | None = None  # a rebase that other conversations may find worth it
+
+    @property
+    def layout(self) -> Layout:
+        return self.view.layout
+
+    @property
+    def choices(self) -> Choices:
+        return Choices(self.markers, self.layout.split_sections, self.rebase)
+
+    def shared_through(self) -> list[At]:
+        """The points up to which other conversations have sent the same: in the head, and in the messages."""
+        stretches = self.recall.sighting.stretches
+        ends = {stretch.kind.in_head: stretch.end for stretch in stretches if stretch.kind.is_shared}.values()
+        return [at for at in self.recall.points if round(self.layout.tokens_at(at)) in ends] if ends else []
+
+    def shared_head(self) -> At:
+        """As much of the head as other conversations have too, or else all of it."""
+        return next((at for at in self.shared_through() if at[0] != MESSAGES), self.layout.end_of_head)
+
+    def new_keys(self) -> list[int]:
+        return [self.layout.key(at) for at in self.recall.points if at > self.recall.seen_through]
+
+    def sightings_to_store(self, known: Mapping[int, Sighting]) -> dict[int, Sighting]:
+        sightings: dict[int, Sighting] = {}
+        if self.passed_over:
+            layout, recalled = self.passed_over
+            unsent = structs.replace(recalled.sighting, scale=0)
+            head = [layout.key(at) for at in recalled.points if at[0] != MESSAGES]
+            sightings = {key: unsent for key in head if key not in known or not known[key].scale}
+        own = self.recall.sighting
+        for at in self.recall.points:
+            before = known.get(key := self.layout.key(at))
+            # A head that many requests send at once is not stored again for each, or they would queue for its row.
+            is_fresh = before and before.scale and own.at - before.at < 1 and before.stretches[0] == own.stretches[0]
+            if not (is_fresh and self.layout.tokens_at(at) <= own.stretches[0].end + 1):
+                sightings[key] = own
+        return sightings
+
+    def landmarks(self) -> tuple[At, ...]:
+        """The places that the next request should look up, though they lie before what it adds."""
+        last_hour = max((at for at, entry in self.view.warm.items() if entry.lifetime == LONG), default=NOWHERE)
+        places = {*map(self.layout.place_of, self.markers), *self.shared_through(), last_hour}
+        return tuple(sorted(places - {NOWHERE}))
+
+
+def decide(survey: Survey, snapshot: Snapshot, recorded: Choices | None = None) -> Decision:
+    default = _decide_for(survey, survey.default, snapshot, recorded)
+    if survey.rebased is None:
+        return default
+    rebased = _decide_for(survey, survey.rebased, snapshot, recorded)
+    if reason := recorded.rebase if recorded else _why_rebase(survey, snapshot, default, rebased):
+        return rebased._replace(rebase=reason)
+    return default._replace(passed_over=(rebased.layout, rebased.recall)) if survey.default.form.carried else default
+
+
+def _decide_for(survey: Survey, candidate: Candidate, snapshot: Snapshot, recorded: Choices | None) -> Decision:
+    inputs = survey.inputs
+    recalled = recall(inputs, survey.delta, candidate.outline, snapshot.sightings)
+    ways = candidate.ways_to_split
+    if recorded and recorded.split_sections in ways:
+        ways = [recorded.split_sections]
+    views = [_view(survey, candidate, snapshot, way) for way in ways]
+    if (fixed := _fixed_markers(inputs, candidate, views[0].layout, recorded)) is not None:
+        return Decision(candidate, recalled, views[0], fixed, views[0].read_by(fixed))
+
+    rates = _rates(inputs, snapshot, candidate.layout.tokens * recalled.sighting.scale)
+    options: list[tuple[float, View, Marking]] = []
+    for view in views:
+        if view is views[0] or _may_gain(view, views[0], recalled):
+            places = sorted({*recalled.points, *view.warm})
+            points = points_of(view, places, recalled.sighting, snapshot.forecast, rates)
+            pricing = Pricing(view, points, rates)
+            marking = choose_markers(inputs, view.layout, pricing, candidate.theirs, recalled.sighting.scale)
+            changed_sections = view.layout.split_sections ^ views[0].layout.split_sections
+            options.append((marking.price + _LEAST_GAIN * len(changed_sections), view, marking))
+    _, view, marking = min(options, key=lambda option: option[0])
+    return Decision(candidate, recalled, view, marking.markers, view.read_by(marking.markers))
+
+
+def _view(survey: Survey, candidate: Candidate, snapshot: Snapshot, way: frozenset[int]) -> View:
+    inputs, layout = survey.inputs, candidate.layout.with_splits(way)
+    keys = candidate.entry_keys(layout, survey.world, snapshot.sightings)
+    view = View.of(layout, survey.world, keys, snapshot.entries, inputs.now, survey.run)
+    keeps_being_cleared = inputs.parent and inputs.parent.turn.trace.cleared.keeps_moving
+    return view.without_messages() if keeps_being_cleared and inputs.request.asks_for_clearing else view
+
+
+def _may_gain(view: View, usual: View, recalled: Recall) -> bool:
+    """Another way to split is worth pricing only if more is warm that way, or it opens a point to a marker."""
+    opened = view.layout.split_sections - usual.layout.split_sections
+    opens_a_point = any(is_inside_a_block(at) and at[0] in opened for at in recalled.points)
+    return opens_a_point or view.deepest().at > usual.deepest().at
+
+
+def _fixed_markers(
+    inputs: Inputs, candidate: Candidate, layout: Layout, recorded: Choices | None
+) -> list[Marker] | None:
+    """None if keepwarm is free to choose."""
+    form, theirs = candidate.form, candidate.theirs
+    if recorded and all(layout.has(layout.place_of(marker)) or marker.origin == "top" for marker in recorded.markers):
+        return recorded.markers
+    if form.repeats and inputs.parent:
+        # The parent's stand, unless the client has since marked the part of the reply that it sends back.
+        trace = inputs.parent.turn.trace
+        has_marked = any(m.section == MESSAGES and m.entry >= trace.end and m.origin != "top" for m in theirs)
+        return theirs if has_marked or not trace.markers else list(trace.markers)
+    is_over_the_limit = len(theirs) > MAX_MARKERS
+    if form.action == "passed" or inputs.options.markers == "off":
+        return theirs
+    if inputs.options.markers == "keep" and is_over_the_limit:
+        return theirs
+    if inputs.purpose != "messages" or not inputs.may_place_markers:
+        # The oldest markers in the messages go first, since later ones cover them.
+        by_need = sorted(theirs[:-1], key=lambda marker: marker.section != MESSAGES)
+        return sorted([*by_need[1 - MAX_MARKERS :], theirs[-1]]) if is_over_the_limit else theirs
+    return None
+
+
+def _rates(inputs: Inputs, snapshot: Snapshot, tokens: float) -> Rates:
+    model = inputs.profile.model
+    rates, may_refresh = Rates.of(model), snapshot.refresh_cap_usd and tokens >= SMALLEST_REFRESHED_TOKENS
+    if not (may_refresh and model.prices and model.prices.cache_read and inputs.request.can_be_refreshed):
+        return rates
+    affordable = snapshot.refresh_cap_usd / (tokens * model.prices.cache_read / 1e6)
+    return rates._replace(refreshes=min(int(affordable), MOST_REFRESHES))
+
+
+def _why_rebase(survey: Survey, snapshot: Snapshot, carried: Decision, rebased: Decision) -> str:
+    """Empty if carrying is cheaper, over this request and all that are expected to follow it."""
+    inputs, forecast = survey.inputs, snapshot.forecast
+    rates, warm = Rates.of(inputs.profile.model), carried.view.deepest()
+    lifetime = warm.lifetime or SHORT
+
+    def price_now(decision: Decision) -> float:
+        layout = decision.layout
+        read, size = round(layout.tokens_at(decision.view.deepest().at)), round(layout.tokens)
+        cold = between(decision.recall.sighting.stretches, read, size)
+        borne_by_others = sum(
+            stretch.tokens * (1 - 1 / (1 + forecast.returns_to_come(stretch.kind, lifetime)))
+            for stretch in cold
+            if stretch.kind.is_shared
+        )
+        written = size - read - borne_by_others
+        return (size - written) * rates.read + written * rates.write(lifetime)
+
+    caches_messages = any(m.section == MESSAGES for m in (*carried.markers, *message_markers(inputs.request)))
+    requests_to_come = forecast.returns_to_come(Seen(in_head=False, is_shared=False, is_frequent=False), lifetime)
+    dead_weight = survey.overhead * (rates.read if caches_messages else 1) * requests_to_come
+    if price_now(carried) + dead_weight - price_now(rebased) <= _LEAST_GAIN:
+        return ""
+    if not warm.lifetime:
+        return "the cache is cold, so dropping what was carried is free"
+    if rebased.view.deepest().at >= rebased.layout.end_of_head:
+        return "the new head is already cached, so a rebase costs less than carrying"
+    if rebased.recall.seen_through >= rebased.layout.end_of_head:
+        return "other conversations have carried the same change, so its head is written once for all"
+    return "carrying this for the rest of the conversation would cost more than a rebase"

@@ -1,0 +1,127 @@
+"""Laying out a request's faithful forms, and saying what must be fetched to price them. Planning itself does no I/O."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+from keepwarm.api.layout import INSERTED, At, Head, Layout, as_sent
+from keepwarm.api.limits import SHORT
+from keepwarm.api.markers import MESSAGES, Marker, lifetime, message_markers
+from keepwarm.api.tools import Tool
+from keepwarm.cost import places
+from keepwarm.cost.cache_map import Entry, Run, World, entry_keys
+from keepwarm.cost.forecast import Forecast
+from keepwarm.cost.sightings import Outline, Sighting
+from keepwarm.rewrite import candidates, wire
+from keepwarm.rewrite.delta import Delta
+from keepwarm.rewrite.forms import Form, begin
+from keepwarm.rewrite.inputs import Inputs, Rebase
+from keepwarm.rewrite.limits import check_limits
+from keepwarm.rewrite.offering import Offering, wanted_by
+
+_NEGLIGIBLE_TOKENS = 1000  # Less dead weight than this is never worth a miss.
+
+
+class Snapshot(NamedTuple):
+    """All that the store knows and the planner needs."""
+
+    entries: Mapping[int, Entry] = {}
+    sightings: Mapping[int, Sighting] = {}
+    forecast: Forecast = Forecast()
+    refresh_cap_usd: float = 0  # what keep-alive could spend on a pause after this request
+
+
+class Candidate(NamedTuple):
+    """A form, as the cache would see it."""
+
+    form: Form
+    tools: tuple[Tool, ...]
+    betas: tuple[str, ...]
+    theirs: list[Marker]  # the client's markers
+    outline: Outline
+    ways_to_split: list[frozenset[int]]
+
+    @property
+    def layout(self) -> Layout:
+        return self.outline.layout
+
+    def entry_keys(self, layout: Layout, world: World, sightings: Mapping[int, Sighting]) -> dict[At, int]:
+        """There can be an entry only where a request has been sighted, or where an earlier release left one."""
+        outline = self.outline
+        known = (at for at in outline.places if outline.extends or at in outline.fixed or layout.key(at) in sightings)
+        return entry_keys(layout, world, known)
+
+
+class Survey(NamedTuple):
+    inputs: Inputs
+    world: World
+    delta: Delta
+    wanted: Offering
+    run: Run
+    default: Candidate
+    overhead: int = 0  # how many more tokens that has than the client's request
+    rebased: Candidate | None = None  # if a rebase is allowed, and may be cheaper
+
+    @property
+    def candidates(self) -> list[Candidate]:
+        return [self.default, self.rebased] if self.rebased else [self.default]
+
+    def sighting_keys(self) -> set[int]:
+        return {each.layout.key(at) for each in self.candidates for at in each.outline.places}
+
+    def entry_keys(self, sightings: Mapping[int, Sighting]) -> Iterator[int]:
+        for each in self.candidates:
+            for way in each.ways_to_split:
+                yield from each.entry_keys(each.layout.with_splits(way), self.world, sightings).values()
+
+
+def survey(inputs: Inputs, world: World = "wire") -> Survey:
+    parent = inputs.parent
+    wanted = wanted_by(inputs.request, parent.turn.state.touched if parent else {}, inputs.withdrawn)
+    delta = Delta.of(inputs.request, parent)
+    default = _lay_out(inputs, delta, candidates.default_form(inputs, wanted))
+    surveyed = Survey(inputs, world, delta, wanted, _run(inputs, delta), default)
+    form = default.form
+    if not (parent and default.outline.extends and form.state.insertions):
+        return surveyed
+
+    overhead = max(
+        0, round(default.layout.tokens - as_sent(inputs.request, inputs.profile, form.state.stripped).tokens)
+    )
+    try:
+        if overhead and not form.repeats:
+            check_limits(inputs, parent, form.state, overhead)
+    except Rebase as rebase:
+        return surveyed._replace(default=_lay_out(inputs, delta, begin(inputs, wanted, "rebased", str(rebase))))
+    is_worth_pricing = form.carried or not parent.warm or delta.edited_at is not None or overhead >= _NEGLIGIBLE_TOKENS
+    if not (is_worth_pricing and candidates.may_rebase(inputs, form)):
+        return surveyed._replace(overhead=overhead)
+    return surveyed._replace(overhead=overhead, rebased=_lay_out(inputs, delta, begin(inputs, wanted, "rebased", "")))
+
+
+def _lay_out(inputs: Inputs, delta: Delta, form: Form) -> Candidate:
+    request, state = inputs.request, form.state
+    tools = wire.declared_tools(inputs, state)
+    betas = request.betas if form.action == "passed" else wire.betas(inputs, state)
+    head = Head(tools, state.in_prompt, (state.split or state.system).pieces, betas, state.effort)
+    inserted = [(insertion.at, insertion.message) for insertion in state.insertions]
+    layout = Layout(request, inputs.profile, head, inserted, state.stripped)
+
+    theirs, seams = wire.client_markers(request, state, tools), places.seams(layout, state)
+    marked = {layout.place_of(marker) for marker in theirs}
+    ways = candidates.ways_to_split(inputs, form)
+    extends = inputs.parent is not None and form.action != "rebased" and not delta.parameters_changed
+    # Where a new prompt parts from others is noted even if it may not be split yet.
+    looked_up = places.to_look_up(inputs, delta, layout, extends=extends, may_split=any(ways) or not extends)
+    outline = Outline(layout, sorted(looked_up | seams | marked), seams | marked, marked, extends)
+    return Candidate(form, tools, betas, theirs, outline, ways)
+
+
+def _run(inputs: Inputs, delta: Delta) -> Run:
+    """It must hold in both worlds, so it ends at any pause or change that would break it without keepwarm."""
+    if inputs.parent is None:
+        return Run()
+    trace = inputs.parent.turn.trace
+    has_paused = inputs.now - trace.started >= max(lifetime(message_markers(inputs.request)), SHORT)
+    if has_paused or not (delta.keeps_the_head and trace.lifetime and trace.run_began):
+        return Run()
+    return Run(trace.run_began, (MESSAGES, trace.end if delta.edited_at is None else delta.edited_at, INSERTED))

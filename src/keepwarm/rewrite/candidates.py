@@ -1,0 +1,74 @@
+"""Which forms of a request are faithful: the one that is sent by default, and whether others may take its place."""
+
+from keepwarm.api.markers import MESSAGES, SYSTEM
+from keepwarm.api.system import BOUNDARY
+from keepwarm.rewrite.forms import Form, adopt, begin, extend, repeat
+from keepwarm.rewrite.inputs import Inputs, Rebase
+from keepwarm.rewrite.offering import Offering
+from keepwarm.rewrite.state import ALL_TEXT, NO_TEXT, Parent
+
+
+def default_form(inputs: Inputs, wanted: Offering) -> Form:
+    """The parent's wire extended, wherever that can say what the client wants."""
+    request, parent = inputs.request, inputs.parent
+    if request.thread:
+        return adopt(inputs, "passed", "a thread, which the server holds")
+    if inputs.purpose == "count" and not inputs.profile.platform.counts_deferred_tools and request.tools.loaded:
+        return adopt(inputs, "passed", "as sent: this platform cannot count a request with deferred tools")
+    if inputs.state_was_lost:
+        return begin(inputs, wanted, "rebased", "its state was lost, so it is sent as keepwarm would have begun it")
+    if parent is None:
+        return _first_form(inputs, wanted)
+    if parent.bypassed or parent.turn.trace.head_unknown:
+        return begin(inputs, wanted, "rebased", "the conversation went on without keepwarm")
+    if inputs.force_rebase:
+        return begin(inputs, wanted, "rebased", inputs.force_rebase)
+    try:
+        form = repeat(inputs, parent) or extend(inputs, parent, wanted)
+        if inputs.purpose == "count" and form.absent_servers:
+            raise Rebase("count_tokens refuses the stand-in for a removed MCP server")
+    except Rebase as rebase:
+        return begin(inputs, wanted, "rebased", str(rebase), rebase.quote)
+    return begin(inputs, wanted, form.action, "") if _is_free_to_prepare(inputs, parent, form) else form
+
+
+def _first_form(inputs: Inputs, wanted: Offering) -> Form:
+    if inputs.purpose == "batch":
+        return adopt(inputs, "new", "as sent: no later request could find a batch item's state")
+    if inputs.request.repeat_token:
+        return adopt(inputs, "new", "as sent: it repeats a request that keepwarm did not see")
+    if inputs.force_rebase:
+        return begin(inputs, wanted, "rebased", inputs.force_rebase)
+    return begin(inputs, wanted, "new", "first request")
+
+
+def _is_free_to_prepare(inputs: Inputs, parent: Parent, form: Form) -> bool:
+    """A conversation that moves to a model which takes tool changes has nothing cached there yet."""
+    request, state = inputs.request, form.state
+    if not (parent.turn.trace.could_not_change_tools and inputs.profile.can.tool_changes_by_reference):
+        return False
+    has_the_clients_head = (state.in_prompt.tools, state.system.form) == (request.tools.loaded, request.system.form)
+    has_the_clients_head &= state.split is not None or BOUNDARY not in request.system.text
+    has_something_to_keep = state.prepared or state.insertions or form.keeps_thinking or form.repeats
+    return has_the_clients_head and not has_something_to_keep
+
+
+def may_rebase(inputs: Inputs, form: Form) -> bool:
+    """Valid thinking outranks price, and a request that the API compares with an earlier one has no choice."""
+    return inputs.purpose == "messages" and not (form.keeps_thinking or form.repeats)
+
+
+def ways_to_split(inputs: Inputs, form: Form) -> list[frozenset[int]]:
+    """The sets of sections whose long texts may be split. The first is the form's own."""
+    own = form.state.split_sections
+    is_fixed = form.repeats or form.action == "passed" or inputs.purpose != "messages" or inputs.state_was_lost
+    if is_fixed or inputs.replays_bound_thinking(form.state.stripped):
+        return [own]
+    if not (inputs.may_sign and inputs.may_place_markers):
+        return [NO_TEXT]
+    if inputs.thinking_is_at_stake:
+        # With its state lost, a request is tried again just once, so there is only one way in which it can be split.
+        ways = [NO_TEXT] if form.state.split else [NO_TEXT, ALL_TEXT]
+    else:
+        ways = [NO_TEXT, frozenset({SYSTEM}), frozenset({MESSAGES}), ALL_TEXT]
+    return sorted(ways, key=lambda way: way != own)
