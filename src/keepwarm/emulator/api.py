@@ -14,7 +14,9 @@ from msgspec import Meta, Struct
 from keepwarm.api.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
 from keepwarm.api.profiles import Profiles
 from keepwarm.api.prompt import Json
-from keepwarm.emulator import wire
+from keepwarm.bedrock import frames
+from keepwarm.bedrock.routes import route_of
+from keepwarm.emulator import aws, wire
 from keepwarm.emulator.call import ApiError, Exchange, new_id
 from keepwarm.emulator.replies import Reply
 from keepwarm.emulator.rules import Rules
@@ -103,6 +105,7 @@ class Emulator(Service):
         path = unquote(path.partition("?")[0])
         controls = path.startswith("/_emulator/")
         try:
+            aws.check_signature(entry, body, self.rules.aws_secrets)
             if not decompressed and "content-encoding" in entry.headers:
                 entry.raw = _decompress(body, entry.headers["content-encoding"])
             if len(entry.raw) > (MAX_BATCH_BYTES if path.endswith("/batches") else MAX_BODY_BYTES):
@@ -110,9 +113,9 @@ class Emulator(Service):
             entry.body = wire.decode(entry.raw) if entry.raw else None
             response = self._control(entry, path) if controls else self._dispatch(entry, path)
         except ApiError as error:
-            response = _refuse(entry, error)
+            response = _refuse(entry, path, error)
         except RecursionError:
-            response = _refuse(entry, ApiError("The request body is nested too deeply."))
+            response = _refuse(entry, path, ApiError("The request body is nested too deeply."))
         if not controls:
             self._log(entry)
         return response
@@ -124,9 +127,9 @@ class Emulator(Service):
                 del self.requests[: max(0, len(self.requests) - self.log_limit)]
 
     def _dispatch(self, entry: Exchange, path: str) -> Response:
-        route = wire.route(path, entry.body) if entry.method == "POST" else None
+        route = _route(path, entry.body) if entry.method == "POST" else None
         batches, models = (None, None) if route else (_BATCHES.fullmatch(path), _MODELS.fullmatch(path))
-        headers = {} if route and route.event_stream else entry.headers  # InvokeModel takes betas in the body alone
+        headers = {} if route and route.bedrock else entry.headers  # InvokeModel takes betas in the body alone
         entry.betas = wire.betas_of(headers, route.request if route else None)
         if not (route or batches or models):
             raise ApiError("Not found", status=404)
@@ -156,14 +159,18 @@ class Emulator(Service):
                 raise ApiError(f"{name}: Extra inputs are not permitted")
         if route.counts:
             tokens = self._count(request, entry, workspace)
-            return wire.json_response({"inputTokens" if route.event_stream else "input_tokens": tokens})
+            return wire.json_response({"inputTokens" if route.bedrock else "input_tokens": tokens})
         reply = self._create(request, entry, workspace)
         assert entry.reply is not None
+        is_converse = bool(route.bedrock and route.bedrock.is_converse)
         if request.get("stream"):
             first_pass = entry.passes[0].as_reported() if len(entry.passes) > 1 else {}
             events = wire.events(entry.reply, first_pass, reply.failure())
-            return wire.stream_response(events, reply.headers, binary=route.event_stream)
-        return wire.json_response(entry.reply, reply.headers)
+            if not route.bedrock:
+                return wire.stream_response(events, reply.headers)
+            chunks = aws.stream_frames(events, entry.reply, reply.failure(), is_converse=is_converse)
+            return wire.respond(chunks, frames.CONTENT_TYPE, headers=reply.headers)
+        return wire.json_response(aws.converse_reply(entry.reply) if is_converse else entry.reply, reply.headers)
 
     def _run_batch(self, entry: Exchange, workspace: Workspace, path: str) -> Json:
         """A batch ends at once. Each item is logged as a request of its own, before the batch."""
@@ -236,9 +243,14 @@ class Emulator(Service):
         return wire.json_response({"now": self.now})
 
 
-def _refuse(entry: Exchange, error: ApiError) -> Response:
+def _route(path: str, body: Any) -> wire.Route | None:
+    on_bedrock = route_of(path)
+    return aws.route(on_bedrock, body) if on_bedrock else wire.route(path, body)
+
+
+def _refuse(entry: Exchange, path: str, error: ApiError) -> Response:
     entry.status, entry.error = error.status, error.message
-    return wire.error_response(error)
+    return aws.error_response(error) if route_of(path) else wire.error_response(error)
 
 
 def _published(entry: Exchange) -> Json:

@@ -28,3 +28,4 @@ class Rules(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     honours_1h: bool = True
     not_inline: tuple[str, ...] = ("computer_",)
     rejected_betas: tuple[str, ...] = ()
+    aws_secrets: dict[str, str] = {}

@@ -1,9 +1,6 @@
-"""Bytes in and out: credentials, the clouds' paths and bodies, and the two stream formats."""
+"""Bytes in and out: credentials, paths, bodies and server-sent events."""
 
-import base64
 import re
-import struct
-import zlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,10 +8,10 @@ import msgspec
 from msgspec import Struct
 
 from keepwarm.api.prompt import Json
+from keepwarm.bedrock.routes import ModelRoute
 from keepwarm.emulator.call import ApiError, new_id
 from keepwarm.emulator.shapes import shaped
 
-_BEDROCK = re.compile(r".*/model/(?P<model>.+)/(?P<action>invoke|invoke-with-response-stream|count-tokens)")
 _VERTEX = re.compile(r".*/publishers/anthropic/models/(?P<model>.+):(?:rawPredict|streamRawPredict)")
 _SIGV4_KEY = re.compile(r"Credential=([^/]+)")
 _DELTA_CHARACTERS = 64
@@ -42,19 +39,7 @@ class Route(Struct):
     request: Any
     counts: bool = False
     cloud: bool = False
-    event_stream: bool = False  # Bedrock's binary framing in place of SSE
-
-
-class _Payload(Struct):
-    body: bytes
-
-
-class _CountInput(Struct, rename="camel"):
-    invoke_model: _Payload
-
-
-class _BedrockCount(Struct):
-    input: _CountInput
+    bedrock: ModelRoute | None = None
 
 
 def decode(raw: bytes) -> Any:
@@ -67,11 +52,6 @@ def decode(raw: bytes) -> Any:
 def route(path: str, body: Any) -> Route | None:
     if path.endswith(("/v1/messages", "/v1/messages/count_tokens")):
         return Route(body, counts=path.endswith("count_tokens"))
-    if match := _BEDROCK.fullmatch(path):
-        counts, streams = match["action"] == "count-tokens", match["action"].endswith("stream")
-        if counts:
-            body = decode(shaped(body, _BedrockCount).input.invoke_model.body)
-        return Route({**shaped(body, dict), "model": match["model"], "stream": streams}, counts, True, True)
     if match := _VERTEX.fullmatch(path):
         counts = match["model"] == "count-tokens"
         return Route(body if counts else {**shaped(body, dict), "model": match["model"]}, counts, cloud=True)
@@ -106,9 +86,7 @@ def error_response(error: ApiError) -> Response:
     return response
 
 
-def stream_response(events: Iterator[Json], headers: Mapping[str, str], *, binary: bool) -> Response:
-    if binary:
-        return respond([_frame(event) for event in events], "application/vnd.amazon.eventstream", headers=headers)
+def stream_response(events: Iterator[Json], headers: Mapping[str, str]) -> Response:
     chunks = [b"event: %s\ndata: %s\n\n" % (event["type"].encode(), _encode(event)) for event in events]
     return respond(chunks, "text/event-stream; charset=utf-8", headers=headers)
 
@@ -162,13 +140,3 @@ def _split(block: Json) -> tuple[Json, list[Json]]:
 
 def _pieces(kind: str, field: str, text: str) -> list[Json]:
     return [{"type": kind, field: text[at : at + _DELTA_CHARACTERS]} for at in range(0, len(text), _DELTA_CHARACTERS)]
-
-
-def _frame(event: Json) -> bytes:
-    """One message of an AWS event stream: lengths, string headers and payload, with two checksums."""
-    fields = {b":event-type": b"chunk", b":content-type": b"application/json", b":message-type": b"event"}
-    headers = b"".join(bytes([len(k)]) + k + struct.pack(">BH", 7, len(v)) + v for k, v in fields.items())
-    payload = _encode({"bytes": base64.b64encode(_encode(event)).decode()})
-    prelude = struct.pack(">II", 16 + len(headers) + len(payload), len(headers))
-    message = prelude + struct.pack(">I", zlib.crc32(prelude)) + headers + payload
-    return message + struct.pack(">I", zlib.crc32(message))

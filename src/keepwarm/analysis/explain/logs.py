@@ -10,12 +10,12 @@ from urllib.parse import urlsplit
 import msgspec
 from msgspec import Raw
 
-from keepwarm.analysis.explain import converse
 from keepwarm.analysis.explain.files import repaired
 from keepwarm.analysis.explain.prompts import MALFORMED
 from keepwarm.analysis.explain.report import Damage
 from keepwarm.api.codec import decode, encode, fields_of, items_of
 from keepwarm.api.events import read_json
+from keepwarm.bedrock import converse
 from keepwarm.labels import BadLabels, read_labels
 from keepwarm.stage.call import LABELS_HEADER, endpoint_of
 
