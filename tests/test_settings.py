@@ -1,3 +1,4 @@
+import hashlib
 import socket
 import sys
 
@@ -5,6 +6,8 @@ import pytest
 
 from keepwarm.errors import SettingsError
 from keepwarm.settings import load_settings
+
+PAY, ALICE = (hashlib.sha256(token).hexdigest() for token in (b"pay-token", b"alice-token"))
 
 
 @pytest.fixture
@@ -44,6 +47,15 @@ def test_a_file_as_windows_saves_it(file):
         ('platform = "azure"', "'azure'"),
         ("[models.claude-opus-5]\nthread = false", "'thread'.*models.claude-opus-5"),
         ('[models.mine]\nlike = "gpt"', "'gpt'"),
+        ('webhook = "hooks.example.com"', "webhook must be a URL"),
+        ('upstream = "http://[::1"', "upstream must be a URL"),
+        ('[tokens.pay]\nsha256 = "pay-token"', r"tokens.pay.*64 hex digits"),
+        (f'[tokens.pay]\nsha256 = "{hashlib.sha256().hexdigest()}"', "not empty"),
+        ("[tokens.pay]\noperator = true", "tokens.pay.*sha256"),
+        (f'[tokens.pay]\nsha256 = "{PAY}"\nlabel = "a=b"', "tokens.pay.*Did you mean 'labels'"),
+        (f'[tokens.pay]\nsha256 = "{PAY}"\nlabels = "team"', "tokens.pay.*needs a value"),
+        (f'[tokens.a]\nsha256 = "{PAY}"\n[tokens.b]\nsha256 = "{PAY.upper()}"', "tokens.a.*tokens.b.*same token"),
+        (f'token = "pay-token"\n[tokens.pay]\nsha256 = "{PAY}"', "same as the shared token"),
         ("port = ", "keepwarm.toml.*line 1|keepwarm.toml.*end of document"),
     ],
 )
@@ -108,3 +120,15 @@ def test_backslashes_in_double_quotes_are_refused_with_the_remedy(tmp_path, line
     (tmp_path / "keepwarm.toml").write_text(line)
     with pytest.raises(SettingsError, match="in single quotes"):
         load_settings(tmp_path / "keepwarm.toml")
+
+
+def test_a_token_names_its_holder(file):
+    file.write_text(
+        f'token = "shared"\n[tokens.pay]\nsha256 = "{PAY}"\nlabels = {{ team = "pay" }}\n'
+        f'[tokens.alice]\nsha256 = "{ALICE.upper()}"\noperator = true'
+    )
+    holder_of = load_settings().holder_of
+    assert holder_of("pay-token") == ("pay", {"team": "pay"}, False)
+    assert holder_of("alice-token") == ("alice", {}, True)
+    assert holder_of("shared") == ("", {}, False)
+    assert [holder_of(wrong) for wrong in ("", "other", PAY, "caf\udce9")] == [None] * 4

@@ -1,12 +1,14 @@
 """Settings: flags, then KEEPWARM_* variables, then keepwarm.toml."""
 
+import hashlib
+import hmac
 import os
 import re
 import tomllib
 from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -28,6 +30,22 @@ def _default_state() -> str:
         return str(platformdirs.user_data_path("keepwarm") / "state.db")
     except RuntimeError:  # There is no home folder. That is an error only if this store is opened.
         return "~/.local/share/keepwarm/state.db"
+
+
+class Token(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=True):
+    """One `[tokens.NAME]`. The file holds only the token's hash, so it need not be kept secret."""
+
+    sha256: str
+    labels: dict[str, str] | str = ""
+    operator: bool = False
+
+
+class Holder(NamedTuple):
+    """Whoever presented a valid token. The shared `token` has no name."""
+
+    name: str
+    labels: dict[str, str]
+    operator: bool
 
 
 class Settings(msgspec.Struct, kw_only=True, dict=True):
@@ -52,6 +70,7 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
     observe: bool = False
     holdout: Annotated[float, Meta(ge=0, le=100)] = 0
     record: bool = False
+    webhook: str | None = None
     keep_alive: bool = False
     keep_alive_cap_usd: _Positive = 1.0
     keep_alive_daily_cap_usd: _Positive = 500
@@ -72,6 +91,7 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
     models: dict[str, dict[str, Any]] = msgspec.field(default_factory=dict)
     platforms: dict[str, dict[str, Any]] = msgspec.field(default_factory=dict)
     policy: dict[str, Any] = msgspec.field(default_factory=dict)
+    tokens: dict[str, Token] = msgspec.field(default_factory=dict)
 
     @cached_property
     def profiles(self) -> Profiles:
@@ -84,6 +104,24 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
     @property
     def platform_name(self) -> str:
         return self.platform or self.profiles.platform_of(urlsplit(self.upstream).hostname or "")
+
+    def holder_of(self, presented: str) -> Holder | None:
+        """Whose token this is, or None if it is nobody's."""
+        given = presented.encode(errors="surrogateescape")
+        if not given:
+            return None
+        # The time that a look-up takes can give away only part of a hash, which is of no use in finding the token.
+        if self.tokens and (holder := self._holders.get(hashlib.sha256(given).hexdigest())):
+            return holder
+        is_shared_token = self.token and hmac.compare_digest(given, self.token.encode(errors="surrogateescape"))
+        return Holder("", {}, operator=False) if is_shared_token else None
+
+    @cached_property
+    def _holders(self) -> dict[str, Holder]:
+        return {
+            token.sha256.lower(): Holder(name, read_labels(token.labels), token.operator)
+            for name, token in self.tokens.items()
+        }
 
 
 def load_settings(config: str | Path | None = None, defaults: dict[str, Any] | None = None, **flags: Any) -> Settings:
@@ -98,6 +136,7 @@ def load_settings(config: str | Path | None = None, defaults: dict[str, Any] | N
     }
     merged = dict(defaults or {})
     for source, layer in layers.items():
+        _check_tables(layer, source)
         convert(layer, Settings, source)
         merged |= layer
     settings = convert(merged, Settings, "the settings")
@@ -177,9 +216,48 @@ def _read_settings(path: Path) -> dict[str, Any]:
     return table
 
 
+def _check_tables(layer: dict[str, Any], source: str) -> None:
+    """msgspec's errors do not say which entry of a table is at fault."""
+    tokens = layer.get("tokens")
+    for name, entry in tokens.items() if isinstance(tokens, dict) else ():
+        if isinstance(entry, dict):
+            convert(entry, Token, f"[tokens.{name}] of {source}")
+
+
+def _check_tokens(settings: Settings) -> None:
+    names: dict[str, str] = {}
+    for name, token in settings.tokens.items():
+        digest = token.sha256.lower()
+        if not (name.strip() and name.isprintable()):
+            raise SettingsError(f"The token name {name!r} must be printable text, such as pay or alice.")
+        if not re.fullmatch("[0-9a-f]{64}", digest) or digest == hashlib.sha256().hexdigest():
+            raise SettingsError(
+                f"In [tokens.{name}], sha256 must be the 64 hex digits of the hash of a token that is not empty. "
+                'Get them from: printf %s "$TOKEN" | sha256sum'
+            )
+        if names.setdefault(digest, name) != name:
+            raise SettingsError(f"[tokens.{names[digest]}] and [tokens.{name}] are the same token. Give each its own.")
+        try:
+            read_labels(token.labels)
+        except BadLabels as error:
+            raise SettingsError(f"Bad labels in [tokens.{name}]: {error}.") from error
+    if settings.token and (holder := settings.holder_of(settings.token)) and holder.name:
+        raise SettingsError(f"[tokens.{holder.name}] is the same as the shared token. Give it its own.")
+
+
+def _is_http_url(text: str) -> bool:
+    try:
+        url = urlsplit(text)
+        return url.scheme in ("http", "https") and bool(url.hostname) and url.port != 0
+    except ValueError:
+        return False
+
+
 def _check(settings: Settings) -> None:
-    url = urlsplit(settings.upstream)
-    if url.scheme not in ("http", "https") or not url.hostname or url.query or url.username:
+    _check_tokens(settings)
+    if settings.webhook and not _is_http_url(settings.webhook):
+        raise SettingsError("webhook must be a URL such as https://hooks.example.com/keepwarm.")
+    if not _is_http_url(settings.upstream) or (url := urlsplit(settings.upstream)).query or url.username:
         raise SettingsError("upstream must be a URL such as https://api.anthropic.com, with no query or password.")
     known = [*settings.profiles.platforms]
     if settings.platform not in (None, *known):
