@@ -48,7 +48,7 @@ def test_a_file_as_windows_saves_it(file):
         ("[models.claude-opus-5]\nthread = false", "'thread'.*models.claude-opus-5"),
         ('[models.mine]\nlike = "gpt"', "'gpt'"),
         ('webhook = "hooks.example.com"', "webhook must be a URL"),
-        ('upstream = "http://[::1"', "upstream must be a URL"),
+        ('webhook = "http://[::1"', "webhook must be a URL"),
         ('[tokens.pay]\nsha256 = "pay-token"', r"tokens.pay.*64 hex digits"),
         (f'[tokens.pay]\nsha256 = "{hashlib.sha256().hexdigest()}"', "not empty"),
         ("[tokens.pay]\noperator = true", "tokens.pay.*sha256"),
