@@ -40,7 +40,7 @@ def test_the_next_day_knows_what_was_called_since(worlds):
 def test_the_listing_is_bounded_and_does_not_depend_on_order():
     names = [f"mcp__big__tool{number}" for number in range(5000)] + ["mcp__small__one", "lone"]
     assert listing(names) == listing(names[::-1])
-    assert listing(names).endswith("lone, mcp__big__* (5000 tools), mcp__small__one.")
+    assert listing(names).endswith("lone, mcp__big__* (5000 tools), mcp__small__one.\n\n")
     unrelated = listing([f"tool{number}" for number in range(10_000)])
     assert len(unrelated) < LONGEST_LIST + 400
-    assert unrelated.endswith(" more.")
+    assert unrelated.endswith(" more.\n\n")

@@ -151,6 +151,13 @@ def test_a_setting_that_needs_a_named_user_says_so(tmp_path):
     assert (first["kind"], [*first["settings"]], settings) == ("application", ["volatile"], {})
 
 
+def test_a_declared_part_that_lacks_only_a_named_user_says_so(tmp_path):
+    (tmp_path / "keepwarm.toml").write_text("volatile = ['(?s)# Memories.*']")
+    with played(partial(workloads.retrieves, named=False), tmp_path / "run", volatile=("(?s)# Memories.*",)):
+        first = json.loads(run("advise", tmp_path / "run/state.db", "--json"))["advice"][0]
+    assert (first["title"], first["settings"]) == ("Name the user in the keepwarm-user header.", {})
+
+
 def test_an_unknown_upstream_comes_before_any_setting(tmp_path):
     with played(workloads.gains_tools, tmp_path / "run", platform=None):
         [item] = json.loads(run("advise", tmp_path / "run/state.db", "--json"))["advice"]

@@ -19,6 +19,7 @@ from keepwarm.api.usage import cost_usd
 from keepwarm.settings import Settings
 
 _NEED_A_NAME = {"volatile", "history", "instructions"}  # These keep text that may be one user's own.
+_NEARLY = 0.8
 _NAME_THE_USER = "Name the user in the keepwarm-user header."
 _WHY_A_NAME = "Without a name, keepwarm cannot tell one person's changes from another person's request, and rebases."
 
@@ -82,12 +83,15 @@ def choose(source: Source, settings: Settings, budget: Budget) -> Chosen:
             taken, best = taken | item.settings, result
         else:
             passed_over.append(item)
-    for candidate in _with_named_users(passed_over, taken) if not all(map(names_its_user, past)) else ():
-        item, result = priced(candidate, named=True)
-        if is_worthwhile(item, report):
-            items.append(item)
-            best = result
-            break
+    if not all(map(names_its_user, past)):
+        with_names = [priced(candidate, named=True) for candidate in _with_named_users(passed_over, taken)]
+        most = max(item.saves_usd for item, _ in with_names)
+        # The mildest is taken unless another saves clearly more.
+        for item, result in with_names:
+            if is_worthwhile(item, report) and item.saves_usd >= _NEARLY * most:
+                items.append(item)
+                best = result
+                break
     # Filler cannot repeat every kind of change, so a cause that the rehearsal never met is not mended by that.
     unmended = _unmended_usd(report) if source.ledger else {}
     unmet = {cause: lost for cause, lost in unmended.items() if cause not in trial.unchanged.lost_usd}
