@@ -13,5 +13,9 @@ class StoreError(KeepwarmError):
     """The store cannot be opened, read or written."""
 
 
+class StoreUnreachable(StoreError):
+    """The store's server is down, out of reach or full, and may come back. It has not refused these settings."""
+
+
 class StoreBusy(StoreError):
     """Another writer holds the store, and this thread has asked never to wait. Nothing was written."""

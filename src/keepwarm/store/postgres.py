@@ -19,7 +19,7 @@ from psycopg.adapt import Loader
 from psycopg.conninfo import conninfo_to_dict
 
 from keepwarm import forks
-from keepwarm.errors import StoreError
+from keepwarm.errors import StoreError, StoreUnreachable
 from keepwarm.store.database import BUSY_SECONDS, EXCLUSIVE, IDENTITY, Connection, Cursor, Database
 
 log = logging.getLogger("keepwarm")
@@ -38,6 +38,15 @@ _CONNECTIONS = 10  # in use at once, for each process
 _CANCEL_SECONDS = 0.25
 _WHOLE_ENCODINGS = ("UTF8", "SQL_ASCII")  # the second stores whatever bytes it is given
 _LOCK_SPACE = 0x6B77
+_OUTAGE_STATES = ("08", "53300", "57P")  # a broken connection, too many of them, and a server that stops or starts
+# A failure to connect has no SQLSTATE, so only its words tell an outage from a wrong password, name or option.
+_OUTAGE_WORDS = re.compile(
+    "connection refused|connection reset|timeout|timed out|did not answer|no route to host|is unreachable"
+    "|no such file or directory|resolve host|translate host name|closed the connection|connection is (closed|lost)"
+    "|SSL SYSCALL|closed unexpectedly|the database system is|too many|connection slots|hot standby|is read-only"
+    "|server login has been failing|no more connections",
+    re.IGNORECASE,
+)
 
 
 class _ThreadState(threading.local):
@@ -150,7 +159,7 @@ class Postgres(Database):
     def _failure(self, error: Any) -> StoreError:
         """Without the server's detail lines, which quote rows."""
         why = error.diag.message_primary or str(error).partition("\n")[0]
-        return StoreError(f"The store {self.name} failed: {why}")
+        return (StoreUnreachable if _is_outage(error) else StoreError)(f"The store {self.name} failed: {why}")
 
     @contextmanager
     def transaction(
@@ -210,6 +219,15 @@ class _Bounded(psycopg.Connection[Any]):
             with suppress(psycopg.Error):
                 self.cancel_safe(timeout=_CANCEL_SECONDS)
         self.close()
+
+
+def _is_outage(error: psycopg.Error) -> bool:
+    """Where several addresses were tried, the driver lists them. One that refuses the settings outweighs the rest."""
+    if error.sqlstate:
+        return error.sqlstate.startswith(_OUTAGE_STATES)
+    if isinstance(error, psycopg.OperationalError):
+        return all(_OUTAGE_WORDS.search(attempt) for attempt in str(error).split("\n- host"))
+    return False
 
 
 def _silence() -> psycopg.Error:
