@@ -26,12 +26,12 @@ def under_way(gateway, **options):
 
 
 def rides_out(gateway, outage):
-    """Replayed thinking waits for the store. The rest goes as it came. Afterwards nothing is missing."""
+    """Thinking over a carried change waits for the store. The rest goes on. Afterwards nothing is missing."""
     (thinker, before), (plain, _) = under_way(gateway), under_way(gateway, thinking=False, key="other")
     with outage:
         refused, passed = thinker.send(), plain.send()
         assert (refused.status, refused.headers["x-should-retry"]) == (503, "true")
-        assert (passed.status, passed.action, passed.wire) == (200, "passed", passed.sent)
+        assert (passed.status, passed.action, passed.inserted) == (200, "passed", [])
         assert gateway.get("/healthz").status == 503
     assert thinker.turn().hits(before)
     assert gateway.get("/healthz").status == 200

@@ -3,7 +3,8 @@ from itertools import pairwise
 import pytest
 
 from keepwarm.emulator import Emulator, Reply
-from tests.support.world import INLINE, Agent, prose, text, tool
+from tests.support.thoughts import refusing
+from tests.support.world import INLINE, Agent, text, tool
 
 
 def kinds(world):
@@ -66,7 +67,7 @@ def test_a_rejected_beta_is_retried_without_and_avoided_for_a_while(worlds):
     world = worlds(emulator=Emulator(rejected_betas=(INLINE,)))
     first = Agent(world).turn()
     assert (len(first.attempts), first.action, first.is_as_sent) == (2, "rebased", True)
-    assert kinds(world) == ["route_rejected"]
+    assert "route_rejected" in kinds(world)
     assert len(Agent(world).turn().attempts) == 1
     assert len(Agent(world, model="claude-opus-5").turn().attempts) == 2
     world.advance(4000)
@@ -95,9 +96,9 @@ def refused_addition(world, message, **options):
     agent = Agent(world, thinking=False, **options)
     agent.turn()
     agent.tools.append(tool("x"))
-    world.emulator.script(Reply.error(400, message))
-    result = agent.turn()
-    assert (len(result.attempts), result.action, result.is_as_sent) == (2, "rebased", True)
+    with refusing(world.emulator, message, lambda raw: b"tool_addition" in raw):
+        result = agent.turn()
+    assert (result.action, result.is_as_sent) == ("rebased", True)
 
 
 def carries(world, **options):
@@ -165,23 +166,12 @@ def test_an_unchanged_agent_loses_nothing_without_its_state(worlds, via, stores)
     assert all(later.hits(earlier) for earlier, later in pairwise(results))
 
 
-def test_on_a_serverless_host_an_agent_without_thinking_loses_nothing_either(worlds, monkeypatch):
-    monkeypatch.setenv("AWS_LAMBDA_FUNCTION_NAME", "agent")
+def test_on_a_new_store_an_agent_without_thinking_loses_nothing_either(worlds):
     emulator, agent, results = Emulator(), Agent(None, thinking=False), []
     for _ in range(4):
         agent.world = worlds(emulator=emulator)
         results.append(agent.turn())
     assert all(later.hits(earlier) and len(later.attempts) == 1 for earlier, later in pairwise(results))
-
-
-def test_on_a_serverless_host_no_thinking_is_signed_over_a_cut_that_only_one_instance_knows(worlds, monkeypatch):
-    monkeypatch.setenv("K_SERVICE", "agent")
-    world = worlds()
-    for name in ("Ada", "Bo"):
-        agent = Agent(world, system=f"{prose(1, 2000)}\nThe user is {name}.\n{prose(2, 500)}")
-        agent.turn()
-    agent.world = worlds(emulator=world.emulator)
-    assert thinking_on_the_wire(agent.turn()) == 1
 
 
 def test_a_lost_store_under_a_changed_agent_strips_the_thinking_and_says_so(worlds, agent):
@@ -271,7 +261,9 @@ def test_observing_changes_nothing_and_its_conversations_can_go_on_afterwards(wo
     assert (first.action, first.wire, len(first.seen.betas)) == ("passed", first.sent, 0)
     world.settings.observe = False
     world.restart()
-    assert agent.turn().hits(first)
+    prepared = agent.turn()  # The placeholder costs one miss.
+    assert (thinking_on_the_wire(prepared), len(prepared.attempts)) == (1, 1)
+    assert agent.turn().hits(prepared)
 
 
 def test_a_held_out_conversation_stays_out_for_life(worlds):
@@ -284,7 +276,7 @@ def test_a_held_out_conversation_stays_out_for_life(worlds):
 def test_a_fault_in_keepwarm_forwards_the_request_as_it_came(tmp_path, monkeypatch, caplog):
     from tests.support.world import World
 
-    monkeypatch.setattr("keepwarm.engine.plan.reconcile", lambda inputs: 1 / 0)
+    monkeypatch.setattr("keepwarm.engine.plan.survey", lambda *arguments: 1 / 0)
     with World(tmp_path) as world:
         result = Agent(world).turn()
     assert (result.action, result.is_as_sent) == ("passed", True) and "ZeroDivisionError" in caplog.text

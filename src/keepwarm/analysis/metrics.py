@@ -19,6 +19,7 @@ from keepwarm.api.profiles import Profiles
 from keepwarm.errors import StoreError
 from keepwarm.labels import stored_labels
 from keepwarm.store.ledger import Ledger
+from keepwarm.store.queries import live_altered_conversations
 
 log = logging.getLogger("keepwarm")
 _BATCHES = 10  # A scrape counts no more than these. A longer backlog is left to the background.
@@ -31,6 +32,7 @@ _TAKEN = {*_GROUP, "action", "kind", "cause", "job", "instance", "le", "quantile
 class Metrics:
     def __init__(self, ledger: Ledger, profiles: Profiles, clock: Callable[[], float] = time.time) -> None:
         self._bookkeeper, self._clock = Bookkeeper(ledger, profiles), clock
+        self._database = ledger.database
 
     def render(self) -> bytes:
         try:
@@ -39,7 +41,13 @@ class Metrics:
                     break
         except StoreError as error:  # What has been counted can still be shown, if the store can be read.
             log.error("%s", error)
-        families = _families(self._bookkeeper.books().counters, self._bookkeeper.backlog(), self._clock())
+        now = self._clock()
+        altered = GaugeMetricFamily(
+            "keepwarm_altered_conversations",
+            "Conversations of the last day whose thinking needs keepwarm.",
+            live_altered_conversations(self._database, now),
+        )
+        families = [*_families(self._bookkeeper.books().counters, self._bookkeeper.backlog(), now), altered]
         return generate_latest(SimpleNamespace(collect=lambda: families))
 
 

@@ -32,22 +32,28 @@ _FEATURES = {
     "effort": re.compile(rf"messages\.\d+\.output_config|output-config|per-(?:turn|message)|{_SYSTEM_ROLE}"),
     "defer": re.compile("tool_search|defer"),
     "turn-scoped": re.compile(rf"clear.at|turn-scoped|{_SYSTEM_ROLE}"),
-    "markers": re.compile("cache_control"),
+    "markers": re.compile(r"cach(?:e|ing)|ephemeral|\bttl\b", re.IGNORECASE),
 }
 # These are the words in which an upstream says that it lacks a feature, whatever the conversation.
 _UNSUPPORTED = re.compile(
     r"not (?:supported|permitted|allowed|available|enabled)|unsupported|does not (?:support|match any)|unrecognized"
-    r"|unexpected (?:value|role)|input should be|invalid beta|unknown (?:beta|field|role)|requires",
+    r"|unexpected (?:value|role)|input should be|invalid beta|unknown (?:beta|field|role)|requires|disabled|turned off",
     re.IGNORECASE,
 )
 _ABOUT_THE_WHOLE = re.compile(
-    r"too (?:long|large|many|complex)|context (?:window|limit)|limit_exceeded|conflict|unresolved|unknown tool"
-    r"|not found|mcp|strict|schema|compaction|must (?:follow|precede)|paus",
+    r"too (?:long|large|many|complex)|context (?:window|limit)|limit_exceeded|name.conflict|unresolved|unknown tool"
+    r"|not found in|mcp_|strict|schema|compaction|must (?:follow|precede)|paus",
+    re.IGNORECASE,
+)
+# These are about the account, or about something that the upstream could not reach. Many of them pass.
+_FROM_ELSEWHERE = re.compile(
+    r"MCP server|connect(?:ion|ing)|timed? ?out|temporar|try again later|(?:download|fetch)(?:ing)? |robots\.txt"
+    r"|credit balance|(?:usage|spend) limit|organization has been|content filter",
     re.IGNORECASE,
 )
 _TOPICS = {
     "refused_thinking": re.compile(rf"{_STALE_THINKING}|`(?:redacted_)?thinking` (?:block|or)|thinking blocks?\b"),
-    "refused_markers": _FEATURES["markers"],
+    "refused_markers": re.compile("cache_control"),
     "refused_references": re.compile(r"tool.reference|references unknown tool", re.IGNORECASE),
 }
 _PROMPT_FIELDS = ("messages", "tools", "system", "mcp_servers", "cache_control", "tool_choice", "anthropic_beta")
@@ -60,10 +66,16 @@ class Complaint(NamedTuple):
     words: str
     stale_thinking: bool
     about_a_parameter: bool  # It names a field that is no part of the prompt.
+    from_elsewhere: bool  # The prompt is not at fault, as when an MCP server cannot be reached.
     about_the_whole: bool  # It depends on all that the request holds, such as its size.
     features: set[str]
     says_unsupported: bool
     message: int | None  # the index of the message that it names
+
+    @property
+    def has_another_cause(self) -> bool:
+        """It names a cause, and none of the things that keepwarm adds."""
+        return (self.about_a_parameter or self.from_elsewhere) and "markers" not in self.features
 
     @property
     def topic(self) -> str | None:
@@ -83,6 +95,7 @@ def read_complaint(status: int, body: bytes) -> Complaint:
         words,
         stale_thinking=_STALE_THINKING in words,
         about_a_parameter=bool(path and path[1] not in _PROMPT_FIELDS),
+        from_elsewhere=_STALE_THINKING not in words and bool(_FROM_ELSEWHERE.search(words)),
         about_the_whole=status == 413 or bool(_ABOUT_THE_WHOLE.search(words)),
         features={name for name, pattern in _FEATURES.items() if pattern.search(words)},
         says_unsupported=bool(_UNSUPPORTED.search(words)),

@@ -10,6 +10,7 @@ from keepwarm.text import printable, shorten
 
 _BLOCK_EDGE = (b"content_block_st", b'"error"')  # an error event can come in the middle of a block
 _THINKING = ("thinking", "redacted_thinking")
+_LATE_FIELDS = ("usage", "context_management", "input_transformations")  # `message_delta` has them outside `delta`
 _MAX_LINE_BYTES = 64 * 2**20
 
 
@@ -34,6 +35,8 @@ class ReplyTap:
         self.has_output = False  # text or a tool call; thinking is of no use to a waiting user
         self.has_lasting_clue = False  # a clue that a client cannot leave out
         self.has_thinking = False  # signed, so that the client can send it back
+        self.has_begun = False  # An event other than a ping has come.
+        self.dropped_thinking: dict[str, str] = {}  # the API's reason, by the path of each block that it left out
         self.complete = False
         self._sample = ""
         self._partial: list[bytes] = []
@@ -106,6 +109,7 @@ class ReplyTap:
             return  # an event that keepwarm cannot read is still the client's to have
 
     def _event(self, event: dict[str, Any]) -> None:
+        self.has_begun |= event["type"] != "ping"
         match event["type"]:
             case "content_block_delta":
                 self._delta(event["delta"])
@@ -116,7 +120,7 @@ class ReplyTap:
             case "message_start":
                 self._message(event["message"])
             case "message_delta":
-                self._message(event["delta"] | {name: event.get(name) for name in ("usage", "context_management")})
+                self._message(event["delta"] | {name: event.get(name) for name in _LATE_FIELDS})
             case "message_stop":
                 self.complete = True
             case "whole":
@@ -140,6 +144,9 @@ class ReplyTap:
             self.miss_reason = _label(reason["type"])
         if edits := (message.get("context_management") or {}).get("applied_edits"):
             self.cleared_tokens = sum(int(edit.get("cleared_input_tokens") or 0) for edit in edits) % 2**53
+        for change in message.get("input_transformations") or ():
+            if change.get("type") == "thinking_dropped":
+                self.dropped_thinking[str(change.get("path"))] = _label(change.get("reason"))
 
     def _start_block(self, block: dict[str, Any]) -> None:
         self._block(block)

@@ -91,6 +91,7 @@ def _row(intent: Intent, plan: Plan, reason: str, row_id: int, started: float) -
         action=plan.action,
         reason=printable(reason),
         changes=encode([*plan.changes, *intent.notes]).decode(),
+        altered=int(intent.arm == "keepwarm" and plan.turn.trace.altered),
         new_input=new_input,
         results=results,
         lifetime=plan.turn.trace.lifetime,

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING
 from msgspec import structs
 
 from keepwarm.api.errors import REFUSALS
+from keepwarm.api.prompt import BINDING_BETA
 from keepwarm.api.searches import SearchHider
 from keepwarm.engine import fan_out
+from keepwarm.engine.peeking import Peeked
 from keepwarm.engine.tap import Tap
 from keepwarm.features.defer.resuming import Resuming
 from keepwarm.stage.call import Call
@@ -35,6 +37,7 @@ class Driver:
         self._finishing = threading.Lock()
         self._began = 0.0
         self._may_skip = False  # Nothing needs the bytes from the middle of a block.
+        self._opens_with_a_drop = False  # The stream's first event says that the API left thinking out.
         self.is_finished = self.at_end = False
 
     async def start(self) -> bytes | None:
@@ -48,6 +51,8 @@ class Driver:
                 await self._transport.work(
                     partial(fan_out.let_others_go, self._engine, self.exchange), is_planning=False
                 )
+            if body is None and self.response.is_stream:
+                await self._look_for_dropped_thinking()
             self._prepare_for_the_reply()
             self._let_go_of_the_request()
             if body is None and self.response.is_stream:
@@ -101,7 +106,8 @@ class Driver:
         headers = {"keepwarm-action": exchange.action, "keepwarm-reason": header_safe(exchange.reason + quote)}
         if exchange.row:
             headers["keepwarm-conversation"] = exchange.row.conversation
-        if intent and intent.arm == "keepwarm" and intent.inputs.strip_thinking:
+        was_stripped = intent and intent.arm == "keepwarm" and intent.inputs.strip_thinking
+        if was_stripped or self._opens_with_a_drop or (self._tap and self._tap.has_dropped_thinking):
             headers["keepwarm-recovery"] = "thinking-stripped"
         return headers
 
@@ -122,6 +128,13 @@ class Driver:
             error = await self.response.read()
             if not await self._transport.work(partial(self._retry, error), is_planning=True):
                 return error
+
+    async def _look_for_dropped_thinking(self) -> None:
+        """The API reports it only under a beta, and only thinking that was sent can be dropped."""
+        intent = self.exchange.intent
+        if BINDING_BETA in self.exchange.wire.betas and (intent is None or intent.as_sent.replays_thinking()):
+            self.response = peeked = Peeked(self.response)
+            self._opens_with_a_drop = bool((await peeked.peek()).dropped_thinking)
 
     def _prepare_for_the_reply(self) -> None:
         intent = self.exchange.intent
@@ -165,7 +178,8 @@ class Driver:
                 self._tap.see_body(status, body)
             self.exchange = self._engine.finish(self._tap.answered(self.exchange, status, self._began))
             self.is_finished = True
-        if self._engine.keep_alive and self.exchange.intent and (send := self._transport.for_refreshes()):
+        may_be_refreshed = self.exchange.intent and not self._call.is_on_a_subscription
+        if self._engine.keep_alive and may_be_refreshed and (send := self._transport.for_refreshes()):
             self._engine.keep_alive.hold(self.exchange, send)
 
     def _let_go_of_the_request(self) -> None:
@@ -178,7 +192,8 @@ class Driver:
             for request in filter(None, (intent.inputs.request, intent.unprefaced, intent.original)):
                 request.forget_text()
             intent = structs.replace(intent, plan=structs.replace(intent.plan, pieces=b""), patience=None)
-        self.exchange = structs.replace(exchange, wire=exchange.wire._replace(pieces=b""), intent=intent)
+        wire = exchange.wire._replace(pieces=b"")
+        self.exchange = structs.replace(exchange, wire=wire, intent=intent, plain_wire=None, last_resort=None)
 
 
 def _is_idle(rewriter: Rewriter) -> bool:

@@ -5,12 +5,16 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from msgspec import structs
+
 from keepwarm.api.batches import Batch
-from keepwarm.api.errors import read_complaint
+from keepwarm.api.binding import refusing_stale_thinking
+from keepwarm.api.errors import Complaint, read_complaint
 from keepwarm.api.request import TooDeep, Unreadable
 from keepwarm.engine.commit import as_it_came, as_refresh, commit
 from keepwarm.engine.driver import run_blocking
-from keepwarm.engine.plan import plan_again
+from keepwarm.engine.outage import needs_the_store, retry_without_the_store, without_the_store
+from keepwarm.engine.retry import after_refusal, would_drop_what_a_retry_keeps
 from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING, After, Before
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.features.keep_alive.scheduler import KeepAlive
@@ -62,7 +66,7 @@ class Engine(Services):
             if call.endpoint == "batch":
                 return self._open_batch(call)
             intent = read(self, call, call.body)
-            return commit(self, self._prepare(intent))
+            return self._guarded(commit(self, self._prepare(intent)))
         except (Refusal, StoreBusy):
             raise
         except MemoryError as error:
@@ -76,9 +80,9 @@ class Engine(Services):
             return as_it_came(self, call, reason, stored=stored)
         except StoreError as error:
             log.error("%s", error)
-            if self.enforcing or (intent and self._needs_its_state(intent)):
-                raise Refusal(503, "the store is unavailable, and this request needs it. Try again.") from error
-            return as_it_came(self, call, "the store is unavailable", stored=False)
+            if self.enforcing:
+                raise needs_the_store() from error
+            return without_the_store(self.settings, call, intent.inputs if intent else None)
         except Exception as error:
             log.exception("A fault in keepwarm. Please report it with this traceback.")
             if self.enforcing:
@@ -86,13 +90,21 @@ class Engine(Services):
             return as_it_came(self, call, "a fault in keepwarm; see its log", stored=stored)
 
     def retry(self, exchange: Exchange, status: int, error: bytes) -> Exchange | None:
-        if exchange.intent is None or exchange.intent.arm != "keepwarm":
+        """None if the error is the client's to see. Raises Refusal if only the store could say what to send."""
+        complaint, intent = read_complaint(status, error), exchange.intent
+        if exchange.plain_wire:
+            return retry_without_the_store(exchange, exchange.plain_wire, complaint)
+        if intent is None or intent.arm != "keepwarm":
             return None
         try:
-            intent = self._after_refusal(exchange.intent, status, error)
-            return commit(self, intent, exchange.row) if intent else None
+            return self._retry(exchange, intent, complaint)
         except StoreBusy:
             raise
+        except StoreError as failure:
+            log.error("%s", failure)
+            if self.enforcing or complaint.stale_thinking:
+                raise needs_the_store() from failure
+            return without_the_store(self.settings, intent.call, read(self, intent.call, intent.call.body).inputs)
         except Exception:
             log.exception("Could not prepare the retry, so the upstream's error goes to the client.")
             return None
@@ -108,18 +120,23 @@ class Engine(Services):
         unheld = second_thoughts(intent)
         return self._prepare(unheld, hold_back_cuts) if unheld else intent
 
-    def _after_refusal(self, intent: Intent, status: int, error: bytes) -> Intent | None:
-        """What patient history held back is the first suspect, unless the error names something else."""
-        complaint = read_complaint(status, error)
-        unheld = second_thoughts(intent, complaint)
-        names_another = complaint.stale_thinking or complaint.features
-        if (names_another or not unheld) and (again := plan_again(self, intent, status, error)):
-            return again
-        return self._prepare(unheld, hold_back_cuts) if unheld else None
+    def _guarded(self, exchange: Exchange) -> Exchange:
+        """Under `drop_block` no 400 would tell keepwarm that its state was lost, so it asks for one."""
+        intent = exchange.intent
+        return _strict(exchange, intent) if intent and would_drop_what_a_retry_keeps(self, intent) else exchange
 
-    def _needs_its_state(self, intent: Intent) -> bool:
-        checks_thinking = intent.inputs.profile.model.binds_thinking
-        return checks_thinking and not self.settings.observe and intent.inputs.request.replays_thinking()
+    def _retry(self, exchange: Exchange, intent: Intent, complaint: Complaint) -> Exchange | None:
+        last_resort = exchange.last_resort
+        if last_resort and complaint.stale_thinking and intent.inputs.state_was_lost:
+            # Neither form keeps all of its thinking, so the API drops what the client expects it to.
+            return commit(self, last_resort, exchange.row)
+        again = after_refusal(self, intent, complaint, lambda unheld: self._prepare(unheld, hold_back_cuts))
+        if again is None:
+            return None
+        retried = commit(self, again, exchange.row)
+        if last_resort is None:
+            return retried
+        return _strict(retried, last_resort if again.inputs.state_was_lost else again)
 
     def _open_batch(self, call: Call) -> Exchange:
         if not self._has_met_a_batch:
@@ -134,3 +151,8 @@ class Engine(Services):
         body = batch.with_bodies(changed) if changed or self.enforcing else call.body
         reason = f"{len(changed)} of {len(batch.bodies)} batch items were rewritten"
         return Exchange(call, Wire(body, tuple(betas)), "carried" if changed else "unchanged", reason)
+
+
+def _strict(exchange: Exchange, last_resort: Intent) -> Exchange:
+    wire = Wire(refusing_stale_thinking(exchange.wire.body), exchange.wire.betas)
+    return structs.replace(exchange, wire=wire, last_resort=last_resort)

@@ -1,19 +1,17 @@
 """The stage that finds a request's parent, and with it the conversation and its arm of the pilot."""
 
 from math import inf
-from random import random
 
 from msgspec import structs
 
 from keepwarm.api.tools import Tool
+from keepwarm.engine.arms import choose_arm
 from keepwarm.lineage.as_the_client_sent import AsTheClientSent
 from keepwarm.lineage.handover import first_had, personal_tools, tool_clue
 from keepwarm.lineage.parents import Clue, find_parent, keeps_text
 from keepwarm.rewrite.state import Parent, Unnamed
-from keepwarm.settings import Settings
 from keepwarm.stage.services import Services
 from keepwarm.stage.values import Intent
-from keepwarm.store.ledger import Arm
 
 _RECENT_HEAD_SECONDS = 3600
 _NOTED_SECONDS = 3600
@@ -30,9 +28,9 @@ def identify(services: Services, intent: Intent) -> Intent:
     match = index.as_stored(found)
     if found is None or match is None:
         inputs = structs.replace(inputs, recent_head=_recent_head(services, intent))
-        return structs.replace(intent, inputs=inputs, arm=_arm(services.settings, None))
+        return structs.replace(intent, inputs=inputs, arm=choose_arm(services.settings, intent.call, None))
     candidate = match.candidate
-    arm = _arm(services.settings, None if match.kinship == "stranger" else candidate.arm)
+    arm = choose_arm(services.settings, intent.call, match)
     changed_arms = (candidate.arm == "keepwarm") != (arm == "keepwarm")
     parent = Parent(
         services.ledger.turn(candidate),
@@ -65,13 +63,6 @@ def new_tool_clues(services: Services, intent: Intent) -> list[Clue]:
     clues = [tool_clue(intent.owner, tool) for tool in first_had(request, before)]
     now = intent.inputs.now
     return [clue for clue in clues if now - (services.tools_noted.get(clue) or -inf) >= _NOTED_SECONDS]
-
-
-def _arm(settings: Settings, inherited: str | None) -> Arm:
-    if settings.observe:
-        return "observe"
-    held_out = inherited == "holdout" if inherited else random() * 100 < settings.holdout
-    return "holdout" if held_out else "keepwarm"
 
 
 def _recent_head(services: Services, intent: Intent) -> tuple[Tool, ...]:

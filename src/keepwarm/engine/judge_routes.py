@@ -2,6 +2,7 @@
 
 import logging
 
+from keepwarm.rewrite.recovery import on_trial
 from keepwarm.rewrite.routes import PAUSE_SECONDS
 from keepwarm.stage.services import Services
 from keepwarm.stage.values import Exchange
@@ -20,7 +21,7 @@ def judge_routes(services: Services, exchange: Exchange) -> Exchange:
     # An upstream may take a conversation's first request and still refuse its changes.
     occasion = target, intent.inputs.parent is None
     if remedy is None:
-        health.accept(occasion, plan.carried if intent.inputs.parent else plan.added)
+        health.accept(occasion, on_trial(intent.inputs, plan))
     elif remedy.blame != "none":
         refused = [*remedy.without]
         if remedy.blame == "suspect":

@@ -6,11 +6,12 @@ import time
 from msgspec import structs
 
 from keepwarm.api.bill import BillTap
-from keepwarm.api.codec import fingerprint
+from keepwarm.api.codec import encode, fingerprint
 from keepwarm.api.errors import read_complaint
 from keepwarm.api.searches import SearchHider
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.lineage.parents import Clue, text_reply_clues
+from keepwarm.rewrite.recovery import dropped_by_the_api
 from keepwarm.stage.values import Exchange, Reply
 from keepwarm.store import searches
 from keepwarm.store.ledger import CLEARED, Ledger, Row
@@ -39,6 +40,10 @@ class Tap:
     @property
     def has_failed(self) -> bool:
         return self._reader.error is not None
+
+    @property
+    def has_dropped_thinking(self) -> bool:
+        return bool(self._reader.dropped_thinking)
 
     @property
     def has_new_clues(self) -> bool:
@@ -107,6 +112,9 @@ class Tap:
         )
         if row and self.hider:
             row = self._with_searches(row, self.hider)
+        if row and seen.dropped_thinking:
+            note = dropped_by_the_api(seen.dropped_thinking)
+            row = structs.replace(row, changes=encode([*row.change_list, note]).decode())
         recorded = None if self._recorded is None else b"".join(self._recorded)
         reply = Reply(
             status,

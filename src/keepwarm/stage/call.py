@@ -62,6 +62,11 @@ class Call:
         return tuple(filter(None, map(str.strip, header.split(",")))) if header else ()
 
     @property
+    def is_on_a_subscription(self) -> bool:
+        """The caller has logged in, as Claude Code does on a Claude plan, instead of sending an API key."""
+        return any(beta.startswith("oauth-") for beta in self.betas)
+
+    @property
     def credential(self) -> str:
         """Whose account it is. Clients send the same key under either header."""
         if account := self._account_in_url():

@@ -44,6 +44,7 @@ class Row(Struct, kw_only=True, gc=False):
     labels: str = ""  # a JSON object, or empty
     app: int = 0  # a keyed hash of the application's name, or else of its head
     depth: int = 0  # 1 for a conversation's first request; 0 for a side request
+    altered: int = 0  # 1 if it was sent in a form that its thinking needs keepwarm to repeat
     deferred_tools: int = 0  # how many of the client's tools keepwarm deferred
     head: int = 0  # under keep-alive, a hash of the part of its head that conversations share
 
@@ -119,9 +120,10 @@ def _prompt(passes: str | None, *counts: Any) -> Usage | None:
 COLUMNS = Row.__struct_fields__
 _OUTCOME = (*COLUMNS[COLUMNS.index("status") : COLUMNS.index("credential")], "reply")
 _PLAN = tuple(column for column in COLUMNS[1:] if column not in _OUTCOME)
+_FINISHED = (*_OUTCOME, "changes")  # A reply may say that the API dropped thinking.
 _INSERT = f"INSERT INTO requests ({', '.join(_PLAN)}) VALUES ({', '.join('?' * len(_PLAN))}) RETURNING id"
 _REPLAN = f"UPDATE requests SET {', '.join(f'{column} = ?' for column in _PLAN)} WHERE id = ?"
-_FINISH = f"UPDATE requests SET {', '.join(f'{column} = ?' for column in _OUTCOME)} WHERE id = ?"
+_FINISH = f"UPDATE requests SET {', '.join(f'{column} = ?' for column in _FINISHED)} WHERE id = ?"
 _CLUE = "INSERT INTO marks SELECT ?, ?, id FROM requests WHERE id = ? ON CONFLICT DO NOTHING"
 _MARKED = """
     SELECT r.id, conversation, credential, user_id, arm, warm_at, trace, state, tools, reply, status,
@@ -139,7 +141,7 @@ _CONTINUE = "UPDATE requests SET continued_at = COALESCE(continued_at, ?) WHERE 
 _CONTINUATIONS = f"""
     SELECT trace, status > 400 AND status <> {CLIENT_HUNG_UP} FROM requests
     WHERE conversation = ? AND id > ? AND parent = ? AND trace IS NOT NULL ORDER BY id DESC LIMIT {MAX_CANDIDATES}"""
-_plan_of, _outcome_of = attrgetter(*_PLAN), attrgetter(*_OUTCOME, "id")
+_plan_of, _outcome_of = attrgetter(*_PLAN), attrgetter(*_FINISHED, "id")
 
 
 class Ledger:

@@ -5,6 +5,7 @@ from contextlib import closing, contextmanager
 from itertools import islice
 from typing import Any
 
+from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.store.database import Database, numbers, open_database, slots
 from keepwarm.store.ledger import Ledger, Row
 
@@ -39,6 +40,12 @@ def number_of(database: Database, row: Row) -> int:
     """Its place in its conversation, from 0."""
     query = "SELECT COUNT(*) FROM requests WHERE conversation = ? AND id < ? AND kind <> 'refresh'"
     return int(database.rows(query, (row.conversation, row.id))[0][0])
+
+
+def live_altered_conversations(database: Database, now: float) -> int:
+    """How many conversations were sent in an altered form within the last day, and so may still need keepwarm."""
+    query = "SELECT COUNT(DISTINCT conversation) FROM requests WHERE altered = 1 AND started > ?"
+    return int(database.rows(query, (now - DAY_SECONDS,))[0][0])
 
 
 def last_forgetting(database: Database) -> float:

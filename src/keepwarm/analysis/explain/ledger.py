@@ -1,5 +1,6 @@
 """Explaining keepwarm's own ledger."""
 
+import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
@@ -32,7 +33,7 @@ from keepwarm.rewrite.changes import LAST_MARKER_DROPPED
 from keepwarm.rewrite.state import Change, Trace, Turn, read_trace
 from keepwarm.store.ledger import CLEARED, Ledger, Row
 from keepwarm.store.neighbours import just_before
-from keepwarm.store.queries import rows_by_id
+from keepwarm.store.queries import live_altered_conversations, rows_by_id
 
 _LEARNING = 2  # keepwarm marks a prefix once it has seen that several conversations share it.
 _OUTLINE_BYTES = 3
@@ -53,7 +54,8 @@ def explain_ledger(
         conversations.append(explainer.conversation(rows))
         if progress:
             progress(len(conversations), len(by_conversation))
-    return structs.replace(Report.of(conversations), pauses=price_pauses(conversations, profiles))
+    pauses, altered = price_pauses(conversations, profiles), live_altered_conversations(ledger.database, time.time())
+    return structs.replace(Report.of(conversations), pauses=pauses, altered_conversations=altered)
 
 
 def explain_conversation(rows: Iterable[Row], ledger: Ledger, profiles: Profiles) -> ExplainedConversation:
@@ -309,6 +311,9 @@ def _made_by_the_server(row: Row, model: Model, turn: Turn | None, before: Trace
 
 def _describe(change: Change, before: Turn | None, after: Turn | None) -> Finding | None:
     name, detail = change.name, change.detail
+    if change.kind == "thinking_stripped" and change.outcome == "forwarded":
+        fix = "Keep the prompt and the history as they were when the model thought, and stay on one model and account."
+        return Finding("history_changed", detail, fix=fix, weak=True)
     if change.kind == "thinking_stripped":
         return Finding("rebased", detail, fix="Nothing to change: it happens once, after a rebase.", weak=True)
     cause = next((cause for cause in CAUSES if cause == change.kind), None)

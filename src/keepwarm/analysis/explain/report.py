@@ -188,6 +188,7 @@ class Report(Struct):
     would_save_usd: float | None  # an estimate, for traffic that keepwarm did not change
     saving: Saving | None = None
     pauses: PauseCosts | None = None
+    altered_conversations: int | None = None  # live ones in the whole store; None for logs
     damaged: list[Damage] = field(default_factory=list)
     skipped_files: list[str] = field(default_factory=list)  # in a folder, and of no known format
     labels: list[LabelTotal] = field(default_factory=list)  # the largest loss first

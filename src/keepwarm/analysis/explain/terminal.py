@@ -62,6 +62,8 @@ def print_report(report: Report, top: int, advice: str = "") -> None:
     if report.pauses and (report.pauses.pauses or report.pauses.lost_usd):
         _print_pauses(console, report.pauses)
     _print_savings(console, report)
+    if (altered := report.altered_conversations) is not None:
+        console.print(f"Altered conversations of the last day, whose thinking needs keepwarm: {altered:,}.")
     notes = [f"Warning: {warning.detail.rstrip('.')}. {warning.fix}" for warning in report.warnings]
     damage = [*map(_skipped_lines, report.damaged)]
     skipped = [f"Skipped {path}: it holds no API calls in a known format." for path in report.skipped_files]

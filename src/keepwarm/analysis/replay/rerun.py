@@ -108,7 +108,7 @@ class Rerun:
         )
         choices = envelope.choices if self._is_as_recorded(services.settings) else None
         intent = structs.replace(intent, inputs=inputs, arm=arm, recorded_choices=choices)
-        if not any(change.kind == STRIPPED.kind for change in row.change_list):
+        if not any((change.kind, change.outcome) == (STRIPPED.kind, STRIPPED.outcome) for change in row.change_list):
             return intent
         # Thinking that a rebase made stale stays valid if other settings carry the change instead.
         then = envelope.settings.get("instructions"), tuple(envelope.settings.get("volatile", ()))
