@@ -4,13 +4,21 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from keepwarm.errors import KeepwarmError
     from keepwarm.middleware import Middleware
+    from keepwarm.middleware.boto import attach
     from keepwarm.search import ToolIndex
     from keepwarm.toolbox import Toolbox
 
-__all__ = ["Middleware", "ToolIndex", "Toolbox"]
+__all__ = ["KeepwarmError", "Middleware", "ToolIndex", "Toolbox", "attach"]
 
-_HOMES = {"Middleware": "middleware", "ToolIndex": "search", "Toolbox": "toolbox"}
+_HOMES = {
+    "KeepwarmError": "errors",
+    "attach": "middleware.boto",
+    "Middleware": "middleware",
+    "ToolIndex": "search",
+    "Toolbox": "toolbox",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -15,7 +15,7 @@ import msgspec
 import platformdirs
 from msgspec import Meta
 
-from keepwarm.api.profiles import Model, Platform, Profiles
+from keepwarm.api.profiles import UNKNOWN_PLATFORM, Model, Platform, Profiles
 from keepwarm.errors import SettingsError
 from keepwarm.labels import BadLabels, read_labels
 
@@ -81,6 +81,7 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
     token: str | None = None
     allow_unauthenticated: bool = False
     allowed_hosts: tuple[str, ...] = ()
+    sign: Literal["aws"] | None = None
     ca_file: str | None = None
     log_format: Literal["text", "json"] = "text"
     max_in_flight_mb: _Positive = 1024
@@ -103,7 +104,9 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
 
     @property
     def platform_name(self) -> str:
-        return self.platform or self.profiles.platform_of(urlsplit(self.upstream).hostname or "")
+        by_host = self.profiles.platform_of(urlsplit(self.upstream).hostname or "")
+        # Only AWS takes its own signatures, so an unknown host is then a private endpoint of Bedrock's.
+        return self.platform or ("bedrock-invoke" if self.sign and by_host == UNKNOWN_PLATFORM else by_host)
 
     def holder_of(self, presented: str) -> Holder | None:
         """Whose token this is, or None if it is nobody's."""

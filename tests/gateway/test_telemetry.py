@@ -27,12 +27,12 @@ def test_labels_are_in_the_log_and_on_a_request_that_went_as_it_came(make_gatewa
 
 
 def test_each_format_that_is_not_read_is_logged_once(gateway, upstream, caplog):
-    paths = ["/v1/chat/completions", "/openai/v1/chat/completions", "/v1/responses", "/model/m/converse-stream"]
+    paths = ["/v1/chat/completions", "/openai/v1/chat/completions", "/v1/responses"]
     for path in [*paths, *paths, "/v1/files", "/v1/messages"]:
         gateway.ask(path=path)
     said = [record.args[0] for record in caplog.records if "unmetered" in record.getMessage()]
-    assert said == ["OpenAI Chat Completions", "OpenAI Responses", "Bedrock Converse"]
-    assert len(upstream.seen) == 10
+    assert said == ["OpenAI Chat Completions", "OpenAI Responses"]
+    assert len(upstream.seen) == 8
 
 
 def spans_at(collector):

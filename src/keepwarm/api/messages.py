@@ -94,8 +94,9 @@ def reply_sample(text: str) -> str:
     return "".join(text.split(maxsplit=REPLY_SAMPLE)[:REPLY_SAMPLE])[:REPLY_SAMPLE]
 
 
-def read_message(source: Json) -> Message:
-    fields = decode(source)
+def read_message(source: Json, decoded: dict[str, Any] | None = None) -> Message:
+    """`decoded` is used up."""
+    fields = decoded or decode(source)
     content = fields.pop("content", None) or []
     if isinstance(content, str):
         content = [{"type": "text", "text": content}]

@@ -105,6 +105,10 @@ class Platform(Capabilities, frozen=True, kw_only=True):
     bm25_models: tuple[str, ...] = ()  # the models on which it does, where not all do
     telemetry_name: str = "anthropic"  # `gen_ai.provider.name`, as the SDK gives it
     counts_deferred_tools: bool = True  # its count_tokens accepts `defer_loading`
+    takes_only_markers: bool = False  # keepwarm may move markers and order tools, but change no block
+    marks_unknown_models: bool = True  # false where it also serves other makers' models, which refuse markers
+    takes_refreshes: bool = True  # a request may ask for no output, as keep-alive's do
+    aws_service: str = ""  # the name that a SigV4 signature is made for
 
 
 class Profile(Struct, frozen=True):

@@ -11,6 +11,7 @@ from msgspec import Raw
 from xxhash import xxh3_128_digest
 
 from keepwarm.api.codec import canonical, decode, encode, fingerprint, hide_surrogates
+from keepwarm.api.dialect import Dialect
 from keepwarm.api.history import History, Openings, weight_of
 from keepwarm.api.limits import MAX_JSON_DEPTH
 from keepwarm.api.memo import Memo
@@ -79,10 +80,17 @@ class Request:
     cache_salts: tuple[
         bytes, bytes, bytes
     ]  # the settings whose change loses the cache from tools, system or messages on
+    dialect: Dialect | None  # the format of `body` and `history`, if it is not Messages
+    native: dict[str, Any]  # the fields as the client wrote them; `fields` itself unless there is a dialect
 
     def forget_text(self) -> None:
         """Let go of everything that points into the body."""
         self.body, self.fields, self.history, self.billing = b"", {}, History([]), None
+        self.native = {}
+
+    @property
+    def has_betas_in_its_body(self) -> bool:
+        return _is_for_invoke_model(self.fields)
 
     def system_with_first(self, block: bytes) -> list[Raw]:
         """`system` with one more block at its start, but behind a billing block, which must stay first."""
@@ -254,9 +262,18 @@ class Reader:
         self._openings = Openings(max_bytes * 2 // 5)
         self._heads: Memo[Any] = Memo(max_bytes // 5)
 
-    def read(self, body: bytes, betas: tuple[str, ...] = (), *, seed: int = 0, model: str | None = None) -> Request:
+    def read(
+        self,
+        body: bytes,
+        betas: tuple[str, ...] = (),
+        *,
+        seed: int = 0,
+        model: str | None = None,
+        dialect: Dialect | None = None,
+    ) -> Request:
         try:
-            return self._read(body, betas, seed, model)
+            # The same bytes say something else in a dialect, so they are remembered under another seed.
+            return self._read(body, betas, seed ^ 1 if dialect else seed, model, dialect)
         except RecursionError as error:
             raise TooDeep from error
         except KeyError as error:
@@ -266,8 +283,13 @@ class Reader:
         except (TypeError, AttributeError) as error:
             raise Unreadable("a field has the wrong type") from error
 
-    def _read(self, body: bytes, betas: tuple[str, ...], seed: int, model: Any) -> Request:
-        fields, history = self._openings.split(body, seed, _split)
+    def _read(self, body: bytes, betas: tuple[str, ...], seed: int, model: Any, dialect: Dialect | None) -> Request:
+        native, history = self._openings.split(body, seed, _split)
+        fields = native
+        if dialect:
+            fields = dialect.read_fields(native, lambda part, source, read: self._head(part, source, seed, read))
+        if _is_for_invoke_model(fields):
+            betas = _betas_in(fields.get("anthropic_beta"))
         model = model or fields["model"]
         opening, raws, system = history.opening, history.rest, fields.get("system") or []
         if not (isinstance(model, str) and isinstance(raws, list) and raws and isinstance(system, str | list)):
@@ -277,7 +299,7 @@ class Reader:
                 for raw in value.values() if isinstance(value, dict) else value:
                     decode(_shallow(raw))  # the split does not check the encoding
         known = self._messages.young.get
-        rest = [known(xxh3_128_digest(raw, seed)) or self._message(raw, seed) for raw in raws]
+        rest = [known(xxh3_128_digest(raw, seed)) or self._message(raw, seed, dialect) for raw in raws]
         self._openings.remember(history, rest, seed)
         messages = [*opening.messages, *rest]
         billing = system[0] if system and isinstance(system, list) and is_billing_block(system[0]) else None
@@ -313,12 +335,14 @@ class Reader:
             opening.tokens_with(rest),
             [*accumulate([message.media for message in messages], initial=0)] if has_media else [],
             _cache_salts(fields, has_images=has_media and any(map(attrgetter("has_image"), messages))),
+            dialect,
+            native,
         )
 
-    def _message(self, raw: Raw, seed: int) -> Message:
+    def _message(self, raw: Raw, seed: int, dialect: Dialect | None) -> Message:
         key = xxh3_128_digest(memoryview(raw), seed)
         if (message := self._messages.get(key)) is None:
-            message = read_message(_shallow(raw))
+            message = dialect.read_message(_shallow(raw)) if dialect else read_message(_shallow(raw))
             self._messages.put(key, message, weight_of(message, raw))
         return message
 
@@ -340,6 +364,15 @@ class Reader:
 def _option(fields: dict[str, Any], name: str, key: str) -> Any:
     section = fields.get(name)
     return decode(section[key]) if isinstance(section, dict) and key in section else None
+
+
+def _is_for_invoke_model(fields: dict[str, Any]) -> bool:
+    """Bedrock's InvokeModel reads betas from the body, and ignores the header."""
+    return str(fields.get("anthropic_version")).startswith("bedrock-")
+
+
+def _betas_in(listed: Any) -> tuple[str, ...]:
+    return (listed,) if isinstance(listed, str) else tuple(str(decode(beta)) for beta in listed or ())
 
 
 def _cache_salts(fields: dict[str, Any], *, has_images: bool) -> tuple[bytes, bytes, bytes]:

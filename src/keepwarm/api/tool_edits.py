@@ -41,6 +41,8 @@ def _server(name: str) -> Tool:
 
 def with_tools_replaced(request: Request, replaced: Replaced, refused: set[str]) -> bytes:
     """The body written anew. `refused` has the names of the definitions that nothing replaces."""
+    if request.dialect:
+        return restore_surrogates(encode(request.dialect.with_tools_replaced(request, replaced)))
     fields: dict[str, Any] = dict(request.fields)
     allowed = {tool.name: tool for tool in (replaced.get(t.digest, t) for t in request.tools.entries) if tool}
     # The API refuses a reference to a tool that is not declared, so a tombstone takes the place of a refused one.

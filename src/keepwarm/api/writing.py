@@ -38,10 +38,21 @@ class Rewrite(Struct, frozen=True):
     effort: str | None
     absent_servers: list[str]
     split_sections: frozenset[int]  # SYSTEM and MESSAGES, if their long texts are split
+    betas: tuple[str, ...]
 
 
 def write(request: Request, rewrite: Rewrite) -> Pieces:
     """The client's own bytes if nothing differs."""
+    edits = request.dialect.edits(request, rewrite) if request.dialect else _edits(request, rewrite)
+    if not edits:
+        return request.body
+    fields = {key: value for key, value in (request.native | edits).items() if value is not None or key not in edits}
+    if not request.history.opening.messages:
+        return restore_surrogates(encode(fields))
+    return _around(edits.get("messages") or request.history.stretches({}), fields)
+
+
+def _edits(request: Request, rewrite: Rewrite) -> dict[str, Any]:
     markers = rewrite.markers
     edits: dict[str, Any] = {
         **_tools(request, rewrite.tools, {m.entry: m.control for m in markers if m.section == TOOLS}),
@@ -54,12 +65,9 @@ def write(request: Request, rewrite: Rewrite) -> Pieces:
     if rewrite.absent_servers:
         stand_ins = [{"type": "url", "name": name, "url": _ABSENT_SERVER_URL} for name in rewrite.absent_servers]
         edits["mcp_servers"] = [*(request.fields.get("mcp_servers") or ()), *stand_ins]
-    if not edits:
-        return request.body
-    fields = {key: value for key, value in (request.fields | edits).items() if value is not None or key not in edits}
-    if not request.history.opening.messages:
-        return restore_surrogates(encode(fields))
-    return _around(edits.get("messages") or request.history.stretches({}), fields)
+    if request.has_betas_in_its_body and rewrite.betas != request.betas:
+        edits["anthropic_beta"] = rewrite.betas
+    return edits
 
 
 def _around(messages: list[Stretch], fields: dict[str, Any]) -> Pieces:

@@ -41,3 +41,8 @@ def route_of(path: str) -> ModelRoute | None:
 
 def is_exactly_a_route(path: str) -> bool:
     return _MODEL_PATH.fullmatch(path) is not None
+
+
+def without_a_stream(target: str) -> str:
+    """The address for a keep-alive refresh."""
+    return target.replace("/invoke-with-response-stream", "/invoke")

@@ -16,6 +16,7 @@ platform = click.option(
     metavar="NAME",
     help="anthropic, aws, foundry, foundry-azure, google, vertex, bedrock or bedrock-invoke. A known host implies it.",
 )
+sign = click.option("--sign", type=click.Choice(["aws"]), help="Sign model calls with this machine's AWS credentials.")
 instructions = click.option(
     "--instructions",
     type=click.Choice(["safe", "supersede", "off"]),
@@ -50,6 +51,7 @@ def gateway(command: _F) -> _F:
     options = [
         upstream,
         platform,
+        sign,
         click.option("--host", help="The address to listen on. [default: 127.0.0.1]"),
         click.option("--port", type=int, help="0 takes any free port. [default: 8787; for run, any free port]"),
         state,

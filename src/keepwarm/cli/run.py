@@ -12,7 +12,7 @@ def command(program: tuple[str, ...], **flags: Any) -> None:
     """Run COMMAND behind a private gateway, and print a summary when it ends.
 
     The command gets ANTHROPIC_BASE_URL, and its exit status becomes keepwarm's. If ANTHROPIC_BASE_URL is set
-    already, that address is the default upstream.
+    already, that address is the default upstream. In front of Bedrock it also gets AWS_ENDPOINT_URL_BEDROCK_RUNTIME.
 
     \b
     Example:

@@ -117,5 +117,6 @@ def _recording(exchange: Exchange, settings: Settings) -> Recording | None:
         headers["setbacks"] = {name: getattr(exchange.intent.inputs, name) for name in _SETBACKS}
         headers["leaves_thinking_behind"] = exchange.intent.inputs.leaves_thinking_behind
         headers["choices"] = exchange.intent.decision and exchange.intent.decision.choices
-    request, wire = (_MCP_TOKEN.sub(rb'\1""', body) for body in (call.body, exchange.wire.body))
+    bodies = [call.dialect.as_messages(body) if call.dialect else body for body in (call.body, exchange.wire.body)]
+    request, wire = (_MCP_TOKEN.sub(rb'\1""', body) for body in bodies)
     return Recording(encode(headers), request, wire, reply)

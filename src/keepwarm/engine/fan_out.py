@@ -22,7 +22,8 @@ _STREAMED_TOKENS, _UNSTREAMED_TOKENS = 2000, 8000
 
 
 def _least_tokens(intent: Intent) -> int:
-    return _STREAMED_TOKENS if intent.inputs.request.is_streamed else _UNSTREAMED_TOKENS
+    is_streamed = intent.inputs.request.is_streamed or intent.call.is_streamed
+    return _STREAMED_TOKENS if is_streamed else _UNSTREAMED_TOKENS
 
 
 def worth_waiting_for(intent: Intent) -> dict[int, float]:

@@ -18,7 +18,7 @@ _spelling_of = attrgetter("spelling")
 
 def keep_first_spelling(services: Services, intent: Intent) -> Intent:
     request, parent = intent.inputs.request, intent.inputs.parent
-    if request.thread or intent.inputs.purpose == "count":
+    if request.thread or intent.inputs.purpose == "count" or intent.inputs.profile.platform.takes_only_markers:
         return intent
     if parent is None or parent.kinship != "conversation":
         return _noted(intent, b"", 0, request.messages[: request.end])

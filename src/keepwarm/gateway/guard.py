@@ -32,6 +32,12 @@ def _host_of(authority: str) -> str:
 
 
 def check_exposure(settings: Settings) -> None:
+    is_guarded = is_loopback(settings.host) or settings.token or settings.tokens
+    if settings.sign and (settings.allow_unauthenticated or not is_guarded):
+        raise SettingsError(
+            'With sign = "aws", whoever can reach the gateway spends its AWS account. Listen on loopback or set '
+            "KEEPWARM_TOKEN, and leave allow_unauthenticated off."
+        )
     if not (is_loopback(settings.host) or settings.token or settings.allow_unauthenticated):
         raise SettingsError(
             f"Listening on {settings.host} would let other machines use this gateway. Set KEEPWARM_TOKEN, which "
@@ -63,11 +69,11 @@ def check_target(request: web.BaseRequest) -> None:
 
 
 def check_token(request: web.BaseRequest, settings: Settings, *, bearer: bool = False) -> None:
-    """`bearer` is for /metrics, since Prometheus sends its token that way."""
+    """`bearer` is for /metrics, since Prometheus sends its token that way. So can AWS's SDKs, if the gateway signs."""
     if not settings.token:
         return
     given = request.headers.get(TOKEN_HEADER, "")
-    if bearer and not given:
+    if (bearer or settings.sign) and not given:
         given = request.headers.get("authorization", "").removeprefix("Bearer ")
     if not hmac.compare_digest(given.encode(errors="surrogateescape"), settings.token.encode()):
         raise Refusal(401, f"this gateway needs its token in the {TOKEN_HEADER} header.")

@@ -12,9 +12,11 @@ from multidict import CIMultiDict
 
 from keepwarm import tracing
 from keepwarm.api.limits import MAX_BATCH_BYTES, MAX_BODY_BYTES
+from keepwarm.bedrock.driver import Bedrock, as_aws_error
+from keepwarm.bedrock.routes import ModelRoute, route_of
 from keepwarm.engine import Call, Driver, Engine, Refusal, endpoint_of, telemetry
 from keepwarm.errors import StoreError
-from keepwarm.gateway import guard
+from keepwarm.gateway import guard, signing
 from keepwarm.gateway.intake import Intake, arriving
 from keepwarm.gateway.relay import relay, send_whole
 from keepwarm.gateway.store_work import StoreWork
@@ -31,8 +33,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("keepwarm.requests")
 _OTHER_MODEL_PATHS = re.compile(r"/(invoke|converse)[\w-]*$|/chat/completions$|/v1/responses$")
 _UNREAD_FORMATS = {
-    "Bedrock InvokeModel": re.compile(r"/invoke[\w-]*$"),
-    "Bedrock Converse": re.compile(r"/converse[\w-]*$"),
     "OpenAI Chat Completions": re.compile(r"/chat/completions$"),
     "OpenAI Responses": re.compile(r"/responses$"),
     "text completions": re.compile(r"(/v1/complete|(?<!/chat)/completions)$"),
@@ -49,6 +49,7 @@ class Gateway:
         self._store = StoreWork(engine.ledger.database)
         self._shared = Shared(self._settings, self._store)
         self._upstream = self._shared.upstream
+        self._bedrock = Bedrock(engine)
         self._running, self._draining = 0, False
         self._unlogged_formats = dict(_UNREAD_FORMATS)
         if tracing.is_asked_for() and not tracing.is_installed():
@@ -77,6 +78,7 @@ class Gateway:
             response = await self._route(request)
         except Refusal as refusal:
             log.warning("%s %s %s refused: %s", refusal.status, request.method, printable(request.path), refusal)
+            refusal = as_aws_error(refusal) if signing.is_for_aws(request) else refusal
             headers = refusal.headers | {"keepwarm-action": "passed", "keepwarm-reason": "refused by keepwarm"}
             response = web.Response(status=refusal.status, body=refusal.body, headers=headers)
         finally:
@@ -94,8 +96,12 @@ class Gateway:
         guard.check_target(request)
         if path == "/metrics" and request.method == "GET":
             return await self._store.run(self._metrics_page, heavy=True)
+        if self._settings.sign:
+            signing.check_signable(request.method, request.path)
         if endpoint := endpoint_of(request.method, path):
             return await self._reconcile(request, *endpoint)
+        if request.method == "POST" and (route := route_of(path)):
+            return await self._reconcile(request, "count" if route.counts else "messages", route.model, route)
         if self._engine.enforcing and request.method == "POST" and _OTHER_MODEL_PATHS.search(path):
             raise Refusal(400, "the tool policy cannot check this endpoint. Use /v1/messages.")
         if request.method == "POST":
@@ -143,14 +149,16 @@ class Gateway:
         log.info("%s %s %s passed", status, request.method, printable(request.path))
         return response
 
-    async def _reconcile(self, request: web.BaseRequest, endpoint: Endpoint, model: str | None) -> web.StreamResponse:
+    async def _reconcile(
+        self, request: web.BaseRequest, endpoint: Endpoint, model: str | None, route: ModelRoute | None = None
+    ) -> web.StreamResponse:
         limit = MAX_BATCH_BYTES if endpoint == "batch" else MAX_BODY_BYTES
         intake, headers = Intake(self._shared.in_flight, self._settings, limit), end_to_end(request.headers)
         transport = None
         try:
             call, compressed = await self._read(request, intake, headers, endpoint, model)
             transport, compressed = Forwarding(self._shared, call, request.raw_path, headers, compressed), None
-            driver = Driver(self._engine, call, transport)
+            driver = self._bedrock.driver(route, call, transport) if route else Driver(self._engine, call, transport)
             body = await driver.start()
             if not call.body:
                 intake.release()
@@ -170,14 +178,17 @@ class Gateway:
         seen = request.headers.copy()
         if len(betas := seen.getall("anthropic-beta", ())) > 1:
             seen["anthropic-beta"] = headers["anthropic-beta"] = ",".join(betas)
-        if headers.get("authorization", "").startswith("AWS4-") or "X-Amz-Signature=" in request.raw_path:
-            untouchable = "the body is signed (SigV4), so it cannot be changed; use keepwarm.Middleware"
+        identity = signing.take_identity(seen) if self._settings.sign else ""
+        if not self._settings.sign and signing.is_signed(request):
+            untouchable = signing.SIGNED_BY_THE_CALLER
+            self._bedrock.warn_once(signing.CANNOT_HELP)
         elif (encoding := headers.get("content-encoding", "identity").lower()) != "identity":
             if (plain := await intake.inflate(body, encoding)) is None:
                 untouchable = "unreadable body: it cannot be decompressed"
             else:
                 body, compressed = plain, body
         call = Call(body, seen, self._settings.upstream, self._platform, endpoint, model, request.path, untouchable)
+        call.identity = identity
         return call, compressed
 
     async def _answer(

@@ -12,6 +12,7 @@ from typing import Any
 
 from keepwarm.analysis.advise import NEWEST, advise_ledger
 from keepwarm.api.usage import Usage
+from keepwarm.bedrock.driver import CONVERSE_PLATFORM, INVOKE_PLATFORM
 from keepwarm.engine import Engine, Exchange
 from keepwarm.engine.stages import AFTER_THE_REPLY
 from keepwarm.errors import KeepwarmError
@@ -46,7 +47,7 @@ class _Totals:
 
     def summary(self, *, observed: bool) -> str:
         if not self.actions:
-            return "keepwarm: no requests came. Does the command read ANTHROPIC_BASE_URL?"
+            return "keepwarm: no requests came. Does the command read ANTHROPIC_BASE_URL, or AWS's endpoint variable?"
         total = self.actions.total()
         actions = ", ".join(f"{count} {action}" for action, count in self.actions.items())
         unpriced = f" and {self.unpriced} unpriced requests" if self.unpriced else ""
@@ -108,4 +109,6 @@ def _environment(settings: Settings, url: str) -> dict[str, str]:
         headers = [environment.get("ANTHROPIC_CUSTOM_HEADERS"), f"{TOKEN_HEADER}: {settings.token}"]
         environment["ANTHROPIC_CUSTOM_HEADERS"] = "\n".join(filter(None, headers))
     direct = ",".join(filter(None, [environment.get("no_proxy") or environment.get("NO_PROXY"), settings.host]))
+    if settings.platform_name in (INVOKE_PLATFORM, CONVERSE_PLATFORM):
+        environment |= {"AWS_ENDPOINT_URL_BEDROCK_RUNTIME": url, "ANTHROPIC_BEDROCK_BASE_URL": url}
     return environment | {"ANTHROPIC_BASE_URL": url, "NO_PROXY": direct, "no_proxy": direct}

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from aiohttp import web
 
 from keepwarm.analysis.spend import counter_of
+from keepwarm.bedrock.signing import Signer
 from keepwarm.connection import tls_of
 from keepwarm.engine import Engine, background
 from keepwarm.errors import KeepwarmError
@@ -35,6 +36,8 @@ _STACK_BYTES = 2 * 2**20
 def listen(settings: Settings) -> socket.socket:
     check_exposure(settings)
     tls_of(settings), proxy_of(settings)  # a bad setting stops the command, not each worker in turn
+    if settings.sign:
+        Signer(settings).credentials()
     family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
     try:
         return socket.create_server((settings.host, settings.port), family=family, backlog=_BACKLOG)

@@ -7,8 +7,11 @@ from typing import TypeVar
 import aiohttp
 from multidict import CIMultiDict
 
+from keepwarm.bedrock import frames
+from keepwarm.bedrock.routes import without_a_stream
 from keepwarm.engine import Call, Refusal, Transport, Whole, Wire
 from keepwarm.gateway.intake import InFlight
+from keepwarm.gateway.signing import SigningUpstream
 from keepwarm.gateway.store_work import StoreWork, flushed
 from keepwarm.gateway.upstream import NETWORK_ERRORS, Upstream, unreachable
 from keepwarm.settings import Settings
@@ -18,6 +21,7 @@ from keepwarm.store.ledger import CLIENT_HUNG_UP
 _T = TypeVar("_T")
 _INLINE_BYTES = 256 * 2**10  # More new text than this is read in a thread, so that it does not stall the others.
 _INLINE_HISTORY_BYTES = 2 * 2**20
+_STREAMS = ("text/event-stream", frames.CONTENT_TYPE)
 
 
 class Shared:
@@ -25,13 +29,14 @@ class Shared:
 
     def __init__(self, settings: Settings, store: StoreWork) -> None:
         self.settings, self.store, self.loop = settings, store, asyncio.get_running_loop()
-        self.upstream, self.in_flight = Upstream(settings), InFlight(settings)
+        self.upstream = SigningUpstream(settings) if settings.sign else Upstream(settings)
+        self.in_flight = InFlight(settings)
 
 
 class Arriving:
     def __init__(self, http: aiohttp.ClientResponse, upstream: Upstream) -> None:
         self.http, self.status, self._body = http, http.status, upstream.download(http)
-        self.is_stream = http.headers.get("content-type", "").startswith("text/event-stream")
+        self.is_stream = http.headers.get("content-type", "").startswith(_STREAMS)
 
     @property
     def at_end(self) -> bool:
@@ -98,10 +103,12 @@ class Forwarding(Transport):
         return 503 if isinstance(error, MemoryError) else 500 if isinstance(error, Exception) else CLIENT_HUNG_UP
 
     def for_refreshes(self) -> Send:
-        shared, target, headers = self._shared, self._target.replace(":streamRaw", ":raw"), self._headers
+        shared, headers = self._shared, self._headers
+        target = without_a_stream(self._target.replace(":streamRaw", ":raw"))
 
         async def send(wire: Wire) -> Whole:
             headers.popall("content-encoding", None)
+            headers["accept"] = "application/json"
             async with await shared.upstream.send("POST", target, headers, wire.body, decompress=True) as http:
                 body = await Arriving(http, shared.upstream).read()
             return Whole(http.status, body, retry_after=http.headers.get("retry-after"))

@@ -108,7 +108,7 @@ def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: 
 def _blocks(inputs: Inputs, stripped: frozenset[int]) -> tuple[Split | None, frozenset[int]]:
     """How a new head's text is divided. Replayed thinking is signed over the blocks, so those stay as they were."""
     request, parent = inputs.request, inputs.parent
-    if inputs.profile.platform_name == UNKNOWN_PLATFORM:
+    if inputs.profile.platform_name == UNKNOWN_PLATFORM or inputs.profile.platform.takes_only_markers:
         return None, NO_TEXT
     at_the_boundary = split_at_boundary(request.system)
     if inputs.state_was_lost:

@@ -99,12 +99,13 @@ class Inputs(Struct, frozen=True):
 
     def may_use(self, route: Route, avoided: frozenset[Route]) -> bool:
         can = self.profile.can
+        is_surely_claude = self.profile.known or self.profile.platform.marks_unknown_models
         able = {
             "tools": (can.system_messages and can.tool_changes_by_reference) or self.invents_results,
             "text": can.system_messages or self.tags_text,
             "effort": can.system_messages and can.per_message_effort,
             "turn-scoped": can.system_messages and can.turn_scoped_system and not self.tags_text,
-            "markers": self.profile.platform_name != UNKNOWN_PLATFORM,
+            "markers": self.profile.platform_name != UNKNOWN_PLATFORM and is_surely_claude,
         }[route]
         return able and route not in self.rejected and route not in avoided
 

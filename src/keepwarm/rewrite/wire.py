@@ -70,5 +70,6 @@ def body(inputs: Inputs, state: State, tools: tuple[Tool, ...], markers: list[Ma
         state.effort,
         absent,
         state.split_sections,
+        betas(inputs, state),
     )
     return write(inputs.request, rewrite)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 from urllib.parse import unquote
 
+from keepwarm.api.dialect import Dialect
 from keepwarm.api.errors import error_body
 from keepwarm.api.profiles import TOOL_CHANGES_BETA
 from keepwarm.labels import BadLabels, read_labels
@@ -52,6 +53,8 @@ class Call:
     fallbacks: tuple[str, ...] = ()  # models that a later middleware may send this body to
     identity: str = ""  # stands for the credential where a client adds that later
     is_traced: bool = False  # the caller's SDK makes a span of its own, which counts the tokens
+    dialect: Dialect | None = None  # the body's format, if it is not Messages
+    is_streamed: bool = False  # if the path says so
     refreshes: Row | None = None  # the request whose cache entry keep-alive renews with this one
     new_conversation: str = field(default_factory=lambda: secrets.token_hex(8))  # its id, if it starts one
     context: Context = field(default_factory=copy_context)  # the caller's, which holds its current span

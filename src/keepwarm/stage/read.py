@@ -12,7 +12,7 @@ from keepwarm.stage.values import Intent
 def read(services: Services, call: Call, body: bytes) -> Intent:
     """Raises Unreadable."""
     credential = keyed(services.secret, call.credential.encode(errors="surrogateescape"))
-    request = services.reader.read(body, call.betas, seed=credential, model=call.model)
+    request = services.reader.read(body, call.betas, seed=credential, model=call.model, dialect=call.dialect)
     profile = services.settings.profiles.get(request.model, call.platform, request.fallbacks + call.fallbacks)
     target, now = (call.upstream, credential, profile.model_id), services.clock()
     inputs = Inputs(
@@ -34,5 +34,7 @@ def read(services: Services, call: Call, body: bytes) -> Intent:
 def with_body(services: Services, intent: Intent, body: bytes) -> Intent:
     """For a stage that changes the request itself."""
     call = intent.call
-    request = services.reader.read(body, call.betas, seed=intent.owner.credential, model=call.model)
+    request = services.reader.read(
+        body, call.betas, seed=intent.owner.credential, model=call.model, dialect=call.dialect
+    )
     return structs.replace(intent, inputs=structs.replace(intent.inputs, request=request), original=intent.as_sent)

@@ -8,6 +8,7 @@ from keepwarm.analysis.rehearsal import Rehearsal
 from keepwarm.analysis.replay.recorded import Recorded
 from keepwarm.api.codec import decode, encode
 from keepwarm.api.tools import Tool
+from keepwarm.bedrock.routes import route_of
 from keepwarm.cost.reconcile import reconcile
 from keepwarm.engine import Call, Exchange, Intent, endpoint_of
 from keepwarm.engine.apply_policy import apply_policy, as_reviewed
@@ -48,6 +49,7 @@ class Rerun:
         }
         headers |= {USER_HEADER: str(row.user_id)} if envelope.names_user else {}
         _, model = endpoint_of("POST", envelope.path) or (None, None)
+        model = on_bedrock.model if (on_bedrock := route_of(envelope.path)) else model
         call = Call(recorded.request, headers, "replay", envelope.platform, "messages", model, envelope.path)
         call.fallbacks, call.untouchable = envelope.fallbacks, None if row.trace else row.reason
         engine = self._rehearsal.engine

@@ -116,7 +116,9 @@ def _is_shared_head(stretch: Stretch) -> bool:
 
 def _idle(exchange: Exchange, send: Send, settings: Settings, stake: _Stake, *, is_head: bool) -> Idle | None:
     row, intent = exchange.row, exchange.intent
-    if not (row and intent and intent.inputs.request.can_be_refreshed):
+    if not (
+        row and intent and intent.inputs.request.can_be_refreshed and intent.inputs.profile.platform.takes_refreshes
+    ):
         return None
     row = structs.replace(row, trace=None)
     renews = structs.replace(row, lifetime=stake.lifetime, id=0 if is_head else row.id)

@@ -22,7 +22,7 @@ _GRACE_SECONDS = 15  # for a request that is under way, and for replicas whose c
 
 
 def hold_back_cuts(services: Services, intent: Intent) -> Intent:
-    if services.settings.history != "patient":
+    if services.settings.history != "patient" or intent.inputs.profile.platform.takes_only_markers:
         return intent
     inputs, parent = intent.inputs, intent.inputs.parent
     # A thread does this on time, unless the process was frozen or the clock was moved.
