@@ -343,9 +343,9 @@ MUTANTS = [
         PATIENT,
     ),
     Mutant(
-        "patient: a summary is held back as a cut",
+        "patient: a summary is held back as a trim",
         "features/patient/stages.py",
-        "if not comparison.has_only_cuts():",
+        "if not comparison.has_only_trims():",
         "if False:",
         PATIENT,
     ),

@@ -27,7 +27,7 @@ FLUSH = written(*["ask"] * 4, "flush", users=NAMED, edits=(("window", 4),), pati
 @pytest.mark.parametrize(
     ("fleet", "owner", "name", "broken", "complaint"),
     [
-        (SUMMARIES, patience, "is_cut", lambda *_: True, "no removal or shortening"),
+        (SUMMARIES, patience, "is_trim", lambda *_: True, "no removal or shortening"),
         (FLUSH, Call, "flushes", False, "did not arrive whole"),
     ],
 )

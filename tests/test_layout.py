@@ -56,6 +56,10 @@ def test_the_core_imports_no_io(folder):
     assert not {node.id for node in nodes(folder) if isinstance(node, ast.Name)} & {"open", "print"}
 
 
+def test_features_plug_in_and_the_core_knows_none_of_them():
+    assert not [name for folder in CORE for name in imports(folder) if name.startswith("keepwarm.features")]
+
+
 def test_the_emulator_shares_only_the_cache_model():
     assert {name for name in imports("emulator") if name.startswith("keepwarm.api")} - CACHE_MODEL == set()
     judged = ("keepwarm.rewrite", "keepwarm.cost", "keepwarm.engine")

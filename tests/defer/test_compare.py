@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from keepwarm.api.searches import SearchHider
 from keepwarm.engine import Exchange, Wire, tap
+from keepwarm.features.defer.search_blocks import SearchHider
 from keepwarm.store.ledger import Row
 from tests.defer.support import PATTERNS, Shopper, call, catalogue, find_and_call, item, search
 from tests.support.site import keepwarm

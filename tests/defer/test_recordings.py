@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from keepwarm.api.searches import SearchHider
 from keepwarm.engine import Call, Driver, Transport, Whole, run_blocking
 from keepwarm.features.defer.paused_turns import Joiner
+from keepwarm.features.defer.search_blocks import SearchHider
 from keepwarm.stage.transport import run_now
 from tests.defer.support import PATTERNS, Shopper, assembled, call, find_and_call, item, kinds, search
 

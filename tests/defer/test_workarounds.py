@@ -5,8 +5,8 @@ import json
 import pytest
 
 from bench.cost import added_only, nine_changes, no_change, run
-from keepwarm.api.workarounds import ANNOUNCEMENT, defused
 from keepwarm.emulator import Emulator, Reply
+from keepwarm.features.workarounds.wording import ANNOUNCEMENT, defused
 from tests.defer.support import Shopper, find_and_call, hits, kinds
 from tests.support.world import OPUS, Agent, blocks, text, tool, unmarked
 

@@ -3,8 +3,8 @@
 from secrets import token_hex
 from typing import NamedTuple
 
-from keepwarm.api.deferring import SEARCH_NAMES
 from keepwarm.api.prompt import Json, blocks_of, is_deferred, loaded_names
+from keepwarm.api.tools import SEARCH_NAMES
 
 _RESULTS = 3  # A search loads from one to five tools, unless the model asks for more.
 

@@ -12,6 +12,7 @@ from keepwarm.api.codec import Json, canonical, decode, encode, fields_of, finge
 from keepwarm.api.tokens import tool_tokens
 
 TOOLSET_PREFIX = "mcp:"
+SEARCH_NAMES = ("tool_search_tool_bm25", "tool_search_tool_regex")
 _DEFERRABLE_TYPES = (
     *("advisor_", "bash_", "code_execution_", "computer_2", "mcp_toolset"),
     *("memory_", "text_editor_", "web_fetch_", "web_search_"),

@@ -1,6 +1,6 @@
 """Whether one message is another with parts taken out, and nothing new said.
 
-Only what is recognised is a cut. A correction, a summary or a redaction is shorter too, but the model must see it.
+Only what is recognised is a trim. A correction, a summary or a redaction is shorter too, but the model must see it.
 """
 
 import re
@@ -17,7 +17,7 @@ from keepwarm.api.spelling import CALLS
 _T = TypeVar("_T")
 _Block = dict[str, Any]
 
-_LEAST_CUT = 100  # characters. Taking fewer out of a text that partly stays is rewording it.
+_LEAST_TRIM = 100  # characters. Taking fewer out of a text that partly stays is rewording it.
 _LONGEST_NOTE = 160
 _MEDIA = ("image", "document", "search_result")
 _ONLY_DOTS = re.compile(r"[\s.…]*|\s*[\[(<][.…]+[\])>]\s*")
@@ -40,11 +40,11 @@ _FILLER = re.compile(
 )
 
 
-def is_cut(old: Json, new: Json) -> bool:
+def is_trim(old: Json, new: Json) -> bool:
     """Thinking and markers aside."""
     before, after = decode(old), decode(new)
     blocks = _blocks(before.pop("content", None)), _blocks(after.pop("content", None))
-    return before == after and is_subsequence(*blocks, _block_is_cut)
+    return before == after and is_subsequence(*blocks, _block_is_trim)
 
 
 def has_a_note(source: Json) -> bool:
@@ -71,7 +71,7 @@ def _text_has_a_note(text: str) -> bool:
 
 
 def is_subsequence(old: Sequence[_T], new: Sequence[_T], stands_for: Callable[[_T, _T], bool]) -> bool:
-    """Whether each of `new` stands for one of `old`, in order. Clients cut the front, so it goes from the end."""
+    """Whether each of `new` stands for one of `old`, in order. Clients trim the front, so it goes from the end."""
     remaining = reversed(old)
     return all(any(stands_for(before, after) for before in remaining) for after in reversed(new))
 
@@ -96,7 +96,7 @@ def _blocks(content: Any) -> list[_Block]:
     ]
 
 
-def _block_is_cut(old: _Block, new: _Block) -> bool:
+def _block_is_trim(old: _Block, new: _Block) -> bool:
     if old == new:
         return True
     if new["type"] == "text":
@@ -104,11 +104,11 @@ def _block_is_cut(old: _Block, new: _Block) -> bool:
         if old["type"] in _MEDIA:
             return _is_note(text)
         adds_nothing = all(old.get(key) == value for key, value in new.items() if key != "text")
-        return adds_nothing and _text_is_cut(old.get("text", ""), text)
+        return adds_nothing and _text_is_trim(old.get("text", ""), text)
     if new["type"] == "tool_result" and _same_but_for("content", old, new):
-        return _result_is_cut(_blocks(old.get("content")), _blocks(new.get("content")))
+        return _result_is_trim(_blocks(old.get("content")), _blocks(new.get("content")))
     if new["type"] in CALLS and _same_but_for("input", old, new):
-        return _input_is_cut(old.get("input", {}), new.get("input", {}))
+        return _input_is_trim(old.get("input", {}), new.get("input", {}))
     return False
 
 
@@ -116,21 +116,21 @@ def _same_but_for(key: str, old: _Block, new: _Block) -> bool:
     return old | {key: None} == new | {key: None}
 
 
-def _result_is_cut(old: list[_Block], new: list[_Block]) -> bool:
+def _result_is_trim(old: list[_Block], new: list[_Block]) -> bool:
     is_blanked = len(new) == 1 and _is_note(new[0].get("text", "?")) and len(encode(new)) < len(encode(old))
-    return is_blanked or is_subsequence(old, new, _block_is_cut)
+    return is_blanked or is_subsequence(old, new, _block_is_trim)
 
 
-def _input_is_cut(old: Any, new: Any) -> bool:
+def _input_is_trim(old: Any, new: Any) -> bool:
     """Emptied, or with long values cut short. With one argument missing it would be another call."""
     if old == new or new == {}:
         return True
     if isinstance(old, dict) and isinstance(new, dict):
-        return old.keys() == new.keys() and all(_input_is_cut(old[key], new[key]) for key in old)
-    return isinstance(old, str) and isinstance(new, str) and len(old) >= _LEAST_CUT and _text_is_cut(old, new)
+        return old.keys() == new.keys() and all(_input_is_trim(old[key], new[key]) for key in old)
+    return isinstance(old, str) and isinstance(new, str) and len(old) >= _LEAST_TRIM and _text_is_trim(old, new)
 
 
-def _text_is_cut(old: str, new: str) -> bool:
+def _text_is_trim(old: str, new: str) -> bool:
     """A note in place of all of it, or its start and its end around such a note."""
     if len(new) >= len(old):
         return old == new
@@ -138,7 +138,7 @@ def _text_is_cut(old: str, new: str) -> bool:
         return True
     start = common_start(old, new)
     end = common_start(old[start:][::-1], new[start:][::-1])
-    if len(old) - start - end < _LEAST_CUT:
+    if len(old) - start - end < _LEAST_TRIM:
         return False
     # The note may begin or end with the letters that the old text happens to have there.
     starts, ends = (start, _word_edge(new, start)), (end, _word_edge(new[::-1], end))

@@ -10,11 +10,11 @@ from msgspec import structs
 
 from keepwarm.api.errors import REFUSALS
 from keepwarm.api.prompt import BINDING_BETA
-from keepwarm.api.searches import SearchHider
 from keepwarm.engine import fan_out
 from keepwarm.engine.peeking import Peeked
 from keepwarm.engine.tap import Tap
 from keepwarm.features.defer.resuming import Resuming
+from keepwarm.features.defer.search_blocks import SearchHider
 from keepwarm.stage.call import Call
 from keepwarm.stage.transport import Blocking, Response, Send, Transport, run_now
 from keepwarm.stage.values import Exchange, Rewriter

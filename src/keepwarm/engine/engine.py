@@ -18,7 +18,7 @@ from keepwarm.engine.retry import after_refusal, would_drop_what_a_retry_keeps
 from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING, After, Before
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.features.keep_alive.scheduler import KeepAlive
-from keepwarm.features.patient.stages import hold_back_cuts, second_thoughts
+from keepwarm.features.patient.stages import hold_back_trims, second_thoughts
 from keepwarm.settings import Settings
 from keepwarm.stage.call import Call, Refusal
 from keepwarm.stage.read import read
@@ -118,7 +118,7 @@ class Engine(Services):
         for stage in self._before[self._before.index(first) :] if first else self._before:
             intent = stage(self, intent)
         unheld = second_thoughts(intent)
-        return self._prepare(unheld, hold_back_cuts) if unheld else intent
+        return self._prepare(unheld, hold_back_trims) if unheld else intent
 
     def _guarded(self, exchange: Exchange) -> Exchange:
         """Under `drop_block` no 400 would tell keepwarm that its state was lost, so it asks for one."""
@@ -130,7 +130,7 @@ class Engine(Services):
         if last_resort and complaint.stale_thinking and intent.inputs.state_was_lost:
             # Neither form keeps all of its thinking, so the API drops what the client expects it to.
             return commit(self, last_resort, exchange.row)
-        again = after_refusal(self, intent, complaint, lambda unheld: self._prepare(unheld, hold_back_cuts))
+        again = after_refusal(self, intent, complaint, lambda unheld: self._prepare(unheld, hold_back_trims))
         if again is None:
             return None
         retried = commit(self, again, exchange.row)

@@ -21,7 +21,7 @@ from keepwarm.engine.respell import keep_first_spelling
 from keepwarm.engine.result_order import keep_first_order
 from keepwarm.engine.telemetry import report_span
 from keepwarm.features.defer.stage import defer
-from keepwarm.features.patient.stages import hold_back_cuts, keep_history, prolong_history
+from keepwarm.features.patient.stages import hold_back_trims, keep_history, prolong_history
 from keepwarm.features.workarounds.stage import announce
 from keepwarm.stage.services import Services
 from keepwarm.stage.values import Exchange, Intent
@@ -34,7 +34,7 @@ BEFORE_SENDING: tuple[Before, ...] = (
     label,  # Whose traffic is it?
     apply_policy,  # Which of its tools are allowed?
     keep_first_order,  # Did parallel tool results come back in another order?
-    hold_back_cuts,  # Under patient history, which of the client's cuts can wait?
+    hold_back_trims,  # Under patient history, which of the client's trims can wait?
     keep_first_spelling,  # Did a message come back with its keys in another order?
     foresee,  # Does this application send its thinking back?
     announce,  # Under `workarounds`, may system text come in a tag?

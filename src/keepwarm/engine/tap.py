@@ -8,8 +8,8 @@ from msgspec import structs
 from keepwarm.api.bill import BillTap
 from keepwarm.api.codec import encode, fingerprint
 from keepwarm.api.errors import read_complaint
-from keepwarm.api.searches import SearchHider
 from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.features.defer.search_blocks import SearchHider
 from keepwarm.lineage.parents import Clue, text_reply_clues
 from keepwarm.rewrite.recovery import dropped_by_the_api
 from keepwarm.stage.values import Exchange, Reply

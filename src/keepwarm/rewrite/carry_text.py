@@ -72,7 +72,7 @@ def carry_text(inputs: Inputs, state: State, in_force: str, times: Times) -> Tex
     if not inputs.may_use("text", state.avoided):
         raise refuse(f"changed, and {inputs.why_not('text', state.avoided)}")
     change = _classify(inputs, in_force, system.text, times)
-    if change.overrides and not (inputs.profile.model.later_system_overrides or inputs.tags_text):
+    if change.overrides and not (inputs.profile.model.later_system_overrides or inputs.voice.has_its_own_text):
         raise refuse("changed, and on this model later system text does not override earlier")
     if change.kind == "edited" and options.instructions == "safe":
         cure = 'instructions = "supersede" or a volatile pattern carries that'

@@ -88,9 +88,9 @@ def carry_tools(inputs: Inputs, state: State, wire: Declaration, wanted: Offerin
     for name in dict.fromkeys([*have.offered, *sorted(have.unsure)]):
         if name in wanted.offered or name in ignored:
             continue
-        if not (usable and can_speak and not inputs.invents_results) and have.known[name] == tombstone(name):
+        if not (usable and can_speak and not inputs.voice.only_adds_tools) and have.known[name] == tombstone(name):
             continue
-        if inputs.invents_results:
+        if inputs.voice.only_adds_tools:
             raise Rebase(f"{name} was removed, and on this model nothing can take a loaded tool back")
         _require(inputs, state, usable, can_speak, f"{name} was removed", have.known[name])
         changes.blocks.append(removal(name))
@@ -130,7 +130,7 @@ def _addition(inputs: Inputs, wire: Declaration, tool: Tool, what: str) -> tuple
         raise Rebase(f"{what} under a name that another kind of tool had")
     if _inline(inputs, tool):
         return addition_by_definition(tool), []
-    if inputs.invents_results and (last or not tool.is_custom):
+    if inputs.voice.only_adds_tools and (last or not tool.is_custom):
         raise Rebase(f"{what}, and on this model only a new tool of the client's own can be loaded")
     if last:
         raise Rebase(f"{what} with a new definition, which cannot go inline on this platform or for this type")

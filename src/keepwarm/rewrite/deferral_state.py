@@ -2,7 +2,18 @@
 
 from msgspec import Struct
 
-from keepwarm.api.searches import Hidden
+# A place in an assistant turn: how many thinking, text and other blocks of the client's come before it. They are
+# counted apart, so that the place can still be found once a client has dropped its thinking or joined its text.
+Place = tuple[int, ...]
+
+
+class Hidden(Struct, frozen=True, array_like=True):
+    """A search call or its result, which the client never sees."""
+
+    place: Place
+    source: bytes
+    call: str  # the id of the call
+    found: tuple[str, ...] | None = None  # None for the call itself
 
 
 class Catalogue(Struct, frozen=True, array_like=True):

@@ -12,9 +12,8 @@ from keepwarm.api.request import Request
 from keepwarm.api.strict import within_strict_limits
 from keepwarm.api.system import Split, split_at_boundary
 from keepwarm.api.tools import PLACEHOLDER
-from keepwarm.api.workarounds import tagged_message
-from keepwarm.api.writing import effort_directive, system_message, turn_scoped_message
-from keepwarm.rewrite import turn_scoped, workarounds
+from keepwarm.api.writing import turn_scoped_message
+from keepwarm.rewrite import turn_scoped
 from keepwarm.rewrite.carry_effort import carry_effort, directs_effort_itself
 from keepwarm.rewrite.carry_text import TextChange, carry_text, text_in_force
 from keepwarm.rewrite.carry_tools import Declaration, ToolChanges, absent_servers, carry_tools, declare
@@ -23,9 +22,10 @@ from keepwarm.rewrite.compaction import may_be_summarised
 from keepwarm.rewrite.inheritance import HANDED_ON, UNPROVEN, check_inheritance, may_be_handed_on
 from keepwarm.rewrite.inputs import Action, Inputs, Rebase
 from keepwarm.rewrite.offering import Offering, own_last_changes
-from keepwarm.rewrite.placement import Tail, before_a_paused_turn, find_tail, surviving
+from keepwarm.rewrite.placement import Tail, before_a_paused_turn, surviving
 from keepwarm.rewrite.state import ALL_TEXT, NO_TEXT, Insertion, Parent, Route, State
 from keepwarm.rewrite.text_diff import patch_between
+from keepwarm.rewrite.voice import News
 from keepwarm.rewrite.wire import beta_family
 
 
@@ -91,7 +91,7 @@ def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: 
     form = Form(_declared(inputs, state, wire, keep_deferred=prepared), action, reason, quote)
     if request.events:
         # The history may hold what the client no longer wants: a loaded tool, or our changes in a compaction block.
-        tail = workarounds.tail_for(inputs, find_tail(request, inputs.parent, inputs.profile.model))
+        tail = inputs.voice.tail(request, inputs.parent, inputs.profile)
         # A removal cannot wait for a paused turn to end, and a new head has no cache to keep by coming last.
         for place in (tail, before_a_paused_turn(request, tail)):
             with suppress(Rebase):
@@ -149,7 +149,7 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
         state = structs.replace(state, insertions=insertions, stripped=_stripped(inputs, state))
     form = Form(_declared(inputs, state, wire, keep_deferred=state.prepared and _has_deferred(state)))
     check_inheritance(inputs, form.state, is_proven=parent.trusted)
-    tail = workarounds.tail_for(inputs, find_tail(request, parent, inputs.profile.model))
+    tail = inputs.voice.tail(request, parent, inputs.profile)
     in_force = text_in_force(state, insertions, request.compacted_at)
     text = carry_text(inputs, state, in_force, Times(*parent.times(inputs.now)))
     if text and text.withdraws and not parent.trusted:
@@ -233,11 +233,15 @@ def _declared(inputs: Inputs, state: State, wire: Declaration, *, keep_deferred:
 def _say(inputs: Inputs, form: Form, tail: Tail, text: TextChange | None, effort: str | None, in_force: str) -> None:
     request, state, tools = inputs.request, form.state, form.tools
     said: list[Insertion] = []
-    if text and inputs.tags_text and tail.text is not None:  # It continues the user's turn, so it comes first.
-        said.append(_restating(inputs, form, text, in_force, tail.text, tagged_message(text.statements)))
-        text = None
-    if effort and tail.effort is not None:
-        said.append(_insertion(request, tail.effort, effort_directive(effort)))
+    news = News(text.statements if text else (), effort, tools.blocks, tools.names)
+    for at, source, has_the_statements in inputs.voice.say(request, tail, news):
+        insertion = _insertion(request, at, source)
+        if text and has_the_statements:
+            patch = patch_between(in_force, request.system.text)
+            insertion = structs.replace(insertion, patch=patch, replaces=text.overrides, withdraws=text.withdraws)
+            form.carried.add("text")
+        said.append(insertion)
+    if effort:
         state = structs.replace(state, betas=tuple(dict.fromkeys([*state.betas, EFFORT_BETA])))
         form.carried.add("effort")
     if tools.blocks:
@@ -250,21 +254,8 @@ def _say(inputs: Inputs, form: Form, tail: Tail, text: TextChange | None, effort
             touched=own_last_changes(request, dict.fromkeys(tools.names, "") | state.touched),
         )
         form.carried.add("tools")
-    at = tail.text if text else tail.tools
-    if text and at is not None:
-        said.append(_restating(inputs, form, text, in_force, at, system_message(tools.blocks, text.statements)))
-    elif tools.blocks and at is not None and inputs.invents_results:
-        said += [_insertion(request, at, source) for source in workarounds.loading(request, at, tools.names)]
-    elif tools.blocks and at is not None:
-        said.append(_insertion(request, at, system_message(tools.blocks, ())))
     if said:
         form.state = structs.replace(state, insertions=state.insertions + tuple(said))
-
-
-def _restating(inputs: Inputs, form: Form, text: TextChange, in_force: str, at: int, source: bytes) -> Insertion:
-    form.carried.add("text")
-    said, patch = _insertion(inputs.request, at, source), patch_between(in_force, inputs.request.system.text)
-    return structs.replace(said, patch=patch, replaces=text.overrides, withdraws=text.withdraws)
 
 
 def _say_for_this_turn(inputs: Inputs, form: Form, at: int, text: TextChange) -> None:

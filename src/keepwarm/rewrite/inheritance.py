@@ -2,7 +2,6 @@
 
 from keepwarm.api.request import Request
 from keepwarm.api.tools import PLACEHOLDER
-from keepwarm.rewrite import workarounds
 from keepwarm.rewrite.inputs import Inputs, Rebase
 from keepwarm.rewrite.state import State
 
@@ -31,7 +30,6 @@ def check_inheritance(inputs: Inputs, state: State, *, is_proven: bool) -> None:
         raise Rebase(UNPROVEN)
     if inputs.withdrawn and (gone := withdrawn_from(inputs, state)):
         raise Rebase(f"a definition of {gone[0]} was withdrawn, so its text must leave the request")
-    workarounds.check_inheritance(inputs, state.insertions)
     if not _model_can_read(inputs, state):
         raise Rebase("this model, or a fallback model, cannot take what was carried earlier")
 
@@ -46,6 +44,9 @@ def _holds_only_what_is_declared(request: Request, state: State) -> bool:
 
 def _model_can_read(inputs: Inputs, state: State) -> bool:
     request, can, model = inputs.request, inputs.profile.can, inputs.profile.model
+    for insertion in (each for each in state.insertions if each.message.role == "user"):  # said in another voice
+        if not (inputs.voice.has_its_own_text if insertion.patch else can.tool_search):
+            return False
     takes_any_text = can.system_messages and model.later_system_overrides and model.heeds_text_after_tool_results
     if takes_any_text and can.turn_scoped_system and can.inline_tool_definitions and can.per_message_effort:
         return True

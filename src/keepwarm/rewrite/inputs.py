@@ -11,6 +11,7 @@ from keepwarm.api.tools import Tool
 from keepwarm.rewrite.declared_parts import Pattern
 from keepwarm.rewrite.deferral_state import Deferral
 from keepwarm.rewrite.state import Change, Kept, Parent, Route, Spelling, Turn
+from keepwarm.rewrite.voice import Voice
 
 Action = Literal["new", "unchanged", "marked", "carried", "rebased", "passed"]
 
@@ -51,6 +52,7 @@ class Inputs(Struct, frozen=True):
     sent_forms: tuple[int, ...] = ()  # see `Trace.sent_forms`
     lines_added: int = 0
     announcement: str = ""  # of the tag for system text; `request` already has it
+    voice: Voice = Voice()
     conversation: str = ""
     leaves_thinking_behind: bool = False  # Its application has been seen not to send thinking back.
 
@@ -82,29 +84,14 @@ class Inputs(Struct, frozen=True):
         """1 for the first request of a conversation that keepwarm sees."""
         return max(self.parent.turn.trace.depth, 1) + 1 if self.parent else 1
 
-    @property
-    def tags_text(self) -> bool:
-        """System text goes in a tag in the user turn."""
-        return bool(self.announcement) and self.profile.can.tagged_system_text
-
-    @property
-    def invents_results(self) -> bool:
-        """An added tool is loaded by an invented result, whose turn would lack the thinking that a budget demands."""
-        can = self.profile.can
-        if not (self.options.workarounds and can.invented_tool_results):
-            return False
-        if can.system_messages and can.tool_changes_by_reference:
-            return False
-        return not self.request.has_thinking_budget
-
     def may_use(self, route: Route, avoided: frozenset[Route]) -> bool:
         can = self.profile.can
         is_surely_claude = self.profile.known or self.profile.platform.marks_unknown_models
         able = {
-            "tools": (can.system_messages and can.tool_changes_by_reference) or self.invents_results,
-            "text": can.system_messages or self.tags_text,
+            "tools": (can.system_messages and can.tool_changes_by_reference) or self.voice.only_adds_tools,
+            "text": can.system_messages or self.voice.has_its_own_text,
             "effort": can.system_messages and can.per_message_effort,
-            "turn-scoped": can.system_messages and can.turn_scoped_system and not self.tags_text,
+            "turn-scoped": can.system_messages and can.turn_scoped_system and not self.voice.has_its_own_text,
             "markers": self.profile.platform_name != UNKNOWN_PLATFORM and is_surely_claude,
         }[route]
         return able and route not in self.rejected and route not in avoided

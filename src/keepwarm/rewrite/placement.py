@@ -49,6 +49,12 @@ def open_user_turn(request: Request, parent: Parent | None) -> int | None:
     return at if is_open and not _server_call_is_open(request) else None
 
 
+def forgets_its_thinking(request: Request, model: Model, at: int) -> bool:
+    """Whether text after this user message would make the model drop its thinking, and with that the cache."""
+    is_in_a_tool_loop = not request.messages[at].new_input
+    return is_in_a_tool_loop and not model.keeps_earlier_thinking and request.replays_thinking()
+
+
 def _server_call_is_open(request: Request) -> bool:
     """The API refuses system text while a server tool call is unanswered, which can last for many assistant turns."""
     if not any(request.messages[index].server_calls for index in request.notable):

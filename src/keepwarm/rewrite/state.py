@@ -5,11 +5,10 @@ from typing import Literal
 
 from msgspec import Struct, msgpack
 
-from keepwarm.api.deferring import SEARCH_NAMES
 from keepwarm.api.markers import MESSAGES, SYSTEM, Marker
 from keepwarm.api.messages import Message
 from keepwarm.api.system import Split, System
-from keepwarm.api.tools import PLACEHOLDER, Loaded, Tool
+from keepwarm.api.tools import PLACEHOLDER, SEARCH_NAMES, Loaded, Tool
 from keepwarm.api.usage import Usage
 from keepwarm.rewrite.deferral_state import Deferral
 
@@ -84,8 +83,8 @@ class Kept(Struct, frozen=True, array_like=True):
 
     count: int = 0
     digest: int = 0
-    holding_cost: float = 0  # since the last cut, in uncached tokens
-    own_prefix: int = 0  # of the client's own messages, if cuts were held back
+    holding_cost: float = 0  # since the last trim, in uncached tokens
+    own_prefix: int = 0  # of the client's own messages, if trims were held back
 
 
 class Cleared(Struct, frozen=True, array_like=True, gc=False):

@@ -31,7 +31,7 @@ def betas(inputs: Inputs, state: State) -> tuple[str, ...]:
 def declared_tools(inputs: Inputs, state: State) -> tuple[Tool, ...]:
     """The client's own order wherever that leaves the prefix as it is."""
     declared, fixed = inputs.request.tools, state.tools
-    if not (inputs.profile.can.tool_changes_by_reference or inputs.invents_results) and not any(
+    if not (inputs.profile.can.tool_changes_by_reference or inputs.voice.only_adds_tools) and not any(
         event.name == PLACEHOLDER.name for _, event in inputs.request.events
     ):
         fixed = tuple(tool for tool in fixed if tool.name != PLACEHOLDER.name or tool.name in declared.by_name)

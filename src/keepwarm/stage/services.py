@@ -20,7 +20,7 @@ from keepwarm.store.histories import Histories
 from keepwarm.store.ledger import Ledger
 from keepwarm.store.spellings import Spellings
 
-_CUT_VERDICTS = 100_000  # on whether one message is a shortening of another
+_TRIM_VERDICTS = 100_000  # on whether one message is a shortening of another
 _TOOLS_NOTED = 100_000
 _DEFERRING_BYTES = 32 * 2**20
 
@@ -32,7 +32,7 @@ class Services:
         self.settings, self.clock = settings, clock
         self.ledger = Ledger(database)
         self.spellings, self.histories = Spellings(database), Histories(database)
-        self.cut_verdicts: Memo[bool] = Memo(_CUT_VERDICTS)
+        self.trim_verdicts: Memo[bool] = Memo(_TRIM_VERDICTS)
         self.reader = Reader()
         self.tools_noted: Memo[float] = Memo(_TOOLS_NOTED)  # when the clue of each definition was last stored
         self.learning = Learning(database)

@@ -51,7 +51,7 @@ class Patience(NamedTuple):
 
     start: int  # The messages before this one are stored already.
     new: list[tuple[bytes, bytes]]  # the key and the source of each from there on
-    unheld: "Intent | None"  # as it was before cuts were held back, if any are
+    unheld: "Intent | None"  # as it was before trims were held back, if any are
 
 
 class Intent(Struct, frozen=True):
@@ -66,7 +66,7 @@ class Intent(Struct, frozen=True):
     labels: Mapping[str, str] = {}
     notes: tuple[Change, ...] = ()  # for the ledger and the response header
     patience: Patience | None = None
-    cut_because: str = ""  # why patient history may hold nothing back
+    trim_because: str = ""  # why patient history may hold nothing back
     plan: Plan | None = None
     remedy: Remedy | None = None  # why it is being sent again
     rewriters: tuple[Callable[[], Rewriter], ...] = ()

@@ -4,8 +4,8 @@ import msgspec
 from msgspec import msgpack
 
 from keepwarm.api.limits import DAY_SECONDS
-from keepwarm.api.searches import Hidden
 from keepwarm.errors import StoreError
+from keepwarm.rewrite.deferral_state import Hidden
 from keepwarm.store.database import Database
 
 # An application's favourite tools are chosen again when it has had so many conversations, and from then on once a day.

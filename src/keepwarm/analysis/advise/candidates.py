@@ -29,7 +29,7 @@ def candidates(report: Report, past: Sequence[Past], settings: Settings) -> Iter
     if declaring:
         yield declaring
     if settings.history != "patient" and (detail := evidence(report, "history_changed")):
-        catch = "The model sees what your client has cut for a few more turns, and keepwarm stores message text."
+        catch = "The model sees what your client has trimmed for a few more turns, and keepwarm stores message text."
         yield setting('Set history = "patient".', detail, catch, history="patient")
     is_older = any(
         not (each.profile.can.system_messages and each.profile.model.later_system_overrides) for each in past

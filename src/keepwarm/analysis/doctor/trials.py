@@ -5,13 +5,13 @@ from typing import Any, Literal, get_args
 
 from msgspec import structs
 
-from keepwarm.api import workarounds
 from keepwarm.api.codec import decode, encode
 from keepwarm.api.profiles import TURN_SCOPED_BETA, Capabilities, Profile
 from keepwarm.api.request import Reader
 from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.api.usage import Usage, cost_usd, terms_of, total_usd
 from keepwarm.cost.reconcile import reconcile
+from keepwarm.features.workarounds import wording
 from keepwarm.rewrite.inputs import Inputs, Plan
 from keepwarm.rewrite.state import Parent
 
@@ -57,7 +57,7 @@ def plan_trials(model: str, profile: Profile, nonce: str) -> list[Trial]:
         allowing = _allowing(profile, form)
         for placeholder in (True, False) if form in _NATIVE_TOOL_CHANGES else (form in WITH_THE_PLACEHOLDER,):
             system = f"Check {nonce}, {form}, {placeholder}.\n\n{padding}\n\nOne code word is {HEAD_WORD}."
-            system = f"{workarounds.ANNOUNCEMENT}\n\n{system}" if form == "tagged text" else system
+            system = f"{wording.ANNOUNCEMENT}\n\n{system}" if form == "tagged text" else system
             parent = None
             steps: tuple[TrialStep, ...] = ("first request", "no change", *changes)
             for step in steps:
@@ -105,14 +105,14 @@ def _body(plan: Plan, form: Form, placeholder: bool, step: TrialStep) -> dict[st
         body["messages"] += _system_text(form, step)
     elif (form, step) == ("invented result", "add"):
         tools[-1]["defer_loading"] = True
-        body["messages"] += map(decode, workarounds.invented_exchange("load_doctor", [tools[-1]["name"]]))
+        body["messages"] += map(decode, wording.invented_exchange("load_doctor", [tools[-1]["name"]]))
     return body | {"tools": [*tools, *[decode(PLACEHOLDER.definition)] * placeholder]}
 
 
 def _system_text(form: Form, step: TrialStep) -> list[dict[str, Any]]:
     said = f"Another code word is {LATE_WORD}."
     if form == "tagged text":
-        return [decode(workarounds.tagged_message([said]))]
+        return [decode(wording.tagged_message([said]))]
     if form != "turn-scoped":
         return [{"role": "system", "content": [_text(said)]}]
     # It is longer than the turns that follow, so the prompt shrinks once it is cleared.

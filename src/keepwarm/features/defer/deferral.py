@@ -7,18 +7,17 @@ from functools import lru_cache
 
 from msgspec import structs
 
-from keepwarm.api.deferring import SEARCH_NAMES, Additions, can_be_deferred, text_block
 from keepwarm.api.request import Request
-from keepwarm.api.searches import Hidden
-from keepwarm.api.tools import PLACEHOLDER, ToolList
+from keepwarm.api.tools import PLACEHOLDER, SEARCH_NAMES, ToolList
 from keepwarm.cost.forecast import price_ratios
 from keepwarm.features.defer import hidden_searches, listing
-from keepwarm.rewrite.deferral_state import Catalogue, Deferral, Notice
+from keepwarm.features.defer.writing import can_be_deferred, text_block
+from keepwarm.features.preface import Additions
+from keepwarm.rewrite.deferral_state import Catalogue, Deferral, Hidden, Notice
 from keepwarm.rewrite.inheritance import may_be_handed_on
 from keepwarm.rewrite.inputs import Inputs
-from keepwarm.rewrite.placement import open_user_turn
+from keepwarm.rewrite.placement import forgets_its_thinking, open_user_turn
 from keepwarm.rewrite.state import Parent
-from keepwarm.rewrite.workarounds import forgets_its_thinking
 
 EVERY_TOOL = ("*",)
 WORTH_DEFERRING_TOKENS = 8_000  # Under "auto", fewer cost less to read from the cache than to search.
@@ -141,7 +140,9 @@ def _news(
     if at is None or (notices and notices[-1].at == at):
         return
     message = request.messages[at]
-    is_in_result = forgets_its_thinking(inputs, at) and not message.events  # A tool result is not user text.
+    is_in_result = (
+        forgets_its_thinking(request, inputs.profile.model, at) and not message.events
+    )  # A tool result is not user text.
     yield Notice(at, request.prefix(at + 1), message.digest, listing.notice(arrived, left), is_in_result, arrived, left)
 
 

@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterator
 
 from msgspec import structs
 
-from keepwarm.api.deferring import Additions, turn_blocks
 from keepwarm.api.request import Request
-from keepwarm.api.searches import Hidden, Place, place_after, positions
-from keepwarm.rewrite.deferral_state import Searches
+from keepwarm.features.defer.search_blocks import asking_for, keeping, place_after, positions
+from keepwarm.features.defer.writing import turn_blocks
+from keepwarm.features.preface import Additions
+from keepwarm.rewrite.deferral_state import Hidden, Place, Searches
 from keepwarm.rewrite.state import Parent
 
 
@@ -78,7 +79,7 @@ def _find(request: Request, searches: Searches, moved_by: int) -> int | None:
 def _without_words(blocks: tuple[Hidden, ...]) -> tuple[Hidden, ...]:
     """The client edited what came before. That may be a redaction, and a query may repeat what was taken out."""
     found = {block.call: block.found for block in blocks if block.found}
-    return tuple(block if block.found is not None else block.asking_for(found.get(block.call, ())) for block in blocks)
+    return tuple(block if block.found is not None else asking_for(block, found.get(block.call, ())) for block in blocks)
 
 
 def _paired(request: Request, kept: list[Searches]) -> tuple[Searches, ...]:
@@ -111,7 +112,7 @@ def finding_only(kept: tuple[Searches, ...], names: Collection[str]) -> tuple[Se
 
     def pruned(block: Hidden) -> Hidden:
         still = [name for name in block.found or () if name in names]
-        return block if len(still) == len(block.found or ()) else block.keeping(still)
+        return block if len(still) == len(block.found or ()) else keeping(block, still)
 
     return tuple(structs.replace(searches, blocks=tuple(map(pruned, searches.blocks))) for searches in kept)
 

@@ -7,7 +7,7 @@ from msgspec import Raw
 from keepwarm.api.codec import decode, encode, fields_of, hide_surrogates, items_of, restore_surrogates, with_field
 from keepwarm.api.events import Assembly, Event, Framing, read_events, read_json, write_event
 from keepwarm.api.messages import SERVER_CALLS, blocks_of
-from keepwarm.api.searches import is_search
+from keepwarm.features.defer.search_blocks import is_search
 
 _PAUSE = "pause_turn"
 _IN_EVERY_PAUSE = _PAUSE.encode()

@@ -7,10 +7,10 @@ from msgspec import structs
 
 from keepwarm.api.bill import Pass
 from keepwarm.api.profiles import Profile
-from keepwarm.api.searches import Hidden
 from keepwarm.api.tokens import scale_for, text_tokens
 from keepwarm.api.tools import ToolList
 from keepwarm.api.usage import Usage, cost_usd
+from keepwarm.rewrite.deferral_state import Hidden
 
 
 class Searched(NamedTuple):

@@ -1,18 +1,16 @@
 """The stage that defers a client's tools, and gives its history back the searches that it never saw."""
 
-from functools import partial
-
 from msgspec import structs
 
-from keepwarm.api.deferring import deferred_definition, search_tool, tool_list, write_deferred
 from keepwarm.api.errors import THREADS_ARE_OFF, Complaint
 from keepwarm.api.limits import DAY_SECONDS
-from keepwarm.api.searches import Hidden, SearchHider
 from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.features.defer import deferral, hidden_searches
 from keepwarm.features.defer.favourites import favourites
-from keepwarm.features.preface import DEFERRAL_NOTE, is_bound_without, with_preface
-from keepwarm.rewrite.deferral_state import Deferral
+from keepwarm.features.defer.search_blocks import SearchHider
+from keepwarm.features.defer.writing import deferred_definition, search_tool, tool_list, write_deferred
+from keepwarm.features.preface import DEFERRAL_NOTE, Concealer, is_bound_without, with_preface
+from keepwarm.rewrite.deferral_state import Deferral, Hidden
 from keepwarm.rewrite.recovery import Remedy
 from keepwarm.rewrite.state import Change
 from keepwarm.stage.call import Refusal
@@ -144,7 +142,7 @@ def _rewritten(
         intent,
         inputs=structs.replace(intent.inputs, deferral=state, recent_head=()),
         notes=(*intent.notes, *notes),
-        rewriters=(partial(SearchHider, hidden_searches.place_of_the_reply(request)), *intent.rewriters),
+        rewriters=(Concealer(SearchHider, hidden_searches.place_of_the_reply(request)), *intent.rewriters),
     )
 
 

@@ -9,13 +9,13 @@ from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.markers import MESSAGES
 from keepwarm.api.messages import Message
 from keepwarm.api.request import Request
-from keepwarm.api.trims import is_cut, is_subsequence
+from keepwarm.api.trims import is_subsequence, is_trim
 from keepwarm.cost.forecast import price_ratios
 from keepwarm.rewrite.changes import obstacles
 from keepwarm.rewrite.inputs import Inputs, Plan
 from keepwarm.rewrite.state import Parent
 
-CHOSEN = "chosen"  # the name on the ledger's note of a cut whose moment keepwarm chose
+CHOSEN = "chosen"  # the name on the ledger's note of a trim whose moment keepwarm chose
 _MOST_GROWTH = 1.9  # The promise is twice the client's prompt, and sizes are estimates.
 _NEAR = 0.9
 
@@ -27,12 +27,12 @@ class Sizes(NamedTuple):
 
     own: int  # the client's prompt
     held: int  # what holding back adds to it
-    rewritten: int  # what a cut would have to write again
+    rewritten: int  # what a trim would have to write again
     new: int  # the messages since the parent
 
 
 def key_of(message: Message) -> bytes:
-    """The digest ignores thinking, and dropping that is a cut too."""
+    """The digest ignores thinking, and dropping that is a trim too."""
     return message.digest + b"".join([clue.to_bytes(8) for clue in message.thinking])
 
 
@@ -64,7 +64,7 @@ class Comparison(NamedTuple):
     seen: int
     verdicts: Verdicts
 
-    def has_only_cuts(self, start: int = 0, own_start: int = 0) -> bool:
+    def has_only_trims(self, start: int = 0, own_start: int = 0) -> bool:
         """Whether the client's messages are the parent's, less removals and shortenings."""
         intact: set[int] = set()
 
@@ -77,15 +77,15 @@ class Comparison(NamedTuple):
                 return True
             is_same_step = set(after.results) <= set(before.results) and set(after.calls) <= set(before.calls)
             key = before.digest + after.digest
-            return is_same_step and self.verdicts(key, lambda: is_cut(self.sent.history[old], self.own.history[new]))
+            return is_same_step and self.verdicts(key, lambda: is_trim(self.sent.history[old], self.own.history[new]))
 
         parents = range(start, self.sent_end)
         if not is_subsequence(parents, range(own_start, self.seen), stands_for):
             return False
         return not any(_directs(self.sent.messages[index]) for index in parents if index not in intact)
 
-    def cut_input(self) -> tuple[int, int] | None:
-        """Where the parent's last turn starts in each, if the client has cut a note such as a reminder out of it.
+    def trim_input(self) -> tuple[int, int] | None:
+        """Where the parent's last turn starts in each, if the client has trimmed a note such as a reminder out of it.
 
         That is not old content, and held back it would pile up.
         """
@@ -94,7 +94,7 @@ class Comparison(NamedTuple):
         said, still_said = ([m.digest for m in side if m.new_input or m.role == "system"] for side in (before, after))
         if said == still_said or not (before and still_said) or before[0].results != after[0].results:
             return None
-        return (start, own_start) if self.has_only_cuts(start, own_start) else None
+        return (start, own_start) if self.has_only_trims(start, own_start) else None
 
 
 def _directs(message: Message) -> bool:
@@ -112,20 +112,20 @@ def _start_of_last_input(request: Request, count: int) -> int:
 def measure(inputs: Inputs, patient: Request, seen: int) -> Sizes:
     own = inputs.request
     pairs = enumerate(zip(own.messages[:seen], patient.messages, strict=False))
-    first_cut = next((index for index, (a, b) in pairs if key_of(a) != key_of(b)), seen)
+    first_trim = next((index for index, (a, b) in pairs if key_of(a) != key_of(b)), seen)
     layout, longer = as_sent(own, inputs.profile), as_sent(patient, inputs.profile)
-    uncut, earlier = (layout.tokens_at((MESSAGES, index, INSERTED)) for index in (first_cut, seen))
+    untrimmed, earlier = (layout.tokens_at((MESSAGES, index, INSERTED)) for index in (first_trim, seen))
     held = max(0, longer.tokens - layout.tokens)
-    return Sizes(*map(round, (layout.tokens, held, earlier - uncut, layout.tokens - earlier)))
+    return Sizes(*map(round, (layout.tokens, held, earlier - untrimmed, layout.tokens - earlier)))
 
 
 def holding_cost(inputs: Inputs, parent: Parent, sizes: Sizes) -> float:
-    """Of reading what was held back, since the last cut and with this request, in uncached tokens."""
+    """Of reading what was held back, since the last trim and with this request, in uncached tokens."""
     trace = parent.turn.trace
     return trace.kept.holding_cost + sizes.held * price_ratios(inputs.profile, trace.lifetime)[0]
 
 
-def why_cut(inputs: Inputs, parent: Parent, sizes: Sizes) -> str | None:
+def why_trim(inputs: Inputs, parent: Parent, sizes: Sizes) -> str | None:
     """None while holding back is the better choice."""
     request, model = inputs.request, inputs.profile.model
     if request.repeat_token:
@@ -137,20 +137,20 @@ def why_cut(inputs: Inputs, parent: Parent, sizes: Sizes) -> str | None:
         return "the prompt would near the context window"
     if model.long_prompt_tokens and prompt > _NEAR * model.long_prompt_tokens >= prompt - sizes.held:
         return "the prompt would near the higher price of long ones"
-    # A cut costs the thinking, which the model needs most in the middle of its tool calls.
+    # A trim costs the thinking, which the model needs most in the middle of its tool calls.
     if model.binds_thinking and not request.messages[request.end - 1].new_input:
         turn_began = next((i for i in reversed(range(request.end)) if request.messages[i].new_input), 0)
         if request.replays_thinking(parent.turn.state.stripped, turn_began):
             return None
-    # Cutting when the reads have cost one rewrite is the best rhythm for a steady window, and never twice the best.
+    # Trimming when the reads have cost one rewrite is the best rhythm for a steady window, and never twice the best.
     read, write = price_ratios(inputs.profile, parent.turn.trace.lifetime)
     if holding_cost(inputs, parent, sizes) >= sizes.rewritten * (write - read):
-        return "holding back has cost as much as a cut"
+        return "holding back has cost as much as a trim"
     return None
 
 
 def why_useless(plan: Plan) -> str | None:
-    """The plan for a request that holds cuts back may show that nothing is gained by it."""
+    """The plan for a request that holds trims back may show that nothing is gained by it."""
     if plan.action == "rebased" or obstacles(plan.changes) - {"history_changed", "marker_changed"}:
         return "another change loses the cache anyway"
     return None if plan.turn.trace.entries else "the messages are not cached"

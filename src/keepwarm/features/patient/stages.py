@@ -1,4 +1,4 @@
-"""The stages of `history = "patient"`: put back what the client has cut, and store what it may cut next."""
+"""The stages of `history = "patient"`: put back what the client has trimmed, and store what it may trim next."""
 
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +21,7 @@ from keepwarm.store.histories import SWEEP_EVERY_SECONDS
 _GRACE_SECONDS = 15  # for a request that is under way, and for replicas whose clocks differ
 
 
-def hold_back_cuts(services: Services, intent: Intent) -> Intent:
+def hold_back_trims(services: Services, intent: Intent) -> Intent:
     if services.settings.history != "patient" or intent.inputs.profile.platform.takes_only_markers:
         return intent
     inputs, parent = intent.inputs, intent.inputs.parent
@@ -48,34 +48,34 @@ def _put_back(services: Services, intent: Intent, parent: Parent, keys: list[byt
     """`keys` are of the messages before the parent's reply, which the client has edited."""
     own, count, seen = intent.inputs.request, parent.turn.trace.kept.count, len(keys)
     if intent.call.flushes:
-        return _cut(intent, "keepwarm-flush asked for it", is_ours=False)
+        return _trim(intent, "keepwarm-flush asked for it", is_ours=False)
     if not patience.is_proven(parent, names_user=bool(intent.owner.user)):
-        return _cut(intent, "no earlier request is proven to be this user's", is_ours=False)
+        return _trim(intent, "no earlier request is proven to be this user's", is_ours=False)
     if own.compacted_at >= seen or own.asks_for_compaction:
-        return _cut(intent, "the history is being compacted")
+        return _trim(intent, "the history is being compacted")
     if patience.is_cold(parent) and not own.repeat_token:
-        return _cut(intent, "the cache is cold")
-    if intent.cut_because:
-        return _cut(intent, intent.cut_because)
+        return _trim(intent, "the cache is cold")
+    if intent.trim_because:
+        return _trim(intent, intent.trim_because)
     patient = _with_the_parents_messages(services, intent, parent, keys, stored)
     if patient is None:
-        return _cut(intent, "the earlier text is no longer stored")
+        return _trim(intent, "the earlier text is no longer stored")
     comparison = patience.Comparison(patient.inputs.request, count, own, seen, partial(_verdict, services, intent))
-    if not comparison.has_only_cuts():
-        return _cut(intent, "an edit is more than a removal or a shortening", is_ours=False)
-    if starts := comparison.cut_input():
+    if not comparison.has_only_trims():
+        return _trim(intent, "an edit is more than a removal or a shortening", is_ours=False)
+    if starts := comparison.trim_input():
         sources = [*_sources(patient.inputs.request, 0, starts[0]), *_sources(own, starts[1], len(own.messages))]
         patient = with_body(services, intent, with_messages(own, sources))
     request = patient.inputs.request
     patient_keys = [*map(key_of, request.messages[: request.end])]
     if patient_keys == [*map(key_of, own.messages[: own.end])]:
-        return _cut(intent, "only its last turn was cut")
+        return _trim(intent, "only its last turn was trimmed")
     sizes = patience.measure(intent.inputs, request, seen)
-    if why := patience.why_cut(intent.inputs, parent, sizes):
-        return _cut(intent, why)
+    if why := patience.why_trim(intent.inputs, parent, sizes):
+        return _trim(intent, why)
 
     moved = structs.replace(parent, echo=parent.echo + len(request.messages) - len(own.messages))
-    note = Change("history_held", "applied", detail=f"held back cuts of about {sizes.held:,} tokens")
+    note = Change("history_held", "applied", detail=f"held back trims of about {sizes.held:,} tokens")
     inputs = structs.replace(patient.inputs, parent=moved, governed=True)
     patient = structs.replace(patient, inputs=inputs, notes=(*intent.notes, note))
     return _kept(patient, patient_keys, stored, intent, patience.holding_cost(inputs, parent, sizes))
@@ -109,12 +109,12 @@ def _sources(request: Request, start: int, end: int) -> list[Raw]:
 
 
 def _verdict(services: Services, intent: Intent, key: bytes, judge: Callable[[], bool]) -> bool:
-    known = services.cut_verdicts.get((intent.conversation, key))
-    return services.cut_verdicts.put((intent.conversation, key), judge(), 1) if known is None else known
+    known = services.trim_verdicts.get((intent.conversation, key))
+    return services.trim_verdicts.put((intent.conversation, key), judge(), 1) if known is None else known
 
 
-def _cut(intent: Intent, why: str, *, is_ours: bool = True) -> Intent:
-    """Where keepwarm chose the moment, the thinking that the cut makes stale is keepwarm's to recover."""
+def _trim(intent: Intent, why: str, *, is_ours: bool = True) -> Intent:
+    """Where keepwarm chose the moment, the thinking that the trim makes stale is keepwarm's to recover."""
     note = Change("history_cut", "applied", CHOSEN if is_ours else "", detail=f"the history went as sent: {why}")
     inputs = structs.replace(intent.inputs, governed=intent.inputs.governed or is_ours)
     return structs.replace(intent, inputs=inputs, notes=(*intent.notes, note))
@@ -151,7 +151,7 @@ def prolong_history(services: Services, exchange: Exchange) -> Exchange:
         except StoreBusy:
             raise
         except StoreError:
-            pass  # The next request makes its cuts, which costs one miss.
+            pass  # The next request makes its trims, which costs one miss.
     return exchange
 
 
@@ -160,11 +160,11 @@ def _expiry(now: float, cache_lifetime: int) -> float:
 
 
 def second_thoughts(intent: Intent, complaint: Complaint | None = None) -> Intent | None:
-    """The intent to give `hold_back_cuts` again, if its plan or the upstream's refusal speaks against holding back."""
+    """The intent to give `hold_back_trims` again, if its plan or the upstream's refusal speaks against holding back."""
     if not (intent.patience and intent.patience.unheld and intent.plan) or intent.inputs.request.repeat_token:
         return None
     if complaint is None:
         why = patience.why_useless(intent.plan)
     else:
         why = None if complaint.about_a_parameter else "the upstream refused what was held back"
-    return structs.replace(intent.patience.unheld, cut_because=why) if why else None
+    return structs.replace(intent.patience.unheld, trim_because=why) if why else None

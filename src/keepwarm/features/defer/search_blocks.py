@@ -3,43 +3,34 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from msgspec import DecodeError, Raw, Struct, structs
+from msgspec import DecodeError, Raw, structs
 
 from keepwarm.api.codec import Json, decode, encode, fields_of, hide_surrogates, items_of, restore_surrogates
 from keepwarm.api.events import Assembly, Event, Framing, read_events, write_event
 from keepwarm.api.messages import THINKING, references_in
+from keepwarm.rewrite.deferral_state import Hidden, Place
 
 _IN_EVERY_SEARCH = b"tool_search_tool"
 _RESULT = "tool_search_tool_result"
 _SUMMARY = "summary"  # A signed compaction block, which the client puts in front of a turn that it keeps.
 _LONGEST_QUERY = 200
 
-# A place in an assistant turn: how many thinking, text and other blocks of the client's come before it. They are
-# counted apart, so that the place can still be found once a client has dropped its thinking or joined its text.
-Place = tuple[int, ...]
 START: Place = (0, 0, 0)
 
 
-class Hidden(Struct, frozen=True, array_like=True):
-    """A search call or its result, which the client never sees."""
+def keeping(result: Hidden, names: Iterable[str]) -> Hidden:
+    """The result, as if it had found only these."""
+    found, block = tuple(names), decode(result.source)
+    block["content"]["tool_references"] = [r for r in references_in(block) if r["tool_name"] in found]
+    return structs.replace(result, source=encode(block), found=found)
 
-    place: Place
-    source: bytes
-    call: str  # the id of the call
-    found: tuple[str, ...] | None = None  # None for the call itself
 
-    def keeping(self, names: Iterable[str]) -> "Hidden":
-        """The result, as if it had found only these."""
-        found, block = tuple(names), decode(self.source)
-        block["content"]["tool_references"] = [r for r in references_in(block) if r["tool_name"] in found]
-        return structs.replace(self, source=encode(block), found=found)
-
-    def asking_for(self, names: Iterable[str]) -> "Hidden":
-        """The call, with these names in place of the model's own words."""
-        block = decode(self.source)
-        field, separator = ("pattern", "|") if block["name"].endswith("regex") else ("query", " ")
-        block["input"] = {field: separator.join(names)[:_LONGEST_QUERY] or "tools"}
-        return structs.replace(self, source=encode(block))
+def asking_for(call: Hidden, names: Iterable[str]) -> Hidden:
+    """The call, with these names in place of the model's own words."""
+    block = decode(call.source)
+    field, separator = ("pattern", "|") if block["name"].endswith("regex") else ("query", " ")
+    block["input"] = {field: separator.join(names)[:_LONGEST_QUERY] or "tools"}
+    return structs.replace(call, source=encode(block))
 
 
 def is_search(block: object) -> bool:

@@ -1,17 +1,15 @@
 """Writing a request whose tools keepwarm defers."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
-from msgspec import Raw, Struct, structs
+from msgspec import Raw
 
 from keepwarm.api.codec import decode, encode, fields_of, restore_surrogates, with_field, with_marker
 from keepwarm.api.messages import blocks_of
 from keepwarm.api.profiles import Platform
 from keepwarm.api.request import Request
-from keepwarm.api.tools import Tool
-
-SEARCH_NAMES = ("tool_search_tool_bm25", "tool_search_tool_regex")
+from keepwarm.api.tools import SEARCH_NAMES, Tool
+from keepwarm.features.preface import Additions
 
 
 def search_tool(platform: Platform) -> bytes:
@@ -34,13 +32,6 @@ def text_block(text: str) -> bytes:
     return encode({"type": "text", "text": text})
 
 
-class Additions(Struct):
-    """What keepwarm adds to one message of the client's."""
-
-    blocks: list[tuple[int, bytes]] = []  # each with the index of the client's block that it goes before
-    in_last_result: bytes | None = None
-
-
 def write_deferred(request: Request, tools: bytes, listing: str, additions: Mapping[int, Additions]) -> bytes:
     """`tools` has no markers. The client's first goes on the listing, which ends what stands for its tools."""
     control = next((control for _, control in request.tools.markers), None)
@@ -61,25 +52,6 @@ def _with_additions(source: Raw, added: Additions) -> Raw:
     for index, block in reversed(added.blocks):
         blocks.insert(index, Raw(block))
     return Raw(with_field(source, "content", blocks))
-
-
-def known_as(rewritten: Request, original: Request, additions: Mapping[int, Additions]) -> None:
-    """Give the rewritten messages the digests of the client's own, by which its next request will look for them.
-
-    So digests ignore keepwarm's blocks, as they do thinking.
-    """
-    if not additions and rewritten.digests == original.digests:
-        return
-    for index, (theirs, ours) in enumerate(zip(original.messages, rewritten.messages, strict=True)):
-        if theirs.digest == ours.digest and index not in additions:
-            continue
-        digests = [block.digest for block in theirs.blocks]
-        for position, _ in reversed(additions.get(index, Additions()).blocks):
-            digests.insert(position, digests[position - 1] if position else ours.blocks[0].digest)
-        blocks = tuple(structs.replace(b, digest=digest) for b, digest in zip(ours.blocks, digests, strict=True))
-        as_theirs: dict[str, Any] = {"digest": theirs.digest, "clues": theirs.clues, "new_input": theirs.new_input}
-        rewritten.messages[index] = structs.replace(ours, blocks=blocks, **as_theirs)
-    rewritten.digests = original.digests
 
 
 def tool_list(definitions: Iterable[bytes]) -> bytes:

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from keepwarm.api.trims import is_cut
+from keepwarm.api.trims import is_trim
 from tests.support.editors import IMAGE
 from tests.support.world import MARK, prose, text
 
@@ -20,7 +20,7 @@ def call(**arguments):
 
 
 def cut(old, new):
-    return is_cut(*(json.dumps({"role": "user", "content": content}).encode() for content in (old, new)))
+    return is_trim(*(json.dumps({"role": "user", "content": content}).encode() for content in (old, new)))
 
 
 NOTES = ["", "...", "[…]", "[cleared]", "(pruned)", "[Old tool result content cleared]", "<312 lines truncated>"]
