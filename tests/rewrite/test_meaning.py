@@ -151,6 +151,18 @@ def test_effort_that_is_changed_and_changed_back_loses_no_thought(worlds, model,
     assert (thoughts(after), after.seen.effort) == (4, usual)
 
 
+def test_by_default_the_effort_never_waits_even_where_a_change_was_carried(world):
+    agent = Agent(world)
+    usual = agent.turn(text("One.")).seen.effort
+    agent.tools.append(tool("late"))
+    agent.turn(text("Two."))
+    agent.fields["output_config"] = {"effort": "max"}
+    assert agent.turn().seen.effort == "max"
+    del agent.fields["output_config"]
+    back = agent.turn()
+    assert (thoughts(back), back.seen.effort) == (3, usual)
+
+
 @pytest.mark.parametrize("history", ["exact", "patient"])
 @pytest.mark.parametrize("thinking", [False, True])
 def test_parallel_results_go_in_their_first_order(worlds, history, thinking):

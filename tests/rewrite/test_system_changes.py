@@ -326,15 +326,15 @@ def effort_agent(world, **options):
     return agent, first
 
 
-def test_effort_is_carried_after_new_input(world):
-    agent, first = effort_agent(world)
+def test_effort_is_carried_after_new_input(worlds):
+    agent, first = effort_agent(worlds(reversible=False))
     second = agent.turn()
     assert second.hits(first) and (second.action, second.seen.effort) == ("carried", "low")
     assert agent.turn().seen.effort == "low"
 
 
-def test_effort_does_not_come_late_where_no_thinking_is_at_stake(world):
-    agent, _ = effort_agent(world, thinking=False)
+def test_effort_does_not_come_late_where_no_thinking_is_at_stake(worlds):
+    agent, _ = effort_agent(worlds(reversible=False), thinking=False)
     agent.turn()
     agent.fields["output_config"] = {"effort": "medium"}
     behind_tool_results = agent.turn()

@@ -33,8 +33,9 @@ def carry_effort(inputs: Inputs, state: State, insertions: tuple[Insertion, ...]
     can_direct = request.thinks and not (directs_effort_itself(request) or request.fallbacks)
     if can_direct and wanted == in_force:
         return Effort(top_level if directives else stated)
-    # Unless the model's default is known, no later directive could take a first one back.
-    can_be_taken_back = bool(directives or model.default_effort)
+    # No later directive can take a first one back if the model's default is unknown, nor in time within a tool loop.
+    may_have_to_wait = bool(request.tools.entries) and not inputs.may_sign
+    can_be_taken_back = bool(directives) or (bool(model.default_effort) and not may_have_to_wait)
     # A directive takes effect only after new user input: behind tool results it would come a turn late.
     if can_direct and wanted and can_speak and can_be_taken_back and inputs.may_use("effort", state.avoided):
         return Effort(top_level, wanted)
