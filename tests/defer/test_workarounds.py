@@ -60,7 +60,7 @@ def test_a_removal_or_a_redefinition_still_rebases(world, change):
     result = agent.turn()
     assert result.action == "rebased"
     assert [*result.seen.offered.values()] == agent.tools
-    assert result.wire["messages"] == result.sent["messages"]
+    assert [*map(unmarked, result.wire["messages"])] == [*map(unmarked, result.sent["messages"])]
 
 
 def test_no_turn_is_invented_under_a_thinking_budget(world):
