@@ -95,6 +95,12 @@ class Signer:
         SigV4Auth(credentials, self._service, self._region).add_auth(request)
         return dict(request.headers)
 
+    def sign_httpx(self, request: Any) -> None:
+        """A request hook for httpx."""
+        for name in CALLERS_HEADERS:
+            request.headers.pop(name, None)
+        request.headers.update(self.headers(self.credentials(), str(request.url), request.headers, request.content))
+
 
 def without_secrets(text: bytes, credentials: Any) -> bytes:
     """AWS answers a wrong signature with all that was signed, which includes the session token."""

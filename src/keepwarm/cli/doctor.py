@@ -6,17 +6,25 @@ from keepwarm.cli import options
 @click.command()
 @options.upstream
 @options.platform
+@options.sign
 @click.option("--model", default="claude-opus-5-6", show_default=True, help="The model that your agent uses.")
 @options.config
 @click.option("--yes", "-y", is_flag=True, help="Spend the money without asking.")
 @options.as_json
 def command(
-    upstream: str | None, platform: str | None, model: str, config: str | None, yes: bool, as_json: bool
+    upstream: str | None,
+    platform: str | None,
+    sign: str | None,
+    model: str,
+    config: str | None,
+    yes: bool,
+    as_json: bool,
 ) -> None:
     """Try each way of carrying a change on your own account, and offer the settings that follow.
 
     It says what the short requests may cost, and sends none until you agree. The key comes from ANTHROPIC_API_KEY or
-    ANTHROPIC_AUTH_TOKEN. Unless you set an upstream, ANTHROPIC_BASE_URL names it.
+    ANTHROPIC_AUTH_TOKEN; on AWS, without one, it signs with your IAM credentials. Unless you set an upstream,
+    ANTHROPIC_BASE_URL names it.
 
     \b
     Example:
@@ -33,7 +41,9 @@ def command(
     from keepwarm.settings import load_settings
 
     keys_home = os.environ.get("ANTHROPIC_BASE_URL")
-    settings = load_settings(config, {"upstream": keys_home} if keys_home else {}, upstream=upstream, platform=platform)
+    settings = load_settings(
+        config, {"upstream": keys_home} if keys_home else {}, upstream=upstream, platform=platform, sign=sign
+    )
     api, profile = TrialSender(settings), settings.profiles.get(model, settings.platform_name)
     trials = plan_trials(model, profile, secrets.token_hex(4))
     dollars = most_usd(trials, profile, settings.upstream)

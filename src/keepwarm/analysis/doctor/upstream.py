@@ -12,7 +12,9 @@ from keepwarm.analysis.doctor.findings import TrialAnswer
 from keepwarm.analysis.doctor.trials import Trial
 from keepwarm.api.bill import price_reply
 from keepwarm.api.codec import encode
+from keepwarm.api.profiles import Platform
 from keepwarm.api.usage import read_usage
+from keepwarm.bedrock.signing import Signer, without_secrets
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import Settings
 from keepwarm.text import printable, shorten
@@ -23,6 +25,14 @@ class TrialSender:
 
     def __init__(self, settings: Settings) -> None:
         key, token = (os.environ.get(name, "").strip() for name in ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"))
+        http, self._signer = upstream_client(settings), None
+        is_on_aws = settings.profiles.platforms.get(settings.platform_name, Platform()).aws_service
+        if is_on_aws and not (key or token):
+            token = os.environ.get("AWS_BEARER_TOKEN_BEDROCK", "").strip()
+        if settings.sign or (is_on_aws and not (key or token)):
+            key, token, self._signer = "", "replaced-by-a-signature", Signer(settings)
+            self._signer.credentials()
+            http.event_hooks["request"].append(self._signer.sign_httpx)
         self._settings, self._secret = settings, key or token
         if not (self._secret and self._secret.isascii() and self._secret.isprintable()):
             raise KeepwarmError("Set ANTHROPIC_API_KEY or ANTHROPIC_AUTH_TOKEN to a key for this upstream.")
@@ -30,7 +40,7 @@ class TrialSender:
             base_url=settings.upstream,
             auth_token=self._secret,
             default_headers={"x-api-key": key, "Authorization": anthropic.omit} if key else {},  # type: ignore[dict-item]
-            http_client=upstream_client(settings),
+            http_client=http,
             timeout=120,
         )
 
@@ -74,4 +84,7 @@ class TrialSender:
         return "/v1/messages", body, trial.betas
 
     def _message(self, error: anthropic.APIError) -> str:
-        return shorten(printable(error.message.replace(self._secret, "[key]")), 300)
+        words = error.message.replace(self._secret, "[key]")
+        if self._signer:
+            words = without_secrets(words.encode(errors="replace"), self._signer.credentials()).decode()
+        return shorten(printable(words), 300)
