@@ -46,3 +46,11 @@ groups:
         annotations:
           summary: Requests are not being added to the totals, so the other alerts cannot see them.
           action: See the gateway's log.
+
+      - alert: KeepwarmToolIsHeld
+        expr: max(keepwarm_held_tools) > 0
+        labels:
+          severity: warning
+        annotations:
+          summary: "Tool versions that wait for approval: {{ $value }}. Agents go on without them."
+          action: Approve or reject each on the dashboard's Tools page, or run keepwarm tools list.

@@ -25,7 +25,19 @@ tests:
       - {series: 'keepwarm_tokens_total{arm="keepwarm",app="quiet",kind="written"}', values: 0+100x36 4600+1000x24}
       - {series: 'keepwarm_requests_total{arm="keepwarm",app="quiet"}', values: 0+1x61}
       - {series: keepwarm_uncounted_requests, values: 0+0x36 20000+0x24}
+      # Two replicas report one hold, which is approved an hour later.
+      - {series: 'keepwarm_held_tools{instance="a"}', values: 0+0x36 1+0x11 0+0x12}
+      - {series: 'keepwarm_held_tools{instance="b"}', values: 0+0x36 1+0x11 0+0x12}
     alert_rule_test:
+      - {eval_time: 3h, alertname: KeepwarmToolIsHeld, exp_alerts: []}
+      - eval_time: 3h10m
+        alertname: KeepwarmToolIsHeld
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "Tool versions that wait for approval: 1. Agents go on without them."
+              action: Approve or reject each on the dashboard's Tools page, or run keepwarm tools list.
+      - {eval_time: 4h30m, alertname: KeepwarmToolIsHeld, exp_alerts: []}
       - {eval_time: 3h, alertname: KeepwarmHitRateDropped, exp_alerts: []}
       - {eval_time: 3h, alertname: KeepwarmMissesAreCostly, exp_alerts: []}
       - {eval_time: 3h15m, alertname: KeepwarmHitRateDropped, exp_alerts: []}

@@ -18,6 +18,7 @@ from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.api.profiles import Profiles
 from keepwarm.errors import StoreError
 from keepwarm.labels import stored_labels
+from keepwarm.store import versions
 from keepwarm.store.ledger import Ledger
 from keepwarm.store.queries import live_altered_conversations
 
@@ -47,7 +48,9 @@ class Metrics:
             "Conversations of the last day whose thinking needs keepwarm.",
             live_altered_conversations(self._database, now),
         )
-        families = [*_families(self._bookkeeper.books().counters, self._bookkeeper.backlog(), now), altered]
+        held = len(versions.held(self._database))
+        holds = GaugeMetricFamily("keepwarm_held_tools", "Tool versions that wait for an operator's decision.", held)
+        families = [*_families(self._bookkeeper.books().counters, self._bookkeeper.backlog(), now), altered, holds]
         return generate_latest(SimpleNamespace(collect=lambda: families))
 
 

@@ -69,7 +69,7 @@ class Rehearsal:
         keep_alive: bool = False,
     ) -> None:
         """`first` are stages that see each reply before it is accounted for."""
-        live = structs.replace(settings, observe=False, holdout=0, record=False, keep_alive=keep_alive)
+        live = structs.replace(settings, observe=False, holdout=0, record=False, webhook=None, keep_alive=keep_alive)
         live.profiles, self._now = settings.profiles, 0.0
         after = [*first, *(stage for stage in AFTER_THE_REPLY if stage not in (log_exchange, report_span))]
         self.engine = Engine(live, store, lambda: self._now, before, after)

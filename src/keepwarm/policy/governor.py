@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from keepwarm.api.memo import Memo
 from keepwarm.api.tools import Tool
 from keepwarm.errors import SettingsError
+from keepwarm.policy import webhook
 from keepwarm.policy.enforcing import SERVER, is_stand_in
 from keepwarm.policy.resolver import MOST_CACHED, Resolver
 from keepwarm.policy.rules import ALLOWED, Policy, ProposedChange, Rule, Ruling, differences
@@ -33,6 +34,7 @@ class Review(NamedTuple):
 class Governor:
     def __init__(self, database: Database, settings: Settings) -> None:
         self.database = database
+        self._settings = settings
         self.policy = read_policy(settings.policy)
         self.enforcing = self.policy.enforcing
         self._bans = lru_cache(MOST_CACHED)(partial(self.policy.bans, by="client"))
@@ -82,7 +84,13 @@ class Governor:
         elif declared := [event.tool.digest for event in events if _is_plain_declaration(event)]:
             left = resolver.declare(asker, declared)
             events = [event for event in events if event.tool.digest in left or not _is_plain_declaration(event)]
-        return Review(replaced, withdrawn, self._record(events, resolver))
+        return Review(replaced, withdrawn, self._record_news(events, resolver))
+
+    def record(self, events: Sequence[VersionEvent]) -> None:
+        """The store says which holds are new, so of all the processes that meet one, only the first announces it."""
+        for hold in versions.record(self.database, events):
+            if self._settings.webhook:
+                webhook.announce(self._settings, hold, versions.number(self.database, hold.tool.name, hold.tool.digest))
 
     def _unchanged(self, wanted: Sequence[Tool], before: Mapping[str, Tool], resolver: Resolver) -> bool:
         is_barred = bool(resolver.withdrawn) and any(tool.digest in resolver.withdrawn for tool in wanted)
@@ -91,7 +99,7 @@ class Governor:
         is_same_list = [*wanted] == [*before.values()]  # Quick, since the reader gives the very same objects again.
         return is_same_list or {tool.digest for tool in wanted} == {tool.digest for tool in before.values()}
 
-    def _record(self, events: list[VersionEvent], resolver: Resolver) -> tuple[str, ...]:
+    def _record_news(self, events: list[VersionEvent], resolver: Resolver) -> tuple[str, ...]:
         # A refusal comes up again in every request, until the client or an operator gives way.
         def key(event: VersionEvent) -> tuple[object, ...]:
             return event.asker, event.tool.digest, event.action
@@ -99,7 +107,7 @@ class Governor:
         news = [event for event in events if event.action == "allow" or not resolver.recorded.get(key(event))]
         if not news:
             return ()
-        versions.record(self.database, news)
+        self.record(news)
         refusals = [event for event in news if event.action != "allow"]
         for event in refusals:
             resolver.recorded.put(key(event), True, 1)

@@ -60,7 +60,7 @@ class Journal:
             if time.monotonic() - self._renewed > versions.RENEW_SECONDS:
                 self._renewed = time.monotonic()
                 events = [self._event(step, "") for steps in in_use.values() for step in steps]
-                versions.record(self.database, [event._replace(routine=True) for event in events])
+                self._governor.record([event._replace(routine=True) for event in events])
             if self._unrecorded:
                 self._record()
                 self._read_decisions()
@@ -91,7 +91,7 @@ class Journal:
                 self._undone.remove(step.entry.digest)
                 self._read_decisions()
         events = [self._event(step, conversation) for step, conversation, _ in self._unrecorded]
-        versions.record(database, events)
+        self._governor.record(events)
         retired = set(self.resolver.retired - self.resolver.withdrawn)
         for step, _, for_all in self._unrecorded:
             if step.undoes:

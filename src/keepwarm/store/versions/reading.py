@@ -88,7 +88,9 @@ def versions(database: Database, name: str | None = None, app: str = "") -> list
 
 
 def held(database: Database, app: str = "") -> list[Version]:
-    rows = database.rows(f"{_VERSIONS} WHERE status = 'held' ORDER BY name, version", (app,))
+    # The first test lets the index of refusals narrow it down, however many versions there are.
+    is_refused = "digest IN (SELECT digest FROM tool_owners WHERE refusal <> '')"
+    rows = database.rows(f"{_VERSIONS} WHERE {is_refused} AND status = 'held' ORDER BY name, version", (app,))
     return [Version(*row) for row in rows]
 
 

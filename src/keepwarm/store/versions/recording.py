@@ -56,14 +56,15 @@ class _Before(NamedTuple):
     is_known_to_app: bool
     passed_a_toolbox: bool
     is_a_conversations_own: bool
+    is_held: bool  # for anybody
     is_in_a_set: bool  # one of which the event's owner is a member
     allowed: int  # these three are the owner's own standing
     refusal: str
     read_only: int
 
 
-def record(database: Database, events: Sequence[VersionEvent]) -> None:
-    """Number new definitions and log each event, unless it repeats the last.
+def record(database: Database, events: Sequence[VersionEvent]) -> list[VersionEvent]:
+    """Number new definitions and log each event, unless it repeats the last. Returns the events that began a hold.
 
     Every process shares the lock, so under it all questions are sent together, and then all writes. That takes the
     same few round trips for any number of tools.
@@ -71,16 +72,20 @@ def record(database: Database, events: Sequence[VersionEvent]) -> None:
     steps = [(event, _replaced_by(database, event)) for event in events]
     with database.transaction(exclusive=True) as connection:
         links: list[Cursor] = []
+        new_holds: list[VersionEvent] = []
         for run in _runs(steps):
             answers = [_ask(connection, event) for event, _ in run]
             befores = [_Before(*answer.fetchone()) for answer in answers]
             for (event, replaces), before in zip(run, befores, strict=True):
                 _record(connection, event, before)
+                if event.action == "hold" and not (before.is_held or event.is_a_removal):
+                    new_holds.append(event)
                 if replaces:
                     digest, app = event.tool.digest, event.asker.app
                     links.append(succession.link(connection, digest, replaces, app, witnessed=bool(event.replaces)))
         if any(link.rowcount > 0 for link in links):
             outdate_caches(connection)
+    return new_holds
 
 
 def retire(database: Database, digest: str, retired: bool) -> None:
@@ -149,6 +154,7 @@ def _ask(connection: Connection, event: VersionEvent) -> Cursor:
             EXISTS ({owners} AND app = asked.app),
             EXISTS ({owners} AND app = asked.app AND allowed = 1 AND {IS_TOOLBOX}),
             EXISTS ({owners} AND {IS_CONVERSATION}),
+            EXISTS ({owners} AND refusal <> '' AND refusal = 'hold'),
             {IS_MEMBER},
             COALESCE(own.allowed, 0), COALESCE(own.refusal, ''), COALESCE(own.read_only, 0)
         FROM (SELECT CAST(? AS TEXT) AS digest, CAST(? AS TEXT) AS app) AS asked
