@@ -64,6 +64,11 @@ def message_markers(request: Request) -> list[Marker]:
     return markers
 
 
+def is_misplaced(request: Request, marker: Marker) -> bool:
+    """The block can take a marker, but not where the client put it."""
+    return marker.origin == "deep" and marker.block in request.messages[marker.entry].misplaced
+
+
 def sent_markers(request: Request) -> list[Marker]:
     """All of the client's markers, on its own request."""
     on_tools = [Marker(TOOLS, index, 0, "explicit", control) for index, control in request.tools.markers]

@@ -1,6 +1,6 @@
 """What keepwarm needs to know about one message, and the two edits that it makes to one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -59,6 +59,7 @@ class Message(Struct, gc=False):
     digest: bytes = b""
     blocks: tuple[Block, ...] = ()
     markers: tuple[tuple[int, bytes, bool], ...] = ()  # block, cache_control, whether it sits deeper in the block
+    misplaced: frozenset[int] = frozenset()  # blocks with a marker on empty text inside them, which the API refuses
     events: tuple[ToolEvent, ...] = ()
     clues: tuple[int, ...] = ()  # what only one reply can have said, in order
     thinking: tuple[int, ...] = ()  # the clues of its signed thinking
@@ -185,7 +186,10 @@ def _read_blocks(message: Message, fields: dict[str, Any], content: list[dict[st
         if kind == "tool_result" and isinstance(block.get("content"), str):
             block["content"] = [{"type": "text", "text": block["content"]}]
         elif kind not in _OF_ANY_REPLY:  # The others hold no blocks, and are no media.
-            markers += [(index, control, True) for part in _inner_blocks(block) if (control := marker_of(part))]
+            inner = [(part, control) for part in _inner_blocks(block) if (control := marker_of(part))]
+            markers += [(index, control, True) for _, control in inner]
+            if any(part.get("text") == "" for part, _ in inner):
+                message.misplaced |= {index}
             media = _media_in(block)
         if control := marker_of(block):
             markers.append((index, control, False))
@@ -254,9 +258,11 @@ def blocks_of(source: Json) -> list[Raw]:
     return [Raw(encode({"type": "text", "text": content}))] if memoryview(content)[0] == ord('"') else items_of(content)
 
 
-def with_block_marker(source: Json, index: int, control: bytes | None) -> Raw:
+def with_markers(source: Json, changes: Iterable[tuple[int, bytes | None, bool]]) -> Raw:
+    """Each change is like one of `Message.markers`, with None to remove it. Those deeper in a block can only go."""
     blocks = blocks_of(source)
-    blocks[index] = Raw(with_marker(blocks[index], control))
+    for index, control, is_deep in dict.fromkeys(changes):
+        blocks[index] = Raw(_without_inner_markers(blocks[index]) if is_deep else with_marker(blocks[index], control))
     return Raw(with_field(source, "content", blocks))
 
 
@@ -268,13 +274,11 @@ def with_text_split(source: Json, message: Message, markers: Mapping[int, Mappin
     return Raw(with_field(source, "content", blocks))
 
 
-def without_inner_markers(source: Json, index: int) -> Raw:
-    blocks = blocks_of(source)
-    block = decode(blocks[index])
+def _without_inner_markers(source: Json) -> bytes:
+    block = decode(source)
     for part in _inner_blocks(block):
         marker_of(part)
-    blocks[index] = Raw(encode(block))
-    return Raw(with_field(source, "content", blocks))
+    return encode(block)
 
 
 def without_thinking(source: Json, clues: frozenset[int]) -> Raw:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from msgspec import Raw
 
 from keepwarm.api.codec import Json, decode, encode
-from keepwarm.api.messages import THINKING, Message, with_block_marker, without_inner_markers
+from keepwarm.api.messages import THINKING, Message, with_markers
 from keepwarm.api.spelling import CALLS
 
 _T = TypeVar("_T")
@@ -82,9 +82,8 @@ def common_start(one: Sequence[object], other: Sequence[object]) -> int:
 
 
 def without_markers(source: Raw, message: Message) -> Raw:
-    for index, _, is_deep in message.markers:
-        source = without_inner_markers(source, index) if is_deep else with_block_marker(source, index, None)
-    return source
+    removals = [(index, None, is_deep) for index, _, is_deep in message.markers]
+    return with_markers(source, removals) if removals else source
 
 
 def _blocks(content: Any) -> list[_Block]:

@@ -16,7 +16,7 @@ from keepwarm.api.codec import (
 )
 from keepwarm.api.history import Stretch
 from keepwarm.api.markers import MESSAGES, SYSTEM, TOOLS, Marker, message_markers
-from keepwarm.api.messages import with_block_marker, with_text_split, without_inner_markers, without_thinking
+from keepwarm.api.messages import with_markers, with_text_split, without_thinking
 from keepwarm.api.request import Request
 from keepwarm.api.splitting import split_block
 from keepwarm.api.system import Split, System
@@ -149,20 +149,18 @@ def _at_splits(markers: list[Marker], entry: int, block: int) -> dict[int, bytes
 def _messages(request: Request, rewrite: Rewrite, placed: list[Marker]) -> dict[str, Any]:
     sent, is_split = message_markers(request), MESSAGES in rewrite.split_sections
     markers = [marker for marker in placed if marker.split is None]
-    moved = [(m, None) for m in sent if m not in markers] + [(m, m.control) for m in markers if m not in sent]
+    staying = {*sent} & {*markers}
+    moved = [(m, None) for m in sent if m not in staying] + [(m, m.control) for m in markers if m not in staying]
     if not (moved or is_split or rewrite.stripped or rewrite.insertions):
         return {}
     edits: dict[str, Any] = {}
-    raws: dict[int, Raw] = {}
+    by_message: dict[int, list[tuple[int, bytes | None, bool]]] = {}
     for marker, control in moved:
         if marker.origin == "top":
             edits["cache_control"] = control and Raw(control)
         else:
-            source = raws.get(marker.entry) or request.history[marker.entry]
-            if marker.origin == "deep":
-                raws[marker.entry] = without_inner_markers(source, marker.block)
-            else:
-                raws[marker.entry] = with_block_marker(source, marker.block, control)
+            by_message.setdefault(marker.entry, []).append((marker.block, control, marker.origin == "deep"))
+    raws = {index: with_markers(request.history[index], changes) for index, changes in by_message.items()}
     if rewrite.stripped:
         for index, message in enumerate(request.messages):
             if not rewrite.stripped.isdisjoint(message.thinking):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from keepwarm.api.layout import At, Layout
 from keepwarm.api.lifetimes import for_an_hour, is_open
 from keepwarm.api.limits import LONG, MAX_MARKERS, SHORT
-from keepwarm.api.markers import CONTROLS, Marker
+from keepwarm.api.markers import CONTROLS, Marker, is_misplaced
 from keepwarm.cost.pricing import Chosen, Point, Pricing
 from keepwarm.rewrite.inputs import Inputs
 
@@ -47,11 +47,13 @@ def choose_markers(inputs: Inputs, layout: Layout, pricing: Pricing, theirs: Seq
 
 
 def _slot(inputs: Inputs, layout: Layout, at: At, markers: Sequence[Marker], scale: float) -> Slot:
-    theirs = [marker for marker in markers if layout.place_of(marker) == at]
+    if not layout.can_take_a_marker(at):
+        return Slot([], is_possible=False, is_required=False)
+    theirs = [
+        marker for marker in markers if layout.place_of(marker) == at and not is_misplaced(layout.request, marker)
+    ]
     if theirs and inputs.options.markers == "keep":
         return Slot(theirs, is_possible=True, is_required=True)
-    if not layout.can_take_a_marker(at):
-        return Slot(theirs, is_possible=False, is_required=False)
     # With any marker, the server also caches between the passes of its own tools, which can be far longer.
     is_long_enough = layout.is_cacheable(at, _NEAR_THE_MINIMUM / scale) or inputs.may_run_server_tools
     does_no_harm = bool(theirs) and not is_long_enough and len(markers) <= MAX_MARKERS

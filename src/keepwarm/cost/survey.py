@@ -107,7 +107,8 @@ def _lay_out(inputs: Inputs, delta: Delta, form: Form) -> Candidate:
     layout = Layout(request, inputs.profile, head, inserted, state.stripped)
 
     theirs, seams = wire.client_markers(request, state, tools), places.seams(layout, state)
-    marked = {layout.place_of(marker) for marker in theirs}
+    # Each is priced against all the others, so of a great many only a few can be.
+    marked = set(places.spread(sorted({layout.place_of(marker) for marker in theirs})))
     ways = candidates.ways_to_split(inputs, form)
     extends = inputs.parent is not None and form.action != "rebased" and not delta.parameters_changed
     # Where a new prompt parts from others is noted even if it may not be split yet.
