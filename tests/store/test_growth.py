@@ -1,6 +1,7 @@
 """No request's work in the store, and no hold of the shared lock, grows with the users, the tools or the rows."""
 
 import logging
+import sqlite3
 import threading
 import time
 from collections import Counter
@@ -17,6 +18,8 @@ from keepwarm.store.database import MIGRATIONS, open_database
 from keepwarm.store.versions import pruning
 from tests.policy.test_review import V1, V2, Client, tool
 from tests.store.support import counts
+from tests.store.test_released import RELEASED, restore
+from tests.support.world import Agent, World
 
 TOOLS = [tool(f"t{n}") for n in range(50)]
 HOLD_REDEFINITIONS = {"rules": [{"change": "description", "action": "hold"}]}
@@ -214,3 +217,26 @@ def test_an_upgrade_waits_for_one_that_was_cut_short(state, monkeypatch, caplog)
             time.sleep(0.01)
     restart.join()
     assert "waiting for a lock" in caplog.text and "Upgraded the store" in caplog.text
+
+
+def test_no_request_reads_the_recent_rows_of_an_earlier_release(tmp_path, steps, monkeypatch):
+    """Those of format 2 name no application, so a query for an application's rows could take in every one."""
+
+    def work_beside(rows):
+        folder, dump = tmp_path / str(rows), RELEASED / "format-2.sql"
+        folder.mkdir()
+        restore(dump, state := str(folder / "state.db"), monkeypatch)
+        with closing(sqlite3.connect(state)) as old, old:
+            columns = ", ".join(name for _, name, *_ in old.execute("PRAGMA table_info(requests)") if name != "id")
+            copies = columns.replace("conversation", "'old' || ?", 1)
+            copy = f"INSERT INTO requests ({columns}) SELECT {copies} FROM requests ORDER BY id LIMIT 1"
+            old.executemany(copy, [(number // 10,) for number in range(rows)])
+            old.execute("UPDATE requests SET started = ?, warm_at = ?", [1_800_000_000 - 60] * 2)
+        with World(folder, keep_alive=True) as world:
+            agent, began = Agent(world, key="dummy"), steps()
+            for pause in (5, 400, 5):
+                agent.turn()
+                world.advance(pause)
+            return steps() - began
+
+    assert work_beside(3000) <= 1.1 * work_beside(30)

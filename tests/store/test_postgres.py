@@ -1,8 +1,13 @@
+import json
+import logging
 import socket
 import sys
 import threading
 import traceback
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from itertools import count
 from select import select
 
 import pytest
@@ -10,7 +15,9 @@ import pytest
 from keepwarm.errors import StoreError
 from keepwarm.store.database import open_database
 from tests.store.cluster import PASSWORD
-from tests.support.world import Agent
+from tests.support.world import Agent, prose, tool
+
+BURSTS = 6
 
 
 @pytest.mark.parametrize(
@@ -72,3 +79,34 @@ def test_an_unchanged_request_takes_few_round_trips(cluster, make_world):
         trips.clear()
         assert agent.turn().action == "unchanged"
     assert 2 < len(trips) <= 9  # Four ask what a young application does, and what is cached in each world.
+
+
+def test_bursts_on_one_cold_prefix_never_deadlock_two_replicas(cluster, make_world, caplog):
+    """Three in ten are answered with a 529, so claims are taken, given up and taken again in every order."""
+    state, upstream_lock, sent = cluster.new_store(), threading.Lock(), count()
+    first = make_world(state=state)
+    replicas = first, make_world(state=state, emulator=first.emulator)
+    handle, overloaded = first.emulator.handle, b'{"type":"error","error":{"type":"overloaded_error","message":"Busy"}}'
+
+    def upstream(path, headers, raw):
+        with upstream_lock:
+            if next(sent) % 10 in (0, 1, 5):
+                return 529, {}, overloaded
+            response = handle("POST", path, headers, raw)
+            return response.status, response.headers, response.body
+
+    def ask(burst, number):
+        agent = Agent(replicas[number % 2], [tool(f"b{burst}", words=2500)], prose(burst, 2500), markers="tools system")
+        agent.messages = [{"role": "user", "content": f"Question {number}"}]
+        body = json.dumps(agent.request() | {"stream": True}).encode()
+        return agent.world.send("/v1/messages", {"x-api-key": "key", "anthropic-version": "2023-06-01"}, body)[0]
+
+    for replica in replicas:
+        replica._direct = upstream
+    with ThreadPoolExecutor(10) as pool:
+        statuses = [status for burst in range(BURSTS) for status in pool.map(ask, [burst] * 10, range(10))]
+    assert Counter(statuses) == {200: 7 * BURSTS, 529: 3 * BURSTS}
+    assert Counter(row.status for row in first.ledger.rows()) == Counter(statuses)
+    assert [record.message for record in caplog.records if record.levelno >= logging.ERROR] == []
+    assert "deadlock detected" not in (cluster.folder / "log").read_text()  # The store would have tried again.
+    assert sum(entry.usage.read == 0 for entry in first.emulator.requests) == BURSTS

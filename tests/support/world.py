@@ -6,6 +6,7 @@ import random
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import groupby
 
 import anthropic
 import httpx2
@@ -57,6 +58,17 @@ def without_markers(body):
     return json.dumps(rest | head | {"messages": [*map(unmarked, body["messages"])]})
 
 
+def unsplit(body):
+    """With each run of text blocks as one, which is how the model reads them."""
+
+    def joined(content):
+        runs = groupby(unmarked({"content": content})["content"], lambda block: block.keys() == {"type", "text"})
+        return [b for is_text, run in runs for b in ([text("".join(b["text"] for b in run))] if is_text else run)]
+
+    head = {"system": joined(body["system"])} if "system" in body else {}
+    return body | head | {"messages": [each | {"content": joined(each["content"])} for each in body["messages"]]}
+
+
 @dataclass
 class Result:
     status: int
@@ -76,6 +88,11 @@ class Result:
     def is_as_sent(self):
         """Markers aside."""
         return without_markers(self.wire) == without_markers(self.sent)
+
+    @property
+    def reads_as_sent(self):
+        """Markers and splits aside."""
+        return without_markers(unsplit(self.wire)) == without_markers(unsplit(self.sent))
 
     @property
     def inserted(self):
