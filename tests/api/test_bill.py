@@ -8,7 +8,7 @@ from keepwarm.analysis.explain.ledger import explain_ledger
 from keepwarm.api.bill import BillTap, price_reply
 from keepwarm.api.usage import Usage, prices_for, terms_of
 from keepwarm.emulator import Emulator, Reply
-from keepwarm.features.keep_alive.refresh import stake_of
+from keepwarm.features.keep_alive.refresh import _refresh_usd
 from keepwarm.settings import load_profiles
 from keepwarm.store.ledger import Row
 from tests.emulator.talk import NO_SEARCH, without_search
@@ -183,7 +183,7 @@ def test_a_refresh_is_priced_as_one_pass_on_the_requests_terms(site):
     site.complete(exchange, Reply([*SEARCH, {"type": "text", "text": "Found."}]))
     (idle,) = site.engine.keep_alive.held.by_key.values()
     first = site.emulator.requests[-1].passes[0]
-    assert stake_of(idle, 0).refresh == pytest.approx(2 * (first.cached * 0.2 + first.input * 4) / 1e6)
+    assert _refresh_usd(idle) == pytest.approx(2 * (first.cached * 0.2 + first.input * 4) / 1e6)
 
 
 def test_nothing_deferred_is_sent_where_there_is_no_tool_search(worlds):

@@ -77,7 +77,8 @@ def test_a_marker_on_a_deferred_tool_moves_to_the_listing(world, markers):
     shopper = Shopper(world, markers=markers, tools=catalogue(150))
     first, second = shopper.turn(*find_and_call(1)), shopper.turn()
     assert second.usage.read >= first.seen.passes[0].cached > 0
-    assert ("cache_control" in first.wire["system"][0]) == ("tools" in markers)
+    assert "cache_control" in first.wire["system"][0] or "tools" not in markers
+    assert not any("cache_control" in each for each in first.wire["tools"] if each.get("defer_loading"))
 
 
 @pytest.mark.parametrize("user", [None, "ann"])

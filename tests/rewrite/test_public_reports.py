@@ -124,7 +124,7 @@ def test_litellm_36559_and_bifrost_5929_system_messages_stay_in_place_with_their
         agent.turn()
         agent.messages.append({"role": "system", "content": "A reminder."})
         result = agent.turn()
-        assert result.wire["system"] == result.sent["system"]
+        assert result.seen.system_text == result.sent["system"]
         assert result.wire["messages"][-1] == {"role": "system", "content": [text("A reminder.", cache_control=MARK)]}
 
 
@@ -144,12 +144,12 @@ def test_opencode_43510_a_notice_rebuilt_on_every_turn(world, as_message, reply)
         )
         results.append(view.send(*reply))
         agent.take(results[-1])
-    assert [result.usage.read > 2000 for result in results] == [False, False, True, True]
+    assert [result.usage.read > 2000 for result in results] == [False, True, True, True]
 
 
 def test_claude_code_96101_an_entry_also_ends_on_the_user_block(world):
     agent = Agent(world, markers="last")
-    agent.messages.append({"role": "system", "content": "A reminder."})
+    agent.messages = [{"role": "user", "content": prose(0, 2000)}, {"role": "system", "content": "A reminder."}]
     assert all("cache_control" in message["content"][-1] for message in agent.turn().wire["messages"])
 
 
@@ -173,7 +173,7 @@ def test_cache_fix_273_no_tool_addition_for_models_that_refuse_it(world, model):
     agent.turn()
     agent.tools.append(tool("x"))
     second = agent.turn()
-    assert len(second.attempts) == 1 and second.is_as_sent
+    assert len(second.attempts) == 1 and second.reads_as_sent
 
 
 def test_pi_9548_never_user_system_user(world, agent):

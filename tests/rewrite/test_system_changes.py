@@ -326,6 +326,11 @@ def effort_agent(world, **options):
     return agent, first
 
 
+def test_a_lone_change_of_effort_goes_as_sent_since_a_directive_would_be_signed(world):
+    second = effort_agent(world)[0].turn()
+    assert (second.wire["output_config"], second.inserted, len(second.attempts)) == ({"effort": "low"}, [], 1)
+
+
 def test_effort_is_carried_after_new_input(worlds):
     agent, first = effort_agent(worlds(reversible=False))
     second = agent.turn()
@@ -341,6 +346,6 @@ def test_effort_does_not_come_late_where_no_thinking_is_at_stake(worlds):
     assert (behind_tool_results.action, behind_tool_results.seen.effort) == ("rebased", "medium")
 
 
-def test_effort_goes_as_sent_where_the_model_takes_no_directive(world):
-    second = effort_agent(world, model="claude-opus-4-8")[0].turn()
+def test_effort_goes_as_sent_where_the_model_takes_no_directive(worlds):
+    second = effort_agent(worlds(reversible=False), model="claude-opus-4-8")[0].turn()
     assert second.wire["output_config"] == {"effort": "low"} and "effort" in second.reason

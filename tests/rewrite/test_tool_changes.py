@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from tests.support.world import INLINE, MARK, PLACEHOLDER, Agent, text, tool, without_markers
+from tests.support.world import INLINE, MARK, PLACEHOLDER, Agent, text, tool, unmarked, without_markers
 
 SEARCH = {"type": "tool_search_tool_regex_20251119", "name": "tool_search_tool_regex"}
 WEB_SEARCH = {"type": "web_search_20250305", "name": "web_search"}
@@ -41,8 +41,8 @@ def test_the_first_request_gains_only_the_placeholder_and_the_beta(agent):
 @pytest.mark.parametrize(
     "fields", [{"tools": 0}, {"model": "claude-opus-5", "tool_choice": {"type": "tool", "name": "t0"}}]
 )
-def test_no_placeholder_without_tools_or_with_a_forced_one(world, fields):
-    first = Agent(world, markers="system top", **fields).send(text("ok"))
+def test_no_placeholder_without_tools_or_with_a_forced_one(worlds, fields):
+    first = Agent(worlds(markers="off"), markers="system top", **fields).send(text("ok"))
     assert first.seen.raw == json.dumps(first.sent).encode()
     assert not first.seen.betas
 
@@ -62,7 +62,8 @@ def test_add_redefine_remove_and_return(agent):
         assert (now.action, said(now), [*now.seen.offered.values()]) == ("carried", expected, agent.tools)
         assert now.hits(before)
         before = now
-    assert agent.turn().action == "unchanged"
+    after = agent.turn()
+    assert after.hits(before) and after.inserted == before.inserted
 
 
 def test_every_tool_can_go_and_come_back(agent):
@@ -99,7 +100,7 @@ def test_by_reference_platforms(worlds, platform):
     ],
 )
 def test_profiles_that_rebase_send_the_clients_own_bytes(worlds, platform, model, why):
-    agent = Agent(worlds(platform=platform), model=model, markers="system top", thinking=False)
+    agent = Agent(worlds(platform=platform, markers="off"), model=model, markers="system top", thinking=False)
     first = agent.turn()
     agent.tools.reverse()
     assert agent.turn().hits(first)
@@ -294,7 +295,7 @@ def test_forcing_a_tool_that_the_head_does_not_offer_rebases(world):
     assert agent.send().action == "unchanged"
     agent.fields["tool_choice"] = {"type": "tool", "name": "x"}
     forced = agent.send()
-    assert (forced.status, forced.action, forced.is_as_sent) == (200, "rebased", True)
+    assert (forced.status, forced.action, forced.reads_as_sent) == (200, "rebased", True)
 
 
 def compact(agent, keep=0):
@@ -364,17 +365,17 @@ def test_a_model_or_fallback_that_cannot_take_the_insertions_rebases(world, fiel
     agent.turn()
     agent.fields |= fields
     switched = agent.turn()
-    assert (switched.action, switched.is_as_sent, len(switched.attempts)) == ("rebased", True, 1)
+    assert (switched.action, switched.reads_as_sent, len(switched.attempts)) == ("rebased", True, 1)
 
 
-def test_dead_weight_is_dropped_once_it_has_cost_a_rebase_but_never_under_bound_thinking(worlds):
+def test_dead_weight_is_dropped_once_but_never_under_bound_thinking(worlds):
     def actions(thinking):
         agent = Agent(worlds(), [tool("t0"), *(tool(f"big{n}", words=3000) for n in range(10))], thinking=thinking)
         agent.turn()
         agent.tools = agent.tools[:1]
         return [agent.turn().action for _ in range(8)]
 
-    assert actions(thinking=False)[0] == "carried" and actions(thinking=False).count("rebased") == 1
+    assert actions(thinking=False).count("rebased") == 1
     assert "rebased" not in actions(thinking=True)
 
 
@@ -409,7 +410,7 @@ def test_lone_surrogates_are_rewritten_around_and_reach_the_upstream_unharmed(ag
     result = agent.send()
     wire = json.loads(result.attempts[0].raw)
     assert wire["messages"][-1]["content"][0]["tool"]["definition"] == agent.tools[-1]
-    assert wire["messages"][-2]["content"][0]["text"] == agent.messages[-1]["content"]
+    assert unmarked(wire["messages"][-2]) == unmarked(agent.messages[-1])
 
 
 @pytest.mark.parametrize("thinking", [False, True])

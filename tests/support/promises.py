@@ -188,9 +188,11 @@ def _parent_can_be_found(run, record):
 
 
 def _extends(wire, earlier):
+    """The same text in other blocks is no rebase. Whether the cache was kept is checked apart."""
+
     def head(body):
         tools = [tool for tool in body.get("tools", []) if not tool.get("defer_loading")]
-        return json.dumps([unmarked({"content": part}) for part in (tools, body["system"])])
+        return json.dumps([unmarked({"content": tools}), text_of(body["system"])])
 
     before, after = ([*map(unmarked, body["messages"])] for body in (earlier, wire))
     return head(wire) == head(earlier) and after[: len(before)] == before

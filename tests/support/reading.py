@@ -16,7 +16,8 @@ def tidy(words):
 
 
 def text_of(content):
-    return tidy("\n".join(block.get("text", "") for block in blocks({"content": content})))
+    """Blocks are joined with nothing, as the model reads them."""
+    return tidy("".join(block.get("text", "") for block in blocks({"content": content})))
 
 
 @dataclass
@@ -51,7 +52,9 @@ class Reader:
             if part:
                 known.setdefault(part, stated)
 
-        head, reading = text_of(result.wire["system"]), Reading()
+        # The model reads nothing of a request that is refused.
+        head = tidy(result.seen.system_text) if result.status == 200 else text_of(result.wire["system"])
+        reading = Reading()
         assert head in self.prompts, f"the top-level prompt is none that the client stated: {head!r}"
         reading.take_prompt(self.prompts[head])
         messages = result.wire["messages"]
