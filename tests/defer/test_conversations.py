@@ -178,10 +178,10 @@ def test_without_its_state_the_tools_that_the_history_calls_are_loaded(worlds, w
 
 def test_a_conversation_whose_thinking_was_signed_over_all_its_tools_keeps_them(worlds, world):
     shopper = Shopper(worlds(via="direct", emulator=world.emulator))
-    first = shopper.turn()
+    shopper.turn()
     shopper.world = world
-    second, third = shopper.turn(), shopper.turn()
-    assert hits(second, first)
+    second, third = shopper.turn(), shopper.turn()  # The placeholder costs one miss.
+    assert len(second.attempts) == 1 and not deferred(second)
     assert hits(third, second)
     assert not deferred(third)
 
