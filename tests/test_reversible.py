@@ -125,3 +125,22 @@ def test_a_conversation_that_was_split_by_request_keeps_its_thinking_on_a_new_st
     results = [deployment.turn(agent, "unshared worker") for agent in agents]
     assert [thoughts_read(result) for result in results] == [1] * 6
     assert max(len(result.attempts) for result in results) == 2
+
+
+@pytest.mark.parametrize("drops", [False, True])
+def test_an_application_that_begins_to_think_late_keeps_its_thinking_on_a_new_store(worlds, drops):
+    deployment = Deployment(worlds)
+    for number in range(13):
+        agent = Agent(None, system=named(f"user {number}"), thinking=number == 12)
+        agent = dropping(agent) if drops else agent
+        agent.take(deployment.turn(agent, "keepwarm"))
+    assert [*deployment.main.ledger.rows()][-1].altered
+    assert thoughts_read(deployment.turn(agent, "lost store")) == 1
+
+
+def test_deferral_and_splitting_together_keep_the_thinking_on_a_new_store(worlds):
+    deployment = Deployment(worlds, reversible=False, defer=("t[12]",))
+    agents = [Agent(None, system=named(f"user {n}")) for n in range(6)]
+    for agent in agents:
+        agent.take(deployment.turn(agent, "keepwarm"))
+    assert [thoughts_read(deployment.turn(agent, "unshared worker")) for agent in agents] == [1] * 6

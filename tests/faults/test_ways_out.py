@@ -97,7 +97,7 @@ def test_a_conversation_that_begins_without_the_store_is_not_altered(worlds, way
     settings, options = ALTERING[way]
     agent = Agent(world := worlds(**settings), **options)
     with store_down(world):
-        agent.turn(text("Done."))
+        assert INLINE in agent.turn(text("Done.")).seen.betas
     results = [agent.turn(text("Done."))]
     agent.world = worlds(via="direct", emulator=world.emulator)
     results.append(agent.turn(text("Done.")))

@@ -45,9 +45,8 @@ def retry_without_the_store(exchange: Exchange, plain: Wire, complaint: Complain
 
 def _prepared(inputs: Inputs) -> Wire | None:
     """None if even a new head would change what is signed."""
-    options = structs.replace(inputs.options, reversible=True)
     try:
-        plan = reconcile(structs.replace(inputs, options=options))
+        plan = reconcile(structs.replace(inputs, is_stateless=True))
     except Exception:
         log.exception("A fault in keepwarm. Please report it with this traceback.")
         return None

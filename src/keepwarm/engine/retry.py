@@ -39,7 +39,8 @@ def would_drop_what_a_retry_keeps(services: Services, intent: Intent) -> bool:
         return False
     if not (drops_stale_thinking(inputs.request) and has_thinking_to_lose(inputs, first)):
         return False
-    return not signs_alike(first, _plan_of(_amended(services, intent, remedy)))
+    as_begun = _plan_of(_amended(services, intent, remedy))
+    return not signs_alike(first, as_begun) and as_begun.body != first.body
 
 
 def _may_blame_what_was_held(intent: Intent, complaint: Complaint) -> bool:

@@ -68,7 +68,8 @@ def ways_to_split(inputs: Inputs, form: Form) -> list[frozenset[int]]:
         return [NO_TEXT]
     if inputs.thinking_is_at_stake:
         # With its state lost, a request is tried again just once, so there is only one way in which it can be split.
-        ways = [NO_TEXT] if form.state.split else [NO_TEXT, ALL_TEXT]
+        is_altered_already = form.state.split or inputs.sent_forms
+        ways = [NO_TEXT] if is_altered_already else [NO_TEXT, ALL_TEXT]
     else:
         ways = [NO_TEXT, frozenset({SYSTEM}), frozenset({MESSAGES}), ALL_TEXT]
     return sorted(ways, key=lambda way: way != own)

@@ -110,9 +110,12 @@ def _blocks(inputs: Inputs, stripped: frozenset[int]) -> tuple[Split | None, fro
     request, parent = inputs.request, inputs.parent
     if inputs.profile.platform_name == UNKNOWN_PLATFORM or inputs.profile.platform.takes_only_markers:
         return None, NO_TEXT
+    if inputs.is_stateless:
+        return None, NO_TEXT
     at_the_boundary = split_at_boundary(request.system)
     if inputs.state_was_lost:
-        may_have_been_split = not (at_the_boundary or inputs.options.reversible or inputs.strip_thinking)
+        # Even under `reversible`, the lost store may have taken the application for one that leaves thinking behind.
+        may_have_been_split = not (at_the_boundary or inputs.sent_forms or inputs.strip_thinking)
         return at_the_boundary, ALL_TEXT if may_have_been_split else NO_TEXT
     if not inputs.replays_bound_thinking(stripped):
         return at_the_boundary, NO_TEXT

@@ -46,6 +46,7 @@ class Inputs(Struct, frozen=True):
     force_rebase: str | None = None  # the reason
     strip_thinking: bool = False
     state_was_lost: bool = False  # its thinking was refused as sent, so keepwarm may have begun the conversation
+    is_stateless: bool = False  # The store is down, so no later request could repeat a signed change.
     now: float = 0  # Unix time
     app: int = 0  # a keyed hash of the application's name, or else of its head
     deferral: Deferral | None = None  # `request` has already been rewritten by it
@@ -64,7 +65,7 @@ class Inputs(Struct, frozen=True):
     @property
     def may_sign(self) -> bool:
         """Whether keepwarm may change what thinking is signed over, though the client has changed nothing."""
-        return not (self.thinking_is_at_stake and self.options.reversible)
+        return not (self.is_stateless or (self.thinking_is_at_stake and self.options.reversible))
 
     def replays_bound_thinking(self, stripped: frozenset[int]) -> bool:
         checks_thinking = self.profile.model.binds_thinking and not self.strip_thinking
