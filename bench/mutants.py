@@ -35,6 +35,10 @@ STORED_STATE = f"test_rare_turns.py {FLEETS} {STORE}"
 SHARING = "test_rare_turns.py cost/test_markers.py cost/test_fleets.py"
 PATIENT = "features/test_patient_history.py test_edited_fleets.py"
 POLICY = "policy"
+CLIENTS_MARKERS = "rewrite/test_clients_markers.py"
+FORECAST = "cost"
+SPLITS = "api/test_splitting.py rewrite/test_split_text.py cost"
+REVERSIBLE = "test_reversible.py faults/test_ways_out.py rewrite/test_split_text.py"
 
 MUTANTS = [
     Mutant(
@@ -123,27 +127,6 @@ MUTANTS = [
         MARKERS,
     ),
     Mutant(
-        "markers: an hour of ours may come after a shorter marker",
-        "cost/lifetimes.py",
-        " and _block(marker) < short",
-        "",
-        MARKERS,
-    ),
-    Mutant(
-        "markers: ours do not take the client's hour",
-        "cost/markers.py",
-        '"1h" if at <= self._long_through else "5m"',
-        '"5m"',
-        MARKERS,
-    ),
-    Mutant(
-        "markers: a slow chat pays for writes",
-        "cost/markers.py",
-        "if parent.age >= lifetimes.reach(inputs) or tally",
-        "if tally",
-        MARKERS,
-    ),
-    Mutant(
         "tools: a redefinition waits out a pause",
         "rewrite/carry_tools.py",
         "can_speak or not current, what",
@@ -183,13 +166,6 @@ MUTANTS = [
         "rewrite/forms.py",
         "bound = form.keeps_thinking =",
         "bound =",
-        TOOLS,
-    ),
-    Mutant(
-        "prices: what carrying has cost is ignored",
-        "cost/prices.py",
-        "if costs.is_outspent_by(paid):",
-        "if False:",
         TOOLS,
     ),
     Mutant(
@@ -273,34 +249,6 @@ MUTANTS = [
         PARENTS,
     ),
     Mutant(
-        "map: an entry never expires",
-        "cost/cache_map.py",
-        "entry.expires > self._now or kept_alive",
-        "True",
-        SHARING,
-    ),
-    Mutant(
-        "map: accounts share their entries",
-        "engine/mapping.py",
-        "(intent.owner.credential, inputs.profile",
-        "(0, inputs.profile",
-        SHARING,
-    ),
-    Mutant(
-        "sharing: a prompt is cut past what others have",
-        "cost/sharing.py",
-        "if offset <= shared_head)",
-        "if offset)",
-        SHARING,
-    ),
-    Mutant(
-        "sharing: a head is marked though nobody else has it",
-        "cost/sightings.py",
-        "if count >= needed(at)",
-        "if count >= 0",
-        SHARING,
-    ),
-    Mutant(
         "privacy: a head is taken from another user",
         "lineage/parents.py",
         "(self.credential, self.user, request.tools.content)",
@@ -313,13 +261,6 @@ MUTANTS = [
         "has_only_its_tools and ",
         "",
         PARENTS,
-    ),
-    Mutant(
-        "boundary: the static part is not marked",
-        "cost/markers.py",
-        "if at > self._warm and not self._state.cuts:",
-        "if False:",
-        SHARING,
     ),
     Mutant(
         "boundary: an edit before it counts as declared",
@@ -348,6 +289,161 @@ MUTANTS = [
         "if not comparison.has_only_trims():",
         "if False:",
         PATIENT,
+    ),
+    Mutant(
+        "markers: an hour of ours may come after a shorter marker",
+        "cost/markers.py",
+        'yield max(least, most) if ttl == "1h" else least',
+        'yield len(slots) if ttl == "1h" else least',
+        MARKERS,
+    ),
+    Mutant(
+        "markers: ours do not take the client's hour",
+        "cost/markers.py",
+        'CONTROLS["1h" if lifetime == LONG else "5m"]',
+        'CONTROLS["5m"]',
+        MARKERS,
+    ),
+    Mutant(
+        "markers: a fifth is added",
+        "cost/markers.py",
+        "room = MAX_MARKERS - sum(",
+        "room = MAX_MARKERS + 1 - sum(",
+        MARKERS,
+    ),
+    Mutant(
+        "splitting: text is split though markers are off",
+        "rewrite/inputs.py",
+        'self.options.markers != "off" and ',
+        "",
+        SPLITS,
+    ),
+    Mutant(
+        "markers: with them off, a fifth is dropped",
+        "cost/decision.py",
+        ' or inputs.options.markers == "off":',
+        ":",
+        CLIENTS_MARKERS,
+    ),
+    Mutant(
+        "markers: one on empty text stays in its tool result",
+        "api/markers.py",
+        'return marker.origin == "deep" and marker.block in',
+        "return False and marker.block in",
+        CLIENTS_MARKERS,
+    ),
+    Mutant(
+        "markers: a write is priced as plain input",
+        "cost/pricing.py",
+        "rate = rates.write_long if index <= last_long else rates.write_short",
+        "rate = 1",
+        FORECAST,
+    ),
+    Mutant(
+        "prices: dead weight is free",
+        "cost/decision.py",
+        "price_now(carried) + dead_weight",
+        "price_now(carried)",
+        TOOLS,
+    ),
+    Mutant(
+        "forecast: an unmarked agent is not expected back",
+        "cost/sightings.py",
+        'return "likely" if looks_like_an_agent and not outline.marked else "unlikely"',
+        'return "unlikely"',
+        FORECAST,
+    ),
+    Mutant(
+        "forecast: the client's markers are not believed",
+        "cost/sightings.py",
+        "if any(at <= marked for marked in outline.marked):",
+        "if False:",
+        FORECAST,
+    ),
+    Mutant(
+        "forecast: nothing is learnt from a return",
+        "engine/foresee.py",
+        "in intent.decision.recall.lessons:",
+        "in ():",
+        FORECAST,
+    ),
+    Mutant(
+        "forecast: what others send is not seen as shared",
+        "cost/sightings.py",
+        "by_another=sighting.conversation != conversation",
+        "by_another=False",
+        SHARING,
+    ),
+    Mutant("map: an entry never expires", "cost/cache_map.py", "entry.expires > now or is_kept_alive", "True", SHARING),
+    Mutant("map: accounts share their entries", "engine/plan.py", "(credential, model))", "(0, model))", SHARING),
+    Mutant(
+        "map: split text reads the entry of whole text",
+        "cost/cache_map.py",
+        "_SPLIT_SALTS[section] if section <= at[0] else 0",
+        "0",
+        SPLITS,
+    ),
+    Mutant(
+        "splitting: a line break is lost", "api/splitting.py", '"text": text[a:b]}', '"text": text[a : b - 1]}', SPLITS
+    ),
+    Mutant(
+        "splitting: a part may be blank", "api/splitting.py", "if not text[start:end].isspace():", "if True:", SPLITS
+    ),
+    Mutant(
+        "splitting: a step depends on the text after it",
+        "api/splitting.py",
+        "end // _STEPS_TO_DOUBLE",
+        "len(text) // _STEPS_TO_DOUBLE",
+        SPLITS,
+    ),
+    Mutant(
+        "boundary: the static part is no place for a marker",
+        "cost/places.py",
+        "if state.split and state.split.static:",
+        "if False:",
+        SHARING,
+    ),
+    Mutant(
+        "reversible: the setting is ignored",
+        "rewrite/inputs.py",
+        "return not (self.thinking_is_at_stake and self.options.reversible)",
+        "return True",
+        REVERSIBLE,
+    ),
+    Mutant(
+        "reversible: a lone change of effort is directed",
+        "rewrite/forms.py",
+        "may_direct = inputs.may_sign or",
+        "may_direct = True or",
+        TEXT,
+    ),
+    Mutant(
+        "reversible: thinking that comes back goes unnoticed",
+        "cost/counts.py",
+        "self.replays_thinking |= reply.replayed_thinking",
+        "pass",
+        REVERSIBLE,
+    ),
+    Mutant(
+        "reversible: the blocks change under replayed thinking",
+        "rewrite/candidates.py",
+        "if is_fixed or inputs.replays_bound_thinking(form.state.stripped):",
+        "if is_fixed:",
+        REVERSIBLE,
+    ),
+    Mutant(
+        "reversible: a lost state is not tried as it began",
+        "rewrite/forms.py",
+        "ALL_TEXT if may_have_been_split else NO_TEXT",
+        "NO_TEXT",
+        REVERSIBLE,
+    ),
+    Mutant(
+        "reversible: an altered conversation is not known as one",
+        "cost/reconcile.py",
+        "altered=rewritten_from is not None or",
+        "altered=False and",
+        REVERSIBLE,
     ),
 ]
 

@@ -46,6 +46,14 @@ def test_with_markers_off_a_change_is_still_carried_and_nothing_is_cached(tmp_pa
     assert result.action == "carried" and b"cache_control" not in result.seen.raw
 
 
+def test_with_markers_off_even_a_fifth_is_the_clients_own_affair(tmp_path):
+    with World(tmp_path, markers="off") as world:
+        agent = Agent(world, markers="")
+        agent.system = [text(f"Rule {number}", cache_control=MARK) for number in range(5)]
+        result = agent.send()
+    assert result.status == 400 and result.attempts[0].raw.count(b"cache_control") == 5
+
+
 def end_the_prompt_with_empty_text(agent):
     agent.system = [text(agent.system), text("", cache_control=MARK)]
 
