@@ -9,9 +9,9 @@ from msgspec import structs
 
 from keepwarm.api import history
 from keepwarm.api.codec import joined
-from keepwarm.cost import choosing, markers, prices
+from keepwarm.cost import decision, markers
 from keepwarm.lineage import parents
-from keepwarm.rewrite import changes, forms, wire
+from keepwarm.rewrite import candidates, changes, forms, wire
 from keepwarm.rewrite.inputs import Rebase
 from tests.support import promises
 from tests.support.fleets import EVERYWHERE, HANDED_ON, ONE_NAME, Fleet, generate, played
@@ -165,7 +165,7 @@ def test_a_rebase_onto_a_shared_head_is_cheaper_by_the_bill_while_little_history
     users = replace(NAMED[0], signed_in=False), NAMED[1]
     fleet = Fleet(events, users, markers="system", personal=("declared",), boundary=True, volatile=True)
     chosen, bill = last_action_and_bill()
-    monkeypatch.setattr(prices, "compare", lambda *_, **__: prices.Verdict())
+    monkeypatch.setattr(decision, "_why_rebase", lambda *_: "")
     other, other_bill = last_action_and_bill()
     assert (chosen, other) == ("rebased", "carried") and bill < other_bill
 
@@ -190,7 +190,7 @@ def _drops_from_carried_text(words, write=wire.body):
     return broken
 
 
-def _trusts_any_parent(inputs, parent, wanted, extend=choosing.extend):
+def _trusts_any_parent(inputs, parent, wanted, extend=candidates.extend):
     return extend(inputs, structs.replace(parent, trusted=True), wanted)
 
 
@@ -215,16 +215,16 @@ BREAKS = {
         *("append_only", "not recorded", written("add", "nothing")),
         *(forms, "surviving", lambda *_: ()),
     ),
-    "it always rebases": ("append_only", "no cause", written("add"), choosing, "extend", _always_rebases),
-    "it always rebases on a clock": ("append_only", "no cause", TICK, choosing, "extend", _always_rebases),
-    "it always rebases on new text": ("append_only", "no cause", ADDITION, choosing, "extend", _always_rebases),
-    "it always rebases on a part": ("append_only", "no cause", COMMIT, choosing, "extend", _always_rebases),
+    "it always rebases": ("append_only", "no cause", written("add"), candidates, "extend", _always_rebases),
+    "it always rebases on a clock": ("append_only", "no cause", TICK, candidates, "extend", _always_rebases),
+    "it always rebases on new text": ("append_only", "no cause", ADDITION, candidates, "extend", _always_rebases),
+    "it always rebases on a part": ("append_only", "no cause", COMMIT, candidates, "extend", _always_rebases),
     "a fifth marker is added": ("never_worse", "refused", written("nothing"), wire, "body", _five_markers),
     "markers are dropped": (
         *("never_worse", "cost more", written(*["nothing"] * 4)),
-        *(markers.Placer, "place", lambda *_, **__: markers.Marking([])),
+        *(decision, "choose_markers", lambda *_, **__: markers.Marking([])),
     ),
-    "any parent is trusted": ("private", "canary", BRANCH, choosing, "extend", _trusts_any_parent),
+    "any parent is trusted": ("private", "canary", BRANCH, candidates, "extend", _trusts_any_parent),
     "no handover is suspected": ("private", "canary", HANDOVER, forms, "may_be_handed_on", lambda _: False),
     "a name proves any parent": ("private", "canary", STOCK, parents._Search, "_is_proven_by_name", lambda *_: True),
     "changes are not recorded": ("accounted", "not in the ledger", written("add"), changes, "since", lambda *_: []),
