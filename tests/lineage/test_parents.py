@@ -220,28 +220,27 @@ def test_either_credential_header_is_the_same_owner(agent):
     assert agent.world.post(agent.request(), headers=headers).conversation == before.conversation
 
 
-def test_a_conversation_begun_elsewhere_is_adopted_exactly_as_sent(worlds):
+def test_a_conversation_begun_elsewhere_keeps_its_thinking(worlds):
     direct = worlds(via="direct")
     agent = Agent(direct)
-    first = agent.turn()
+    agent.turn()
     agent.world = worlds(emulator=direct.emulator)
     adopted = agent.turn()
-    assert (adopted.action, adopted.seen.raw) == ("new", json.dumps(adopted.sent).encode())
-    assert adopted.hits(first) and not adopted.seen.betas
+    assert (adopted.action, len(adopted.attempts)) == ("new", 1) and b"thought 0" in adopted.seen.raw
 
     agent.tools.append(tool("x"))
     changed = agent.turn()
-    assert changed.action == "carried" and len(changed.attempts) == 1  # its thinking is still valid
+    assert changed.hits(adopted) and len(changed.attempts) == 1  # its thinking is still valid
 
 
-def test_an_adopted_conversation_without_thinking_is_set_up_at_its_first_change(world):
+def test_an_adopted_conversation_is_set_up_for_changes_at_once(world):
     agent = Agent(world, thinking=False)
     agent.messages += [{"role": "assistant", "content": "An example."}, {"role": "user", "content": "Now you."}]
     results = [agent.turn()]
     for name in "xy":
         agent.tools.append(tool(name))
         results.append(agent.turn())
-    assert [result.action for result in results] == ["new", "rebased", "carried"] and results[2].hits(results[1])
+    assert [result.action for result in results] == ["new", "carried", "carried"] and results[2].hits(results[1])
 
 
 def test_thinking_made_without_keepwarm_since_the_parent_is_adopted(worlds):
@@ -249,10 +248,10 @@ def test_thinking_made_without_keepwarm_since_the_parent_is_adopted(worlds):
     agent = Agent(world, thinking=False)
     with_secret_tool_removed(agent)
     agent.world, agent.thinking = worlds(via="direct", emulator=world.emulator), True
-    outside = agent.turn()
+    agent.turn()
     agent.world = world
     back = agent.turn()
-    assert back.wire == back.sent and back.hits(outside)
+    assert len(back.attempts) == 1 and b"thought 2" in back.seen.raw and b"secret" not in back.seen.raw
 
 
 def test_threads_are_recorded_and_not_reconciled(agent):
