@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from msgspec import structs
 
@@ -17,7 +18,7 @@ from keepwarm.api.cache import PromptCache
 from keepwarm.api.codec import decode, encode
 from keepwarm.api.context_edits import render_as_edited
 from keepwarm.api.profiles import Profile
-from keepwarm.api.prompt import Json, Prompt, blocks_of
+from keepwarm.api.prompt import Json, blocks_of
 from keepwarm.api.request import Request
 from keepwarm.api.usage import Usage
 from keepwarm.engine import Call, Engine, Exchange, Whole, Wire, run_blocking
@@ -58,6 +59,12 @@ def temporary_store() -> Iterator[Database]:
         yield store
 
 
+def changed(settings: Settings, **changes: Any) -> Settings:
+    result = structs.replace(settings, **changes)
+    result.profiles = settings.profiles
+    return result
+
+
 class Rehearsal:
     def __init__(
         self,
@@ -65,14 +72,13 @@ class Rehearsal:
         store: Database,
         before: Sequence[Before] = BEFORE_SENDING,
         first: Sequence[After] = (),
-        *,
-        keep_alive: bool = False,
     ) -> None:
         """`first` are stages that see each reply before it is accounted for."""
-        live = structs.replace(settings, observe=False, holdout=0, record=False, webhook=None, keep_alive=keep_alive)
-        live.profiles, self._now = settings.profiles, 0.0
+        self._now = 0.0
         after = [*first, *(stage for stage in AFTER_THE_REPLY if stage not in (log_exchange, report_span))]
-        self.engine = Engine(live, store, lambda: self._now, before, after)
+        self.engine = Engine(
+            changed(settings, holdout=0, record=False, webhook=None), store, lambda: self._now, before, after
+        )
 
     def send(self, call: Call, now: float, upstream: Send) -> Exchange:
         keep_alive = self.engine.keep_alive
@@ -87,33 +93,27 @@ class BilledRehearsal(Rehearsal):
     """Its upstream is the cache model, which bills the input of each request, and gives the reply of the time."""
 
     def __init__(self, settings: Settings, store: Database) -> None:
-        ungoverned = structs.replace(settings, policy={})
-        ungoverned.profiles = settings.profiles
-        super().__init__(ungoverned, store, first=[self._as_billed], keep_alive=settings.keep_alive)
+        super().__init__(changed(settings, policy={}), store, first=[self._as_billed])
         self.cache = PromptCache()
         self._billing = threading.Lock()  # Refreshes come from threads of their own.
         self._passes: dict[int, list[Usage]] = {}  # by thread
 
-    def send_again(
-        self, past: Past, as_sent: Prompt | None = None, follower: Past | None = None
-    ) -> tuple[Exchange, Usage]:
-        """`as_sent` is its prompt, if that is at hand. Its `follower` shows which tools the reply called."""
+    def send_again(self, past: Past, follower: Past | None) -> None:
+        """Its `follower` shows which tools the reply called."""
         # The engine empties the call that it gets.
-        exchange = self.send(replace(past.call), past.started, partial(self._answer, past, as_sent, follower))
-        return exchange, sum(self._passes.get(threading.get_ident(), ()), Usage())
+        self.send(replace(past.call), past.started, partial(self._answer, past, follower))
 
-    def _answer(self, past: Past, as_sent: Prompt | None, follower: Past | None, wire: Wire) -> Whole:
-        prompts, reply = [as_sent] if as_sent else [], past.reply
-        if as_sent is None or not wire.is_same_as(Wire(past.call.body, past.call.betas)):
-            with suppress(*MALFORMED):
-                body = decode(wire.body)
-                prompts = [render_as_edited(body, wire.betas, past.profile)]
-                said = _said_before(follower) if follower and not past.request.tools.deferred else []
-                if body.get("max_tokens") == 0:
-                    reply = b'{"content":[]}'
-                elif search := search_before(said, body):
-                    prompts.append(render_as_edited(search.request, wire.betas, past.profile))
-                    reply = encode({"content": [*search.blocks, *said]})
+    def _answer(self, past: Past, follower: Past | None, wire: Wire) -> Whole:
+        prompts, reply = [], past.reply
+        with suppress(*MALFORMED):
+            body = decode(wire.body)
+            prompts = [render_as_edited(body, wire.betas, past.profile)]
+            said = _said_before(follower) if follower and not past.request.tools.deferred else []
+            if body.get("max_tokens") == 0:
+                reply = b'{"content":[]}'
+            elif search := search_before(said, body):
+                prompts.append(render_as_edited(search.request, wire.betas, past.profile))
+                reply = encode({"content": [*search.blocks, *said]})
         with self._billing:
             self._passes[threading.get_ident()] = [self.cache.bill(prompt, self._now) for prompt in prompts]
         return Whole.recorded(200, reply)

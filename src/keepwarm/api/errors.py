@@ -52,7 +52,8 @@ _FROM_ELSEWHERE = re.compile(
     re.IGNORECASE,
 )
 _TOPICS = {
-    "refused_thinking": re.compile(rf"{_STALE_THINKING}|`(?:redacted_)?thinking` (?:block|or)|thinking blocks?\b"),
+    "refused_thinking": re.compile(_STALE_THINKING),
+    "refused_signature": re.compile(r"`(?:redacted_)?thinking` (?:block|or)|thinking blocks?\b|thinking\.signature"),
     "refused_markers": re.compile("cache_control"),
     "refused_references": re.compile(r"tool.reference|references unknown tool", re.IGNORECASE),
 }

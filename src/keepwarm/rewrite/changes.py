@@ -10,7 +10,7 @@ from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
 from keepwarm.rewrite import wire
 from keepwarm.rewrite.carry_text import text_in_force
-from keepwarm.rewrite.delta import Delta
+from keepwarm.rewrite.delta import OUTLINED, Delta
 from keepwarm.rewrite.forms import Form
 from keepwarm.rewrite.inputs import Inputs
 from keepwarm.rewrite.state import Change, Parent, State
@@ -55,7 +55,7 @@ def since(
             changes.append(_system_change(old, request.system.text, outcome, inputs.lines_added))
         else:  # the earlier text may be another conversation's
             changes.append(Change("system_changed", outcome))
-    changes += _history_change(request, parent, delta.rebuilt_blocks)
+    changes += _history_change(request, parent, delta)
     if delta.parameters_changed:
         # The client may add or drop a beta that keepwarm sends anyway.
         earlier = {*before.state.parameters.get("betas", "").split(","), *before.state.betas} - {""}
@@ -111,14 +111,18 @@ def _system_change(before: str, after: str, outcome: Outcome, lines_added: int) 
     return Change("system_changed", outcome, name, "\n".join(lines[:_MAX_DIFF_LINES]))
 
 
-def _history_change(request: Request, parent: Parent, rebuilt: int | None) -> Iterator[Change]:
-    tail = parent.turn.trace.tail
+def _history_change(request: Request, parent: Parent, delta: Delta) -> Iterator[Change]:
+    trace, rebuilt = parent.turn.trace, delta.rebuilt_blocks
     if request.compacted_at >= parent.echo or (rebuilt is None and request.compacted_at >= 0):
         yield Change("compaction", "forwarded")
     elif rebuilt is None:
-        yield Change("history_changed", "forwarded", detail=f"at or before message {tail[-1].message}")
+        # Only the newest messages are outlined, so an edit before them has no exact place.
+        is_exact = bool(delta.edited_at) or (bool(trace.outline) and trace.end <= OUTLINED)
+        latest = trace.end - OUTLINED if trace.outline else trace.tail[-1].message
+        place = f"at message {delta.edited_at}" if is_exact else f"at or before message {latest}"
+        yield Change("history_changed", "forwarded", detail=place)
     elif rebuilt:
-        yield Change("history_changed", "forwarded", detail=f"from message {tail[rebuilt - 1].message}")
+        yield Change("history_changed", "forwarded", detail=f"from message {trace.tail[rebuilt - 1].message}")
 
 
 def summary(changes: list[Change]) -> str:

@@ -7,12 +7,13 @@ from keepwarm.store.ledger import COLUMNS, Row
 _BEFORE = f"""
     SELECT {", ".join(COLUMNS)} FROM requests
     WHERE credential = ? AND started <= ? AND started > ? AND id < ? AND model = ?
-        AND state IS NOT NULL AND (input_tokens IS NOT NULL OR status IS NULL)
+        AND state IS NOT NULL AND (input_tokens IS NOT NULL OR status IS NULL) {{}}
     ORDER BY started DESC, id DESC LIMIT ?"""
 
 
-def just_before(database: Database, row: Row, count: int) -> list[Row]:
+def just_before(database: Database, row: Row, count: int, *, only_firsts: bool = False) -> list[Row]:
     """Newest first. Only those that were answered or still run, and that may still be cached."""
     since = row.started - LIFETIME_SECONDS["1h"]
-    found = database.rows(_BEFORE, (row.credential, row.started, since, row.id, row.model, count))
+    query = _BEFORE.format("AND parent IS NULL" if only_firsts else "")
+    found = database.rows(query, (row.credential, row.started, since, row.id, row.model, count))
     return [Row(**dict(zip(COLUMNS, values, strict=True))) for values in found]

@@ -177,13 +177,13 @@ def test_a_client_that_never_sets_a_marker(tmp_path):
 @pytest.mark.parametrize("name", ["exchanges", "requests"])
 def test_the_saving_equals_a_real_run_through_keepwarm(tmp_path, through, name):
     direct, kept = planted("tool_added"), planted("tool_added", **through())
-    saving = report_of(tmp_path, FORMATS[name](direct.log)).saving
-    for agent, figure in ((direct, saving.as_sent_usd), (kept, saving.with_keepwarm_usd)):
-        usages = [entry.usage for entry in agent.emulator.requests]
-        assert figure == pytest.approx(
-            sum(u.input * 5 + u.read * 0.5 + u.written * 6.25 for u in usages) / 1e6, rel=0.01
-        )
-    assert saving.with_keepwarm_usd < 0.8 * saving.as_sent_usd
+    as_sent, with_keepwarm = (
+        sum(e.usage.input * 5 + e.usage.read * 0.5 + e.usage.written * 6.25 for e in agent.emulator.requests) / 1e6
+        for agent in (direct, kept)
+    )
+    saving = report_of(tmp_path, FORMATS[name](direct.log)).would_save_usd
+    assert saving == pytest.approx(as_sent - with_keepwarm, abs=0.01 * as_sent)
+    assert saving > 0.2 * as_sent
 
 
 @pytest.mark.parametrize("labelled", [True, False])

@@ -221,12 +221,12 @@ def test_a_marker_that_keepwarm_dropped_is_not_blamed_on_the_client(through):
     agent.body["messages"][0]["content"] = "A long document. " * 2000
     agent.turns(2)
     [miss] = explain_ledger(live["engine"].ledger, SETTINGS.profiles).conversations[-1].misses
-    assert miss.cause == "rebased" and "dropped a marker" in miss.detail and 'markers = "keep"' in miss.fix
+    assert miss.cause == "rebased" and "dropped 1 marker" in miss.detail and 'markers = "keep"' in miss.fix
 
 
 DOCUMENT = "\n".join(f"Clause {n} of the contract says what it says." for n in range(400))
 ASKING = {
-    "in one string": (lambda name: f"{DOCUMENT}\nWhat about {name}?", True),
+    "in one string": (lambda name: f"{DOCUMENT}\nWhat about {name}?", False),
     "the question first": (lambda name: [text(f"What about {name}?"), text(DOCUMENT)], True),
     "the document first": (lambda name: [text(DOCUMENT), text(f"What about {name}?")], False),
 }

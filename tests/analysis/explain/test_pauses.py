@@ -27,7 +27,7 @@ def play(world, markers="top", refreshes=0):
 
 @pytest.mark.parametrize("markers", ["top", "top 1h"])
 def test_the_estimates_from_a_ledger_match_real_bills(tmp_path, markers):
-    with World(tmp_path, ttl="5m") as world:
+    with World(tmp_path, ttl="5m", markers="keep") as world:
         actual = play(world, markers)
         costs = explain_ledger(world.ledger, world.settings.profiles).pauses
 

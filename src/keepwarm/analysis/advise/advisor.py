@@ -86,15 +86,15 @@ def _is_worth_trying(report: Report, settings: Settings) -> bool:
 
 def _in_force(report: Report, settings: Settings) -> Settings:
     """A ledger shows some of the settings that it was written under, which need not be this folder's."""
+    from keepwarm.analysis.rehearsal import changed
+
     kinds = {change.kind for each in report.conversations for step in each.steps for change in step.changes}
-    shown = structs.replace(
+    return changed(
         settings,
         keep_alive=settings.keep_alive or any(conversation.refreshes for conversation in report.conversations),
         history="patient" if "history_held" in kinds else settings.history,
         defer=settings.defer or ("auto" if "deferral" in kinds else ()),
     )
-    shown.profiles = settings.profiles
-    return shown
 
 
 def _let_keepwarm_act(source: Source, profiles: Profiles) -> Item | None:

@@ -1,12 +1,10 @@
 """Changes in the application, for the losses that no setting mends."""
 
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from keepwarm.analysis.advise.items import Item
 from keepwarm.analysis.advise.signs import evidence
-from keepwarm.analysis.explain.misses import CLEARED_BY_THE_SERVER, DROPS_THINKING, IN_MESSAGES, SAME_TOOLS
 from keepwarm.analysis.explain.report import Cause, Miss, Report
 from keepwarm.api.system import BOUNDARY
 from keepwarm.text import shorten
@@ -16,7 +14,6 @@ _CATCHES: dict[Cause, str] = {
     "history_changed": 'If the edits only take text out, history = "patient" does this for you.',
     "model_changed": "Staying on a dearer model can cost more than that.",
 }
-_TOOLS = "tools"  # One change mends every way in which they differ.
 # What to do about a cause, and whether the model would notice. Keeping removed tools may cost more than the misses.
 _REMEDIES: dict[Cause, tuple[str, bool]] = {
     "system_changed": ("Move what changes in the system prompt into a message.", True),
@@ -34,17 +31,17 @@ MENDABLE = frozenset(_REMEDIES)
 
 def lines_to_move(report: Report) -> Iterator[Item]:
     """One item for each place where conversations differ ahead of text that they share."""
-    by_place: defaultdict[str, list[Miss]] = defaultdict(list)
+    by_place: defaultdict[tuple[str, str], list[Miss]] = defaultdict(list)
     for miss in report.misses:
         if miss.behind_tokens:
-            by_place[_TOOLS if miss.fix == SAME_TOOLS else miss.detail].append(miss)
+            by_place[miss.topic, miss.place].append(miss)
     for misses in by_place.values():
         first, saving = misses[0], sum((m.cost_usd or 0) * m.behind_tokens / m.lost_tokens for m in misses)
         line = next((each[2:] for each in first.diff.split("\n") if each.startswith("+")), first.diff[2:])
-        if place := re.match(r"system (line \d+|text)", first.detail):
-            title = f'Move "{shorten(line, 80)}" from {place[1]} of the system prompt to its end.'
+        if first.topic == "system_differs":
+            title = f'Move "{shorten(line, 80)}" from {first.place or "its place"} of the system prompt to its end.'
             catch = f"Put a {BOUNDARY} line before it. The model reads the same words in another place."
-        elif first.detail == IN_MESSAGES:
+        elif first.topic == "messages_differ":
             title, catch = first.fix, "The model reads the same words, in another order or in two blocks."
         else:
             title, catch = "Give every conversation the same tool definitions.", first.fix
@@ -61,7 +58,7 @@ def remedies(report: Report, left_usd: Mapping[Cause, float]) -> Iterator[Item]:
             detail = f"{evidence(report, total.cause)} In the dearest, {dearest.detail}."
             saving = min(total.cost_usd or 0, left_usd.get(total.cause, 0))
             catch = f"{_AT_MOST} {_CATCHES.get(total.cause, '')}".strip()
-            if dearest.fix in (CLEARED_BY_THE_SERVER.fix, DROPS_THINKING):  # The client itself edits nothing.
+            if dearest.topic == "edited_by_the_server":
                 title, catch = dearest.fix, f"{_AT_MOST} What is no longer taken out has to be read instead."
             yield _change(title, saving, detail, dearest.diff, catch, is_noticed=is_noticed)
 

@@ -4,11 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from msgspec import structs
-
 from keepwarm.analysis.explain.ledger import explain_ledger
 from keepwarm.analysis.explain.report import Cause
-from keepwarm.analysis.rehearsal import BilledRehearsal, Past, temporary_store
+from keepwarm.analysis.rehearsal import BilledRehearsal, Past, changed, temporary_store
 from keepwarm.settings import Settings
 from keepwarm.stage.call import USER_HEADER
 
@@ -20,12 +18,10 @@ class Result(NamedTuple):
 
 def rehearse(past: Sequence[Past], settings: Settings, changes: Mapping[str, Any], *, named: bool = False) -> Result:
     """With `named`, each conversation is sent as if it named its user."""
-    changed = structs.replace(settings, **changes)
-    changed.profiles = settings.profiles
     followers = {each.parent: each for each in reversed(past)}
     users: dict[Past | None, str] = {}
     with temporary_store() as store:
-        rehearsal = BilledRehearsal(changed, store)
+        rehearsal = BilledRehearsal(changed(settings, observe=False, **changes), store)
         for each in past:
             user = users[each] = users.get(each.parent) or f"user {len(users)}"
             naming = {USER_HEADER: user} if named and not names_its_user(each) else {}

@@ -94,6 +94,12 @@ def system_edit(before: str, after: str) -> Finding:
     return Finding("system_changed", f"system {name} changed: {first_line(diff)}", diff, name)
 
 
+def is_another_head(old_tools: int, old_system: str, new_tools: int, new_system: str) -> bool:
+    """Whether most of the tools and most of the prompt are gone, as in a call that writes a title or a summary."""
+    old, new = (set(filter(str.strip, text.split("\n"))) for text in (old_system, new_system))
+    return 2 * new_tools < old_tools and 2 * len(old & new) < len(old)
+
+
 def first_line(diff: str) -> str:
     """The new text if there is any, or else the old."""
     lines = [line for line in diff.split("\n") if line[2:].strip()]

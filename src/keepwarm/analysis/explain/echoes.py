@@ -10,6 +10,7 @@ from collections.abc import Container, Sequence
 
 from msgspec import Struct
 
+from keepwarm.analysis.explain.differences import is_another_head
 from keepwarm.analysis.explain.prompts import opens_with_summary
 from keepwarm.api.codec import decode
 from keepwarm.api.prompt import blocks_of
@@ -109,8 +110,7 @@ class _EchoSearch:
 
 def has_another_head(before: Request, request: Request) -> bool:
     """It borrows a history for a job of its own, such as a title or a summary."""
-    old, new = (set(filter(str.strip, each.system.text.split("\n"))) for each in (before, request))
-    return 2 * len(request.tools.loaded) < len(before.tools.loaded) and 2 * len(old & new) < len(old)
+    return is_another_head(len(before.tools.loaded), before.system.text, len(request.tools.loaded), request.system.text)
 
 
 def _ending_without_ids(request: Request, end: int) -> list[object]:

@@ -8,15 +8,15 @@ from functools import lru_cache
 from msgspec import json, structs
 
 from keepwarm.analysis.explain import hazards, sharing
-from keepwarm.analysis.explain.differences import first_line, tool_finding
+from keepwarm.analysis.explain.differences import first_line, is_another_head, tool_finding
 from keepwarm.analysis.explain.misses import (
     CAUSES,
     CLEARED_BY_THE_SERVER,
-    DROPS_THINKING,
+    THINKING_DROPPED,
     TOOL_CAUSES,
     WORTH_A_MARKER,
     Finding,
-    Gap,
+    Record,
     diagnose,
     may_have_missed,
     refusal,
@@ -27,6 +27,8 @@ from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
 from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.messages import outline_has_image
 from keepwarm.api.profiles import Model, Profiles
+from keepwarm.cost.classes import Seen
+from keepwarm.cost.sightings import read_sighting
 from keepwarm.features.patient.patience import CHOSEN
 from keepwarm.lineage.parents import Candidate
 from keepwarm.rewrite.changes import LAST_MARKER_DROPPED
@@ -48,7 +50,7 @@ def explain_ledger(
     for row in ledger.rows("id > ?", (after,)):
         row.trace = None  # It is the bulk of a row, and is read again where it is needed.
         by_conversation[row.conversation].append(row)
-    explainer = _Explainer(ledger, profiles)
+    explainer = Explainer(ledger, profiles)
     conversations = []
     for rows in by_conversation.values():
         conversations.append(explainer.conversation(rows))
@@ -60,12 +62,12 @@ def explain_ledger(
 
 def explain_conversation(rows: Iterable[Row], ledger: Ledger, profiles: Profiles) -> ExplainedConversation:
     """`rows` are one conversation's, oldest first, and at least one. Include its refresh rows to count their cost."""
-    return _Explainer(ledger, profiles).conversation([*rows])
+    return Explainer(ledger, profiles).conversation([*rows])
 
 
 def misses_among(wanted: set[int], rows: Iterable[Row], ledger: Ledger, profiles: Profiles) -> dict[int, Miss]:
     """Of only these requests. `rows`, oldest first, also has what `queries.rows_with_their_past` adds."""
-    explainer, by_conversation = _Explainer(ledger, profiles), defaultdict[str, list[Row]](list)
+    explainer, by_conversation = Explainer(ledger, profiles), defaultdict[str, list[Row]](list)
     for row in rows:
         by_conversation[row.conversation].append(row)
     steps = [step for some in by_conversation.values() for step in explainer.conversation(some, wanted).steps]
@@ -92,7 +94,7 @@ def turn_reader(ledger: Ledger) -> Callable[[Row], Turn | None]:
     return lambda row: load(row.state, row.tools) if row.state and row.tools else None
 
 
-class _Explainer:
+class Explainer:
     def __init__(self, ledger: Ledger, profiles: Profiles) -> None:
         self._ledger, self._profiles = ledger, profiles
         self._turn = turn_reader(ledger)
@@ -118,7 +120,7 @@ class _Explainer:
                 step.miss = refusal(row.miss_reason)
             else:
                 if only is None or row.id in only:
-                    step.miss = self._miss(row, paid, newest, renewed) if row.parent else self._unshared(row, paid)
+                    step.miss = self._miss(row, paid, newest, renewed) if row.parent else self.unshared(row, paid)
                 newest = row
             self._earlier[row.id] = row, paid
             result.steps.append(step)
@@ -147,19 +149,27 @@ class _Explainer:
         warm_at = renewed.get(parent.id, parent.started)
         if newest and newest.id > parent.id and (newest.read_tokens or 0) >= before.last.cached:
             warm_at = max(warm_at, newest.started)  # A rewind finds its entry renewed by what went on from it.
-        gap = Gap(before.last, row.started - warm_at, self._lifetime(parent), by_keepwarm=row.arm == "keepwarm")
-        if any(each.kind == "sum" for each in before.passes):
-            gap = structs.replace(gap, summed=True)
-            if row.reread_tokens is None and not gap.by_keepwarm:
-                findings.append(Finding("no_marker", "no marker on the messages reads what the server cached"))
-        if gap.by_keepwarm and before.last.input >= WORTH_A_MARKER:
-            ended_in_passing_text = bool(self._trace(parent).parts)
-            gap = structs.replace(gap, ended_in_passing_text=ended_in_passing_text, dropped_marker=_dropped(parent))
+        profile, is_live = self._profiles.get(row.model), row.arm == "keepwarm"
+        record = Record(paid, profile.model, before.last, row.started - warm_at, self._lifetime(parent), [])
+        record.api_reason, record.by_keepwarm = None if row.miss_reason == CLEARED else row.miss_reason, is_live
+        record.summed = any(each.kind == "sum" for each in before.passes)
+        if record.summed and row.reread_tokens is None and not is_live:
+            findings.append(Finding("no_marker", "no marker on the messages reads what the server cached"))
+        if is_live and before.last.input >= WORTH_A_MARKER:
+            record.ended_in_passing_text, record.dropped_marker = bool(self._trace(parent).parts), _dropped(parent)
+        old, new = self._turn(parent), self._turn(row)
+        has_no_tools = new is not None and not new.offered
+        if (
+            old
+            and new
+            and has_no_tools
+            and is_another_head(len(old.offered), old.state.system.text, 0, new.state.system.text)
+        ):
+            record.abandoned_head = sharing.head_tokens(old.offered, old.state.system.text, profile)
         findings = [*self._findings(parent, row), *findings]
         findings = findings or [*_unrecorded(outlines_of(self._trace(parent)), outlines_of(self._trace(row)))]
-        model, api_reason = self._profiles.get(row.model).model, None if row.miss_reason == CLEARED else row.miss_reason
-        findings += _made_by_the_server(row, model, self._turn(row), self._trace(parent))
-        return diagnose(gap, paid, model, findings, api_reason)
+        record.findings = [*findings, *_made_by_the_server(row, profile.model, new, self._trace(parent))]
+        return diagnose(record)
 
     def _parent(self, row: Row) -> tuple[Row | None, Bill | None]:
         if known := self._earlier.get(row.parent):
@@ -184,17 +194,22 @@ class _Explainer:
     def _trace(self, row: Row) -> Trace:
         return trace_of(row if row.trace else rows_by_id(self._ledger, [row.id]).get(row.id, row))
 
-    def _unshared(self, row: Row, paid: Bill) -> Miss | None:
-        profile = self._profiles.get(row.model)
+    def unshared(self, row: Row, paid: Bill) -> Miss | None:
+        """For a conversation's first request."""
+        profile, database = self._profiles.get(row.model), self._ledger.database
         if not sharing.may_have_shared(paid, profile) or not (own := self._opening(row, row)):
             return None
-        neighbours = just_before(self._ledger.database, row, sharing.NEIGHBOURS)
-        latest = {other.conversation: other for other in reversed(neighbours)}.values()
-        others = [opening for other in reversed(latest) if (opening := self._opening(other, row))]
-        # The ledger does not say where in the messages the common text stands. If keepwarm can read it, it is in front.
-        in_front = (row.tried_read_tokens or 0) - sharing.head_tokens(own, profile) if own.sketch else 0
-        own = structs.replace(own, message_tokens=max(0, in_front))
-        return sharing.unshared(own, others, paid, profile, _LEARNING if row.arm == "keepwarm" else 0)
+        earlier = just_before(database, row, sharing.NEIGHBOURS, only_firsts=True) if own.sketch else []
+        firsts = {first.conversation: opening for first in earlier if (opening := self._opening(first, row))}
+        others: dict[str, sharing.Opening] = {}
+        for other in just_before(database, row, sharing.NEIGHBOURS):
+            if other.conversation not in others and (opening := self._opening(other, row)):
+                sketch = firsts.get(other.conversation, opening).sketch
+                others[other.conversation] = structs.replace(opening, sketch=sketch)
+        trace = self._trace(row)
+        own = structs.replace(own, seen_tokens=_seen_tokens(row, trace, paid), messages=trace.end)
+        forgiven = _LEARNING if row.arm == "keepwarm" else 0
+        return sharing.unshared(own, [*others.values()], [*firsts.values()], paid, profile, forgiven)
 
     def _opening(self, row: Row, later: Row) -> sharing.Opening | None:
         if not (turn := self._turn(row)):
@@ -206,10 +221,12 @@ class _Explainer:
         if row.status is None:  # The totals judge a request when it ends, and its neighbour may end later.
             both_wrote = bool(lifetime and (later.write_5m_tokens or later.write_1h_tokens))
             had_not_begun = age < (later.first_token_ms or later.total_ms or 0) / 1000
-        overlapped = both_wrote and had_not_begun and row is not later
+        later_turn = self._turn(later)
+        has_the_same_parameters = later_turn is not None and later_turn.state.parameters == turn.state.parameters
+        overlapped = both_wrote and had_not_begun and has_the_same_parameters and row is not later
         trace = self._trace(row)
         was_being_written = overlapped and (row.arm == "keepwarm" or not trace.head_is_unmarked)
-        return sharing.Opening(tools, turn.state.system.text, age, lifetime, was_being_written, 0, trace.sketch)
+        return sharing.Opening(tools, turn.state.system.text, age, lifetime, was_being_written, trace.sketch)
 
     def _lifetime(self, row: Row) -> int:
         """What its last marker really got. `row.lifetime` is what keepwarm asked for, or would have."""
@@ -252,7 +269,7 @@ class _Explainer:
                 fix = "Run `keepwarm doctor` to see which changes this upstream can take."
                 finding = structs.replace(finding, detail=detail, fix=fix, weak=True, inferred=True)
             elif change.outcome == "rebased":
-                fix = f"keepwarm {'had' if live else 'too would have'} to rebase: {_why_rebased(row)}."
+                fix = f"keepwarm {'had' if live else 'too would have'} to rebase: {why_rebased(row)}."
                 finding = structs.replace(finding, fix=fix)
             elif change.outcome == "forwarded" and change.kind.startswith("tool_"):
                 # The client appended this change itself, so it should have kept the cache.
@@ -264,10 +281,24 @@ class _Explainer:
             was_chosen = self._trace(row).is_by_price or row.reason.startswith("what is carried")
             was_forced = any(change.outcome == "rebased" for change in row.change_list) and not was_chosen
             was_forced |= parent.model != row.model
-            yield Finding("rebased", f"keepwarm rebased: {_why_rebased(row)}", weak=was_forced)
+            yield Finding("rebased", f"keepwarm rebased: {why_rebased(row)}", weak=was_forced)
 
 
-def _why_rebased(row: Row) -> str:
+def _seen_tokens(row: Row, trace: Trace, paid: Bill) -> int:
+    """How far the planner found the request to agree with another conversation's. Older rows show only its reading."""
+    if not trace.sighting:
+        return row.tried_read_tokens or 0
+    # Passages may come in the same order once by chance, so a front counts if it recurs or is most of the prompt.
+    ends = [
+        stretch.end
+        for stretch in read_sighting(trace.sighting).stretches
+        if isinstance(stretch.kind, Seen) and stretch.kind.is_shared
+        if stretch.kind.is_frequent or stretch.end >= sharing.MOSTLY * trace.estimated_tokens
+    ]
+    return max(ends, default=0) * paid.first.prompt // max(1, trace.estimated_tokens)
+
+
+def why_rebased(row: Row) -> str:
     """The stored reason also says what was done to the markers, which caused no miss."""
     reason = row.reason
     for change in row.change_list:
@@ -301,8 +332,7 @@ def _made_by_the_server(row: Row, model: Model, turn: Turn | None, before: Trace
         yield CLEARED_BY_THE_SERVER
     thinks = turn is not None and turn.state.parameters.get("thinking", "disabled") != "disabled"
     if thinks and row.new_input and not model.keeps_earlier_thinking:
-        detail = "the API dropped earlier thinking"
-        yield Finding("history_changed", detail, inferred=True, fix=DROPS_THINKING, weak=True)
+        yield structs.replace(THINKING_DROPPED, inferred=True, weak=True)
     if any(spot.message >= before.end for spot in before.entries):
         detail = "the last marker was on a prefill, which came back as part of the reply"
         fix = "Also mark the block before the prefill, as keepwarm does."

@@ -6,11 +6,11 @@ from typing import get_args
 from msgspec import Struct, structs
 
 from keepwarm.analysis.explain.billing import loss_usd
-from keepwarm.analysis.explain.report import Cause, Miss
+from keepwarm.analysis.explain.report import Cause, Miss, Topic
 from keepwarm.api.bill import Bill
 from keepwarm.api.limits import LIFETIME_SECONDS, LOOKBACK
 from keepwarm.api.profiles import Model
-from keepwarm.api.usage import Usage
+from keepwarm.api.usage import Usage, cost_usd
 from keepwarm.rewrite.state import Change
 from keepwarm.text import shorten
 
@@ -55,9 +55,6 @@ _FIXES_ON_OLDER_MODELS: dict[Cause, str] = FIXES | {
     "first_deferred_tool": "Declare one deferred tool from the first request on, or upgrade to a client that does.",
     "system_changed": "Keep the system prompt fixed, and put what changes in a user turn.",
 }
-# `advise` knows these two kinds of unshared prefix by their words.
-IN_MESSAGES = "the messages differ before text that conversations share"
-SAME_TOOLS = "Send every conversation the same definitions in the same order, and what is personal in a message."
 _STILL_LEARNING = "keepwarm marks a history once it expects it to be read again. A marker of your own says so at once."
 _LOST_A_BET = (
     'Nothing to change: most such writes of this application go unread. markers = "keep" always pays for them.'
@@ -66,6 +63,11 @@ _REFUSALS: dict[str | None, tuple[str, str]] = {
     "refused_thinking": (
         "thinking that no longer fits the prompt before it",
         'Leave the prompt before a thinking block as it was, or drop the block. stale_thinking = "strip" does that.',
+    ),
+    "refused_signature": (
+        "thinking that did not come back as the API gave it",
+        "Store each thinking block whole, with its signature, and send it back unchanged. Leave out any block whose "
+        "signature is lost.",
     ),
     "refused_markers": (
         "the request's markers",
@@ -88,31 +90,51 @@ class Finding(Struct, frozen=True):
     inferred: bool = False
     fix: str = ""
     weak: bool = False  # it should have kept the cache, so it is blamed only if nothing else can be
+    topic: Topic = ""
 
 
 CLEARED_BY_THE_SERVER = Finding(
     "history_changed",
     "context_management cleared earlier blocks",
     fix="Have context_management keep all thinking, and clear results seldom, with `clear_at_least` or a high trigger.",
+    topic="edited_by_the_server",
 )
-DROPS_THINKING = "Move to a model that keeps earlier thinking: this one drops it at each new user turn."
+THINKING_DROPPED = Finding(
+    "history_changed",
+    "the API dropped earlier thinking",
+    fix="Move to a model that keeps earlier thinking: this one drops it at each new user turn.",
+    topic="edited_by_the_server",
+)
+_SIDE_CALL = Finding(
+    "system_changed",
+    "a call for another job, such as a summary, sent the conversation's history under other tools and another prompt",
+    fix="Send such a call with the conversation's own tools and system prompt, and put its instructions in a last "
+    "user message.",
+    topic="side_call",
+)
 
 
 def as_changes(findings: Sequence[Finding]) -> tuple[Change, ...]:
     return tuple(Change(f.cause, "forwarded", f.name, f"{f.detail}\n{f.diff}".strip()) for f in findings if not f.weak)
 
 
-class Gap(Struct, frozen=True, gc=False):
-    """What lies between a request and the one that it follows."""
+class Record(Struct, gc=False):
+    """An answered request beside the one that it follows. The ledger, logs and transcripts all yield these."""
 
-    before: Usage
+    paid: Bill
+    model: Model
+    before: Usage  # of the earlier request
     idle: float | None  # seconds from start to start
-    lifetime: int
+    lifetime: int  # of the earlier request's entry
+    findings: list[Finding]
+    api_reason: str | None = None
+    emulated: bool = False  # no response was logged, so `paid` comes from the cache model
     seen: bool = True  # the prompts were compared, so no findings means no change
     summed: bool = False  # a server tool ran, so `before` may be an average of several passes
     by_keepwarm: bool = False  # keepwarm chose the markers, and leaves out those that it expects to go unread
     ended_in_passing_text: bool = False  # a turn-scoped message, which is never cached and is gone now
     dropped_marker: str = ""  # the ledger's note, if keepwarm took the client's marker off the earlier request
+    abandoned_head: int | None = None  # for a side call, the tokens of the tools and prompt that it went without
 
 
 def lost_tokens(before: Usage, now: Usage) -> int:
@@ -125,32 +147,48 @@ def may_have_missed(before: Usage, now: Usage) -> bool:
     return now.read < before.read + before.write_5m + before.write_1h or before.input >= WORTH_A_MARKER
 
 
-def diagnose(
-    gap: Gap, paid: Bill, model: Model, findings: Sequence[Finding], api_reason: str | None, *, emulated: bool = False
-) -> Miss | None:
-    before, now = gap.before, paid.first
-    findings = sorted(findings, key=_rank)
+def diagnose(record: Record) -> Miss | None:
+    if record.abandoned_head is not None:
+        return _side_call(record, record.abandoned_head)
+    paid, model, before, now = record.paid, record.model, record.before, record.paid.first
+    api_reason, emulated = record.api_reason, record.emulated
+    findings = sorted(record.findings, key=_rank)
     changes = [finding for finding in findings if not finding.weak]
     lost, least = lost_tokens(before, now), max(WORTH_A_MARKER, model.min_cacheable_tokens)
-    if lost > (0 if changes and gap.seen else NOISE_TOKENS):
-        blamed = _blame(gap, now, findings, api_reason)
+    if lost > (0 if changes and record.seen else NOISE_TOKENS):
+        blamed = _blame(record, findings)
         # A prompt that extends another cannot be shorter, so then the earlier figures were a sum of several passes.
-        before_was_a_sum = gap.summed or (gap.seen and now.prompt < before.prompt)
+        before_was_a_sum = record.summed or (record.seen and now.prompt < before.prompt)
         if blamed.cause == "unknown" and now.read and before_was_a_sum:
             return None
     elif emulated and changes and not before.cached:
         blamed = structs.replace(changes[0], detail=f"{changes[0].detail} (nothing was cached yet)")
-    elif gap.by_keepwarm and changes and (lost := min(before.prompt, now.prompt) - now.read) >= least:
-        blamed = _blame(gap, now, findings, api_reason)
-    elif gap.dropped_marker and (lost := _resent(gap, now) - now.read) >= least:
-        blamed = Finding("rebased", f"on the request before, keepwarm {gap.dropped_marker}", fix=_LOST_A_BET)
-    elif (lost := _resent(gap, now) - now.cached) >= least:
+    elif record.by_keepwarm and changes and (lost := min(before.prompt, now.prompt) - now.read) >= least:
+        blamed = _blame(record, findings)
+    elif record.dropped_marker and (lost := _resent(record) - now.read) >= least:
+        blamed = Finding("rebased", f"on the request before, keepwarm {record.dropped_marker}", fix=_LOST_A_BET)
+    elif (lost := _resent(record) - now.cached) >= least:
         where = "no marker covered the last" if before.cached else "no marker cached the"
-        blamed = Finding("no_marker", f"{where} {before.input:,} tokens of the request before", inferred=not gap.seen)
-        blamed = structs.replace(blamed, fix=_STILL_LEARNING) if gap.by_keepwarm else blamed
+        blamed = Finding(
+            "no_marker", f"{where} {before.input:,} tokens of the request before", inferred=not record.seen
+        )
+        blamed = structs.replace(blamed, fix=_STILL_LEARNING) if record.by_keepwarm else blamed
     else:
         return None
     return structs.replace(priced_miss(blamed, lost, paid, model), api_reason=api_reason, emulated=emulated)
+
+
+def _side_call(record: Record, head: int) -> Miss | None:
+    """Under the conversation's head it would have read the history, but it would have paid to read that head too."""
+    paid, model, has_expired = record.paid, record.model, (record.idle or 0) >= record.lifetime
+    lost = min(record.before.cached - head, paid.first.prompt - paid.first.read)
+    if has_expired or lost < WORTH_A_MARKER:
+        return None
+    miss = structs.replace(priced_miss(_SIDE_CALL, lost, paid, model), emulated=record.emulated)
+    if miss.cost_usd is None:
+        return miss
+    miss.cost_usd -= cost_usd(Usage(read=head), model, paid.terms) or 0
+    return miss if miss.cost_usd > 0 else None
 
 
 def priced_miss(blamed: Finding, lost: int, paid: Bill, model: Model) -> Miss:
@@ -162,6 +200,8 @@ def priced_miss(blamed: Finding, lost: int, paid: Bill, model: Model) -> Miss:
         cost_usd=loss_usd(lost, paid, model),
         fix=blamed.fix or (FIXES if model.system_messages else _FIXES_ON_OLDER_MODELS)[blamed.cause],
         diff=blamed.diff,
+        topic=blamed.topic,
+        place=blamed.name,
     )
 
 
@@ -179,29 +219,29 @@ def _rank(finding: Finding) -> tuple[bool, int]:
     return finding.weak, CAUSES.index("tool_added" if finding.cause in TOOL_CAUSES else finding.cause)
 
 
-def _resent(gap: Gap, now: Usage) -> int:
+def _resent(record: Record) -> int:
     """Tokens that both requests had, close enough together for a marker to have paid."""
-    would_have_expired = (gap.idle or 0) >= LIFETIME_SECONDS["5m"]
-    sizes_are_comparable = not gap.ended_in_passing_text and now.prompt >= gap.before.prompt
-    return gap.before.prompt if sizes_are_comparable and not would_have_expired else 0
+    would_have_expired = (record.idle or 0) >= LIFETIME_SECONDS["5m"]
+    sizes_are_comparable = not record.ended_in_passing_text and record.paid.first.prompt >= record.before.prompt
+    return record.before.prompt if sizes_are_comparable and not would_have_expired else 0
 
 
-def _blame(gap: Gap, now: Usage, findings: list[Finding], api_reason: str | None) -> Finding:
-    if named := _API_REASONS.get(api_reason):
+def _blame(record: Record, findings: list[Finding]) -> Finding:
+    if named := _API_REASONS.get(record.api_reason):
         for finding in findings:
             if finding.cause in named:
                 return structs.replace(finding, inferred=False)
-        return Finding(named[0], f"the API reports {api_reason}")
+        return Finding(named[0], f"the API reports {record.api_reason}")
     changes = [finding for finding in findings if not finding.weak]
-    if gap.idle is not None and gap.idle >= gap.lifetime > 0:
+    if record.idle is not None and record.idle >= record.lifetime > 0:
         also = f"; also, {changes[0].detail}" if changes else ""
-        detail = f"idle for {_duration(gap.idle)}, and the cache lasts {_duration(gap.lifetime)}{also}"
-        return Finding("expired", detail, inferred=not gap.seen)
+        detail = f"idle for {_duration(record.idle)}, and the cache lasts {_duration(record.lifetime)}{also}"
+        return Finding("expired", detail, inferred=not record.seen)
     if findings:
         return findings[0]
-    if not gap.seen:
-        return Finding("unknown", _where_it_was_lost(gap.before, now), inferred=True)
-    if gap.idle is None:
+    if not record.seen:
+        return Finding("unknown", _where_it_was_lost(record.before, record.paid.first), inferred=True)
+    if record.idle is None:
         return Finding(
             "unknown", "the prompt extends the one before, and no times show whether it expired", inferred=True
         )

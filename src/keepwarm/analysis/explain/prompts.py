@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator
 from itertools import zip_longest
 
+from msgspec import structs
+
 from keepwarm.analysis.explain import hazards
 from keepwarm.analysis.explain.differences import excerpts, first_difference, system_edit, tool_differences, tool_edit
-from keepwarm.analysis.explain.misses import DROPS_THINKING, Finding
+from keepwarm.analysis.explain.misses import THINKING_DROPPED, Finding
 from keepwarm.analysis.explain.report import Notice
 from keepwarm.api.cache import in_reach
 from keepwarm.api.codec import decode
@@ -116,7 +118,7 @@ def _history_edit(old: View, new: View, was: Block, now: Block | None) -> Findin
         return Finding("history_changed", f"the history ends before {was.path}")
     if was.kind in THINKING_KINDS and now.kind not in THINKING_KINDS:
         if any(block.digest == was.digest for block in new.reading.blocks):
-            return Finding("history_changed", f"the API dropped the thinking at {was.path}", fix=DROPS_THINKING)
+            return structs.replace(THINKING_DROPPED, detail=f"the API dropped the thinking at {was.path}")
         return Finding("history_changed", f"the thinking at {was.path} was left out")
     if found := first_difference(was.source, now.source, was.path):
         return Finding("history_changed", f"the history changed at {found[0]}", found[1])

@@ -33,6 +33,16 @@ Cause = Literal[  # Where several apply, the earliest names the miss.
     "prefix_not_shared",
     "unknown",
 ]
+# Narrower kinds of miss, each with a cure of its own.
+Topic = Literal[
+    "",
+    "tools_differ",  # between conversations, as are the next three
+    "system_differs",
+    "messages_differ",
+    "messages_shared",  # They begin alike, but no entry ends there.
+    "edited_by_the_server",
+    "side_call",  # It borrows a history for a job of its own, such as a summary.
+]
 
 
 class Miss(Struct, kw_only=True, gc=False):
@@ -49,6 +59,8 @@ class Miss(Struct, kw_only=True, gc=False):
     emulated: bool = False  # the tokens come from the cache model, since no response was logged
     behind_tokens: int = 0  # of the lost ones, those that only moving what differs could have saved
     labels: dict[str, str] = {}
+    topic: Topic = ""
+    place: str = ""  # the tool, parameter, system line or message that differs
 
 
 class ExplainedRequest(Struct, array_like=True, gc=False):
@@ -141,13 +153,6 @@ class LabelTotal(Struct):
     lost_usd: float = 0
 
 
-class Saving(Struct):
-    """Logged requests, billed twice by the cache model. Input only, and emulated."""
-
-    as_sent_usd: float = 0.0
-    with_keepwarm_usd: float = 0.0
-
-
 class PauseCosts(Struct):
     """What pauses cost, and the whole bill as it would have been under each way of bridging them. Estimates."""
 
@@ -186,7 +191,6 @@ class Report(Struct):
     emulated_requests: int
     saved_usd: float | None  # an estimate, from the ledger
     would_save_usd: float | None  # an estimate, for traffic that keepwarm did not change
-    saving: Saving | None = None
     pauses: PauseCosts | None = None
     altered_conversations: int | None = None  # live ones in the whole store; None for logs
     damaged: list[Damage] = field(default_factory=list)
@@ -194,15 +198,13 @@ class Report(Struct):
     labels: list[LabelTotal] = field(default_factory=list)  # the largest loss first
 
     @classmethod
-    def of(cls, conversations: list[ExplainedConversation], saving: Saving | None = None) -> "Report":
+    def of(cls, conversations: list[ExplainedConversation]) -> "Report":
         steps = [step for conversation in conversations for step in conversation.steps + conversation.refreshes]
         unpriced = Counter([step.model for step in steps if step.cost_usd is None and step.usage])
         misses = sorted([step.miss for step in steps if step.miss], key=_dearest_first)
         warnings = {(w.kind, w.detail): w for c in reversed(conversations) for w in reversed(c.warnings)}
         saved = [c.saved_usd for c in conversations if c.saved_usd is not None and c.arm == "keepwarm"]
         would_save = [c.saved_usd for c in conversations if c.saved_usd is not None and c.arm != "keepwarm"]
-        if saving:
-            would_save.append(saving.as_sent_usd - saving.with_keepwarm_usd)
         return cls(
             requests=sum(len(conversation.steps) for conversation in conversations),
             usage=_total([step.usage for step in steps if step.usage]),
@@ -215,7 +217,6 @@ class Report(Struct):
             emulated_requests=sum(map(attrgetter("emulated"), steps)),
             saved_usd=sum(saved) if saved else None,
             would_save_usd=sum(would_save) if would_save else None,
-            saving=saving,
             labels=_by_label(conversations),
         )
 

@@ -11,7 +11,15 @@ from msgspec import Struct, msgpack, structs
 
 from keepwarm.analysis.explain import hazards
 from keepwarm.analysis.explain.files import records
-from keepwarm.analysis.explain.misses import Finding, Gap, as_changes, diagnose, lost_tokens, may_have_missed, refusal
+from keepwarm.analysis.explain.misses import (
+    Finding,
+    Record,
+    as_changes,
+    diagnose,
+    lost_tokens,
+    may_have_missed,
+    refusal,
+)
 from keepwarm.analysis.explain.report import Damage, ExplainedConversation, ExplainedRequest
 from keepwarm.analysis.explain.transcripts import NEW_INPUT, SIDE, Transcript, TranscriptCall, seconds
 from keepwarm.api.errors import read_complaint
@@ -157,8 +165,9 @@ def _step(call: TranscriptCall, shapes: "Shapes | None", profiles: Profiles) -> 
         if suspect:
             then, now = before.start_time(), call.start_time()
             idle = None if then is None or now is None else now - then
-            gap = Gap(before.paid.last, idle, before.lifetime, seen=False)
-            step.miss = diagnose(gap, paid, profiles.get(call.model).model, findings, call.api_reason)
+            model = profiles.get(call.model).model
+            record = Record(paid, model, before.paid.last, idle, before.lifetime, findings, call.api_reason, seen=False)
+            step.miss = diagnose(record)
     return step
 
 

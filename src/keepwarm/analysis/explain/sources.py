@@ -72,8 +72,7 @@ def _with_pauses(report: Report, settings: Settings) -> Report:
 def _joined(sources: list[Source]) -> Report:
     if len(sources) == 1:
         return sources[0].report
-    saving = next((source.report.saving for source in sources if source.report.saving), None)
-    return Report.of([conversation for source in sources for conversation in source.report.conversations], saving)
+    return Report.of([conversation for source in sources for conversation in source.report.conversations])
 
 
 def _rereadable(path: Path, folder: Path) -> Path:
@@ -118,7 +117,7 @@ def _explain(
                 why = f" {_first_fault(damage[name])}" if name in damage else ""
                 raise KeepwarmError(f"{name} holds no request to the Messages API.{why} {_KNOWN}.")
             skipped += [path] * (name not in read and name not in damage)
-        sources += [Source("requests", Report.of(logged, traffic.saving), past=traffic.past)] if logged else []
+        sources += [Source("requests", Report.of(logged), past=traffic.past)] if logged else []
         damaged += damage.values()
     sources += [_explain_store(str(path), settings, stack, None) for path in files["ledger"]]
     if not sources:

@@ -120,10 +120,6 @@ def _print_savings(console: Console, report: Report) -> None:
     if report.would_save_usd is not None:
         verb = "saved" if report.would_save_usd >= 0 else "added"
         console.print(f"keepwarm would have {verb} an estimated {dollars(abs(report.would_save_usd))}.")
-    if saving := report.saving:
-        console.print(
-            f"Emulated input: {dollars(saving.as_sent_usd)} as sent, {dollars(saving.with_keepwarm_usd)} with keepwarm."
-        )
 
 
 def print_what_if(what_if: "WhatIf") -> None:

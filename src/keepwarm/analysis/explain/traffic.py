@@ -1,11 +1,12 @@
-"""Explaining logged requests: each is compared with the one it follows, and billed with and without keepwarm."""
+"""Explaining logged requests: each is compared with the one it follows, and shown to an observing engine."""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import PurePath
+from typing import Any
 
 import msgspec
 from msgspec import structs
@@ -13,20 +14,21 @@ from msgspec import structs
 from keepwarm.analysis.explain import hazards
 from keepwarm.analysis.explain.billing import LoggedUsage, read_logged_usage
 from keepwarm.analysis.explain.echoes import Echo, find_echoes, has_another_head
+from keepwarm.analysis.explain.ledger import Explainer, why_rebased
 from keepwarm.analysis.explain.logs import Logged
 from keepwarm.analysis.explain.misses import (
     CLEARED_BY_THE_SERVER,
     TOOL_CAUSES,
     Finding,
-    Gap,
+    Record,
     as_changes,
     diagnose,
     refusal,
 )
+from keepwarm.analysis.explain.observer import Observer
 from keepwarm.analysis.explain.prompts import MALFORMED, View, compare
-from keepwarm.analysis.explain.report import Damage, ExplainedConversation, ExplainedRequest, Saving
-from keepwarm.analysis.explain.rerun import Comparison, Outcome
-from keepwarm.analysis.explain.workspace import Workspace
+from keepwarm.analysis.explain.report import Damage, ExplainedConversation, ExplainedRequest
+from keepwarm.analysis.explain.sharing import head_tokens
 from keepwarm.analysis.rehearsal import Past, temporary_store
 from keepwarm.analysis.replies import read_reply
 from keepwarm.api.bill import Bill, BillTap, Pass, price_passes, price_reply
@@ -37,11 +39,10 @@ from keepwarm.api.profiles import UNKNOWN_PLATFORM, Profile
 from keepwarm.api.prompt import blocks_of
 from keepwarm.api.reply import is_whole
 from keepwarm.api.request import Reader, Request, Unreadable
-from keepwarm.api.sketch import sketch_of
-from keepwarm.api.usage import Usage, prices_for, terms_of
-from keepwarm.cost import server_passes
+from keepwarm.api.usage import Usage, terms_of
 from keepwarm.engine import Call
 from keepwarm.settings import Settings
+from keepwarm.store.ledger import Row
 
 _COMPACTED = "x-claude-code-context-compacted"
 _SERVER_CALL = re.compile(rb'"type"\s*:\s*"(?:server|mcp)_tool_use"')
@@ -56,18 +57,17 @@ class _Sent:
     tap: BillTap
     failed: bool
     side: bool
+    usage: Mapping[str, Any]  # as the API reports it; empty if none was logged
     paid: Bill | None = None
     conversation: ExplainedConversation | None = None
     past: Past | None = None
     read_at: float | None = None  # when a later request last read what it cached
-    served: tuple[int, float] = (0, 0)  # the size and expiry of the entry that the server last made by itself
 
 
 class Traffic:
     def __init__(self, settings: Settings, advance: Callable[[int], None] = lambda size: None) -> None:
         self.conversations: list[ExplainedConversation] = []
         self.past: list[Past] = []
-        self.saving: Saving | None = None
         self.damage: dict[str, Damage] = {}
         self._settings, self._advance = settings, advance
         self._reader = Reader()
@@ -76,9 +76,10 @@ class Traffic:
     def explain(self, logs: Iterable[list[Logged]]) -> None:
         with temporary_store() as store:
             for number, run in enumerate(_runs([[*self._read(log)] for log in logs])):
-                self._explain_run(f"run {number}", run, Comparison(self._settings, store))
+                self._explain_run(f"run {number}", run, Observer(self._settings, store))
         for conversation in self.conversations:
             conversation.number_misses()
+            conversation.saved_usd = sum(step.saved_usd or 0 for step in conversation.steps)
             conversation.warnings += hazards.repeated_compaction(conversation)
 
     def _damaged(self, logged: Logged) -> None:
@@ -101,14 +102,14 @@ class Traffic:
             profile = profiles.get(request.model, "anthropic" if platform == UNKNOWN_PLATFORM else platform)
             failed = not usage and (logged.status not in (None, 200) or bool(tap.error))
             side = call.is_side_request or logged.headers.get("x-claude-code-request-class") in _SIDE_CLASSES
-            sent = _Sent(logged, request, profile, tap, failed, side)
+            sent = _Sent(logged, request, profile, tap, failed, side, usage or {})
             if usage:
                 sent.paid = price_reply(usage, request.model, profiles, platform, logged.host, tap.course)
             if request.fields.get("thread") and not failed:
                 threads[tap.message_id] = threads[""] = sent
             yield sent
 
-    def _explain_run(self, name: str, run: list[_Sent], rerun: Comparison) -> None:
+    def _explain_run(self, name: str, run: list[_Sent], observer: Observer) -> None:
         dead_ends = {index for index, sent in enumerate(run) if sent.failed or sent.side}
         compacted = {index for index, sent in enumerate(run) if _COMPACTED in sent.logged.headers}
         echoes = find_echoes([sent.request for sent in run], dead_ends, compacted)
@@ -123,7 +124,9 @@ class Traffic:
         }
         view_of = lru_cache(maxsize=32)(lambda index: View(run[index].request, run[index].profile))
         by_reply: dict[object, int] = {}
-        workspace, now = Workspace(), 0.0
+        by_row: dict[int | None, int] = {}
+        explainer, now = Explainer(observer.ledger, self._settings.profiles), 0.0
+        needs_emulating = any(sent.paid is None and not sent.failed for sent in run)
         for index, (sent, echo) in enumerate(zip(run, echoes, strict=True)):
             self._advance(len(sent.logged.body) + len(sent.logged.reply))
             now = max(now, sent.logged.started or 0)
@@ -146,25 +149,28 @@ class Traffic:
             call = Call(logged.body, logged.headers, name, sent.profile.platform_name, model=logged.model)
             reply = logged.reply if sent.tap.has_content else _as_reply(replies.get(index)) or logged.reply
             past = sent.past = Past(call, request, sent.profile, now, reply, step)
-            outcome = rerun.send(index, past, view)
-            may_overlap = sent.paid is None and parent is None and logged.started is not None
-            as_sent = workspace.bill(view.prompt, now, may_overlap=may_overlap)
-            paid = self._bill(sent, step, as_sent)
-            by_reply[sent.tap.message_id] = index
-            if outcome.parent is not None and outcome.turn >= (echo.turn if echo else 0):
-                parent = outcome.parent
+            if needs_emulating:
+                may_overlap = sent.paid is None and parent is None and logged.started is not None
+                self._bill_if_unbilled(sent, step, observer.emulate(view.prompt, now, may_overlap=may_overlap))
+            assert sent.paid
+            step.usage, step.cost_usd = sent.paid.total, sent.paid.cost_usd
+            exchange = observer.see(past, sent.usage)
+            row, found = exchange.row, exchange.intent and exchange.intent.inputs.parent
+            assert row
+            by_reply[sent.tap.message_id] = by_row[row.id] = index
+            if found and row.parent in by_row and found.echo >= (echo.turn if echo else 0):
+                parent = by_row[row.parent]
             before = run[parent] if parent is not None and run[parent].past else None
             if before and index not in replies and has_another_head(before.request, sent.request):
                 sent.side = len(run) > 2
-            if before and parent is not None and not sent.side:
-                self._compare(before, sent, step, view_of(parent), view, outcome)
-            account = logged.headers.get("x-api-key", "")
-            sketch = b"" if before else sketch_of(request)
-            if before is None and (miss := workspace.unshared(account, view, logged.started, paid, sketch)):
-                step.miss, miss.emulated = miss, step.emulated
-            workspace.note(account, view, logged.started, paid, sketch)
-            sent.served = before.served if before and not step.changes and before.served[1] > now else (0, 0)
-            self._count_saving(sent, step, as_sent, outcome.usage)
+            if before and parent is not None:
+                self._compare(before, sent, step, view_of(parent), view, row)
+            elif miss := explainer.unshared(row, sent.paid):
+                step.miss, miss.emulated, miss.inferred = miss, step.emulated, logged.started is None
+            step.saved_usd = row.saved_usd
+            if step.miss and step.miss.cause == "simultaneous_write":
+                # The observer takes requests one at a time, so it cannot see what waiting would have saved.
+                step.saved_usd = max(row.saved_usd or 0, step.miss.cost_usd or 0)
             past.parent = before.past if before else None
             self.past.append(past)
             conversation = self._file(sent, step, before)
@@ -174,64 +180,41 @@ class Traffic:
                 warning = hazards.under_minimum(conversation.id, step.model, self._settings.profiles)
                 conversation.warnings += [warning] * (warning not in conversation.warnings)
 
-    def _bill(self, sent: _Sent, step: ExplainedRequest, emulated: Usage) -> Bill:
-        step.emulated = sent.paid is None
+    def _bill_if_unbilled(self, sent: _Sent, step: ExplainedRequest, emulated: Usage) -> None:
         if sent.paid is None:
             terms = terms_of(sent.profile, sent.request.fields, sent.logged.host)
             sent.paid = price_passes([Pass(step.model, emulated, terms=terms)], self._settings.profiles)
-        step.usage, step.cost_usd = sent.paid.total, sent.paid.cost_usd
-        return sent.paid
+            sent.usage, step.emulated = emulated.as_reported(), True
 
-    def _count_saving(self, sent: _Sent, step: ExplainedRequest, emulated: Usage, rehearsed: Usage) -> None:
-        assert sent.paid and sent.past
-        served = sent.served[0]  # The cache model knows only the entries that markers make.
-        first, later = server_passes.split(sent.paid.passes, _reading(emulated, served), served)
-        if later.passes:
-            sent.served = first.prompt + later.added_to_the_last, sent.past.started + LIFETIME_SECONDS["5m"]
-        if (prices := prices_for(sent.profile.model, first.prompt, sent.paid.terms)) is None:
-            return
-        # The cache model takes requests one at a time, and only estimates their tokens.
-        scale = first.prompt / max(1, emulated.prompt)
-        firsts = [_reading(each.scaled(scale), served) for each in (emulated, rehearsed)]
-        as_sent, with_keepwarm = ((u + later.after(u, served, has_markers=u.cached > 0)).usd(prices) for u in firsts)
-        if step.miss and step.miss.cause == "simultaneous_write" and not step.emulated:
-            as_sent += step.miss.cost_usd or 0
-        step.saved_usd = as_sent - with_keepwarm
-        self.saving = self.saving or Saving()
-        self.saving.as_sent_usd += as_sent
-        self.saving.with_keepwarm_usd += with_keepwarm
-
-    def _compare(
-        self, before: _Sent, sent: _Sent, step: ExplainedRequest, old: View, new: View, outcome: Outcome
-    ) -> None:
+    def _compare(self, before: _Sent, sent: _Sent, step: ExplainedRequest, old: View, new: View, row: Row) -> None:
         assert before.paid and sent.paid
-        findings = compare(old, new)
-        if _COMPACTED in sent.logged.headers and findings:
-            findings = [f for f in findings if f.cause not in ("compaction", "history_changed")]
-            findings.append(Finding("compaction", "the client compacted the history"))
-        if sent.tap.cleared_tokens:
-            findings.append(structs.replace(CLEARED_BY_THE_SERVER, weak=True))
-        step.changes = as_changes(findings)
         times = sent.logged.started, before.read_at or before.logged.started
         idle = None if times[0] is None or times[1] is None else times[0] - times[1]
-        gap = Gap(
-            before.paid.last,
-            idle,
-            LIFETIME_SECONDS.get(old.ttl or "", 0),
-            summed=bool(_SERVER_CALL.search(before.logged.reply)),
-            ended_in_passing_text=bool(old.history)
-            and old.history[-1].role == "system"
-            and not old.history[-1].markable,
+        record = Record(
+            sent.paid, sent.profile.model, before.paid.last, idle, LIFETIME_SECONDS.get(old.ttl or "", 0), []
         )
-        miss = step.miss = diagnose(
-            gap, sent.paid, sent.profile.model, findings, sent.tap.miss_reason, emulated=step.emulated
-        )
+        record.api_reason, record.emulated = sent.tap.miss_reason, step.emulated
+        if sent.side:
+            if has_another_head(before.request, sent.request):
+                record.abandoned_head = head_tokens(old.request.tools.loaded, old.request.system.text, old.profile)
+                step.miss = diagnose(record)
+            return
+        record.findings = compare(old, new)
+        if _COMPACTED in sent.logged.headers and record.findings:
+            record.findings = [f for f in record.findings if f.cause not in ("compaction", "history_changed")]
+            record.findings.append(Finding("compaction", "the client compacted the history"))
+        if sent.tap.cleared_tokens:
+            record.findings.append(structs.replace(CLEARED_BY_THE_SERVER, weak=True))
+        record.summed = bool(_SERVER_CALL.search(before.logged.reply))
+        record.ended_in_passing_text = any(last.role == "system" and not last.markable for last in old.history[-1:])
+        step.changes = as_changes(record.findings)
+        miss = step.miss = diagnose(record)
         if sent.paid.first.read >= before.paid.last.cached:
             before.read_at = sent.logged.started
-        if miss and outcome.rebase and miss.cause in (*TOOL_CAUSES, "system_changed"):
+        if miss and row.action == "rebased" and miss.cause in (*TOOL_CAUSES, "system_changed"):
             # The usual fix says that keepwarm carries the change. The one for older models does not, so it stays.
             own = "" if sent.profile.model.system_messages else f"{miss.fix} "
-            miss.fix = f"{own}keepwarm too would have to rebase: {outcome.rebase}."
+            miss.fix = f"{own}keepwarm too would have to rebase: {why_rebased(row)}."
 
     def _file(self, sent: _Sent, step: ExplainedRequest, before: _Sent | None) -> ExplainedConversation:
         """A side request that echoes a conversation is kept out of it, but a request that follows it is not."""
@@ -247,13 +230,6 @@ class Traffic:
         sent.conversation = home or conversation
         conversation.steps.append(step)
         return conversation
-
-
-def _reading(usage: Usage, warm: int) -> Usage:
-    """With so many tokens read, if its five-minute markers lie beyond them."""
-    more = warm - usage.read
-    is_reached = 0 < more <= usage.write_5m and not usage.write_1h
-    return structs.replace(usage, read=warm, write_5m=usage.write_5m - more) if is_reached else usage
 
 
 def _runs(logs: list[list[_Sent]]) -> list[list[_Sent]]:

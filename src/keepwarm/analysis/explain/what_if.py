@@ -8,7 +8,9 @@ from keepwarm.api.codec import encode
 from keepwarm.api.profiles import Profile
 from keepwarm.api.request import Reader
 from keepwarm.api.usage import Usage, cost_usd
-from keepwarm.cost.reconcile import reconcile
+from keepwarm.cost.decision import decide
+from keepwarm.cost.reconcile import plan_of, reconcile
+from keepwarm.cost.survey import Snapshot, survey
 from keepwarm.errors import KeepwarmError
 from keepwarm.rewrite.changes import obstacles
 from keepwarm.rewrite.declared_parts import compile_patterns
@@ -104,7 +106,10 @@ def _reconciled(settings: Settings, profile: Profile, change: dict[str, Any], to
     body = {"model": profile.model_id, "cache_control": control, "tools": _TOOLS, "system": _system()}
     first = reconcile(Inputs(Reader().read(encode(body | {"messages": turns[:1]})), None, profile, options))
     second = Reader().read(encode(body | {"messages": turns} | change))
-    return reconcile(Inputs(second, Parent(first.turn, echo=1, usage=Usage(read=tokens)), profile, options))
+    # Whether a rebase would be cheaper depends on the size, which this small conversation does not have.
+    surveyed = survey(Inputs(second, Parent(first.turn, echo=1, usage=Usage(read=tokens)), profile, options))
+    surveyed = surveyed._replace(rebased=None)
+    return plan_of(surveyed, decide(surveyed, Snapshot()))
 
 
 def _ttl(settings: Settings) -> Literal["5m", "1h"]:

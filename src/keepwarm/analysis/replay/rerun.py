@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from msgspec import structs
 
-from keepwarm.analysis.rehearsal import Rehearsal
+from keepwarm.analysis.rehearsal import Rehearsal, changed
 from keepwarm.analysis.replay.recorded import Recorded
 from keepwarm.api.codec import decode, encode
 from keepwarm.api.tools import Tool
@@ -33,7 +33,7 @@ class Rerun:
     ) -> None:
         as_it_was = (self._as_ruled, self._as_it_stood)
         stages = [each for stage in BEFORE_SENDING for each in (as_it_was if stage is apply_policy else [stage])]
-        self._rehearsal = Rehearsal(settings, scratch, stages)
+        self._rehearsal = Rehearsal(changed(settings, observe=False, keep_alive=False), scratch, stages)
         self._forced_arm, self._swapped, self._turns = arm, tools, Turns(source)
         self._decisions = queries.decisions_in_order(source)
         self.ids: dict[int | None, int] = {}  # the scratch store's row for each recorded one
