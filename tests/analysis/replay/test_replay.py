@@ -1,12 +1,16 @@
 import json
 import re
+import sqlite3
 import zlib
+from contextlib import closing
 from hashlib import sha256
+from pathlib import Path
 
 import pytest
 
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.store import versions
+from keepwarm.store.database import open_database
 from keepwarm.store.ledger import Row
 from tests.support.site import KEY, Agent, keepwarm, tool
 
@@ -241,3 +245,17 @@ def test_a_route_that_the_upstream_refused_is_not_tried_again(site):
     report = replay(site, record(site))
     assert 400 in [entry.status for entry in site.emulator.requests]
     assert report["identical"] == report["rebuilt"] == 6
+
+
+def test_recordings_of_an_earlier_release_replay(tmp_path):
+    """The dump is of a store that e8b75a5 wrote. It split three of these prompts, which is no longer the default."""
+    state = tmp_path / "old.db"
+    with closing(sqlite3.connect(state)) as old:
+        old.executescript(Path(__file__).with_name("recorded-by-format-10.sql").read_text())
+        ids = [name for (name,) in old.execute("SELECT conversation FROM requests GROUP BY 1 ORDER BY MIN(id)")]
+    open_database(str(state)).close()
+    reports = [json.loads(keepwarm("replay", name, "--state", state, "--json").stdout) for name in ids]
+    counts = [(report["rebuilt"], report["identical"]) for report in reports]
+    assert counts == [(1, 1), (1, 0), (1, 0), (3, 0), (3, 3), (2, 2)]
+    for request in (request for report in reports for request in report["requests"]):
+        assert request["as_recorded"]["status"] == request["as_changed"]["status"] == 200
