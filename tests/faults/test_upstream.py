@@ -99,7 +99,8 @@ def test_half_a_reply_is_echoed(make_gateway, upstream, ending, through):
         while through not in data:
             data += response.read1()
         marks = gateway.engine.ledger.database.rows("SELECT 1 FROM marks WHERE request = 2")
-        assert len(marks) == 2 + (through == b"tool_use")  # the weak mark, and each strong one seen so far
+        # There is the weak mark, one for the tool that was added, and each strong one seen so far.
+        assert len(marks) == 3 + (through == b"tool_use")
         got.append(data)
         if ending == "error event":
             assert response.read() == error

@@ -82,12 +82,12 @@ def test_response_headers_and_the_log_line(gateway, caplog):
 def test_headers_pass_both_ways(gateway, upstream):
     theirs = {"request-id": "req_1", "anthropic-ratelimit-unified-status": "allowed", "set-cookie": "a=b"}
     upstream.script.append(lambda h: h.reply(headers=theirs))
-    ours = {"anthropic-beta": "oauth-1", "x-new": "1", "connection": "x-hop", "x-hop": "1", "keepwarm-token": "t"}
+    ours = {"anthropic-beta": "other-1", "x-new": "1", "connection": "x-hop", "x-hop": "1", "keepwarm-token": "t"}
     response = gateway.ask(Agent(gateway).request(), HEADERS | ours, "/v1/messages?beta=true")
     gateway.ask()
     seen, later = upstream.seen
     assert theirs.items() <= {k.lower(): v for k, v in response.headers.items()}.items()
-    assert (seen.path, seen.headers["anthropic-beta"]) == ("/v1/messages?beta=true", f"oauth-1,{INLINE}")
+    assert (seen.path, seen.headers["anthropic-beta"]) == ("/v1/messages?beta=true", f"other-1,{INLINE}")
     assert [seen.headers[name] for name in ("x-new", "x-hop", "keepwarm-token")] == ["1", None, None]
     assert later.headers["cookie"] is None
 
