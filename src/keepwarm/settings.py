@@ -158,10 +158,21 @@ def load_profiles(
 ) -> Profiles:
     """The shipped facts, with overrides. `like = "MODEL"` starts a new entry from an existing one."""
     facts = _read_toml(Path(__file__).with_name("profiles.toml"))
+    for name, entry in (models or {}).items():
+        _list_beside_its_like(name, entry.get("like"), facts)
     return Profiles(
         _overridden(facts["models"], models or {}, Model, "models"),
         _overridden(facts["platforms"], platforms or {}, Platform, "platforms"),
     )
+
+
+def _list_beside_its_like(name: str, like: object, facts: dict[str, Any]) -> None:
+    """What a platform says of some models only holds for an entry that is like one, such as a Bedrock ARN."""
+    ids = [each for each, entry in facts["models"].items() if like in (each, *entry.get("aliases", ()))]
+    for platform in facts["platforms"].values():
+        for listed in platform.values():
+            if isinstance(listed, list) and any(each in listed for each in ids):
+                listed.append(name)
 
 
 def convert(values: dict[str, Any], kind: type[_T], source: str) -> _T:

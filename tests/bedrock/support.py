@@ -33,6 +33,10 @@ def without_points(value):
     return {key: without_points(item) for key, item in value.items()} if isinstance(value, dict) else value
 
 
+def denying(*names):
+    return {"rules": [{"name": name, "action": "deny"} for name in names]}
+
+
 def with_headers(client, headers):
     client.meta.events.register("before-call", lambda params, **_: params["headers"].update(headers))
     return client

@@ -70,8 +70,10 @@ class Converse:
         allowed = [replaced.get(tool.digest, tool) for tool in request.tools.entries]
         markers = dict(request.tools.markers)
         entries: list[Json] = []
-        for index, tool in enumerate(allowed[:count]):
-            if tool:
+        for index, sent in enumerate(_without_points(items_of(fields["toolConfig"]["tools"])) if count else ()):
+            if (tool := allowed[index]) is request.tools.entries[index]:
+                entries.append({kind: fields_of(spec) for kind, spec in fields_of(sent).items()})
+            elif tool:
                 entries.append(converse.as_tool_entry(decode(tool.definition)))
             if index in markers and entries and CACHE_POINT not in entries[-1]:
                 entries.append(converse.as_cache_point(decode(markers[index])))

@@ -173,6 +173,7 @@ def _trace(surveyed: Survey, decision: Decision, state: State, markers_moved: bo
         sighting=msgpack.encode(decision.recall.sighting),
         landmarks=decision.landmarks(),
         estimated_tokens=round(decision.layout.tokens),
+        platform=inputs.profile.platform_name,
     )
 
 

@@ -144,6 +144,7 @@ class Trace(Struct, array_like=True):
     landmarks: tuple[tuple[int, ...], ...] = ()  # the places that the next request should look up
     estimated_tokens: int = 0
     cleared: Cleared = Cleared()
+    platform: str = ""  # One store may serve several, and `advise` has to rehearse each request on its own.
 
 
 class Turn(Struct, frozen=True):

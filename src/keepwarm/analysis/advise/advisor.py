@@ -65,6 +65,7 @@ def _advise_on(source: Source, settings: Settings, budget: Budget) -> tuple[list
 
         items, left, rehearsed = choose(source, settings, budget)
     items += signs.strip_thinking(report, settings)
+    items += signs.unread(report)
     changes = [*application.lines_to_move(report), *application.remedies(report, left)]
     changes += signs.shorter_lifetime(report)
     items += [item for item in changes if is_worthwhile(item, report)]

@@ -1,5 +1,6 @@
 """The settings that are worth trying on some traffic, and how each is put to the user."""
 
+import glob
 from collections.abc import Iterator, Sequence
 
 from keepwarm.analysis.advise.items import Item, setting
@@ -31,10 +32,11 @@ def candidates(report: Report, past: Sequence[Past], settings: Settings) -> Iter
     if settings.history != "patient" and (detail := evidence(report, "history_changed")):
         catch = "The model sees what your client has trimmed for a few more turns, and keepwarm stores message text."
         yield setting('Set history = "patient".', detail, catch, history="patient")
-    is_older = any(
-        not (each.profile.can.system_messages and each.profile.model.later_system_overrides) for each in past
-    )
-    if is_older and not settings.workarounds and (detail := evidence(report, "system_changed", *TOOL_CAUSES)):
+    if (
+        any(map(_lacks_a_way_to_carry, past))
+        and not settings.workarounds
+        and (detail := evidence(report, "system_changed", *TOOL_CAUSES))
+    ):
         catch = "Changes reach the model in forms that are not the API's own: an invented result, or a tag in a turn."
         yield setting("Set workarounds = true.", detail, catch, workarounds=True)
         if declaring:
@@ -43,9 +45,28 @@ def candidates(report: Report, past: Sequence[Past], settings: Settings) -> Iter
     if not settings.defer and has_many_tools(report):
         catch = "The model sees only the names of rarely called tools, and must search for one before it calls it."
         yield setting('Set defer = "auto".', "Requests hold many tools that they do not call.", catch, defer="auto")
+    elif not settings.defer and (deferring := _defer_what_changes(report, past)):
+        yield deferring
     if settings.instructions != "supersede" and (detail := evidence(report, "system_changed")):
         catch = "The model sees each earlier system prompt as well as the one that replaces it."
         yield setting('Set instructions = "supersede".', detail, catch, instructions="supersede")
+
+
+def _lacks_a_way_to_carry(past: Past) -> bool:
+    can = past.profile.can
+    return not (can.system_messages and can.tool_changes_by_reference and past.profile.model.later_system_overrides)
+
+
+def _defer_what_changes(report: Report, past: Sequence[Past]) -> Item | None:
+    """Where tool changes cannot be carried, a deferred tool can still come and go, since it is not in the prompt."""
+    names: set[str] = set()
+    for each in past:
+        if each.parent and each.profile.can.tool_search and not each.profile.can.tool_changes_by_reference:
+            names |= {tool.name for tool in set(each.request.tools.loaded) ^ set(each.parent.request.tools.loaded)}
+    if not (names and (detail := evidence(report, *TOOL_CAUSES))):
+        return None
+    catch = "The model sees only the names of these tools, and must search for one before it calls it."
+    return setting("Defer the tools that change.", detail, catch, defer=tuple(sorted(map(glob.escape, names))))
 
 
 def _volatile(misses: str, past: Sequence[Past], settings: Settings) -> Item | None:

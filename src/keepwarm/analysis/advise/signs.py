@@ -86,6 +86,13 @@ def unknown_upstream(report: Report) -> Item | None:
     )
 
 
+def unread(report: Report) -> Iterator[Item]:
+    """What they could save is not known, since the ledger holds nothing of their prompts."""
+    for warning in report.warnings:
+        if warning.kind == "unread":
+            yield Item(kind="application", title=warning.detail, saves_usd=0, detail=warning.fix)
+
+
 def strip_thinking(report: Report, settings: Settings) -> Iterator[Item]:
     refused = sum(miss.api_reason == "refused_thinking" for miss in report.misses)
     if refused and settings.stale_thinking != "strip":

@@ -33,14 +33,16 @@ def recall(steps: Sequence[ExplainedRequest], ledger: Ledger, settings: Settings
     rows = [*rows_by_id(ledger, by_row).values()]
     turn_of, reader = turn_reader(ledger), Reader()
     children = {row.parent: row for row in reversed(rows)}
-    # The ledger does not say where its requests went, and this process may have been told of no upstream.
+    # Older rows do not say where their requests went, and this process may have been told of no upstream.
     usual_platform = "anthropic" if settings.platform_name == UNKNOWN_PLATFORM else settings.platform_name
     made: dict[int | None, Past] = {}
     histories: dict[int | None, History] = {}
     for row, stored in zip(rows, recorded.read(ledger, rows), strict=True):
         if not (turn := turn_of(row)) or row.kind != "message":
             continue
-        platform = stored.envelope.platform if isinstance(stored, recorded.Recorded) else usual_platform
+        noted = trace_of(row).platform
+        platform = usual_platform if noted in ("", UNKNOWN_PLATFORM) else noted
+        platform = stored.envelope.platform if isinstance(stored, recorded.Recorded) else platform
         profile = settings.profiles.get(row.model, platform)
         history = histories[row.id] = _history(row, turn, profile, histories.get(row.parent))
         if isinstance(stored, recorded.Recorded):

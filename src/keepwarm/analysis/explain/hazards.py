@@ -65,6 +65,11 @@ def under_minimum(conversation: str, model: str, profiles: Profiles) -> Notice:
     return Notice("under_minimum", detail, "Put the marker later, or move more stable text before it.", conversation)
 
 
+def unread(conversation: str, reason: str) -> Notice:
+    detail = f"keepwarm passed requests on without reading them: {reason}."
+    return Notice("unread", detail, "It adds no caching to those, and cannot see their misses.", conversation)
+
+
 def repeated_compaction(conversation: ExplainedConversation) -> Iterator[Notice]:
     at = [i for i, step in enumerate(conversation.steps) if step.changes and _compacted(step.changes)]
     if any(last - first <= _WITHIN_REQUESTS for first, last in zip(at, at[_COMPACTIONS - 1 :], strict=False)):

@@ -251,6 +251,8 @@ class Explainer:
         short = {model for model, usage in marked if usage.prompt and not usage.cached}
         result.warnings += [hazards.under_minimum(result.id, model, self._profiles) for model in sorted(short)]
         result.warnings += hazards.repeated_compaction(result)
+        if rows[0].action == "passed" and not rows[0].state:
+            result.warnings.append(hazards.unread(result.id, rows[0].reason))
 
     def _findings(self, parent: Row, row: Row) -> Iterator[Finding]:
         before, after = self._turn(parent), self._turn(row)

@@ -86,7 +86,13 @@ class Notice(Struct, frozen=True):
     """Something that will cost later, or that the figures leave out."""
 
     kind: Literal[
-        "volatile_tool", "volatile_prompt", "mcp_not_deferred", "under_minimum", "repeated_compaction", "unpriced"
+        "volatile_tool",
+        "volatile_prompt",
+        "mcp_not_deferred",
+        "under_minimum",
+        "repeated_compaction",
+        "unpriced",
+        "unread",
     ]
     detail: str
     fix: str

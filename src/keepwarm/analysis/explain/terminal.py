@@ -51,6 +51,8 @@ def print_report(report: Report, top: int, advice: str = "") -> None:
             table.add_row(total.cause, f"{total.misses:,}", f"{total.lost_tokens:,}", dollars(total.cost_usd))
         console.print(table)
         console.print()
+    elif any(warning.kind == "unread" for warning in report.warnings):
+        console.print("No cache misses are known, but some requests could not be read.\n")
     else:
         console.print("No cache misses.\n")
     if report.labels:
