@@ -108,7 +108,7 @@ def _decide_for(survey: Survey, candidate: Candidate, snapshot: Snapshot, record
         if view is views[0] or _may_gain(view, views[0], recalled):
             places = sorted({*recalled.points, *view.warm})
             points = points_of(view, places, recalled.sighting, snapshot.forecast, rates)
-            pricing = Pricing(view, points, rates)
+            pricing = Pricing(view, points, rates, snapshot.forecast.price_of_any_marker)
             marking = choose_markers(inputs, view.layout, pricing, candidate.theirs, recalled.sighting.scale)
             changed_sections = view.layout.split_sections ^ views[0].layout.split_sections
             options.append((marking.price + _LEAST_GAIN * len(changed_sections), view, marking))
