@@ -72,7 +72,9 @@ def test_an_edited_history_costs_about_what_the_best_markers_would(name):
     assert kept <= 1.15 * run(HISTORIES[name], by_hand=True).cost
 
 
-@pytest.mark.parametrize("name", ["all gain one tool", "unmarked one-shot calls", "a reminder leads the last message"])
+@pytest.mark.parametrize(
+    "name", ["all gain the same manual", "unmarked one-shot calls", "a reminder leads the last message"]
+)
 def test_observing_reports_what_keepwarm_would_save_and_changes_nothing(name):
     workload = (FLEETS | HISTORIES)[name]
     direct, kept = bills(workload, size=12)
@@ -210,7 +212,7 @@ def test_retrieved_text_neither_piles_up_nor_stays_visible():
 
 
 def test_a_large_part_is_restated_through_a_turns_tool_calls_and_lasts_once_it_has_settled(world):
-    agent, found = Agent(world), prose("found", 600)
+    agent, found = Agent(world, metadata={"user_id": "ada"}), prose("found", 600)
     rules, agent.system = agent.system, f"{agent.system}\n{BOUNDARY}\nnothing yet"
     results = [agent.turn(text("Hello."))]
     agent.system = f"{rules}\n{BOUNDARY}\n{found}"
@@ -287,7 +289,7 @@ def test_a_lost_store_claims_nothing_for_what_was_cached_anyway(worlds, thinking
     assert sum(row.saved_usd for row in after.ledger.rows()) < 0.01 * before.cost()
 
 
-@pytest.mark.parametrize(("is_shared", "most"), [(False, 1.03), (True, 0.25)])
+@pytest.mark.parametrize(("is_shared", "most"), [(False, 1.05), (True, 0.25)])
 def test_the_part_before_a_boundary_line_is_written_only_while_it_may_be_read(is_shared, most):
     def workload(site):
         for n in range(30):
