@@ -22,7 +22,6 @@ from tests.support.site import keepwarm as command
 ROOT = Path(__file__).parents[2]
 LITELLM = os.environ.get("LITELLM_PROGRAM") or str(ROOT / ".venv" / "litellm" / "bin" / "litellm")
 ISOLATED = ["unshare", "--map-root-user", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-MASTER_KEY = "sk-dummy-0123456789abcdef0123456789abcdef"
 # The tools that each request wants, with their descriptions: one is added, one redefined, one removed.
 PLAN = [
     {"step": "Steps.", "spare": "Spare."},
@@ -67,7 +66,7 @@ def converse(user, *, stream):
         ]
         body = {"model": "support", "user": user, "messages": messages, "stream": stream, "max_tokens": 100}
         body["tools"] = [{"type": "function", "function": each} for each in functions]
-        headers = {"authorization": f"Bearer {MASTER_KEY}"}
+        headers = {"authorization": f"Bearer {Path('master-key').read_text()}"}
         response = httpx2.post("http://127.0.0.1:4000/v1/chat/completions", json=body, headers=headers, timeout=60)
         assert response.is_success, response.text
         call = {"id": re.search(r'"(toolu_\w+)"', response.text)[1], "type": "function"}
@@ -76,7 +75,10 @@ def converse(user, *, stream):
 
 
 def follow_the_recipe(litellm):
-    recipe = re.search(r"```yaml\n(model_list.*?)```", (ROOT / "docs" / "clients.md").read_text(), re.DOTALL)[1]
+    manual = (ROOT / "docs" / "clients.md").read_text()
+    recipe, preparing, launching = re.search(
+        r"(?s)```yaml\n(model_list.*?)```.*?```sh\n(.*?)\n(.*?)```", manual
+    ).groups()
     Path("litellm.yaml").write_text(recipe)
     emulator = Emulator()
     emulator.responder = lambda _: Reply.tool_use("step")
@@ -85,10 +87,10 @@ def follow_the_recipe(litellm):
         start(stack, [*serve, "--upstream", stack.enter_context(emulator.serve())], "http://127.0.0.1:8787/healthz")
         start(
             stack,
-            [litellm, "--config", "litellm.yaml", "--host", "127.0.0.1"],
+            ["sh", "-ec", f'{preparing}; printf %s "$LITELLM_MASTER_KEY" > master-key; exec {launching}'],
             "http://127.0.0.1:4000/health/liveliness",
             ANTHROPIC_API_KEY="dummy",
-            LITELLM_MASTER_KEY=MASTER_KEY,
+            PATH=f"{Path(litellm).parent}{os.pathsep}{os.environ['PATH']}",
             LITELLM_LOCAL_MODEL_COST_MAP="True",
             LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS="True",
         )
