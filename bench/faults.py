@@ -1,10 +1,12 @@
-"""The fault drills at full size, against the emulator: `python -m bench.faults [kills|replicas]`."""
+"""The fault drills at full size, against the emulator: `python -m bench.faults [kills|replicas|outage]`."""
 
 import sys
 import tempfile
 from contextlib import ExitStack, closing
+from pathlib import Path
 
 from keepwarm.store.database import open_database
+from tests.faults import operations
 from tests.faults.drills import interleave, kill_at_random
 from tests.gateway.support import Served, Upstream
 from tests.store.cluster import Cluster
@@ -28,9 +30,19 @@ def replicas(conversations: int = 1000, owners: int = 50) -> None:
     print(f"{conversations} conversations of {owners} owners, {sent} requests over 3 replicas: no miss and no leak")
 
 
+def outage() -> None:
+    with tempfile.TemporaryDirectory() as folder, Cluster() as cluster, Upstream() as upstream:
+        phases = operations.outage(cluster, upstream, Path(folder), clients=4, answers=20, workers=2, pause=0.3)
+    print("No unaltered conversation failed, and none lost any thinking. Requests, with the emulated cache:")
+    for phase, counts in phases.items():
+        share = counts.pop("read") / counts.pop("prompt")
+        print(f"{phase}: {dict(sorted(counts.items()))}; {share:.0%} of input tokens read")
+
+
 def main() -> None:
-    for name in sys.argv[1:] or ("kills", "replicas"):
-        {"kills": kills, "replicas": replicas}[name]()
+    drills = {"kills": kills, "replicas": replicas, "outage": outage}
+    for name in sys.argv[1:] or drills:
+        drills[name]()
 
 
 if __name__ == "__main__":

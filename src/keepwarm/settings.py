@@ -21,6 +21,25 @@ from keepwarm.labels import BadLabels, read_labels
 
 _PREFIX = "KEEPWARM_"
 _BACKSLASHES = r"Put a value with backslashes in single quotes, as in 'D:\temp\new.db'."
+# What `[apps.NAME]` may hold. The other keys describe the process, its store, or who may do what.
+_BY_REQUEST = (
+    "labels",
+    "instructions",
+    "volatile",
+    "ttl",
+    "history",
+    "stale_thinking",
+    "defer",
+    "markers",
+    "reversible",
+    "fan_out_wait_seconds",
+    "workarounds",
+    "observe",
+    "holdout",
+    "record",
+    "keep_alive",
+    "keep_alive_cap_usd",
+)
 _Positive = Annotated[float, Meta(gt=0)]
 _T = TypeVar("_T")
 
@@ -93,6 +112,7 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
     platforms: dict[str, dict[str, Any]] = msgspec.field(default_factory=dict)
     policy: dict[str, Any] = msgspec.field(default_factory=dict)
     tokens: dict[str, Token] = msgspec.field(default_factory=dict)
+    apps: dict[str, dict[str, Any]] = msgspec.field(default_factory=dict)
 
     @cached_property
     def profiles(self) -> Profiles:
@@ -107,6 +127,26 @@ class Settings(msgspec.Struct, kw_only=True, dict=True):
         by_host = self.profiles.platform_of(urlsplit(self.upstream).hostname or "")
         # Only AWS takes its own signatures, so an unknown host is then a private endpoint of Bedrock's.
         return self.platform or ("bedrock-invoke" if self.sign and by_host == UNKNOWN_PLATFORM else by_host)
+
+    @property
+    def keeps_alive(self) -> bool:
+        return self.keep_alive and not self.observe
+
+    def for_app(self, name: str | None) -> "Settings":
+        """As they apply to requests with this `app` label."""
+        return self._by_app.get(name, self)
+
+    @cached_property
+    def _by_app(self) -> dict[str | None, "Settings"]:
+        return {name: self._overridden_by(name, table) for name, table in self.apps.items()}
+
+    def _overridden_by(self, name: str, table: dict[str, Any]) -> "Settings":
+        checked = convert(table, Settings, f"[apps.{name}]")
+        labels = self.default_labels | checked.default_labels | {"app": name}
+        overrides = {key: getattr(checked, key) for key in table}
+        settings = msgspec.structs.replace(self, **overrides | {"apps": {}})
+        settings.profiles, settings.default_labels = self.profiles, labels
+        return settings
 
     def holder_of(self, presented: str) -> Holder | None:
         """Whose token this is, or None if it is nobody's."""
@@ -221,7 +261,7 @@ def _read_toml(path: Path) -> dict[str, Any]:
 def _read_settings(path: Path) -> dict[str, Any]:
     """In double quotes, "D:\\temp\\new.db" is valid TOML for a name with a tab and a line break in it."""
     table = _read_toml(path)
-    for key, value in table.items():
+    for key, value in [pair for each in (table, *_tables_in(table, "apps").values()) for pair in each.items()]:
         # A pattern may well hold a tab or a line break, but a backspace there was meant as a word boundary.
         mistakes = "\b\f" if key == "volatile" else "\b\f\t\n\r"
         for text in value if isinstance(value, list) else [value]:
@@ -232,10 +272,30 @@ def _read_settings(path: Path) -> dict[str, Any]:
 
 def _check_tables(layer: dict[str, Any], source: str) -> None:
     """msgspec's errors do not say which entry of a table is at fault."""
-    tokens = layer.get("tokens")
-    for name, entry in tokens.items() if isinstance(tokens, dict) else ():
-        if isinstance(entry, dict):
-            convert(entry, Token, f"[tokens.{name}] of {source}")
+    for name, entry in _tables_in(layer, "tokens").items():
+        convert(entry, Token, f"[tokens.{name}] of {source}")
+    for name, entry in _tables_in(layer, "apps").items():
+        if fixed := [key for key in entry if key in Settings.__struct_fields__ and key not in _BY_REQUEST]:
+            raise SettingsError(
+                f"In [apps.{name}] of {source}, {fixed[0]} cannot differ by application. Move it out of that table, "
+                f"above the first one if it is a plain key. An application may set: {', '.join(_BY_REQUEST)}"
+            )
+        _check_app(name, convert(entry, Settings, f"[apps.{name}] of {source}"))
+
+
+def _tables_in(layer: dict[str, Any], key: str) -> dict[str, dict[str, Any]]:
+    """Anything of another shape is left for `convert` to report."""
+    tables = layer.get(key)
+    return {name: each for name, each in tables.items() if isinstance(each, dict)} if isinstance(tables, dict) else {}
+
+
+def _check_app(name: str, own: Settings) -> None:
+    try:
+        _check_labels_and_patterns(own)
+        if read_labels({"app": name}) != {"app": name} or own.default_labels.get("app", name) != name:
+            raise SettingsError("the table's name must be exactly the `app` label of its requests.")
+    except (SettingsError, BadLabels) as error:
+        raise SettingsError(f"In [apps.{name}]: {error}") from error
 
 
 def _check_tokens(settings: Settings) -> None:
@@ -276,6 +336,10 @@ def _check(settings: Settings) -> None:
     known = [*settings.profiles.platforms]
     if settings.platform not in (None, *known):
         raise SettingsError(f"Unknown platform {settings.platform!r}. Choose one of: {', '.join(known)}")
+    _check_labels_and_patterns(settings)
+
+
+def _check_labels_and_patterns(settings: Settings) -> None:
     try:
         read_labels(settings.labels)
     except BadLabels as error:

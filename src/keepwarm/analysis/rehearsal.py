@@ -77,7 +77,7 @@ class Rehearsal:
         self._now = 0.0
         after = [*first, *(stage for stage in AFTER_THE_REPLY if stage not in (log_exchange, report_span))]
         self.engine = Engine(
-            changed(settings, holdout=0, record=False, webhook=None), store, lambda: self._now, before, after
+            changed(settings, holdout=0, record=False, webhook=None, apps={}), store, lambda: self._now, before, after
         )
 
     def send(self, call: Call, now: float, upstream: Send) -> Exchange:

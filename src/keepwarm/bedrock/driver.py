@@ -79,7 +79,7 @@ class _Driver(Driver):
     """The engine sees Messages replies. The client gets Bedrock's bytes, unless a feature changes them."""
 
     def __init__(self, engine: Engine, route: ModelRoute, call: Call, transport: Transport) -> None:
-        records = engine.settings.record
+        records = engine.for_call(call).settings.record
         self._translating = _Translating(transport, route, call.betas, lambda: self._changes_replies or records)
         super().__init__(engine, call, self._translating)
 

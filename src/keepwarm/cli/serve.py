@@ -1,14 +1,17 @@
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from keepwarm.cli import options
 
+if TYPE_CHECKING:
+    from keepwarm.settings import Settings
+
 
 @click.command("serve")
 @options.gateway
 def command(**flags: Any) -> None:
-    """Start the gateway, then point any client at it.
+    """Start the gateway, then point any client at it. SIGHUP reloads the settings.
 
     \b
     Example:
@@ -16,6 +19,11 @@ def command(**flags: Any) -> None:
       ANTHROPIC_BASE_URL=http://127.0.0.1:8787 python agent.py
     """
     from keepwarm.gateway.workers import serve
-    from keepwarm.settings import load_settings
+    from keepwarm.settings import load_settings, settings_file
 
-    serve(load_settings(**flags))
+    def load() -> "Settings":
+        # Once a file has been read, its absence is an error. Otherwise a reload would drop the policy with it.
+        flags["config"] = settings_file(flags["config"])
+        return load_settings(**flags)
+
+    serve(load)

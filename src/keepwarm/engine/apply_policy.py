@@ -28,7 +28,7 @@ def apply_policy(services: Services, intent: Intent) -> Intent:
     review = _review(services, intent, declared if kinship == "conversation" else None)
     if said := notes + review.notes:
         intent = structs.replace(intent, notes=(*intent.notes, *(Change("policy", "applied", detail=s) for s in said)))
-    return intent if services.settings.observe else as_reviewed(services, intent, review, services.enforcing)
+    return as_reviewed(services, intent, review, services.enforcing) if services.applies_rulings else intent
 
 
 def as_reviewed(services: Services, intent: Intent, review: Review, enforcing: bool) -> Intent:

@@ -31,7 +31,7 @@ class Driver:
     response: Response
 
     def __init__(self, engine: "Engine", call: Call, transport: Transport) -> None:
-        self._engine, self._call, self._transport = engine, call, transport
+        self._engine, self._call, self._transport = engine.for_call(call), call, transport
         self._tap: Tap | None = None  # None until there is an exchange to finish
         self._rewriters: list[Rewriter] = []
         self._finishing = threading.Lock()
@@ -178,9 +178,10 @@ class Driver:
                 self._tap.see_body(status, body)
             self.exchange = self._engine.finish(self._tap.answered(self.exchange, status, self._began))
             self.is_finished = True
+        keep_alive = self._engine.keep_alive if self._engine.settings.keeps_alive else None
         may_be_refreshed = self.exchange.intent and not self._call.is_on_a_subscription
-        if self._engine.keep_alive and may_be_refreshed and (send := self._transport.for_refreshes()):
-            self._engine.keep_alive.hold(self.exchange, send)
+        if keep_alive and may_be_refreshed and (send := self._transport.for_refreshes()):
+            keep_alive.hold(self.exchange, send)
 
     def _let_go_of_the_request(self) -> None:
         """Once the upstream has taken it, so that a long stream holds little memory."""

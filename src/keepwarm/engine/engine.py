@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 
 from msgspec import structs
@@ -19,6 +20,7 @@ from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING, After, Befor
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.features.keep_alive.scheduler import KeepAlive
 from keepwarm.features.patient.stages import hold_back_trims, second_thoughts
+from keepwarm.labels import stored_labels
 from keepwarm.settings import Settings
 from keepwarm.stage.call import Call, Refusal
 from keepwarm.stage.read import read
@@ -43,9 +45,41 @@ class Engine(Services):
         super().__init__(settings, database, clock)
         self._before, self._after = before, after
         self._has_met_a_batch = False
-        self.keep_alive = (
-            KeepAlive(self, partial(run_blocking, self)) if settings.keep_alive and not settings.observe else None
-        )
+        self.keep_alive: KeepAlive | None = None
+        self._set_up_apps()
+
+    def with_settings(self, settings: Settings) -> "Engine":
+        """Its successor after a reload, which takes over the store, the caches and the prompts that are kept alive."""
+        engine = copy(self)
+        engine._take_settings(settings)
+        engine._set_up_apps()
+        return engine
+
+    def for_call(self, call: Call) -> "Engine":
+        """The engine that has the settings of the call's application."""
+        if not self._apps:
+            return self
+        try:
+            labels = (
+                stored_labels(call.refreshes.labels) if call.refreshes else call.labels(self.settings.default_labels)
+            )
+        except Refusal:  # It is raised again where the request is handled.
+            return self
+        return self._apps.get(labels.get("app", ""), self)
+
+    def _set_up_apps(self) -> None:
+        apps = {name: self.settings.for_app(name) for name in self.settings.apps}
+        if self.keep_alive:
+            self.keep_alive.hand_over(self, partial(run_blocking, self))
+        elif any(settings.keeps_alive for settings in (self.settings, *apps.values())):
+            self.keep_alive = KeepAlive(self, partial(run_blocking, self))
+        self._apps: dict[str, Engine] = {name: self._narrowed(settings) for name, settings in apps.items()}
+
+    def _narrowed(self, settings: Settings) -> "Engine":
+        engine = copy(self)
+        engine._apps = {}
+        engine._narrow_to(settings)
+        return engine
 
     def store_problem(self) -> str | None:
         try:

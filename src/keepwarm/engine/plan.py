@@ -35,7 +35,7 @@ def _with_a_snapshot(services: Services, intent: Intent, surveyed: Survey) -> In
     # A second attempt would take the first for an earlier request.
     sighted = intent.snapshot.sightings if intent.snapshot else sightings.find(surveyed.sighting_keys())
     may_refresh = (
-        settings.keep_alive and inputs.profile.platform.takes_refreshes and inputs.now >= services.refreshes_resume_at
+        settings.keep_alive and inputs.profile.platform.takes_refreshes and inputs.now >= services.daily_cap.resumes_at
     )
     snapshot = Snapshot(
         prefixes.find(surveyed.entry_keys(sighted)),

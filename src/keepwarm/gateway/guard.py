@@ -1,6 +1,5 @@
 """Who may use the gateway."""
 
-import hmac
 import ipaddress
 import re
 from functools import lru_cache
@@ -9,7 +8,7 @@ from aiohttp import web
 
 from keepwarm.engine import Refusal
 from keepwarm.errors import SettingsError
-from keepwarm.settings import Settings
+from keepwarm.settings import Holder, Settings
 
 TOKEN_HEADER = "keepwarm-token"
 
@@ -31,17 +30,25 @@ def _host_of(authority: str) -> str:
     return (authority[1:].partition("]")[0] if authority.startswith("[") else authority.partition(":")[0]).lower()
 
 
+def needs_a_token(settings: Settings) -> bool:
+    """Operators' tokens are meant for the dashboard, so they alone lock no client out of a gateway that may be open."""
+    if settings.token or not settings.tokens:
+        return bool(settings.token)
+    may_be_open = is_loopback(settings.host) or settings.allow_unauthenticated
+    return not (may_be_open and all(token.operator for token in settings.tokens.values()))
+
+
 def check_exposure(settings: Settings) -> None:
-    is_guarded = is_loopback(settings.host) or settings.token or settings.tokens
+    is_guarded = is_loopback(settings.host) or needs_a_token(settings)
     if settings.sign and (settings.allow_unauthenticated or not is_guarded):
         raise SettingsError(
             'With sign = "aws", whoever can reach the gateway spends its AWS account. Listen on loopback or set '
             "KEEPWARM_TOKEN, and leave allow_unauthenticated off."
         )
-    if not (is_loopback(settings.host) or settings.token or settings.allow_unauthenticated):
+    if not (is_guarded or settings.allow_unauthenticated):
         raise SettingsError(
-            f"Listening on {settings.host} would let other machines use this gateway. Set KEEPWARM_TOKEN, which "
-            f"clients then send in the {TOKEN_HEADER} header, or pass --allow-unauthenticated."
+            f"Listening on {settings.host} would let other machines use this gateway. Set KEEPWARM_TOKEN or add "
+            f"[tokens.NAME], for clients to send in the {TOKEN_HEADER} header, or pass --allow-unauthenticated."
         )
 
 
@@ -56,7 +63,7 @@ def check_origin(request: web.BaseRequest, settings: Settings) -> None:
     if is_loopback(host) or host in allowed:
         return
     # No page can own an address or a name without a dot, and none knows the token.
-    if is_loopback(settings.host) or not (settings.token or _address(host) or "." not in host):
+    if is_loopback(settings.host) or not (needs_a_token(settings) or _address(host) or "." not in host):
         raise Refusal(403, "the Host header is not this gateway's. If it should be, add it to allowed_hosts.")
 
 
@@ -68,12 +75,14 @@ def check_target(request: web.BaseRequest) -> None:
         raise Refusal(400, "the path has a .. segment. Send the full path instead.")
 
 
-def check_token(request: web.BaseRequest, settings: Settings, *, bearer: bool = False) -> None:
+def check_token(request: web.BaseRequest, settings: Settings, *, bearer: bool = False) -> Holder | None:
     """`bearer` is for /metrics, since Prometheus sends its token that way. So can AWS's SDKs, if the gateway signs."""
-    if not settings.token:
-        return
+    if not (settings.token or settings.tokens):
+        return None
     given = request.headers.get(TOKEN_HEADER, "")
     if (bearer or settings.sign) and not given:
         given = request.headers.get("authorization", "").removeprefix("Bearer ")
-    if not hmac.compare_digest(given.encode(errors="surrogateescape"), settings.token.encode()):
+    holder = settings.holder_of(given)
+    if holder is None and needs_a_token(settings):
         raise Refusal(401, f"this gateway needs its token in the {TOKEN_HEADER} header.")
+    return holder

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import posixpath
 import re
-from functools import cached_property
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -22,6 +22,7 @@ from keepwarm.gateway.relay import relay, send_whole
 from keepwarm.gateway.store_work import StoreWork
 from keepwarm.gateway.transport import Forwarding, Shared
 from keepwarm.gateway.upstream import end_to_end
+from keepwarm.settings import Holder
 from keepwarm.stage.call import Endpoint
 from keepwarm.store.database import BUSY_SECONDS
 from keepwarm.store.ledger import CLIENT_HUNG_UP
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("keepwarm.requests")
 _OTHER_MODEL_PATHS = re.compile(r"/(invoke|converse)[\w-]*$|/chat/completions$|/v1/responses$")
+_PROBES = ("/livez", "/readyz", "/healthz")
 _UNREAD_FORMATS = {
     "OpenAI Chat Completions": re.compile(r"/chat/completions$"),
     "OpenAI Responses": re.compile(r"/responses$"),
@@ -40,21 +42,32 @@ _UNREAD_FORMATS = {
 }
 
 
+def _metrics_of(engine: Engine) -> "Metrics":
+    from keepwarm.analysis.metrics import Metrics
+
+    return Metrics(engine.ledger, engine.settings.profiles)
+
+
 class Gateway:
     """Create it on the event loop that will run it."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._settings = engine, engine.settings
-        self._platform = self._settings.platform_name
+        self._platform = engine.settings.platform_name
         self._store = StoreWork(engine.ledger.database)
-        self._shared = Shared(self._settings, self._store)
+        self._shared = Shared(engine.settings, self._store)
         self._upstream = self._shared.upstream
-        self._bedrock = Bedrock(engine)
+        self.use(engine)
         self._running, self._draining = 0, False
         self._unlogged_formats = dict(_UNREAD_FORMATS)
         if tracing.is_asked_for() and not tracing.is_installed():
             log.warning("The OTEL_ variables ask for spans, which need an extra: pip install 'keepwarm[otel]'")
         self._loop = asyncio.get_running_loop()
+
+    def use(self, engine: Engine) -> None:
+        """For the requests that come from now on."""
+        self._engine, self._settings, self._bedrock = engine, engine.settings, Bedrock(engine)
+        self._store.use(engine.ledger.database)
+        self._metrics = cache(partial(_metrics_of, engine))
 
     async def drain(self) -> None:
         """Wait for the running requests. From now on each response closes its connection."""
@@ -89,19 +102,19 @@ class Gateway:
 
     async def _route(self, request: web.BaseRequest) -> web.StreamResponse:
         path = posixpath.normpath(request.path)
-        if path == "/healthz" and request.method in ("GET", "HEAD"):
-            return await self._health(request)
+        if path in _PROBES and request.method in ("GET", "HEAD"):
+            return await self._probe(request, path)
         guard.check_origin(request, self._settings)
-        guard.check_token(request, self._settings, bearer=path == "/metrics")
+        holder = guard.check_token(request, self._settings, bearer=path == "/metrics")
         guard.check_target(request)
         if path == "/metrics" and request.method == "GET":
-            return await self._store.run(self._metrics_page, heavy=True)
+            return await self._metrics_page()
         if self._settings.sign:
             signing.check_signable(request.method, request.path)
         if endpoint := endpoint_of(request.method, path):
-            return await self._reconcile(request, *endpoint)
+            return await self._reconcile(request, holder, *endpoint)
         if request.method == "POST" and (route := route_of(path)):
-            return await self._reconcile(request, "count" if route.counts else "messages", route.model, route)
+            return await self._reconcile(request, holder, "count" if route.counts else "messages", route.model, route)
         if self._engine.enforcing and request.method == "POST" and _OTHER_MODEL_PATHS.search(path):
             raise Refusal(400, "the tool policy cannot check this endpoint. Use /v1/messages.")
         if request.method == "POST":
@@ -117,21 +130,20 @@ class Gateway:
                 name,
             )
 
-    async def _health(self, request: web.BaseRequest) -> web.Response:
+    async def _probe(self, request: web.BaseRequest, path: str) -> web.Response:
+        """Only /healthz asks the store. All replicas share it, so its outage is no reason to take one of them out."""
         if "origin" in request.headers:
             guard.check_origin(request, self._settings)
-        problem = "draining" if self._draining else await self._store.problem(self._engine.store_problem)
+        problem = "draining" if self._draining and path != "/livez" else None
+        if path == "/healthz" and not problem:
+            problem = await self._store.problem(self._engine.store_problem)
         return web.json_response({"status": problem or "ok"}, status=503 if problem else 200)
 
-    @cached_property
-    def _metrics(self) -> "Metrics":
-        from keepwarm.analysis.metrics import Metrics
-
-        return Metrics(self._engine.ledger, self._settings.profiles)
-
-    def _metrics_page(self) -> web.Response:
+    async def _metrics_page(self) -> web.Response:
+        metrics = self._metrics
         try:
-            return web.Response(body=self._metrics.render(), headers={"content-type": "text/plain; version=0.0.4"})
+            body = await self._store.run(lambda: metrics().render(), heavy=True)
+            return web.Response(body=body, headers={"content-type": "text/plain; version=0.0.4"})
         except StoreError as error:
             log.error("%s", error)
             raise Refusal(503, "the store is unavailable. See the gateway's log.") from error
@@ -150,15 +162,23 @@ class Gateway:
         return response
 
     async def _reconcile(
-        self, request: web.BaseRequest, endpoint: Endpoint, model: str | None, route: ModelRoute | None = None
+        self,
+        request: web.BaseRequest,
+        holder: Holder | None,
+        endpoint: Endpoint,
+        model: str | None,
+        route: ModelRoute | None = None,
     ) -> web.StreamResponse:
         limit = MAX_BATCH_BYTES if endpoint == "batch" else MAX_BODY_BYTES
         intake, headers = Intake(self._shared.in_flight, self._settings, limit), end_to_end(request.headers)
         transport = None
         try:
             call, compressed = await self._read(request, intake, headers, endpoint, model)
-            transport, compressed = Forwarding(self._shared, call, request.raw_path, headers, compressed), None
-            driver = self._bedrock.driver(route, call, transport) if route else Driver(self._engine, call, transport)
+            call.fixed_labels = holder.labels if holder else None
+            engine = self._engine.for_call(call)
+            transport = Forwarding(self._shared, engine.settings, call, request.raw_path, headers, compressed)
+            del compressed  # The transport lets go of it once it is sent.
+            driver = self._bedrock.driver(route, call, transport) if route else Driver(engine, call, transport)
             body = await driver.start()
             if not call.body:
                 intake.release()

@@ -10,6 +10,8 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import structs
+
 from keepwarm.analysis.advise import NEWEST, advise_ledger
 from keepwarm.api.usage import Usage
 from keepwarm.bedrock.driver import CONVERSE_PLATFORM, INVOKE_PLATFORM
@@ -17,7 +19,7 @@ from keepwarm.engine import Engine, Exchange
 from keepwarm.engine.stages import AFTER_THE_REPLY
 from keepwarm.errors import KeepwarmError
 from keepwarm.gateway import server
-from keepwarm.gateway.guard import TOKEN_HEADER
+from keepwarm.gateway.guard import TOKEN_HEADER, is_loopback
 from keepwarm.gateway.logs import configure_logging
 from keepwarm.gateway.workers import warn_of_unknown_upstream
 from keepwarm.settings import Settings, load_settings
@@ -63,6 +65,8 @@ def run_behind_gateway(settings: Settings, program: Sequence[str]) -> tuple[int,
     """The command's exit status, and a summary."""
     configure_logging(settings, logging.WARNING)  # the terminal is the command's
     warn_of_unknown_upstream(settings)
+    if is_loopback(settings.host):
+        settings = structs.replace(settings, tokens={})  # With only their hashes, it cannot give the command one.
     totals = _Totals()
     engine = Engine(settings, open_database(settings.state), after=(*AFTER_THE_REPLY, totals.add))
     with server.in_thread(engine) as url:
@@ -95,7 +99,7 @@ def _first_advice(engine: Engine, rows: Collection[int]) -> str:
 def gateway_for_a_test(flags: dict[str, Any]) -> Iterator[str]:
     """Gives its URL. It has the project's settings, apart from those that say who may reach it."""
     settings = load_settings(**flags)
-    settings.host, settings.port, settings.token = "127.0.0.1", 0, None
+    settings = structs.replace(settings, host="127.0.0.1", port=0, token=None, tokens={})
     with closing(open_database(settings.state)) as database, server.in_thread(Engine(settings, database)) as url:
         yield url
 

@@ -15,13 +15,12 @@ from typing import Any, TypeVar
 
 from aiohttp import web
 
-from keepwarm.analysis.spend import counter_of
 from keepwarm.bedrock.signing import Signer
 from keepwarm.connection import tls_of
-from keepwarm.engine import Engine, background
+from keepwarm.engine import Engine
 from keepwarm.errors import KeepwarmError
 from keepwarm.gateway.guard import check_exposure
-from keepwarm.gateway.handler import Gateway
+from keepwarm.gateway.service import Service
 from keepwarm.gateway.upstream import proxy_of
 from keepwarm.settings import Settings
 
@@ -52,11 +51,11 @@ def url_of(listener: socket.socket) -> str:
 
 
 @asynccontextmanager
-async def serving(engine: Engine, listener: socket.socket) -> AsyncIterator[None]:
+async def serving(engine: Engine, listener: socket.socket) -> AsyncIterator[Service]:
     """On leaving, new connections are refused and running requests get `drain_seconds` to finish."""
-    settings, gateway = engine.settings, Gateway(engine)
+    settings, service = engine.settings, Service(engine)
     server = web.Server(
-        gateway.handle,
+        service.gateway.handle,
         handler_cancellation=True,  # a client that hangs up cancels the upstream call
         access_log=None,
         auto_decompress=False,
@@ -65,18 +64,16 @@ async def serving(engine: Engine, listener: socket.socket) -> AsyncIterator[None
     )
     runner = web.ServerRunner(server, shutdown_timeout=_LAST_WRITE_SECONDS)
     await runner.setup()
-    chores = background.start(engine, counter_of(engine))
     try:
         await web.SockSite(runner, listener, backlog=_BACKLOG).start()
-        yield
+        yield service
     finally:
-        chores.stop.set()
+        service.stop_chores()
         for site in runner.sites:
             await site.stop()
-        await gateway.drain()  # aiohttp's own would stop reading a body that is still arriving
+        await service.gateway.drain()  # aiohttp's own would stop reading a body that is still arriving
         await runner.cleanup()
-        await gateway.close()
-        await asyncio.to_thread(chores.wait_until_stopped)
+        await service.close()
 
 
 async def until_signalled(ready: Callable[[], None]) -> None:

@@ -19,11 +19,14 @@ class StoreWork:
     """Create it on the event loop that will use it."""
 
     def __init__(self, database: Database) -> None:
-        self._database, self._is_local = database, database.never_wait()
+        self.use(database)
         self._threads, self._flusher = ThreadPoolExecutor(_THREADS), ThreadPoolExecutor(1)
         self._heavy, self._prober = ThreadPoolExecutor(_HEAVY_THREADS), ThreadPoolExecutor(1)
         self._probe: asyncio.Future[str | None] | None = None
         self._flush: Future[None] | None = None
+
+    def use(self, database: Database) -> None:
+        self._database, self._is_local = database, database.never_wait()
 
     async def run(self, work: Callable[[], _T], *, heavy: bool = False) -> _T:
         """A local store answers in less time than a hand-over to a thread takes, unless another writer has it."""

@@ -28,7 +28,7 @@ class Shared:
     """What all requests of one gateway use. Create it on the event loop that will run them."""
 
     def __init__(self, settings: Settings, store: StoreWork) -> None:
-        self.settings, self.store, self.loop = settings, store, asyncio.get_running_loop()
+        self.store, self.loop = store, asyncio.get_running_loop()
         self.upstream = SigningUpstream(settings) if settings.sign else Upstream(settings)
         self.in_flight = InFlight(settings)
 
@@ -53,14 +53,20 @@ class Arriving:
 
 
 class Forwarding(Transport):
-    """`compressed` is the body as it came, which is sent on if keepwarm changes nothing."""
+    """`settings` are its application's. `compressed` is the body as it came, to send if keepwarm changes nothing."""
 
     reply: Arriving | None = None
 
     def __init__(
-        self, shared: Shared, call: Call, target: str, headers: CIMultiDict[str], compressed: bytes | None
+        self,
+        shared: Shared,
+        settings: Settings,
+        call: Call,
+        target: str,
+        headers: CIMultiDict[str],
+        compressed: bytes | None,
     ) -> None:
-        self._shared, self._call, self._target = shared, call, target
+        self._shared, self._settings, self._call, self._target = shared, settings, call, target
         self._headers, self._compressed = headers, compressed
         self._is_inflated = compressed is not None
         headers.popall("content-length", None)
@@ -88,8 +94,8 @@ class Forwarding(Transport):
         """keepwarm's own work grows with the body. A user's pattern can be slow on any."""
         shared, body = self._shared, self._call.body
         if not is_planning:
-            return await shared.store.run(work, heavy=shared.settings.record and len(body) > _INLINE_BYTES)
-        if _is_quick(body) and not shared.settings.volatile:
+            return await shared.store.run(work, heavy=self._settings.record and len(body) > _INLINE_BYTES)
+        if _is_quick(body) and not self._settings.volatile:
             return await shared.store.run(work)
         async with shared.in_flight.turn(body):
             return await shared.store.run(work, heavy=True)

@@ -1,12 +1,16 @@
 """The `serve` process: one worker, or several that share the socket and the store."""
 
+import asyncio
 import logging
 import multiprocessing
-import multiprocessing.connection
 import os
 import signal
 import socket
+import sys
 import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection, wait
 
 import msgspec
 
@@ -15,26 +19,46 @@ from keepwarm.engine import Engine
 from keepwarm.errors import KeepwarmError
 from keepwarm.gateway import server
 from keepwarm.gateway.logs import configure_logging
+from keepwarm.gateway.reloading import reread
+from keepwarm.gateway.service import start_engine
 from keepwarm.settings import Settings
-from keepwarm.store.database import open_database
 
 log = logging.getLogger("keepwarm")
 
 
-def serve(settings: Settings) -> None:
+class _Signals:
+    """Signals as something to wait for. A handler that acted could do so while a worker is half started."""
+
+    def __init__(self, *numbers: int) -> None:
+        self.pending, sender = multiprocessing.Pipe(duplex=False)
+        for number in numbers:
+            signal.signal(number, lambda *_: sender.send_bytes(b""))
+        self._sender = sender  # The pipe would read as ready if this end were closed.
+
+    def take(self) -> None:
+        """Wait for one. Any more that have come meanwhile count as the same."""
+        self.pending.recv_bytes()
+        while self.pending.poll():
+            self.pending.recv_bytes()
+
+
+def serve(load: Callable[[], Settings]) -> None:
+    """`load` reads the settings, at the start and at each SIGHUP."""
+    hang_ups = _Signals() if sys.platform == "win32" else _Signals(signal.SIGHUP)
+    settings = load()
     configure_logging(settings)
-    listener = server.listen(settings)
-    engine = Engine(settings, open_database(settings.state))
-    warn_of_unknown_upstream(settings)
-    banner = (
-        f"keepwarm is listening on {server.url_of(listener)}, in front of {settings.upstream} "
-        f"({settings.platform_name}), with its state in {engine.ledger.database.name}"
-    )
-    if settings.workers == 1:
-        _work(engine, listener, banner)
-    else:
-        engine.ledger.database.close()
-        _supervise(settings, listener, banner)
+    with server.listen(settings) as listener:
+        engine = start_engine(settings)
+        warn_of_unknown_upstream(settings)
+        banner = (
+            f"keepwarm is listening on {server.url_of(listener)}, in front of {settings.upstream} "
+            f"({settings.platform_name}), with its state in {engine.ledger.database.name}"
+        )
+        if settings.workers == 1:
+            _work(engine, listener, _reloads(load, settings, hang_ups), banner)
+        else:
+            engine.ledger.database.close()
+            _supervise(load, settings, listener, hang_ups, banner)
 
 
 def warn_of_unknown_upstream(settings: Settings) -> None:
@@ -46,54 +70,105 @@ def warn_of_unknown_upstream(settings: Settings) -> None:
         )
 
 
-def _work(engine: Engine, listener: socket.socket, banner: str = "") -> None:
-    async def main() -> None:
-        async with server.serving(engine, listener):
+def _reloads(load: Callable[[], Settings], settings: Settings, hang_ups: _Signals) -> Iterator[Settings]:
+    while True:
+        hang_ups.take()
+        if reloaded := reread(load, settings):
+            yield (settings := reloaded)
+
+
+def _work(engine: Engine, listener: socket.socket, reloads: Iterator[Settings], banner: str = "") -> None:
+    """`reloads` blocks until there are new settings."""
+
+    async def main() -> Engine:
+        loop = asyncio.get_running_loop()
+
+        def reload(settings: Settings) -> None:
+            service.reload(settings)
+            log.info("Worker %d has reloaded the settings.", os.getpid())
+
+        def follow_reloads() -> None:
+            with suppress(RuntimeError):  # The loop has closed.
+                for settings in reloads:
+                    loop.call_soon_threadsafe(reload, settings)
+
+        async with server.serving(engine, listener) as service:
             server.tune_process()
+            threading.Thread(target=follow_reloads, name="keepwarm-reload", daemon=True).start()
             await server.until_signalled(lambda: log.info("%s", banner) if banner else None)
+        return service.engine
 
-    server.run(main())
-    engine.ledger.database.close()
+    server.run(main()).ledger.database.close()
 
 
-def _worker(encoded_settings: bytes, listener: socket.socket) -> None:
+class _Worker:
+    """The supervisor alone reads the settings, and sends them here, so that all workers have the same."""
+
+    def __init__(self, settings: Settings, listener: socket.socket) -> None:
+        receiver, self._sender = multiprocessing.Pipe(duplex=False)
+        arguments = msgspec.json.encode(settings), listener, receiver
+        self.process = multiprocessing.get_context("spawn").Process(target=_run_worker, args=arguments)
+        with _without_hang_ups(), receiver:
+            self.process.start()
+
+    def reload(self, settings: Settings) -> None:
+        with suppress(OSError):  # It has stopped, and its successor will start with these.
+            self._sender.send_bytes(msgspec.json.encode(settings))
+
+
+@contextmanager
+def _without_hang_ups() -> Iterator[None]:
+    """A child keeps SIGHUP blocked from its first moment, so a signal to the whole process group does not kill it."""
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _run_worker(encoded_settings: bytes, listener: socket.socket, receiver: Connection) -> None:
     def stop_with_parent() -> None:
         if parent := multiprocessing.parent_process():
             parent.join()
             os.kill(os.getpid(), signal.SIGTERM)
 
+    def reloads() -> Iterator[Settings]:
+        with suppress(EOFError):
+            while True:
+                yield msgspec.json.decode(receiver.recv_bytes(), type=Settings)
+
     threading.Thread(target=stop_with_parent, daemon=True).start()
     settings = msgspec.json.decode(encoded_settings, type=Settings)
     configure_logging(settings)
     try:
-        _work(Engine(settings, open_database(settings.state)), listener)
+        _work(start_engine(settings), listener, reloads())
     except KeepwarmError as error:
         log.error("%s", error)
 
 
-def _supervise(settings: Settings, listener: socket.socket, banner: str) -> None:
-    def start() -> multiprocessing.process.BaseProcess:
-        process = multiprocessing.get_context("spawn").Process(
-            target=_worker, args=(msgspec.json.encode(settings), listener)
-        )
-        process.start()
-        return process
-
-    # An exception from the signal could come while a worker is half started, and then nobody would stop that one.
-    stopped, stop = multiprocessing.Pipe(duplex=False)
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda *_: stop.send_bytes(b""))
-    workers = [start() for _ in range(settings.workers)]
+def _supervise(
+    load: Callable[[], Settings], settings: Settings, listener: socket.socket, hang_ups: _Signals, banner: str
+) -> None:
+    stops = _Signals(signal.SIGTERM, signal.SIGINT)
+    workers = [_Worker(settings, listener) for _ in range(settings.workers)]
     log.info("%s", banner)
-    while True:
-        multiprocessing.connection.wait([stopped, *(worker.sentinel for worker in workers)])
-        if not stopped.poll():
+    while not stops.pending.poll():
+        ready = wait([stops.pending, hang_ups.pending, *(worker.process.sentinel for worker in workers)])
+        if hang_ups.pending in ready:
+            hang_ups.take()
+            if reloaded := reread(load, settings):
+                settings = reloaded
+                for worker in workers:
+                    worker.reload(settings)
+        elif not stops.pending.poll():
             log.error("A worker stopped. Another takes its place.")
-        if stopped.poll(1):
-            break
-        workers = [worker if worker.is_alive() else start() for worker in workers]
+            if not stops.pending.poll(1):
+                workers = [each if each.process.is_alive() else _Worker(settings, listener) for each in workers]
     listener.close()
     for worker in workers:
-        worker.terminate()
+        worker.process.terminate()
     for worker in workers:
-        worker.join()
+        worker.process.join()

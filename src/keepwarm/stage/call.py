@@ -52,6 +52,7 @@ class Call:
     untouchable: str | None = None  # why the body must go as it came
     fallbacks: tuple[str, ...] = ()  # models that a later middleware may send this body to
     identity: str = ""  # stands for the credential where a client adds that later
+    fixed_labels: Mapping[str, str] | None = None  # those of the caller's token, which outrank its own
     is_traced: bool = False  # the caller's SDK makes a span of its own, which counts the tokens
     dialect: Dialect | None = None  # the body's format, if it is not Messages
     is_streamed: bool = False  # if the path says so
@@ -94,9 +95,10 @@ class Call:
     def labels(self, defaults: dict[str, str]) -> dict[str, str]:
         header = self.headers.get(LABELS_HEADER)
         try:
-            return defaults | read_labels(header) if header else defaults
+            labels = defaults | read_labels(header) if header else defaults
         except BadLabels as error:
             raise Refusal(400, f"in {LABELS_HEADER}, {error}. Write it as team=pay,app=support.") from error
+        return {**labels, **self.fixed_labels} if self.fixed_labels else labels
 
     @property
     def late_betas(self) -> tuple[str, ...]:

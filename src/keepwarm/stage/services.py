@@ -1,6 +1,8 @@
 """What the stages of one process share."""
 
+import secrets
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
@@ -15,6 +17,7 @@ from keepwarm.rewrite.routes import RouteHealth
 from keepwarm.settings import Settings
 from keepwarm.stage.learning import Learning
 from keepwarm.store import users
+from keepwarm.store.absent import Absent
 from keepwarm.store.database import Database
 from keepwarm.store.histories import Histories
 from keepwarm.store.ledger import Ledger
@@ -25,11 +28,16 @@ _TOOLS_NOTED = 100_000
 _DEFERRING_BYTES = 32 * 2**20
 
 
+@dataclass
+class DailyCap:
+    resumes_at: float = 0  # when keep-alive may spend again, once it has reached the day's cap
+
+
 class Services:
-    """Safe to share between threads."""
+    """Safe to share between threads. A shallow copy can take other settings, and shares the store and the caches."""
 
     def __init__(self, settings: Settings, database: Database, clock: Callable[[], float]) -> None:
-        self.settings, self.clock = settings, clock
+        self.clock = clock
         self.ledger = Ledger(database)
         self.spellings, self.histories = Spellings(database), Histories(database)
         self.trim_verdicts: Memo[bool] = Memo(_TRIM_VERDICTS)
@@ -37,10 +45,26 @@ class Services:
         self.tools_noted: Memo[float] = Memo(_TOOLS_NOTED)  # when the clue of each definition was last stored
         self.learning = Learning(database)
         self.deferring: Memo[Any] = Memo(_DEFERRING_BYTES)  # what the defer stage would work out again and again
-        self.refreshes_resume_at = 0.0  # once the day's cap on keep-alive has been reached
         self.health = RouteHealth()
-        self.governor = Governor(database, settings)
-        self.enforcing = self.governor.enforcing and not settings.observe  # No request may go upstream unchecked.
+        self._take_settings(settings)
+        # Nothing that is hashed without a store is kept, so any secret will do then.
+        self.secret = secret = secrets.token_bytes(32) if isinstance(database, Absent) else self.ledger.secret()
+        self.secret_for = lru_cache(256)(lambda upstream: upstream_secret(secret, upstream))
+        # `forget --user` needs each secret that a user was hashed with.
+        self.note_upstream = lru_cache(256)(lambda secret: users.note_upstream(database, secret))
+        self.exports_spans = tracing.is_asked_for() and tracing.is_installed()
+
+    def _take_settings(self, settings: Settings) -> None:
+        self.governor, self.daily_cap = Governor(self.ledger.database, settings), DailyCap()
+        self.applies_rulings = False
+        self._narrow_to(settings)
+
+    def _narrow_to(self, settings: Settings) -> None:
+        """Take the settings that can differ by request."""
+        self.settings = settings
+        # A caller may choose its own label, so an application's `observe` lifts no policy that holds for the others.
+        self.applies_rulings |= not settings.observe
+        self.enforcing = self.governor.enforcing and self.applies_rulings  # No request may go upstream unchecked.
         self.options = Options(
             settings.instructions,
             compile_patterns(settings.volatile),
@@ -50,8 +74,3 @@ class Services:
             stale_thinking=settings.stale_thinking,
             reversible=settings.reversible,
         )
-        self.secret = secret = self.ledger.secret()
-        self.secret_for = lru_cache(256)(lambda upstream: upstream_secret(secret, upstream))
-        # `forget --user` needs each secret that a user was hashed with.
-        self.note_upstream = lru_cache(256)(lambda secret: users.note_upstream(database, secret))
-        self.exports_spans = tracing.is_asked_for() and tracing.is_installed()

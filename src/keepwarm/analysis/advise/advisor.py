@@ -89,6 +89,8 @@ def _in_force(report: Report, settings: Settings) -> Settings:
     """A ledger shows some of the settings that it was written under, which need not be this folder's."""
     from keepwarm.analysis.rehearsal import changed
 
+    apps = {conversation.labels.get("app") for conversation in report.conversations}
+    settings = settings.for_app(apps.pop()) if len(apps) == 1 else settings
     kinds = {change.kind for each in report.conversations for step in each.steps for change in step.changes}
     return changed(
         settings,

@@ -85,7 +85,7 @@ def conversation_of(exchange: Exchange, send: Send, settings: Settings) -> Idle 
         return None
     # The last entry holds the whole prompt, so it does not matter if one at the head expires sooner.
     lifetime = SHORT if usage.write_5m else [row.lifetime, *exchange.renewable.values()][-1]
-    kind = max(own, key=lambda stretch: stretch.tokens).kind
+    kind = max(own, key=lambda stretch: (not stretch.kind.in_head, stretch.tokens)).kind
     return _idle(exchange, send, settings, _Stake(exchange.wire.body, usage, lifetime, kind, at_risk), is_head=False)
 
 
@@ -177,7 +177,7 @@ def send(services: Services, run: Run, idle: Idle, body: bytes, pace: Pace) -> O
     if price is None or idle.expires - began < pace.margin:
         return Outcome("late")
     if not refreshes.reserve(database, began, price, services.settings.keep_alive_daily_cap_usd):
-        services.refreshes_resume_at = (began // DAY_SECONDS + 1) * DAY_SECONDS
+        services.daily_cap.resumes_at = (began // DAY_SECONDS + 1) * DAY_SECONDS
         return Outcome("capped")
 
     def in_time(wire: Wire) -> Whole:

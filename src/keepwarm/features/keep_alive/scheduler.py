@@ -11,9 +11,12 @@ from keepwarm.features.keep_alive import refresh
 from keepwarm.features.keep_alive.held import Held, Idle, unpacked
 from keepwarm.features.keep_alive.pacing import EARLIEST_SECONDS, MOST_AT_ONCE, Pace
 from keepwarm.features.keep_alive.refresh import Outcome
+from keepwarm.labels import stored_labels
+from keepwarm.settings import Settings
 from keepwarm.stage.services import Services
 from keepwarm.stage.transport import Send
 from keepwarm.stage.values import Exchange
+from keepwarm.store.ledger import Row
 
 log = logging.getLogger("keepwarm")
 _WAIT_SECONDS = 0.25
@@ -44,15 +47,27 @@ class KeepAlive:
         self._warned_at = dict.fromkeys(_WARNINGS, -inf)
         self._one_round = threading.Lock()
 
+    def hand_over(self, services: Services, run: refresh.Run) -> None:
+        """Go on under reloaded settings, and let go of the prompts that those do not keep alive."""
+        with self._changed:
+            self._services, self._run = services, run
+            for idle in [idle for idle in self.held.by_key.values() if not self._settings_for(idle.row).keeps_alive]:
+                self._let_go(idle)
+
+    def _settings_for(self, row: Row) -> Settings:
+        return self._services.settings.for_app(stored_labels(row.labels).get("app"))
+
     def hold(self, exchange: Exchange, send: Send) -> None:
         """Takes the place of the conversation's earlier request, and of the last request with the same head."""
         if not (exchange.row and refresh.counts(exchange)):
             return
-        settings, now = self._services.settings, self._services.clock()
+        settings, now = self._settings_for(exchange.row), self._services.clock()
         conversation = refresh.conversation_of(exchange, send, settings)
         head = refresh.head_of(exchange, send, settings, self.held.by_key.get(exchange.row.head))
         with self._changed:
             self.held.drop(exchange.row.conversation)
+            if not self._settings_for(exchange.row).keeps_alive:  # They were reloaded while the request ran.
+                return
             for idle in filter(None, (conversation, head)):
                 if idle.expires > now + self._pace.margin:  # A long reply can use up the whole lifetime.
                     self._given_up["crowded"] += self.held.put(idle)
