@@ -6,13 +6,14 @@ from typing import Any
 import click
 
 from keepwarm.errors import KeepwarmError
+from keepwarm.version import __version__
 
 _COMMANDS = {
     "demo": "Run one agent task with and without keepwarm, offline.",
     "serve": "Start the gateway.",
     "run": "Run one command behind a private gateway.",
     "emulate": "Start an offline Messages API.",
-    "doctor": "Try each way of carrying a change on your own account.",
+    "doctor": "Test keepwarm's assumptions on your own account.",
     "explain": "Explain every cache miss, in dollars.",
     "advise": "Say what to change next, ranked by what it would save.",
     "usage": "Say who spent what, by label, model or day.",
@@ -21,6 +22,7 @@ _COMMANDS = {
     "replay": "Run a recorded conversation again.",
     "tools": "List, approve and roll back tool versions.",
     "forget": "Delete a conversation or a user from the store.",
+    "migrate": "Upgrade the store's format, even while it is in use.",
 }
 
 
@@ -43,7 +45,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
-@click.version_option(package_name="keepwarm", message="keepwarm %(version)s")
+@click.version_option(__version__, message="keepwarm %(version)s")
 def main() -> None:
     """Change a Claude agent's tools and context mid-conversation, and keep the prompt cache.
 

@@ -4,7 +4,7 @@ import logging
 import os
 import time
 from functools import cache
-from importlib.metadata import entry_points, version
+from importlib.metadata import entry_points
 from urllib.parse import urlsplit
 
 from opentelemetry import context, propagate, trace
@@ -16,6 +16,7 @@ from opentelemetry.util.types import AttributeValue
 from keepwarm.labels import stored_labels
 from keepwarm.stage.values import Exchange
 from keepwarm.store.ledger import Row
+from keepwarm.version import __version__
 
 log = logging.getLogger("keepwarm")
 _FLUSH_MILLISECONDS = 5000
@@ -52,7 +53,7 @@ def flush() -> None:
 
 @cache
 def _tracer(provider: trace.TracerProvider) -> trace.Tracer:
-    return provider.get_tracer("keepwarm", version("keepwarm"))
+    return provider.get_tracer("keepwarm", __version__)
 
 
 @cache

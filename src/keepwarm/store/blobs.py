@@ -94,8 +94,10 @@ def put(connection: Connection, holder: bytes, roots: Sequence[Node]) -> None:
             else:
                 raise StoreError("The conversation was forgotten while its request was under way. Send it again.")
     # In one order, so that two writers of the same pieces cannot deadlock.
-    connection.executemany("INSERT INTO blobs VALUES (?, ?, ?) ON CONFLICT DO NOTHING", sorted(rows.values()))
-    connection.executemany("INSERT INTO holds VALUES (?, ?) ON CONFLICT DO NOTHING", sorted(holds))
+    connection.executemany(
+        "INSERT INTO blobs (digest, is_branch, data) VALUES (?, ?, ?) ON CONFLICT DO NOTHING", sorted(rows.values())
+    )
+    connection.executemany("INSERT INTO holds (holder, digest) VALUES (?, ?) ON CONFLICT DO NOTHING", sorted(holds))
 
 
 def get(connection: Connection, digest: bytes, depth: int = -1) -> Node:

@@ -9,7 +9,7 @@ from keepwarm.store.versions.owners import IS_CONVERSATION
 def save_memory(database: Database, conversation: str, state: str) -> None:
     with database.transaction() as connection:
         connection.execute(
-            """INSERT INTO toolbox_conversations VALUES (?, ?, ?)
+            """INSERT INTO toolbox_conversations (id, state, seen) VALUES (?, ?, ?)
             ON CONFLICT (id) DO UPDATE SET state = excluded.state, seen = excluded.seen""",
             (conversation, state, time.time()),
         )
@@ -24,7 +24,8 @@ def add_step(database: Database, conversation: str, app: str, change: str, step:
     """Append a step. An earlier one for the same `change` gives way to it."""
     with database.transaction(exclusive=True, durable=True) as connection:
         connection.execute(
-            """INSERT INTO toolbox_steps SELECT ?, ?, ?, COALESCE(MAX(position), 0) + 1, ?, ? FROM toolbox_steps
+            """INSERT INTO toolbox_steps (conversation, app, change, position, step, at)
+            SELECT ?, ?, ?, COALESCE(MAX(position), 0) + 1, ?, ? FROM toolbox_steps
             WHERE conversation = ? ON CONFLICT (conversation, app, change)
             DO UPDATE SET position = excluded.position, step = excluded.step, at = excluded.at""",
             (conversation, app, change, step, time.time(), conversation),

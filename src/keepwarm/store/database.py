@@ -12,13 +12,13 @@ from typing import Any, ClassVar, Protocol, TypeVar
 
 from keepwarm import forks
 from keepwarm.errors import StoreError
+from keepwarm.store import upgrading
 from keepwarm.store.pool import Pool
 
 log = logging.getLogger("keepwarm")
 MIGRATIONS = sorted(Path(__file__).with_name("migrations").glob("*.sql"))
 BUSY_SECONDS = 4  # the longest that a request waits for a lock, a connection or an answer
 CHORE_SECONDS = 30  # the same for commands and retention, whose queries are larger
-_MIGRATION_SECONDS = 3600
 EXCLUSIVE = "exclusive"  # the name of the lock that an exclusive transaction holds
 IDENTITY = "SELECT MAX(version), (SELECT secret FROM secrets WHERE name = 'hash') FROM keepwarm_schema"
 _SHED_SECONDS = 0.5
@@ -59,6 +59,7 @@ class Database(ABC):
         self._own_patience = _Patience()
         self._pool = Pool(self._connect, self._usable, self._disown)
         self._migrated = self._has_other_key = False
+        self._newer_version = 0  # a format after its own, which this release may go on using
         self._shed_until = 0.0
         forks.before_each(self.close)
 
@@ -69,7 +70,7 @@ class Database(ABC):
     def _failure(self, error: Any) -> StoreError: ...
 
     @abstractmethod
-    def _is_locked(self, error: Any) -> bool:
+    def is_locked(self, error: Any) -> bool:
         """Whether the driver's error says that another connection holds a lock."""
 
     @abstractmethod
@@ -86,11 +87,19 @@ class Database(ABC):
         """Commits on leaving. Exclusive transactions run one at a time across all processes.
 
         Every commit outlives the process. A durable one outlives a power cut at once, and others a moment later.
-        A checked one fails if the store was deleted, replaced or upgraded. A request needs that only once.
+        A checked one fails if the store was deleted, replaced or made unusable. A request needs that only once.
         """
 
     @abstractmethod
     def has_table(self, connection: Connection, name: str) -> bool: ...
+
+    @abstractmethod
+    def is_used_by_others(self) -> bool:
+        """Whether another process has the store open, whatever its release."""
+
+    @abstractmethod
+    def changing_format(self, connection: Connection) -> AbstractContextManager[None]:
+        """Surrounds the statements of an upgrade, so that they can be interrupted and give way to requests."""
 
     def lock(self, connection: Connection, name: str, *, shared: bool = False) -> None:  # noqa: B027
         """Hold `name` until the transaction ends. A backend with a single writer has nothing to do."""
@@ -152,16 +161,31 @@ class Database(ABC):
         self._pool.close()
 
     def verify(self) -> None:
-        """Raises unless this is still the store that was opened, in a format that this release knows."""
-        self._check_identity(*self.rows(IDENTITY)[0])
+        """Raises unless this is still the store that was opened, in a format that this release can use."""
+        with self.reading() as connection:
+            self._check_identity(connection, *connection.execute(IDENTITY).fetchall()[0])
 
-    def _check_identity(self, version: int | None, key: bytes | None) -> None:
-        if (version or 0) > len(MIGRATIONS):
+    def _check_identity(self, connection: Connection, version: int | None, key: bytes | None) -> None:
+        if not self._can_use(connection, version or 0):
             raise self._unfit("was upgraded by a newer keepwarm", "Upgrade this one too.")
         self._has_other_key = bool(self.key) and key != self.key
         if self._has_other_key:
             raise self._gone()
         self.unfit = None
+
+    def _can_use(self, connection: Connection, version: int) -> bool:
+        if version <= len(MIGRATIONS) or version == self._newer_version:
+            return True
+        if not upgrading.can_go_on(self, connection, version, len(MIGRATIONS)):
+            return False
+        self._newer_version = version
+        log.warning(
+            "A newer keepwarm has upgraded the store %s to format %d. This release goes on using it, but does not read "
+            "or delete what only the newer one stores.",
+            self.name,
+            version,
+        )
+        return True
 
     def is_replaced(self) -> bool:
         """Whether its place is known to hold another store now, or none. It asks no server."""
@@ -183,52 +207,33 @@ class Database(ABC):
         if not self.has_table(connection, "keepwarm_schema"):
             return 0
         version: int = connection.execute("SELECT COALESCE(MAX(version), 0) FROM keepwarm_schema").fetchone()[0]
-        if version > len(MIGRATIONS):
+        if not self._can_use(connection, version):
             raise StoreError(
                 f"{self.name} was written by a newer keepwarm (format {version}; this release reads up to "
                 f"{len(MIGRATIONS)}). It was left untouched. Upgrade keepwarm, or choose another --state."
             )
         return version
 
-    def migrate(self, *, create: bool = True) -> None:
+    def stored_version(self) -> int:
+        """The format, or 0 if there is no store yet."""
         with self.reading() as connection:
-            done = self.version(connection)
+            return self.version(connection)
+
+    def migrate(self, *, create: bool = True) -> None:
+        """Makes it ready for use. An older store that another process is using is an error."""
+        done = self.stored_version()
         if not (done or create):
             raise _no_store(self.name)
         self._check_suitable(is_new=not done)
         if not done:
-            self._apply_migrations(BUSY_SECONDS)
-        elif done < len(MIGRATIONS):
-            self._upgrade(done)
+            upgrading.create(self, MIGRATIONS)
+            done = self.stored_version()  # A process of another release may have been first.
+        if done < len(MIGRATIONS):
+            upgrading.upgrade_if_alone(self, MIGRATIONS)
         self._migrated = True
 
     def _check_suitable(self, *, is_new: bool) -> None:  # noqa: B027
         """Raises if a store should not be made here."""
-
-    def _upgrade(self, done: int) -> None:
-        """It waits for another process's upgrade, or for the server to roll back one that was killed."""
-        log.warning("Upgrading the store %s from format %d to %d.", self.name, done, len(MIGRATIONS))
-        began = time.monotonic()
-        while True:
-            try:
-                self._apply_migrations(_MIGRATION_SECONDS)
-                break
-            except StoreError as error:
-                if not self._is_locked(error.__cause__) or time.monotonic() - began > _MIGRATION_SECONDS:
-                    raise
-                log.warning("The upgrade is waiting for a lock that another process holds.")
-                time.sleep(_SHED_SECONDS)
-        log.warning("Upgraded the store in %.1f s.", time.monotonic() - began)
-
-    def _apply_migrations(self, seconds: float) -> None:
-        with self.patiently(seconds), self.transaction(exclusive=True) as connection:
-            done = self.version(connection)
-            connection.execute("CREATE TABLE IF NOT EXISTS keepwarm_schema (version INTEGER PRIMARY KEY)")
-            for version, path in enumerate(MIGRATIONS[done:], start=done + 1):
-                script = path.read_text(encoding="utf-8").format_map(self.dialect)
-                for statement in filter(str.strip, script.split(";\n")):
-                    connection.execute(statement)
-                connection.execute("INSERT INTO keepwarm_schema VALUES (?)", (version,))
 
 
 def slots(values: Sized) -> str:
@@ -253,7 +258,7 @@ def in_turns(items: Iterable[_Item], size: int) -> Iterator[list[_Item]]:
 
 def open_database(location: str, *, create: bool = True) -> Database:
     """`location` is a path or a postgresql:// URL. Commands that only read pass create=False."""
-    database = _backend(location, create)
+    database = connect_to(location, create=create)
     try:
         database.migrate(create=create)
     except StoreError:
@@ -264,7 +269,8 @@ def open_database(location: str, *, create: bool = True) -> Database:
     return database
 
 
-def _backend(location: str, create: bool) -> Database:
+def connect_to(location: str, *, create: bool = True) -> Database:
+    """The store in whatever format it has, which is enough only to look at it or upgrade it."""
     if location.startswith(("postgresql://", "postgres://")):
         try:
             from keepwarm.store.postgres import Postgres

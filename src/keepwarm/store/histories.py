@@ -10,7 +10,8 @@ _AT_ONCE = 500
 _SMALL_BYTES = 8 * 2**20
 _REBUILT_BYTES_A_SECOND = 2 * 2**20
 _EXPIRED = "SELECT conversation FROM histories WHERE expires <= ?"
-_KEEP_UNTIL = "INSERT INTO histories VALUES (?, ?) ON CONFLICT (conversation) DO UPDATE SET expires = excluded.expires"
+_KEEP_UNTIL = """INSERT INTO histories (conversation, expires) VALUES (?, ?)
+    ON CONFLICT (conversation) DO UPDATE SET expires = excluded.expires"""
 
 
 class Histories:
@@ -36,7 +37,9 @@ class Histories:
             query = "DELETE FROM history_messages WHERE conversation = ? AND place >= ?"
             replaced = connection.execute(query, (conversation, start))
             rows = [(conversation, place, *message) for place, message in enumerate(messages, start)]
-            connection.executemany("INSERT INTO history_messages VALUES (?, ?, ?, ?)", rows)
+            connection.executemany(
+                "INSERT INTO history_messages (conversation, place, digest, source) VALUES (?, ?, ?, ?)", rows
+            )
             self._left_copies |= replaced.rowcount > 0
 
     def prolong(self, conversation: str, expires: float) -> None:

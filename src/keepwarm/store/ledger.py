@@ -124,7 +124,7 @@ _FINISHED = (*_OUTCOME, "changes")  # A reply may say that the API dropped think
 _INSERT = f"INSERT INTO requests ({', '.join(_PLAN)}) VALUES ({', '.join('?' * len(_PLAN))}) RETURNING id"
 _REPLAN = f"UPDATE requests SET {', '.join(f'{column} = ?' for column in _PLAN)} WHERE id = ?"
 _FINISH = f"UPDATE requests SET {', '.join(f'{column} = ?' for column in _FINISHED)} WHERE id = ?"
-_CLUE = "INSERT INTO marks SELECT ?, ?, id FROM requests WHERE id = ? ON CONFLICT DO NOTHING"
+_CLUE = "INSERT INTO marks (mark, variant, request) SELECT ?, ?, id FROM requests WHERE id = ? ON CONFLICT DO NOTHING"
 _MARKED = """
     SELECT r.id, conversation, credential, user_id, arm, warm_at, trace, state, tools, reply, status,
         NOT EXISTS (SELECT 1 FROM requests later WHERE later.conversation = r.conversation AND later.id > r.id),
@@ -154,7 +154,8 @@ class Ledger:
         if not self.database.rows(query):
             with self.database.transaction(durable=True) as connection:
                 connection.execute(
-                    "INSERT INTO secrets VALUES ('hash', ?) ON CONFLICT DO NOTHING", (secrets.token_bytes(32),)
+                    "INSERT INTO secrets (name, secret) VALUES ('hash', ?) ON CONFLICT DO NOTHING",
+                    (secrets.token_bytes(32),),
                 )
         self.database.key = bytes(self.database.rows(query)[0][0])
         return self.database.key
@@ -165,7 +166,8 @@ class Ledger:
             raise StoreError(self.database.damage)
         self.database.verify()
         with self.database.transaction() as connection:
-            query = "INSERT INTO secrets VALUES ('probe', ?) ON CONFLICT (name) DO UPDATE SET secret = excluded.secret"
+            query = """INSERT INTO secrets (name, secret) VALUES ('probe', ?)
+                ON CONFLICT (name) DO UPDATE SET secret = excluded.secret"""
             connection.execute(query, (secrets.token_bytes(8),))
 
     def with_clue(self, key: int, variant: int | None = None) -> list[Candidate]:

@@ -38,6 +38,27 @@ _CONNECTIONS = 10  # in use at once, for each process
 _CANCEL_SECONDS = 0.25
 _WHOLE_ENCODINGS = ("UTF8", "SQL_ASCII")  # the second stores whatever bytes it is given
 _LOCK_SPACE = 0x6B77
+# Each session holds a shared lock that nobody waits for, so that `pg_locks` shows which schema it uses. While its
+# process is still opening the store, the lock names no schema.
+_PRESENCE_SPACE = _LOCK_SPACE + 1
+_SCHEMA = "COALESCE((SELECT oid::int FROM pg_namespace WHERE nspname = current_schema()), 0)"
+_ARRIVE = f"SELECT pg_advisory_lock_shared({_PRESENCE_SPACE}, 0)"
+_STAY = f"SELECT pg_advisory_lock_shared({_PRESENCE_SPACE}, {_SCHEMA})"
+# A session without those locks is of 0.1.0, or comes through a pooler, and nothing shows its schema. It is known by its
+# name or, if the URL gave it another, by the queries that an idle process repeats.
+_OTHER_USERS = f"""
+    WITH presence AS (
+        SELECT pid, objid::int AS schema FROM pg_locks
+        WHERE locktype = 'advisory' AND classid = {_PRESENCE_SPACE} AND objsubid = 2
+    )
+    SELECT 1 FROM pg_stat_activity WHERE datname = current_database() AND pid <> pg_backend_pid() AND CASE
+        WHEN pid IN (SELECT pid FROM presence) THEN pid IN (SELECT pid FROM presence WHERE schema = {_SCHEMA})
+        ELSE application_name ILIKE '%keepwarm%' OR (application_name = ? AND application_name <> '')
+            OR query ~ 'FROM (bookmark|chores|histories|requests WHERE id [>I])'
+    END"""
+# Requests queue behind an upgrade that waits for a lock, so it soon lets go and tries again. That is before the server
+# would look for a deadlock, and might end a request's transaction to resolve it.
+_GIVE_WAY = "SET LOCAL lock_timeout = '500ms'"
 _OUTAGE_STATES = ("08", "53300", "57P")  # a broken connection, too many of them, and a server that stops or starts
 # A failure to connect has no SQLSTATE, so only its words tell an outage from a wrong password, name or option.
 _OUTAGE_WORDS = re.compile(
@@ -110,6 +131,7 @@ class Postgres(Database):
                 raw.prepare_threshold = None
             else:
                 session.apply_settings()
+                session.execute(_STAY if self._migrated else _ARRIVE)
         except BaseException:
             raw.close()
             raise
@@ -117,6 +139,21 @@ class Postgres(Database):
 
     def _disown(self, connection: "_Session") -> None:
         self._inherited.append(connection)  # closing it would end the parent's session
+
+    def migrate(self, *, create: bool = True) -> None:
+        super().migrate(create=create)
+        with self.reading() as connection:
+            if isinstance(connection, _Session) and not connection.is_pooled:
+                connection.execute(_STAY)
+
+    def is_used_by_others(self) -> bool:
+        return bool(self.rows(_OTHER_USERS, (self._options["application_name"],)))
+
+    @contextmanager
+    def changing_format(self, connection: Connection) -> Iterator[None]:
+        """The driver cancels a statement that is interrupted."""
+        connection.execute(_GIVE_WAY)
+        yield
 
     def _check_suitable(self, *, is_new: bool) -> None:
         encoding = self.rows("SHOW server_encoding")[0][0]
@@ -153,7 +190,7 @@ class Postgres(Database):
             selector.register(connection.raw.fileno(), selectors.EVENT_READ)
             return not selector.select(0)
 
-    def _is_locked(self, error: Any) -> bool:
+    def is_locked(self, error: Any) -> bool:
         return isinstance(error, psycopg.errors.LockNotAvailable | psycopg.errors.DeadlockDetected)
 
     def _failure(self, error: Any) -> StoreError:
@@ -178,7 +215,7 @@ class Postgres(Database):
                     yield connection
                     # Whatever starts a request reads a result, so the check costs no round trip of its own.
                     if identity and (exclusive or identity.pgresult):
-                        self._check_identity(*identity.fetchall()[0])
+                        self._check_identity(connection, *identity.fetchall()[0])
                     connection.execute("COMMIT")
             except BaseException:
                 with suppress(psycopg.Error):

@@ -11,7 +11,7 @@ from keepwarm.store.database import Connection, Database
 _FIND = "SELECT digest, expires, since, note FROM prefixes WHERE digest IN ({})"
 _BATCH = 8  # A query has a multiple of this many slots, so that few distinct statements are prepared.
 _MOST_SLOTS = 512
-_UPSERT = "INSERT INTO prefixes VALUES (?, ?, ?, ?) ON CONFLICT (digest) DO UPDATE SET "
+_UPSERT = "INSERT INTO prefixes (digest, expires, since, note) VALUES (?, ?, ?, ?) ON CONFLICT (digest) DO UPDATE SET "
 # `note` is the entry's lifetime. One that was alive when its renewer began has been readable all along.
 _RENEW = (
     _UPSERT

@@ -34,7 +34,7 @@ def reserve(database: Database, now: float, usd: float, cap_usd: float) -> bool:
     """Count a sum towards the day's spend, unless that would pass the cap."""
     day = int(now // DAY_SECONDS)
     with database.transaction(checked=False) as connection:
-        connection.execute("INSERT INTO refresh_spend VALUES (?, 0) ON CONFLICT DO NOTHING", (day,))
+        connection.execute("INSERT INTO refresh_spend (day, usd) VALUES (?, 0) ON CONFLICT DO NOTHING", (day,))
         query = "UPDATE refresh_spend SET usd = usd + ? WHERE day = ? AND usd + ? <= ?"
         return connection.execute(query, (usd, day, usd, cap_usd)).rowcount > 0
 

@@ -12,7 +12,7 @@ _ROWS_AT_ONCE = 500
 _CONVERSATIONS_AT_ONCE = 50
 _SMALL_BYTES = 32 * 2**20
 _KEEP = "keep "  # begins the name of a row of `chores` that says when some process last had that retention
-_NOTE = "INSERT INTO chores VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET began = excluded.began"
+_NOTE = "INSERT INTO chores (name, began) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET began = excluded.began"
 _NOTED_EVERY_SECONDS = 3600
 _OUTDATED_SECONDS = 7 * DAY_SECONDS
 

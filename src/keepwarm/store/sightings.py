@@ -10,10 +10,10 @@ from keepwarm.store.database import Connection, Database
 from keepwarm.store.prefixes import Digests, delete_older
 
 _FIND = "SELECT digest, sighting FROM sightings WHERE digest IN ({})"
-_NOTE = """INSERT INTO sightings VALUES (?, ?, ?)
+_NOTE = """INSERT INTO sightings (digest, sent, sighting) VALUES (?, ?, ?)
     ON CONFLICT (digest) DO UPDATE SET sent = excluded.sent, sighting = excluded.sighting"""
 # Writing the row as it is takes its lock, and so makes other processes add their own events after these.
-_TAKE_COUNTS = """INSERT INTO counts VALUES (?, ?, NULL)
+_TAKE_COUNTS = """INSERT INTO counts (digest, sent, counts) VALUES (?, ?, NULL)
     ON CONFLICT (digest) DO UPDATE SET sent = excluded.sent RETURNING counts"""
 _read_counts = msgpack.Decoder(Counts).decode
 

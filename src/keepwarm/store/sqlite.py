@@ -18,6 +18,7 @@ _MOMENT = 0.01  # seconds; longer than another worker's ordinary commit
 _FLUSH_SECONDS = 0.1  # less than any model takes to answer
 _LOG_BYTES = 16 * 2**20  # a longer write-ahead log is moved into the file
 _PAGE_BYTES = 2048  # of a new store. A request changes a few bytes of twenty pages, and each is logged whole.
+_INSTRUCTIONS_BETWEEN_SIGNALS = 100_000
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _sync = getattr(os, "fdatasync", os.fsync)
 
@@ -119,13 +120,13 @@ class SQLite(Database):
         self._check_file()
         if self._logs[id(connection)] is None:
             raise self._gone()
-        self._check_identity(*connection.execute(IDENTITY).fetchall()[0])
+        self._check_identity(connection, *connection.execute(IDENTITY).fetchall()[0])
 
     def verify(self) -> None:
         self._check_file()
         super().verify()
 
-    def _is_locked(self, error: Any) -> bool:
+    def is_locked(self, error: Any) -> bool:
         return _code(error) == sqlite3.SQLITE_BUSY
 
     def _failure(self, error: Any) -> StoreError:
@@ -133,7 +134,7 @@ class SQLite(Database):
             self.unfit = "is damaged"
             self.damage = f"The store {self.name} is damaged: {error}. Restore a backup."
             return StoreError(self.damage)
-        busy = self._thread.impatient and self._is_locked(error)
+        busy = self._thread.impatient and self.is_locked(error)
         return (StoreBusy if busy else StoreError)(f"The store {self.name} failed: {error}")
 
     def never_wait(self) -> bool:
@@ -233,6 +234,34 @@ class SQLite(Database):
                     return False
                 time.sleep(10 * _MOMENT)
         return True
+
+    def is_used_by_others(self) -> bool:
+        """In WAL mode each open connection holds a shared lock on the file, even while it is idle."""
+        self.close()
+        with forks.held_off():
+            try:
+                with closing(self._connect(0)) as connection:
+                    connection.execute("PRAGMA locking_mode = EXCLUSIVE")
+                    connection.execute("BEGIN EXCLUSIVE")
+            except sqlite3.Error as error:
+                if self.is_locked(error):
+                    return True
+                raise self._failure(error) from error
+        return False
+
+    @contextmanager
+    def changing_format(self, connection: Connection) -> Iterator[None]:
+        """Python handles a signal only while its own code runs, which during a statement is in a progress handler."""
+        assert isinstance(connection, _Connection)
+        connection.set_progress_handler(lambda: 0, _INSTRUCTIONS_BETWEEN_SIGNALS)
+        try:
+            yield
+        except sqlite3.OperationalError as error:
+            if _code(error) == sqlite3.SQLITE_INTERRUPT:  # The driver has swallowed what the signal raised.
+                raise KeyboardInterrupt from None
+            raise
+        finally:
+            connection.set_progress_handler(None, 0)
 
     def has_table(self, connection: Connection, name: str) -> bool:
         return connection.execute("SELECT 1 FROM sqlite_master WHERE name = ?", (name,)).fetchone() is not None

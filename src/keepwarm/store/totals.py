@@ -103,16 +103,19 @@ OF_A_REQUEST = (
 )
 
 
-def _upsert(table: str, key: str, more_columns: int, more_updates: str = "") -> str:
-    slots = ", ".join("?" * (more_columns + 1 + len(Kind._fields) + len(Sums._fields)))
+def _upsert(table: str, key: str, first_columns: Sequence[str], more_updates: str = "") -> str:
+    columns = [*first_columns, "day", "kind", *Kind._fields[1:], *Sums._fields]
     sums = ", ".join(f"{name} = {table}.{name} + excluded.{name}" for name in Sums._fields)
-    return f"INSERT INTO {table} VALUES ({slots}) ON CONFLICT ({key}) DO UPDATE SET {more_updates}{sums}"
+    return f"""INSERT INTO {table} ({", ".join(columns)}) VALUES ({slots(columns)})
+        ON CONFLICT ({key}) DO UPDATE SET {more_updates}{sums}"""
 
 
-_ADD_DAILY = _upsert("daily_totals", "day, kind", 0)
+_ADD_DAILY = _upsert("daily_totals", "day, kind", ())
 _LATER = """CASE WHEN excluded.latest > conversation_totals.latest THEN excluded.latest
     ELSE conversation_totals.latest END"""
-_ADD_CONVERSATION = _upsert("conversation_totals", "conversation, day, kind", 2, f"latest = {_LATER}, ")
+_ADD_CONVERSATION = _upsert(
+    "conversation_totals", "conversation, day, kind", ("conversation", "latest"), f"latest = {_LATER}, "
+)
 
 
 def revision(database: Database) -> int:
@@ -147,7 +150,10 @@ def add(database: Database, after_revision: int, state: bytes, entries: Entries,
         conversations = set(kept.values())
         connection.executemany(_ADD_CONVERSATION, [row for row in own if row[0] in conversations])
         misses = [(request, *loss) for request, loss in entries.losses.items() if request in kept]
-        connection.executemany("INSERT INTO misses VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING", misses)
+        connection.executemany(
+            "INSERT INTO misses (request, cause, lost_tokens, lost_usd) VALUES (?, ?, ?, ?) ON CONFLICT DO NOTHING",
+            misses,
+        )
     return True
 
 

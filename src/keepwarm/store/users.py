@@ -14,7 +14,9 @@ def note_upstream(database: Database, secret: bytes) -> None:
     name = _UPSTREAM + blobs.leaf(secret).digest.hex()[:16]
     if not database.rows("SELECT 1 FROM secrets WHERE name = ?", (name,)):
         with database.transaction() as connection:
-            connection.execute("INSERT INTO secrets VALUES (?, ?) ON CONFLICT DO NOTHING", (name, secret))
+            connection.execute(
+                "INSERT INTO secrets (name, secret) VALUES (?, ?) ON CONFLICT DO NOTHING", (name, secret)
+            )
 
 
 def upstream_secrets(database: Database) -> list[bytes]:

@@ -149,7 +149,8 @@ def _decide(connection: Connection, entry: NewLogEntry) -> None:
     if not entry.app:
         connection.execute("DELETE FROM tool_decisions WHERE digest = ? AND app <> ''", (entry.digest,))
     connection.execute(
-        """INSERT INTO tool_decisions VALUES (?, ?, ?, ?) ON CONFLICT (digest, app) DO UPDATE
+        """INSERT INTO tool_decisions (digest, app, verdict, may_write) VALUES (?, ?, ?, ?)
+        ON CONFLICT (digest, app) DO UPDATE
         SET verdict = excluded.verdict,
         may_write = CASE WHEN excluded.may_write = 1 THEN 1 ELSE tool_decisions.may_write END""",
         (*key, "approved" if entry.outcome == "restored" else entry.outcome, int(may_write)),

@@ -92,7 +92,7 @@ def retire(database: Database, digest: str, retired: bool) -> None:
     """Mark a definition that the application has rolled back, or unmark one that it has brought back."""
     with database.transaction(exclusive=True) as connection:
         if retired:
-            connection.execute("INSERT INTO tool_retired VALUES (?) ON CONFLICT DO NOTHING", (digest,))
+            connection.execute("INSERT INTO tool_retired (digest) VALUES (?) ON CONFLICT DO NOTHING", (digest,))
         else:
             connection.execute("DELETE FROM tool_retired WHERE digest = ?", (digest,))
         outdate_caches(connection)
@@ -110,7 +110,8 @@ def lapse(database: Database, asker: Asker, digest: str) -> None:
 def log(connection: Connection, entry: NewLogEntry, *, unless_repeated: bool = False) -> None:
     reason = shorten(printable(entry.reason), 2000)
     entry = entry._replace(by=label(entry.by), reason=reason, conversation=label(entry.conversation))
-    query = "INSERT INTO tool_log SELECT (SELECT COALESCE(MAX(id), 0) + 1 FROM tool_log), ?, ?, ?, ?, ?, ?, ?, ?, ?, ?"
+    query = """INSERT INTO tool_log (id, at, name, digest, kinds, outcome, actor, reason, conversation, app, replaces)
+        SELECT (SELECT COALESCE(MAX(id), 0) + 1 FROM tool_log), ?, ?, ?, ?, ?, ?, ?, ?, ?, ?"""
     values = [time.time(), *entry]
     if unless_repeated:
         query += """ WHERE NOT EXISTS (SELECT 1 FROM (
@@ -181,7 +182,7 @@ def _record(connection: Connection, event: VersionEvent, before: _Before) -> Non
 def _number(connection: Connection, tool: Tool) -> None:
     name, text = label(tool.name), tool.with_deferral(False).definition.decode(errors="replace")
     connection.execute(
-        """INSERT INTO tool_versions
+        """INSERT INTO tool_versions (digest, name, version, definition, created)
         VALUES (?, ?, (SELECT COALESCE(MAX(version), 0) + 1 FROM tool_versions WHERE name = ?), ?, ?)
         ON CONFLICT (digest) DO UPDATE SET definition = excluded.definition""",
         (tool.digest, name, name, text, time.time()),
@@ -196,7 +197,8 @@ def _update_standing(connection: Connection, event: VersionEvent, kinds: str, be
     refusal = "" if allowed else event.action
     read_only = before.read_only if was_allowed and not allowed else event.read_only
     connection.execute(
-        """INSERT INTO tool_owners VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (digest, owner, app) DO UPDATE
+        """INSERT INTO tool_owners (digest, owner, app, allowed, refusal, kinds, read_only, seen, code)
+        VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT (digest, owner, app) DO UPDATE
         SET allowed = excluded.allowed, refusal = excluded.refusal, kinds = excluded.kinds,
         read_only = excluded.read_only, seen = excluded.seen, code = excluded.code""",
         (*key, int(allowed or was_allowed), refusal, "" if allowed else kinds, int(read_only), time.time(), event.code),

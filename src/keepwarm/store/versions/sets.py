@@ -74,12 +74,13 @@ def _join(database: Database, asker: Asker, digests: list[str]) -> None:
         # Clients do not wait for one another here. The lock only keeps pruning from taking the set meanwhile.
         database.lock(connection, EXCLUSIVE, shared=True)
         connection.execute(
-            f"""INSERT INTO tool_owners SELECT digest, ?, ?, 1, '', '', 0, ?, '' FROM tool_versions
+            f"""INSERT INTO tool_owners (digest, owner, app, allowed, refusal, kinds, read_only, seen, code)
+            SELECT digest, ?, ?, 1, '', '', 0, ?, '' FROM tool_versions
             WHERE digest IN ({slots(digests)}) ORDER BY digest ON CONFLICT DO NOTHING""",
             (name, asker.app, time.time(), *digests),
         )
         connection.execute(
-            """INSERT INTO tool_set_members VALUES (?, ?, ?, ?)
+            """INSERT INTO tool_set_members (owner, app, tool_set, seen) VALUES (?, ?, ?, ?)
             ON CONFLICT (owner, app, tool_set) DO UPDATE SET seen = excluded.seen""",
             (asker.owner, asker.app, name, time.time()),
         )

@@ -97,7 +97,7 @@ def _as_earlier(
 def link(connection: Connection, digest: str, replaces: str, app: str, *, witnessed: bool) -> Cursor:
     """Record a replacement. Going back to an earlier version is none. The cursor counts a row if it was news."""
     return connection.execute(
-        f"""INSERT INTO tool_successions SELECT ?, ?, ?, ?
+        f"""INSERT INTO tool_successions (digest, replaces, app, witnessed) SELECT ?, ?, ?, ?
         WHERE NOT EXISTS (SELECT 1 FROM tool_successions WHERE replaces = ?) OR ? NOT IN (
             WITH RECURSIVE earlier (digest) AS (
                 SELECT CAST(? AS TEXT) UNION SELECT s.replaces FROM earlier JOIN tool_successions s

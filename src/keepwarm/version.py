@@ -1,0 +1,3 @@
+"""The one source of the release's version. The build reads it from here."""
+
+__version__ = "0.2.0"
