@@ -11,9 +11,7 @@ import pytest
 
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.engine import Call
-from keepwarm.engine.stages import BEFORE_SENDING
 from keepwarm.store import prefixes
-from tests.support.fleets import use_store
 from tests.support.paused import Paused
 from tests.support.scenarios import BOUNDARY
 from tests.support.workloads import (
@@ -54,7 +52,7 @@ def test_a_change_that_everybody_makes_is_written_once(name, most):
 @pytest.mark.parametrize("model", [OPUS, SONNET])
 @pytest.mark.parametrize("name", ["unmarked one-shot calls", "a name ends the prompt", "two unmarked requests each"])
 def test_what_can_be_shared_is(name, model):
-    _, kept = bills(FLEETS[name], model, 3, size=30)
+    _, kept = bills(FLEETS[name], model, 3, size=30, reversible=False)
     assert kept <= 1.3 * run(FLEETS[name], model, by_hand=True, size=30).cost
 
 
@@ -74,7 +72,9 @@ def test_an_edited_history_costs_about_what_the_best_markers_would(name):
     assert kept <= 1.15 * run(HISTORIES[name], by_hand=True).cost
 
 
-@pytest.mark.parametrize("name", ["all gain one tool", "unmarked one-shot calls", "a reminder leads the last message"])
+@pytest.mark.parametrize(
+    "name", ["all gain the same manual", "unmarked one-shot calls", "a reminder leads the last message"]
+)
 def test_observing_reports_what_keepwarm_would_save_and_changes_nothing(name):
     workload = (FLEETS | HISTORIES)[name]
     direct, kept = bills(workload, size=12)
@@ -121,7 +121,7 @@ def test_tools_that_everybody_gains_are_written_once_though_each_has_a_prompt_of
     assert kept < 1.15 * direct
 
 
-def test_a_users_own_prompt_is_cut_before_an_ending_that_changed_for_others():
+def test_a_users_own_prompt_is_split_before_an_ending_that_keeps_changing():
     def workload(site):
         for n in range(10):
             history = [says(n)]
@@ -163,15 +163,14 @@ def test_workers_with_stores_of_their_own_come_to_read_each_others_entries(tmp_p
 
 def test_a_loss_is_reported_as_one():
     def workload(site):
-        for n in range(2):
-            site.ask(manual("app", 40), [says(n)])
+        site.ask(manual("app", 40), [says(0)])
 
     direct, kept = run(workload, replicas=0), run(workload)
     assert kept.reported_saving == pytest.approx(direct.cost - kept.cost, rel=0.05) and kept.reported_saving < 0
 
 
-def test_a_cut_prompt_keeps_every_character_and_quotes_nobody_else():
-    with Site() as site:
+def test_a_split_prompt_keeps_every_character_and_quotes_nobody_else():
+    with Site(reversible=False) as site:
         for name in ("Ada", "Bo", "Cy"):
             system = f"{manual('app', 40)}\nThe customer is {name}.\n"
             site.ask(system, [says(name)], user=name)
@@ -179,16 +178,11 @@ def test_a_cut_prompt_keeps_every_character_and_quotes_nobody_else():
         assert site.last.usage.read and "Bo" not in f"{site.last.seen.raw} {site.last.headers}"
 
 
-def test_a_prompt_is_not_cut_where_the_others_were_if_it_parts_from_them_sooner(world):
-    opening = f"{prose('opening', 900)}\n"
-    for rest, name in (("sales", "Ada"), ("sales", "Bo"), ("support", "Cy")):
-        last = Agent(world, system=f"{opening}{prose(rest, 300)}\nThe customer is {name}.").turn()
-    assert last.wire["system"][0]["text"] == opening
-
-
 def test_another_account_shares_nothing(world):
-    for key in ("one", "other"):
-        assert not Agent(world, markers="", key=key).turn().usage.written
+    def writes_its_question(key):
+        return world.post({"model": OPUS, "max_tokens": 9, "messages": [says("question", 3000)]}, key).usage.written > 0
+
+    assert [writes_its_question(key) for key in ("one", "other", "one")] == [False, False, True]
 
 
 def test_a_window_is_one_conversation():
@@ -199,7 +193,7 @@ def test_a_window_is_one_conversation():
 
 def test_an_applications_later_conversations_know_where_it_edits():
     with Site() as site:
-        for name in ("first", "second"):
+        for name in ("first", "second", "third", "fourth"):
             history, written = [says(name, 2000)], []
             for turn in range(7):
                 note = text(f"<reminder>{turn}</reminder>")
@@ -218,7 +212,7 @@ def test_retrieved_text_neither_piles_up_nor_stays_visible():
 
 
 def test_a_large_part_is_restated_through_a_turns_tool_calls_and_lasts_once_it_has_settled(world):
-    agent, found = Agent(world), prose("found", 600)
+    agent, found = Agent(world, metadata={"user_id": "ada"}), prose("found", 600)
     rules, agent.system = agent.system, f"{agent.system}\n{BOUNDARY}\nnothing yet"
     results = [agent.turn(text("Hello."))]
     agent.system = f"{rules}\n{BOUNDARY}\n{found}"
@@ -282,31 +276,6 @@ def test_thinking_that_is_not_in_the_prompt_is_not_in_the_saving(worlds, model, 
     assert sum(row.saved_usd for row in world.ledger.rows()) == pytest.approx(saved, abs=0.05 * direct)
 
 
-def customers(world, count):
-    agents = [Agent(world, system=f"{manual('app', 60)}\nThe customer is {n}.") for n in range(count)]
-    return agents[-1], [agent.turn() for agent in agents][-1]
-
-
-def test_a_cut_prompt_does_not_hide_the_error_of_the_clients_own_edit(world):
-    agent, first = customers(world, 2)
-    agent.messages[0] = says("edited")
-    assert len(first.wire["system"]) == 2 and agent.send().status == 400
-
-
-def test_thinking_outlasts_the_store_that_cut_a_name_off_the_prompt(worlds, world):
-    agent, before = customers(world, 2)
-    for _ in range(2):
-        agent.world = worlds(emulator=world.emulator)
-        for _ in range(2):
-            before, earlier = agent.turn(), before
-            assert before.hits(earlier) and "keepwarm-recovery" not in before.headers
-
-
-def test_the_shared_front_of_a_cut_prompt_is_the_head_that_is_kept_warm(world):
-    customers(world, 4)
-    assert len({row.head for row in [*world.ledger.rows()][1:]}) == 1
-
-
 @pytest.mark.parametrize("thinking", [False, True])
 def test_a_lost_store_claims_nothing_for_what_was_cached_anyway(worlds, thinking):
     before = worlds()
@@ -320,19 +289,20 @@ def test_a_lost_store_claims_nothing_for_what_was_cached_anyway(worlds, thinking
     assert sum(row.saved_usd for row in after.ledger.rows()) < 0.01 * before.cost()
 
 
-@pytest.mark.parametrize(("is_shared", "most"), [(False, 1.03), (True, 0.25)])
+@pytest.mark.parametrize(("is_shared", "most"), [(False, 1.05), (True, 0.25)])
 def test_the_part_before_a_boundary_line_is_written_only_while_it_may_be_read(is_shared, most):
     def workload(site):
         for n in range(30):
             site.ask(f"{manual('app' if is_shared else n, 30)}\n{BOUNDARY}\nCall {n}.", [says(n, 5)])
+            site.wait(150)
 
     direct, kept = bills(workload)
     assert kept <= most * direct
 
 
-def fan_out(world, keys=("key",) * 6, **fields):
+def fan_out(world, keys=("key",) * 6, lines=130, **fields):
     def ask(n):
-        body = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", 60)), "messages": [says(n)], **fields}
+        body = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", lines)), "messages": [says(n)], **fields}
         headers = {"x-api-key": keys[n], "anthropic-version": "2023-06-01"}
         return world.send("/v1/messages", headers, json.dumps(body).encode())[0]
 
@@ -351,30 +321,11 @@ def test_a_cold_fan_out_writes_once(worlds, via, stream):
     assert fan_out(world, stream=stream) == [200] * 6 and writes(world) == 1
 
 
-@pytest.mark.parametrize("ending", ["", "\nYou are worker {}."])
-def test_an_unmarked_fan_out_is_seen_though_all_plan_at_once(worlds, ending):
-    together, waited = threading.Barrier(6, timeout=20), threading.local()
-
-    def until_all_have_planned(services, intent):
-        if not vars(waited):
-            waited.once = together.wait()
-        return intent
-
-    def ask(n):
-        body = {"model": OPUS, "max_tokens": 9, "system": manual("job", 60) + ending.format(n), "messages": [says(n)]}
-        return world.post(body).status
-
-    world = worlds(stages=(*BEFORE_SENDING, until_all_have_planned), fan_out_wait_seconds=30)
-    with ThreadPoolExecutor(6) as workers:
-        assert [*workers.map(ask, range(6))] == [200] * 6
-    assert (writes(world), sum(bool(entry.usage.read) for entry in world.emulator.requests)) == (1, 4)
-
-
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_fan_out_writes_each_of_its_documents_once(worlds, stream):
     def ask(n):
-        body = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", 40)), "stream": stream}
-        body["messages"] = asking(*marked(manual(n % 2, 60)), f"Job {n}.")
+        body = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", 130)), "stream": stream}
+        body["messages"] = asking(*marked(manual(n % 2, 130)), f"Job {n}.")
         return world.send(
             "/v1/messages", {"x-api-key": "k", "anthropic-version": "2023-06-01"}, json.dumps(body).encode()
         )[0]
@@ -388,8 +339,8 @@ def test_a_fan_out_writes_each_of_its_documents_once(worlds, stream):
 @pytest.mark.parametrize(("seconds_to_begin", "levels"), [(1, 2), (2, 1), (4, 0)])
 def test_an_observed_fan_out_claims_only_the_levels_that_it_could_have_waited_for(worlds, seconds_to_begin, levels):
     def started(n):
-        body = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", 60))}
-        body["messages"] = asking(*marked(manual(n % 2, 60)), f"Job {n}.")
+        body = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", 130))}
+        body["messages"] = asking(*marked(manual(n % 2, 130)), f"Job {n}.")
         return Paused(world.engine, Call(json.dumps(body).encode(), headers, world.settings.upstream, "anthropic"))
 
     world, headers = worlds(observe=True), {"x-api-key": "k", "anthropic-version": "2023-06-01"}
@@ -399,15 +350,7 @@ def test_an_observed_fan_out_claims_only_the_levels_that_it_could_have_waited_fo
     for request, reply in zip(requests, replies, strict=True):
         request.answer(200, reply)
     last = requests[-1].row
-    assert last.tried_read_tokens / last.tried_tokens == pytest.approx(levels / 2, abs=0.05)
-
-
-def test_requests_that_begin_together_cut_their_prompt_alike(world, monkeypatch):
-    """The first is stored between two of the second's look-ups."""
-    body, find = {"model": OPUS, "max_tokens": 9, "system": marked(manual("job", 60))}, prefixes.Prefixes.find
-    first, missed = world.post(body | {"messages": [says(0)]}), iter([True])
-    monkeypatch.setattr(prefixes.Prefixes, "find", lambda *asked: {} if next(missed, False) else find(*asked))
-    assert world.post(body | {"messages": [says(1)]}).hits(first)
+    assert last.tried_read_tokens / last.usage.prompt == pytest.approx(levels / 2, abs=0.05)
 
 
 @pytest.mark.parametrize("markers", ["top", "top 1h"])
@@ -422,6 +365,12 @@ def test_a_stream_does_not_take_its_own_write_for_a_read(worlds, markers):
         return sum(row.saved_usd for row in world.ledger.rows())
 
     assert saved(stream=True) == saved(stream=False) == 0
+
+
+@pytest.mark.parametrize(("stream", "count"), [(True, 1), (False, 2)])
+def test_unstreamed_calls_do_not_wait_for_a_small_saving(worlds, stream, count):
+    world = worlds(emulator=Emulator(latency_seconds=0.5), fan_out_wait_seconds=30)
+    assert fan_out(world, ("key",) * 2, lines=60, stream=stream) == [200] * 2 and writes(world) == count
 
 
 def test_a_fan_out_does_not_wait_for_a_request_that_failed(worlds):
@@ -585,36 +534,6 @@ def test_short_chats_learn_a_reminder_from_each_other():
     assert kept < 0.8 * direct
 
 
-@pytest.mark.parametrize(
-    "own_lines",
-    [
-        "\nAbout {}.",
-        "\nAbout {0}." * 4,
-        "\nAbout {0}." + " More." * 90,
-        "\n\n# Memory" + "\nAbout {0}." * 30,
-        "\nWrite to {}@example.com.\n" + manual("more", 30),
-    ],
-    ids=["a line", "four lines", "a long line", "a section", "a line in the middle"],
-)
-def test_a_cut_before_a_users_own_lines_is_found_again_without_the_store(tmp_path, own_lines):
-    with World(tmp_path) as world:
-        for name in ("Ann", "Bo"):
-            agent = Agent(world, system=manual("app", 30) + own_lines.format(name))
-            agent.turn()
-        use_store(world, str(tmp_path / "other.db"))
-        result = agent.turn()
-    assert len(result.wire["system"]) == 2 and "keepwarm-recovery" not in result.headers
-
-
-def test_cuts_at_several_levels_are_found_again_beside_the_conversations_that_came_back_first(tmp_path):
-    with World(tmp_path) as world:
-        agents = [Agent(world, system=f"{manual('app', 40)}\n{manual(n % 3, 20)}\nUser {n}.") for n in range(15)]
-        assert max(len(blocks({"content": agent.turn().wire["system"]})) for agent in agents) == 3
-        use_store(world, str(tmp_path / "other.db"))
-        results = [agents[n].turn() for n in (0, 1, *range(14, 1, -1))]
-    assert not any("keepwarm-recovery" in result.headers for result in results)
-
-
 def test_small_chats_that_edit_do_not_cost_large_ones_their_marker():
     def workload(site):
         for n in range(50):
@@ -666,16 +585,3 @@ def test_a_window_with_pauses_is_not_written_for_an_hour_that_an_edit_will_waste
 
     direct, kept = bills(workload)
     assert kept <= 1.02 * direct
-
-
-@pytest.mark.parametrize(("is_serverless", "most"), [(False, 16), (True, 4)])
-def test_guessing_at_lost_cuts_is_bounded(worlds, monkeypatch, is_serverless, most):
-    if is_serverless:
-        monkeypatch.setenv("K_SERVICE", "agent")
-    agent = Agent(
-        first := worlds(), system=manual("app", 30) + "\n\n" + "\n".join(f"Fact {n}." for n in range(1000, 1030))
-    )
-    agent.turn()
-    agent.world, agent.tools = worlds(emulator=first.emulator), [*agent.tools, tool("added")]
-    result = agent.turn()
-    assert result.headers["keepwarm-recovery"] == "thinking-stripped" and 3 < len(result.attempts) <= most

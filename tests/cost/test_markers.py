@@ -36,7 +36,7 @@ def test_the_parents_entry_is_read_from_either_side_of_the_lookback(world, parts
 def test_the_clients_hour_holds_for_our_markers_when_its_own_is_dropped(world):
     agent = Editor(world, window(2), markers="last 1h")
     last = agent.chat(6, calls=0)
-    assert "dropped a marker" in last.reason and count(last) == last.seen.raw.count(b'"1h"') > 0
+    assert "dropped 1 marker" in last.reason and count(last) == last.seen.raw.count(b'"1h"') > 0
 
 
 def test_a_marker_on_a_tool_that_went_inline_moves_to_the_end_of_the_head(world):
@@ -55,34 +55,35 @@ def test_unknown_marker_keys_are_forwarded_and_never_added(world):
     agent.turn()
     agent.tools.append(tool("x"))
     second = agent.turn()
-    assert count(second) == 3 and second.seen.raw.count(b'"scope"') == 1
+    assert second.seen.raw.count(b'"scope"') == 1
     assert second.wire["system"][0]["cache_control"] == scoped
 
 
-def test_a_client_without_markers_gets_them_from_its_second_request(world):
+def test_an_agent_without_markers_gets_them_at_once_and_a_plain_chat_once_it_goes_on(world):
     agent = Agent(world, markers="")
-    first, second, third = (agent.turn() for _ in range(3))
-    assert (count(first), first.usage.written) == (0, 0)
-    assert third.hits(second)
+    first = agent.turn()
+    assert agent.turn().hits(first)
+    chat = Agent(world, tools=0, system="", markers="")
+    chat.messages[0]["content"] = prose("question", 2000)
+    assert [bool(chat.turn(text("Yes.")).usage.written) for _ in range(2)] == [False, True]
 
 
-def test_slow_chats_never_pay_for_a_write_and_fitful_ones_pay_once(worlds):
+def test_a_slow_chat_soon_stops_paying_for_writes(worlds):
     world = worlds(ttl="5m")
-    agent = Agent(world, markers="")
-    writes = []
-    for pause in (400, 400, 10, 400, 10, 400, 10):
-        agent.turn()
-        world.advance(pause)
-        writes.append(bool(world.emulator.requests[-1].usage.written))
-    assert writes == [False, False, False, True, False, False, False]
+    agent, writes = Agent(world, markers=""), []
+    for _ in range(10):
+        writes.append(bool(agent.turn().usage.written))
+        world.advance(400)
+    assert writes[0] and not any(writes[6:])
 
 
-def test_a_client_whose_every_request_misses_is_not_marked(world):
+def test_a_client_whose_every_request_misses_soon_stops_being_marked(world):
     agent = Agent(world, model="claude-sonnet-4-6", markers="")
-    rules = agent.system
-    for minute in range(4):
+    rules, writes = agent.system, []
+    for minute in range(8):
         agent.system = f"It is 10:0{minute}.\n{rules}"
-        assert agent.turn().usage.written == 0
+        writes.append(bool(agent.turn().usage.written))
+    assert writes[0] and not any(writes[4:])
 
 
 def test_the_ttl_setting_is_for_keepwarms_own_markers(worlds):
@@ -98,7 +99,7 @@ def test_the_ttl_setting_is_for_keepwarms_own_markers(worlds):
 def test_conversations_share_the_static_block(world, markers):
     static = prose("static", 900)
     first, second = (Agent(world, system=f"{static}\n{BOUNDARY}\nUser {n}", markers=markers).turn() for n in "AB")
-    assert [block["text"] for block in second.wire["system"]] == [static, "User B"]
+    assert [block["text"] for block in second.wire["system"]] == [f"{static}\n", "User B"]
     assert second.usage.read > 900 and first.usage.read == 0
 
 

@@ -3,6 +3,7 @@
 import json
 import socket
 import struct
+from http.client import IncompleteRead
 
 import pytest
 
@@ -13,6 +14,7 @@ from keepwarm.store import sqlite
 from tests.faults.drills import FULL_REPLY, SYSTEM, echo
 from tests.gateway.support import HEADERS, echo_of, error_of, until
 from tests.support.paused import Paused
+from tests.support.thoughts import dropping
 from tests.support.world import Agent, tool
 
 
@@ -142,3 +144,23 @@ def test_a_stream_cut_at_every_byte(make_world, monkeypatch):
             if blocks := echo_of(stream[:cut]):
                 echo(agent, blocks)
             goes_on(agent, first)
+
+
+@pytest.mark.parametrize("ending", ["reset", "ends"])
+def test_a_stream_that_breaks_while_its_headers_wait_for_dropped_thinking(gateway, upstream, ending):
+    agent, ping = dropping(Agent(gateway)), b'event: ping\ndata: {"type":"ping"}\n\n'
+    agent.turn()
+
+    def only_a_ping(handler):
+        handler.begin_stream()
+        handler.chunk(ping)
+        reset(handler) if ending == "reset" else handler.chunk(b"")
+
+    upstream.script.append(only_a_ping)
+    with gateway.open(agent.request() | {"stream": True}, HEADERS | {"anthropic-beta": agent.betas[0]}) as response:
+        assert response.status == 200
+        if ending == "ends":
+            assert response.read() == ping
+        else:
+            with pytest.raises((IncompleteRead, ConnectionError)):
+                response.read()

@@ -131,3 +131,13 @@ def test_a_subscriptions_altered_conversation_is_finished_but_not_refreshed(worl
     agent.betas = [SUBSCRIPTION]
     assert thoughts_read(agent.turn()) == 3
     assert not world.engine.keep_alive.held.by_key
+
+
+def test_observe_finishes_a_conversation_whose_tool_results_came_back_in_another_order(world, agent):
+    calls = [{"type": "tool_use", "name": name, "input": {}} for name in ("t0", "t1")]
+    agent.turn(*calls)
+    agent.turn()
+    agent.messages[2]["content"].reverse()
+    assert thoughts_read(agent.turn()) == 2
+    observe(world)
+    assert thoughts_read(agent.turn()) == 3

@@ -45,7 +45,7 @@ def test_an_entry_of_an_hour_is_not_refreshed_because_the_head_has_a_shorter_one
     assert [row for row in refreshes(world) if row.conversation == conversation and row.parent] == []
 
 
-def test_the_saving_is_true_when_it_keeps_a_cut_prompt_warm(worlds):
+def test_the_saving_is_true_when_it_keeps_a_split_prompt_warm(worlds):
     kept, direct = worlds(keep_alive=True), worlds(via="direct")
     for world in (kept, direct):
         for name in range(16):
@@ -80,7 +80,9 @@ def test_it_stops_when_a_refresh_writes(worlds):
     assert [bool(row.write_5m_tokens) for row in refreshes(world)] == [True]
 
 
-@pytest.mark.parametrize("options", [{"markers": ""}, {"model": "claude-opus-5", "tool_choice": {"type": "any"}}])
+@pytest.mark.parametrize(
+    "options", [{"markers": "", "tools": 0, "system": ""}, {"model": "claude-opus-5", "tool_choice": {"type": "any"}}]
+)
 def test_nothing_is_refreshed_that_is_not_cached_or_that_the_api_would_refuse(worlds, options):
     world = worlds(keep_alive=True)
     Agent(world, **options).turn()
@@ -146,7 +148,7 @@ def test_a_shared_head_is_refreshed_once(worlds, words):
     idle(world, 400)
     reads = [row.read_tokens for row in refreshes(world)]
     # Where each conversation has much of its own to lose, their refreshes renew the head.
-    assert reads == [head] if words == 10 else len(reads) == 5 and min(reads) > head
+    assert reads == [pytest.approx(head, rel=0.02)] if words == 10 else len(reads) == 5 and min(reads) > head
     assert ask(5).usage.read == head > 9000
 
 

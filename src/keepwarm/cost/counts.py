@@ -58,6 +58,7 @@ class Answered(NamedTuple):
     at: float
     had_thinking: bool
     replayed_thinking: bool  # in the request
+    later_passes_gained: float = 0  # from any marker, if server tools ran
 
 
 Event = Sent | Returned | Dropped | Answered
@@ -69,6 +70,7 @@ class Counts(Struct, array_like=True):
     thoughtful_replies: int = 0
     enough_thought_at: float = 0  # when there had been _THOUGHTFUL_REPLIES
     replays_thinking: bool = False
+    later_passes_gain: float = 0  # on average, of late
 
     def leaves_thinking_behind(self, now: float) -> bool:
         """Whether the application has been seen not to send thinking back."""
@@ -93,6 +95,9 @@ class Counts(Struct, array_like=True):
 
     def _add_reply(self, reply: Answered) -> None:
         self.replies += 1
+        self.later_passes_gain += (reply.later_passes_gained - self.later_passes_gain) / min(
+            self.replies, _PLAIN_REPLIES
+        )
         self.replays_thinking |= reply.replayed_thinking
         self.thoughtful_replies += reply.had_thinking
         if reply.had_thinking and self.thoughtful_replies == _THOUGHTFUL_REPLIES:

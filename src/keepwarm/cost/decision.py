@@ -19,6 +19,7 @@ from keepwarm.rewrite.inputs import Inputs
 
 # In uncached tokens, what a rebase or a split must gain. Sizes are estimates, and each changes what the model gets.
 _LEAST_GAIN = 250
+_MOST_REQUESTS_TO_COME = 30
 
 
 class Choices(Struct, frozen=True):
@@ -108,7 +109,7 @@ def _decide_for(survey: Survey, candidate: Candidate, snapshot: Snapshot, record
         if view is views[0] or _may_gain(view, views[0], recalled):
             places = sorted({*recalled.points, *view.warm})
             points = points_of(view, places, recalled.sighting, snapshot.forecast, rates)
-            pricing = Pricing(view, points, rates)
+            pricing = Pricing(view, points, rates, snapshot.forecast.price_of_any_marker)
             marking = choose_markers(inputs, view.layout, pricing, candidate.theirs, recalled.sighting.scale)
             changed_sections = view.layout.split_sections ^ views[0].layout.split_sections
             options.append((marking.price + _LEAST_GAIN * len(changed_sections), view, marking))
@@ -184,6 +185,8 @@ def _why_rebase(survey: Survey, snapshot: Snapshot, carried: Decision, rebased: 
 
     caches_messages = any(m.section == MESSAGES for m in (*carried.markers, *message_markers(inputs.request)))
     requests_to_come = forecast.returns_to_come(Seen(in_head=False, is_shared=False, is_frequent=False), lifetime)
+    # One conversation that has not ended yet is little evidence that it will go on for long.
+    requests_to_come = min(requests_to_come, max(_MOST_REQUESTS_TO_COME, inputs.depth / 2))
     dead_weight = survey.overhead * (rates.read if caches_messages else 1) * requests_to_come
     if price_now(carried) + dead_weight - price_now(rebased) <= _LEAST_GAIN:
         return ""

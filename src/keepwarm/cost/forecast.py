@@ -126,6 +126,11 @@ class Forecast:
         weight = max(tokens, evidence.usual_tokens) * (_PRIOR_PAUSES if interval else _PRIOR_SENDINGS)
         return (evidence.returned + weight * prior) / (evidence.at_risk + weight)
 
+    @property
+    def price_of_any_marker(self) -> float:
+        """With any marker the server also writes the results of its own tools, whether or not it reads them again."""
+        return max(0, -self._own.later_passes_gain)
+
     def returns_to_come(self, kind: PrefixClass, lifetime: int) -> float:
         """How many more times it is expected to be sent while an entry of it stays warm."""
         chance, successor = 1 - self.chances(kind).still_away(lifetime), after_a_return(kind)

@@ -68,6 +68,8 @@ def _ends_of_the_hour(inputs: Inputs, pricing: Pricing, slots: Sequence[Slot]) -
         return not marker.is_long and not (ttl == "auto" and is_open(marker))
 
     least = max((index for index, slot in enumerate(slots) if any(m.is_long for m in slot.theirs)), default=-1)
+    if any(marker.is_long and marker.entry >= inputs.request.end - 1 for slot in slots[-2:] for marker in slot.theirs):
+        least = len(slots) - 1  # The client will ask for an hour again, which cannot be built on a shorter entry.
     most = next((index for index, slot in enumerate(slots) if any(map(stays_short, slot.theirs))), len(slots)) - 1
     yield max(least, most) if ttl == "1h" else least
     if ttl == "auto" and "hour" not in inputs.rejected:

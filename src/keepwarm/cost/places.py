@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from keepwarm.api.layout import INSERTED, NOWHERE, At, Layout
+from keepwarm.api.limits import LOOKBACK
 from keepwarm.api.markers import MESSAGES, SYSTEM
 from keepwarm.rewrite.delta import Delta
 from keepwarm.rewrite.inputs import Inputs
@@ -35,7 +36,7 @@ def to_look_up(inputs: Inputs, delta: Delta, layout: Layout, *, extends: bool, m
         places.update(filter(layout.has, [*handed_on, (MESSAGES, trace.end, INSERTED)]))
         if extends:
             # After an edit, the last entry that can still be read is at the end of some earlier turn.
-            first = trace.end - 1 if delta.edited_at is None else delta.edited_at - _CLOSE
+            first = trace.end - 1 if delta.edited_at is None else delta.edited_at - LOOKBACK
     if not (parent and parent.warm and extends):
         for block in layout.system_blocks:
             places.update([block, *layout.splits_in(block)] if may_split else [block])

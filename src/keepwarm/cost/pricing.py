@@ -48,8 +48,8 @@ def points_of(view: View, places: Sequence[At], sighting: Sighting, forecast: Fo
 class Pricing:
     """In uncached tokens."""
 
-    def __init__(self, view: View, points: Sequence[Point], rates: Rates) -> None:
-        self.points, self.rates = points, rates
+    def __init__(self, view: View, points: Sequence[Point], rates: Rates, price_of_any: float) -> None:
+        self.points, self.rates, self._price_of_any = points, rates, price_of_any
         self._warm = [index for index in reversed(range(len(points))) if points[index].warm]
         self._reaches = cache(lambda marker, entry: view.layout.reaches(points[marker].at, points[entry].at))
 
@@ -66,7 +66,7 @@ class Pricing:
         last = max(chosen, default=-1)
         last_long = max([index for index, lifetime in chosen.items() if lifetime == LONG], default=-1)
         read = self._read_by(chosen, last_long)
-        total = sum([point.tokens for point in points[last + 1 :]])
+        total = sum([point.tokens for point in points[last + 1 :]]) + (self._price_of_any if chosen else 0)
         # Going backwards, these describe the entries that hold the text of the current point.
         best_short = best_long = others = nearness = 0.0
         for index in range(last, -1, -1):

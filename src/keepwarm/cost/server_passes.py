@@ -26,10 +26,10 @@ class LaterPasses(NamedTuple):
         written = min(tokens, _left_to_write(first, warm) + self.added_to_the_last)
         return Usage(read=tokens - written, write_5m=written)
 
-    def repay_a_marker(self, prompt_tokens: int, rates: Rates) -> bool:
-        """They do not where one large result is written and never read."""
+    def gain_from_a_marker(self, prompt_tokens: int, rates: Rates) -> float:
+        """In uncached tokens. It is negative where one large result is written and never read."""
         marked = self.after(Usage(read=prompt_tokens), has_markers=True)
-        return marked.prompt > rates.read * marked.read + rates.write_short * marked.written
+        return marked.prompt - rates.read * marked.read - rates.write_short * marked.written
 
 
 NO_PASSES = LaterPasses()

@@ -82,8 +82,8 @@ def recall(inputs: Inputs, delta: Delta, outline: Outline, sightings: Mapping[in
 
 def _parents_sighting(inputs: Inputs) -> Sighting | None:
     parent = inputs.parent
-    is_own = parent and parent.kinship == "conversation" and parent.turn.trace.sighting
-    return read_sighting(parent.turn.trace.sighting) if parent and is_own else None
+    is_known = parent and parent.kinship != "stranger" and parent.turn.trace.sighting
+    return read_sighting(parent.turn.trace.sighting) if parent and is_known else None
 
 
 def _dropped(inputs: Inputs, parents: Sighting, kept_tokens: int) -> list[Lesson]:

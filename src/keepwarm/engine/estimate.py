@@ -96,7 +96,7 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, decision:
         exchange,
         row=row,
         cleared=cleared,
-        was_read_within_the_reply=paid.later.repay_a_marker(paid.first.prompt, Rates.of(inputs.profile.model)),
+        later_passes_gained=paid.later.gain_from_a_marker(paid.first.prompt, Rates.of(inputs.profile.model)),
     )
     caches_nothing = sent.usage.cached and not paid.first.cached
     return exchange if caches_nothing else _with_entries(exchange, intent, wire, direct, paid, scale)

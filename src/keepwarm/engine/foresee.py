@@ -11,11 +11,10 @@ from keepwarm.stage.values import Exchange, Intent
 
 def foresee(services: Services, intent: Intent) -> Intent:
     inputs = intent.inputs
-    if inputs.purpose != "messages" or not services.learning.counts(inputs.app, inputs.now).leaves_thinking_behind(
-        inputs.now
-    ):
-        return intent
-    return structs.replace(intent, inputs=structs.replace(inputs, leaves_thinking_behind=True))
+    counts = services.learning.counts(inputs.app, inputs.now)
+    if counts.leaves_thinking_behind(inputs.now):
+        return structs.replace(intent, inputs=structs.replace(inputs, leaves_thinking_behind=True))
+    return intent
 
 
 def events_of(exchange: Exchange) -> dict[int, list[Event]]:
@@ -33,7 +32,11 @@ def events_of(exchange: Exchange) -> dict[int, list[Event]]:
     for stretch in sighting.stretches:
         tokens = round(stretch.tokens * sighting.scale)
         own.append(Sent(stretch.kind, sighting.at, tokens))
-        if exchange.was_read_within_the_reply:
+        if exchange.later_passes_gained > 0:  # The server sent it again by itself.
             own.append(Returned(stretch.kind, sighting.at, tokens, 0))
-    own.append(Answered(inputs.now, exchange.reply.has_thinking, inputs.request.replays_thinking()))
+    own.append(
+        Answered(
+            inputs.now, exchange.reply.has_thinking, inputs.request.replays_thinking(), exchange.later_passes_gained
+        )
+    )
     return by_app | {intent.owner.credential: [event for events in by_app.values() for event in events]}

@@ -116,6 +116,6 @@ class Exchange(Struct, frozen=True):
     waited: bool = False  # for another request's claim
     entries: Mapping[int, Entry] = {}  # what it writes or renews in the cache map
     cleared: Cleared = Cleared()
-    was_read_within_the_reply: bool = False  # by the later passes of a server tool
+    later_passes_gained: float = 0  # from any marker, in uncached tokens, if server tools ran
     hour_was_refused: bool = False  # It asked for an hour, and the upstream wrote five minutes.
     renewable: Mapping[int, int] = {}  # the keys that a refresh would renew, in prompt order, with their lifetimes

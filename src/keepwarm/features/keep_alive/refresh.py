@@ -85,7 +85,7 @@ def conversation_of(exchange: Exchange, send: Send, settings: Settings) -> Idle 
         return None
     # The last entry holds the whole prompt, so it does not matter if one at the head expires sooner.
     lifetime = SHORT if usage.write_5m else [row.lifetime, *exchange.renewable.values()][-1]
-    kind = max(own, key=lambda stretch: (not stretch.kind.in_head, stretch.tokens)).kind
+    kind = max(own, key=lambda stretch: stretch.tokens).kind
     return _idle(exchange, send, settings, _Stake(exchange.wire.body, usage, lifetime, kind, at_risk), is_head=False)
 
 
