@@ -10,8 +10,7 @@ from keepwarm.engine import Engine, background
 from keepwarm.errors import StoreError, StoreUnreachable
 from keepwarm.gateway.handler import Gateway
 from keepwarm.settings import Settings
-from keepwarm.store.absent import Absent
-from keepwarm.store.database import open_database
+from keepwarm.store.database import connect_to, open_database
 
 log = logging.getLogger("keepwarm")
 _TRY_AGAIN_SECONDS = 0.5
@@ -23,7 +22,9 @@ def start_engine(settings: Settings) -> Engine:
         return _open_engine(settings)
     except StoreUnreachable as error:
         log.error("%s. The gateway starts without it, and keeps trying.", str(error).rstrip("."))
-        return Engine(settings, Absent())
+    stand_in = connect_to(settings.state)
+    stand_in.is_absent = True
+    return Engine(settings, stand_in)
 
 
 def _open_engine(settings: Settings) -> Engine:
@@ -43,7 +44,7 @@ class Service:
         self._loop, self._stopping = asyncio.get_running_loop(), threading.Event()
         self._chores: background.Running | None = None
         self._restart_chores()
-        if isinstance(engine.ledger.database, Absent):
+        if engine.ledger.database.is_absent:
             threading.Thread(target=self._wait_for_the_store, name="keepwarm-waiting", daemon=True).start()
 
     def reload(self, settings: Settings) -> None:
@@ -67,7 +68,7 @@ class Service:
     def _restart_chores(self) -> None:
         if self._chores:
             self._chores.stop.set()
-        if not (self._stopping.is_set() or isinstance(self.engine.ledger.database, Absent)):
+        if not (self._stopping.is_set() or self.engine.ledger.database.is_absent):
             self._chores = background.start(self.engine, counter_of(self.engine))
 
     def _wait_for_the_store(self) -> None:

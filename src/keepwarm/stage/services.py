@@ -17,7 +17,6 @@ from keepwarm.rewrite.routes import RouteHealth
 from keepwarm.settings import Settings
 from keepwarm.stage.learning import Learning
 from keepwarm.store import users
-from keepwarm.store.absent import Absent
 from keepwarm.store.database import Database
 from keepwarm.store.histories import Histories
 from keepwarm.store.ledger import Ledger
@@ -48,7 +47,7 @@ class Services:
         self.health = RouteHealth()
         self._take_settings(settings)
         # Nothing that is hashed without a store is kept, so any secret will do then.
-        self.secret = secret = secrets.token_bytes(32) if isinstance(database, Absent) else self.ledger.secret()
+        self.secret = secret = secrets.token_bytes(32) if database.is_absent else self.ledger.secret()
         self.secret_for = lru_cache(256)(lambda upstream: upstream_secret(secret, upstream))
         # `forget --user` needs each secret that a user was hashed with.
         self.note_upstream = lru_cache(256)(lambda secret: users.note_upstream(database, secret))

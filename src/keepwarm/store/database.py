@@ -54,6 +54,7 @@ class Database(ABC):
         self.damage: str | None = None  # set for good once any query has met it
         self.unfit: str | None = None  # what the last check found wrong, in words that name no path or host
         self.key: bytes | None = None  # of the hashes, once this process relies on it
+        self.is_absent = False  # It only stands in for a store that could not be opened, and every call fails at once.
         self.owes_flush = False
         self.patience: float = BUSY_SECONDS
         self._own_patience = _Patience()
@@ -144,7 +145,7 @@ class Database(ABC):
     @contextmanager
     def _lend(self, pool: Pool) -> Iterator[Any]:
         began, loan, connection = time.monotonic(), object(), None
-        if began < self._shed_until:
+        if self.is_absent or began < self._shed_until:
             raise StoreError(f"The store {self.name} is not answering.")
         with forks.held_off():
             try:
