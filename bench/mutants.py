@@ -406,7 +406,7 @@ MUTANTS = [
     Mutant(
         "reversible: the setting is ignored",
         "rewrite/inputs.py",
-        "return not (self.thinking_is_at_stake and self.options.reversible)",
+        "return not (self.is_stateless or (self.thinking_is_at_stake and self.options.reversible))",
         "return True",
         REVERSIBLE,
     ),

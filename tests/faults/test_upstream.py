@@ -148,8 +148,9 @@ def test_a_stream_cut_at_every_byte(make_world, monkeypatch):
 
 @pytest.mark.parametrize("ending", ["reset", "ends"])
 def test_a_stream_that_breaks_while_its_headers_wait_for_dropped_thinking(gateway, upstream, ending):
-    agent, ping = dropping(Agent(gateway)), b'event: ping\ndata: {"type":"ping"}\n\n'
+    agent, ping = Agent(gateway, key=HEADERS["x-api-key"]), b'event: ping\ndata: {"type":"ping"}\n\n'
     agent.turn()
+    dropping(agent)
 
     def only_a_ping(handler):
         handler.begin_stream()
