@@ -21,7 +21,8 @@ from keepwarm.api.profiles import Profile
 from keepwarm.api.prompt import Json, blocks_of
 from keepwarm.api.request import Request
 from keepwarm.api.usage import Usage
-from keepwarm.engine import Call, Engine, Exchange, Whole, Wire, run_blocking
+from keepwarm.engine import Call, Engine, Exchange, Intent, Whole, Wire, run_blocking
+from keepwarm.engine.foresee import foresee
 from keepwarm.engine.log import log_exchange
 from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING, After, Before
 from keepwarm.engine.telemetry import report_span
@@ -45,6 +46,8 @@ class Past:
     reply: bytes  # a message as JSON or as server-sent events, or empty if none is known
     step: ExplainedRequest
     parent: "Past | None" = None
+    leaves_thinking_behind: bool = False  # as keepwarm had learnt of its application by then
+    is_filler: bool = False  # Its messages only stand in for the real ones.
 
 
 class _Scratch(SQLite):
@@ -93,15 +96,22 @@ class BilledRehearsal(Rehearsal):
     """Its upstream is the cache model, which bills the input of each request, and gives the reply of the time."""
 
     def __init__(self, settings: Settings, store: Database) -> None:
-        super().__init__(changed(settings, policy={}), store, first=[self._as_billed])
+        before = [self._as_learnt if stage is foresee else stage for stage in BEFORE_SENDING]
+        super().__init__(changed(settings, policy={}), store, before, first=[self._as_billed])
         self.cache = PromptCache()
         self._billing = threading.Lock()  # Refreshes come from threads of their own.
         self._passes: dict[int, list[Usage]] = {}  # by thread
 
     def send_again(self, past: Past, follower: Past | None) -> None:
         """Its `follower` shows which tools the reply called."""
+        self._leaves_thinking_behind = past.leaves_thinking_behind
         # The engine empties the call that it gets.
         self.send(replace(past.call), past.started, partial(self._answer, past, follower))
+
+    def _as_learnt(self, services: Services, intent: Intent) -> Intent:
+        """A sample is too short to show whether an application sends its thinking back, and filler has none."""
+        inputs = structs.replace(intent.inputs, leaves_thinking_behind=self._leaves_thinking_behind)
+        return structs.replace(intent, inputs=inputs)
 
     def _answer(self, past: Past, follower: Past | None, wire: Wire) -> Whole:
         prompts, reply = [], past.reply

@@ -21,8 +21,8 @@ def command(paths: tuple[str, ...], only: tuple[str, ...], as_json: bool, as_tom
       keepwarm run --observe -- python agent.py && keepwarm advise
       keepwarm advise requests.jsonl --toml > advised.toml
     """
-    from keepwarm.analysis.advise import THOROUGH, advise, printing
-    from keepwarm.cli.explain import explained
+    from keepwarm.analysis.advise import THOROUGH, printing
+    from keepwarm.cli.explain import advised, explained
     from keepwarm.settings import load_settings, settings_file
 
     if as_json and as_toml:
@@ -32,7 +32,7 @@ def command(paths: tuple[str, ...], only: tuple[str, ...], as_json: bool, as_tom
     config = flags.pop("config")
     settings = load_settings(config, None, **flags)
     with explained(paths, settings, options.wanted_labels(only)) as (report, sources):
-        advice = advise(sources, report, settings, THOROUGH)
+        advice = advised(report, sources, settings, THOROUGH)
     if as_json:
         options.print_json(advice)
     elif as_toml:

@@ -2,6 +2,7 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,8 @@ import click
 from keepwarm.cli import options
 
 if TYPE_CHECKING:
+    from keepwarm.analysis.advise import Advice
+    from keepwarm.analysis.advise.sample import Budget
     from keepwarm.analysis.explain.report import Report
     from keepwarm.analysis.explain.sources import Source
     from keepwarm.settings import Settings
@@ -87,30 +90,42 @@ def explained(
     from keepwarm.analysis.explain.sources import opened
 
     with ExitStack() as stack:
-        with _progress() as progress:
+        with _progress() as show:
+
+            def progress(done: int, total: int) -> None:
+                show(f"Reading: {min(1, done / max(1, total)):.0%}")
+
             result = stack.enter_context(opened(paths, settings, labels, progress))
         yield result
+
+
+def advised(report: "Report", sources: list["Source"], settings: "Settings", budget: "Budget") -> "Advice":
+    from keepwarm.analysis.advise import advise
+
+    rehearsed = count(1)
+    with _progress() as show:
+        return advise(sources, report, settings, budget, lambda: show(f"Trying changes: {next(rehearsed):,} requests"))
 
 
 def _explain(
     settings: "Settings", paths: tuple[str, ...], labels: dict[str, str], as_json: bool, html: Path | None, top: int
 ) -> int:
     """Returns the number of misses."""
-    from keepwarm.analysis.advise import QUICK, advise
+    from keepwarm.analysis.advise import QUICK
 
     with explained(paths, settings, labels) as (report, sources):
-        first = advise(sources, report, settings, QUICK).first
+        advice = advised(report, sources, settings, QUICK)
         if html:
             from keepwarm.web.html import write_page
 
             write_page(report, html, ledger=None if paths else sources[0].ledger)
             click.echo(f"Wrote {html}", err=True)
     if as_json:
-        options.print_json({"first_advice": first} | report.to_json())
+        options.print_json({"first_advice": advice.first, "two_markers_usd": advice.two_markers_usd} | report.to_json())
     else:
         from keepwarm.analysis.explain.terminal import print_report
 
-        print_report(report, top, first.headline if first else "")
+        print_report(report, top, advice.first.headline if advice.first else "", advice.two_markers_note)
     return len(report.misses)
 
 
@@ -123,20 +138,20 @@ def _what_if(settings: "Settings", model: str, tokens: int, tool_tokens: int | N
 
 
 @contextmanager
-def _progress() -> Iterator[Callable[[int, int], None]]:
+def _progress() -> Iterator[Callable[[str], None]]:
     """Nothing for a quick scan; then a line on stderr that updates in a terminal, and rarely in a log."""
     live = sys.stderr.isatty()
     due = first = time.monotonic() + _QUIET_SECONDS
 
-    def show(done: int, total: int) -> None:
+    def show(line: str) -> None:
         nonlocal due
         if time.monotonic() >= due:
             due = time.monotonic() + (0.1 if live else 10)
-            click.echo(f"Reading: {min(1, done / max(1, total)):.0%}", err=True, nl=False)
+            click.echo(line, err=True, nl=False)
             click.echo("\r" if live else "\n", err=True, nl=False)
 
     try:
         yield show
     finally:
         if live and due != first:
-            click.echo(" " * 16 + "\r", err=True, nl=False)
+            click.echo(" " * 40 + "\r", err=True, nl=False)

@@ -124,6 +124,55 @@ def name_on_top(world, model=OPUS):
         talk(chat(world, f"user {number}", model, system=f"Customer: user {number}\n{RULES}"))
 
 
+def name_at_the_end(world, layout="{rules}\n{name}"):
+    """The agent thinks, so by default keepwarm may not split its prompt."""
+    for number in range(10):
+        system = layout.format(rules=RULES * 2, name=f"Customer: user {number}").split("<block>")
+        agent = chat(world, f"user {number}", system=[*map(text, system)], thinking=True, tools=0)
+        talk(agent, 20)
+        talk(agent, 20)
+
+
+def rubric(world):
+    for number in range(10):
+        agent = chat(world, f"user {number}", system="You grade answers.", thinking=True, tools=0, markers="")
+        agent.messages[0]["content"] = f"{RULES * 2}\nThe answer: {prose(number, 50)}"
+        talk(agent, 20)
+
+
+def hands_off(world, line="", named=False):
+    """Each step of a support flow has its own instructions and tools, as in LangChain's handoffs."""
+    for name in ("ann", "bo", "cy"):
+        agent = chat(world, name, named=named)
+        agent.messages[0]["content"] += prose(name, 2500)
+        for turn in range(6):
+            step = turn // 2
+            agent.system = f"{line}{prose(('step', step), 60)}.\n{prose(('how', step), 100)}."
+            agent.tools = [tool("t0"), tool(f"step{step}")]
+            talk(agent)
+
+
+def writes_summaries(world, keeps_the_head=False):
+    for name in ("ann", "bo"):
+        agent = chat(world, name)
+        for _ in range(4):
+            talk(agent, 1200)
+        if keeps_the_head:
+            agent.messages[-1]["content"] += " Sum up the conversation."
+        else:
+            agent.system, agent.tools = "Sum up the conversation.", []
+        talk(agent)
+
+
+def session_line_first(world):
+    rules = "\n".join(f"Rule {n}: {prose(n, 40)}." for n in range(60))
+    for number in range(12):
+        agent = chat(world, f"user {number}")
+        agent.messages[0]["content"] = [text(f"Session {number}"), text(rules), text(prose(("task", number), 30))]
+        for _ in range(3):
+            talk(agent, 30)
+
+
 def wait(world, seconds):
     for _ in range(seconds // 10):
         world.advance(10)

@@ -1,12 +1,14 @@
 """From explained traffic to advice."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from msgspec import structs
 
 from keepwarm.analysis.advise import application, signs
 from keepwarm.analysis.advise.items import LEAST_SHARE, Advice, Item, is_worthwhile
-from keepwarm.analysis.advise.sample import Budget
+from keepwarm.analysis.advise.sample import QUICK, Budget
+from keepwarm.analysis.explain.pauses import price_pauses
 from keepwarm.analysis.explain.report import Cause, Report
 from keepwarm.analysis.explain.sources import Source
 from keepwarm.api.profiles import Profiles
@@ -17,17 +19,31 @@ _CARRIED: tuple[Cause, ...] = ("tool_added", "tool_removed", "tool_changed", "to
 _TRIED_FOR: set[Cause] = {"expired", "rebased", "tool_removed", *application.MENDABLE}
 
 
-def advise(sources: Sequence[Source], whole: Report, settings: Settings, budget: Budget) -> Advice:
-    """Each source is priced alone, since they share no cache. The same advice from several is added up."""
+class _Found(NamedTuple):
+    items: list[Item]
+    rehearsed: int = 0  # requests
+    two_markers_usd: float | None = None
+
+
+def advise(
+    sources: Sequence[Source],
+    whole: Report,
+    settings: Settings,
+    budget: Budget,
+    advance: Callable[[], None] = lambda: None,
+) -> Advice:
+    """Each source is priced alone, since they share no cache. The same advice from several is added up.
+
+    `advance` is called for each request that is rehearsed.
+    """
+    found = [_advise_on(_without_past_observing(source), settings, budget, advance) for source in sources]
     merged: dict[object, Item] = {}
-    rehearsed = 0
-    for source in sources:
-        items, count = _advise_on(_without_past_observing(source), settings, budget)
-        rehearsed += count
-        for item in items:
-            earlier = merged.get(key := (item.title, *item.settings.items()))
-            merged[key] = structs.replace(item, saves_usd=item.saves_usd + (earlier.saves_usd if earlier else 0))
-    return Advice.of([*merged.values()], whole, rehearsed)
+    for item in (item for each in found for item in each.items):
+        earlier = merged.get(key := (item.title, *item.settings.items()))
+        merged[key] = structs.replace(item, saves_usd=item.saves_usd + (earlier.saves_usd if earlier else 0))
+    by_markers = [each.two_markers_usd for each in found if each.two_markers_usd is not None]
+    rehearsed = sum(each.rehearsed for each in found)
+    return Advice.of([*merged.values()], whole, rehearsed, sum(by_markers) if by_markers else None)
 
 
 def _without_past_observing(source: Source) -> Source:
@@ -48,11 +64,11 @@ def _without_past_observing(source: Source) -> Source:
     return source._replace(report=Report.of(current)) if over else source
 
 
-def _advise_on(source: Source, settings: Settings, budget: Budget) -> tuple[list[Item], int]:
-    """Also gives the number of requests that were rehearsed."""
+def _advise_on(source: Source, settings: Settings, budget: Budget, advance: Callable[[], None]) -> _Found:
     report, settings = source.report, _in_force(source.report, settings)
+    report.pauses = report.pauses or price_pauses(report.conversations, settings.profiles)
     if source.kind == "ledger" and (item := signs.unknown_upstream(report)):
-        return [item], 0
+        return _Found([item])
     acting = _let_keepwarm_act(source, settings.profiles)
     left = {total.cause: total.cost_usd or 0 for total in report.causes}
     items: list[Item] = []
@@ -61,20 +77,37 @@ def _advise_on(source: Source, settings: Settings, budget: Budget) -> tuple[list
         left = _not_carried(report, settings.profiles)
         items += [item for item in [signs.keep_alive(report)] if is_worthwhile(item, report)]
     elif _is_worth_trying(report, settings):
-        from keepwarm.analysis.advise.choosing import choose  # The engine is slow to import.
+        # The engine is slow to import.
+        from keepwarm.analysis.advise.choosing import Choice
+        from keepwarm.analysis.advise.trials import Trials
 
-        items, left, rehearsed = choose(source, settings, budget)
+        trials = Trials(source, settings, budget, advance)
+        choice = Choice(report, trials, settings)
+        items, left, rehearsed = choice.items, choice.left_usd, len(trials.past)
     items += signs.strip_thinking(report, settings)
     items += signs.unread(report)
     changes = [*application.lines_to_move(report), *application.remedies(report, left)]
     changes += signs.shorter_lifetime(report)
     items += [item for item in changes if is_worthwhile(item, report)]
-    items += application.refusals(report, "refused_references", *["refused_markers"] * (acting is None))
+    items += application.refusals(
+        report, "refused_references", "refused_signature", *["refused_markers"] * (acting is None)
+    )
     # No setting does anything until keepwarm acts.
-    is_needed = any(item.settings for item in items) or any(m.api_reason == "refused_markers" for m in report.misses)
+    is_needed = any(item.settings or item.basis != "estimate" for item in items)
+    is_needed |= any(miss.api_reason == "refused_markers" for miss in report.misses)
     if acting and (is_needed or is_worthwhile(acting, report)):
         items.insert(0, acting)
-    return items, rehearsed
+    return _Found(items or [*application.unmended(report)], rehearsed, _saved_by_two_markers(source, settings))
+
+
+def _saved_by_two_markers(source: Source, settings: Settings) -> float | None:
+    """None unless keepwarm saves enough to ask. Every command takes the same sample, and so gives the same figure."""
+    saving = (source.report.saved_usd or 0) + (source.report.would_save_usd or 0)
+    if saving <= LEAST_SHARE * (source.report.cost_usd or 0):
+        return None
+    from keepwarm.analysis.advise.trials import Trials
+
+    return min(max(0, Trials(source, settings, QUICK, lambda: None).saved_by_two_markers()), saving)
 
 
 def _is_worth_trying(report: Report, settings: Settings) -> bool:
@@ -82,7 +115,8 @@ def _is_worth_trying(report: Report, settings: Settings) -> bool:
     totals = [total for total in report.causes if total.cause in _TRIED_FOR]
     lost = sum(total.cost_usd or 0 for total in totals + signs.behind_no_marker(report, *_TRIED_FOR))
     may_defer = not settings.defer and signs.has_many_tools(report)
-    return bool(report.cost_usd) and (may_defer or lost > LEAST_SHARE * (report.cost_usd or 0))
+    is_lossy = lost > LEAST_SHARE * (report.cost_usd or 0)
+    return bool(report.cost_usd) and (may_defer or is_lossy or signs.may_gain_from_splits(report, settings))
 
 
 def _in_force(report: Report, settings: Settings) -> Settings:
@@ -101,17 +135,19 @@ def _in_force(report: Report, settings: Settings) -> Settings:
 
 
 def _let_keepwarm_act(source: Source, profiles: Profiles) -> Item | None:
-    """None if it already does. A holdout is left alone, since it is meant to go untouched."""
+    """None if it already does. A holdout is meant to go untouched, and a subscription's requests always do."""
     report = source.report
     if source.kind == "ledger":
         observed = [conversation for conversation in report.conversations if conversation.arm == "observe"]
+        observed = [conversation for conversation in observed if not conversation.is_on_a_subscription]
         if not observed:
             return None
         saving = sum(conversation.saved_usd or 0 for conversation in observed)
         title, detail = "Let keepwarm act: stop observing.", f"{len(observed):,} conversations were only observed."
         return Item(kind="setting", title=title, saves_usd=saving, detail=detail, settings={"observe": False})
     if source.kind == "requests":
-        saving, detail = report.would_save_usd or 0, "These requests were put through keepwarm's default settings."
+        saving = sum(each.saved_usd or 0 for each in report.conversations if not each.is_on_a_subscription)
+        detail = "keepwarm planned each of these requests, and priced its plan."
     else:
         lost = sum(total.cost_usd or 0 for total in report.causes)
         saving = lost - sum(_not_carried(report, profiles).values()) + signs.hour_would_save_usd(report)

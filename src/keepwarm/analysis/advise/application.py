@@ -3,9 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from keepwarm.analysis.advise.items import Item
-from keepwarm.analysis.advise.signs import evidence
-from keepwarm.analysis.explain.report import Cause, Miss, Report
+from keepwarm.analysis.advise.items import LARGE_SHARE, Item
+from keepwarm.analysis.advise.signs import counted
+from keepwarm.analysis.explain.report import Cause, Miss, Report, Topic
+from keepwarm.analysis.figures import dollars
 from keepwarm.api.system import BOUNDARY
 from keepwarm.text import shorten
 
@@ -51,16 +52,34 @@ def lines_to_move(report: Report) -> Iterator[Item]:
 
 def remedies(report: Report, left_usd: Mapping[Cause, float]) -> Iterator[Item]:
     """`left_usd` is what each cause would still cost once the settings are taken."""
-    for total in report.causes:
-        if total.cause in _REMEDIES and total.misses > 1:  # One miss is an event, and not a habit.
-            title, is_noticed = _REMEDIES[total.cause]
-            dearest = next(miss for miss in report.misses if miss.cause == total.cause)
-            detail = f"{evidence(report, total.cause)} In the dearest, {dearest.detail}."
-            saving = min(total.cost_usd or 0, left_usd.get(total.cause, 0))
-            catch = f"{_AT_MOST} {_CATCHES.get(total.cause, '')}".strip()
-            if dearest.topic == "edited_by_the_server":
-                title, catch = dearest.fix, f"{_AT_MOST} What is no longer taken out has to be read instead."
-            yield _change(title, saving, detail, dearest.diff, catch, is_noticed=is_noticed)
+    by_kind: defaultdict[tuple[Cause, Topic], list[Miss]] = defaultdict(list)
+    for miss in (each for each in report.misses if each.cause in _REMEDIES):
+        by_kind[miss.cause, miss.topic].append(miss)
+    for (cause, topic), misses in by_kind.items():
+        dearest, lost = misses[0], sum(miss.cost_usd or 0 for miss in misses)
+        if len(misses) == 1 and not topic:  # One miss is an event, and not a habit.
+            continue
+        title, is_noticed = _REMEDIES[cause]
+        saving, catch = min(lost, left_usd.get(cause, 0)), _CATCHES.get(cause, "")
+        if topic == "edited_by_the_server":
+            title, catch = dearest.fix, "What is no longer taken out has to be read instead."
+        elif topic == "side_call":
+            title, saving = "Keep the conversation's tools and system prompt on summary and title calls.", lost
+            catch = "Put such a call's instructions in a last user message. The model may then try to call a tool."
+        detail = f"{counted(len(misses), lost, cause)} In the dearest, {dearest.detail}."
+        yield _change(title, saving, detail, dearest.diff, f"{_AT_MOST} {catch}".strip(), is_noticed=is_noticed)
+
+
+def unmended(report: Report) -> Iterator[Item]:
+    """A large loss that no change was found to mend. keepwarm's own choices and the holdout's misses are none."""
+    misses = [miss for each in report.conversations if each.arm != "holdout" for miss in each.misses]
+    misses = sorted((miss for miss in misses if miss.cause != "rebased"), key=lambda miss: -(miss.cost_usd or 0))
+    lost = sum(miss.cost_usd or 0 for miss in misses)
+    if lost > LARGE_SHARE * (report.cost_usd or 0):
+        dearest = misses[0]
+        title = f"Look into the cache misses, which cost {dollars(lost)}: no change that was tried recovers it."
+        detail = f"In the dearest ({dearest.cause}), {dearest.detail}. {dearest.fix} `keepwarm explain` lists them all."
+        yield _change(title, 0, detail, dearest.diff, "", is_noticed=False)
 
 
 def refusals(report: Report, *topics: str) -> Iterator[Item]:

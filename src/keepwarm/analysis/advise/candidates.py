@@ -1,4 +1,4 @@
-"""The settings that are worth trying on some traffic, and how each is put to the user."""
+"""The settings and changes that are worth trying on some traffic, and how each is put to the user."""
 
 import glob
 from collections.abc import Iterator, Sequence
@@ -6,16 +6,28 @@ from collections.abc import Iterator, Sequence
 from keepwarm.analysis.advise.items import Item, setting
 from keepwarm.analysis.advise.patterns import Edit, find_patterns
 from keepwarm.analysis.advise.signs import evidence, has_many_tools, keep_alive
+from keepwarm.analysis.explain.differences import system_edit
 from keepwarm.analysis.explain.misses import TOOL_CAUSES
 from keepwarm.analysis.explain.report import Report
 from keepwarm.analysis.rehearsal import Past
+from keepwarm.api.system import BOUNDARY
 from keepwarm.rewrite.clocks import Times
 from keepwarm.settings import Settings
 
 _DEFAULTS = {"ttl": "auto", "markers": "auto"}
+SPLITS = Item(
+    kind="application",
+    title="Put the text that differs between requests in a block of its own, so that the text before it is cached.",
+    detail="This is the price of the safe default, reversible = true. keepwarm does not split a block that thinking is "
+    "signed over, so it cannot cache only the front of one. There are three ways to get it back: begin a new block "
+    f"where the text differs, which keepwarm then only has to mark; in a system prompt, put a {BOUNDARY} line "
+    "there; or set reversible = false, which is the one that was priced.",
+    catch="After either of the last two, running conversations need keepwarm to keep their thinking.",
+    settings={"reversible": False},
+)
 
 
-def candidates(report: Report, past: Sequence[Past], settings: Settings) -> Iterator[Item]:
+def settings_to_try(report: Report, past: Sequence[Past], settings: Settings) -> Iterator[Item]:
     """The mildest first, since each is judged by what it adds to those that were taken before it."""
     pinned = {name: value for name, value in _DEFAULTS.items() if getattr(settings, name) != value}
     if settings.instructions == "off":
@@ -25,7 +37,8 @@ def candidates(report: Report, past: Sequence[Past], settings: Settings) -> Iter
         yield setting(f'Go back to the default, {name} = "{value}".', detail, **{name: value})
     if not settings.keep_alive and evidence(report, "expired"):
         yield keep_alive(report)
-    system_misses = evidence(report, "system_changed", "rebased")
+    has_edits = any(map(_edits_its_prompt, past))
+    system_misses = evidence(report, "system_changed", "rebased", *TOOL_CAUSES) if has_edits else ""
     declaring = _volatile(system_misses, past, settings) if system_misses else None
     if declaring:
         yield declaring
@@ -47,9 +60,29 @@ def candidates(report: Report, past: Sequence[Past], settings: Settings) -> Iter
         yield setting('Set defer = "auto".', "Requests hold many tools that they do not call.", catch, defer="auto")
     elif not settings.defer and (deferring := _defer_what_changes(report, past)):
         yield deferring
-    if settings.instructions != "supersede" and (detail := evidence(report, "system_changed")):
+    if settings.instructions != "supersede" and system_misses:
         catch = "The model sees each earlier system prompt as well as the one that replaces it."
-        yield setting('Set instructions = "supersede".', detail, catch, instructions="supersede")
+        yield setting('Set instructions = "supersede".', system_misses, catch, instructions="supersede")
+
+
+def boundary_line(report: Report, past: Sequence[Past]) -> Item | None:
+    """None if no conversation changes a system prompt that lacks the line."""
+    edits = (each for each in past if _edits_its_prompt(each) and BOUNDARY not in each.request.system.text)
+    if not ((first := next(edits, None)) and first.parent):
+        return None
+    edit = system_edit(first.parent.request.system.text, first.request.system.text)
+    return Item(
+        kind="application",
+        title=f"Put a {BOUNDARY} line before the part of the system prompt that changes.",
+        detail=f"{evidence(report, 'system_changed', 'rebased', *TOOL_CAUSES)} In the first edit, {edit.detail}",
+        diff=edit.diff,
+        catch="The model gets the new text after that line in a later message, and still sees the earlier text.",
+        changes_what_the_model_sees=True,
+    )
+
+
+def _edits_its_prompt(past: Past) -> bool:
+    return past.parent is not None and past.parent.request.system.text != past.request.system.text
 
 
 def _lacks_a_way_to_carry(past: Past) -> bool:
@@ -73,7 +106,7 @@ def _volatile(misses: str, past: Sequence[Past], settings: Settings) -> Item | N
     edits = [
         Edit(each.parent.request.system.text, each.request.system.text, Times(each.parent.started, each.started))
         for each in past
-        if each.parent and each.parent.request.system.text != each.request.system.text
+        if each.parent and _edits_its_prompt(each)
     ]
     found = find_patterns(edits, settings.volatile)
     if not found.covered:

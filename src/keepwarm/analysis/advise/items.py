@@ -10,6 +10,15 @@ from keepwarm.analysis.figures import dollars
 # A smaller saving is within the error of the estimate, and is not worth anyone's time.
 LEAST_SHARE = 0.03
 _LEAST_SHARE_IF_NOTICED = 0.05  # A change to what the model sees has to be tested, too.
+LARGE_SHARE = 0.1  # A loss of this much of the bill is always accounted for.
+
+# Where a saving comes from: all the requests were sent again with the change, some of them were, or none.
+Basis = Literal["rehearsal", "sample", "estimate"]
+_CAVEATS: dict[Basis, str] = {
+    "rehearsal": "",
+    "sample": ", going by a sample of the requests",
+    "estimate": ", by an estimate that was not rehearsed",
+}
 
 
 class Item(Struct, frozen=True, kw_only=True):
@@ -18,6 +27,7 @@ class Item(Struct, frozen=True, kw_only=True):
     kind: Literal["setting", "application"]
     title: str  # what to do, in one sentence
     saves_usd: float = 0  # on the traffic that was read
+    basis: Basis = "estimate"
     detail: str  # the evidence
     changes_what_the_model_sees: bool = False
     catch: str = ""  # what to know before doing it
@@ -25,9 +35,21 @@ class Item(Struct, frozen=True, kw_only=True):
     diff: str = ""  # lines that begin with "- " or "+ "
 
     @property
+    def caveat(self) -> str:
+        """Goes after the figure."""
+        return _CAVEATS[self.basis]
+
+    @property
     def headline(self) -> str:
-        saving = f" It would have saved about {dollars(self.saves_usd)}." if self.saves_usd else ""
+        saving = f" It would have saved about {dollars(self.saves_usd)}{self.caveat}." if self.saves_usd else ""
         return f"{self.title}{saving}{' It changes what the model sees.' * self.changes_what_the_model_sees}"
+
+
+NAME_THE_USER = Item(
+    kind="application",
+    title="Name the user in the keepwarm-user header.",
+    detail="Without a name, keepwarm cannot tell one person's changes from another person's request, and rebases.",
+)
 
 
 class Advice(Struct, frozen=True, kw_only=True):
@@ -37,9 +59,11 @@ class Advice(Struct, frozen=True, kw_only=True):
     requests: int
     cost_usd: float | None
     rehearsed_requests: int  # how many of the requests the settings were tried on
+    lost_usd: float = 0  # to all misses
+    two_markers_usd: float | None = None  # Of what keepwarm saved or would save, two plain markers give this much.
 
     @classmethod
-    def of(cls, items: list[Item], report: Report, rehearsed_requests: int = 0) -> "Advice":
+    def of(cls, items: list[Item], report: Report, rehearsed_requests: int, two_markers_usd: float | None) -> "Advice":
         return cls(
             saves_usd=sum((item.saves_usd for item in items if item.kind == "setting"), 0.0),
             application_saves_usd=sum((item.saves_usd for item in items if item.kind == "application"), 0.0),
@@ -47,6 +71,8 @@ class Advice(Struct, frozen=True, kw_only=True):
             requests=report.requests,
             cost_usd=report.cost_usd,
             rehearsed_requests=rehearsed_requests,
+            lost_usd=sum(total.cost_usd or 0 for total in report.causes),
+            two_markers_usd=two_markers_usd,
         )
 
     @property
@@ -60,6 +86,25 @@ class Advice(Struct, frozen=True, kw_only=True):
     @property
     def first(self) -> Item | None:
         return self.advice[0] if self.advice else None
+
+    @property
+    def why_none(self) -> str:
+        """What to say in place of an empty list."""
+        if self.lost_usd > LARGE_SHARE * (self.cost_usd or 0):
+            return (
+                f"Misses cost {dollars(self.lost_usd)}, but there is no advice: those that matter were in the holdout, "
+                "are already mended, or cost less than avoiding them would have."
+            )
+        return "Nothing to change: no setting or change that keepwarm knows would save a noticeable part of this bill."
+
+    @property
+    def two_markers_note(self) -> str:
+        if self.two_markers_usd is None:
+            return ""
+        return (
+            "Without keepwarm, two plain markers (one on the system prompt, and a top-level cache_control) would give "
+            f"about {dollars(self.two_markers_usd)} of keepwarm's saving."
+        )
 
 
 def setting(title: str, detail: str, catch: str = "", **settings: object) -> Item:

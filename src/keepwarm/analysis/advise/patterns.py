@@ -15,6 +15,7 @@ _MOST_EDITS, _MOST_CANDIDATES, _MOST_PATTERNS = 100, 80, 12
 _LANDMARKS = 3  # lasting lines that are tried on each side of a change
 _QUOTE_LENGTH = 60
 _SLIGHT_SPILL = 500  # characters of lasting text in a part, such as its heading, that hardly count against a pattern
+_EVERYTHING = r"(?s)\A.*"  # For a prompt that is replaced whole, the boundary line says so more plainly.
 _OPENING_TAG = re.compile(r"<([A-Za-z][\w.-]*)(?:\s[^<>]*)?>")
 _LIST_ITEM = re.compile(r"\s*(?:[-*•]|\d+[.)]|\[\d+\])\s")
 _SPECIAL = re.compile(r"[\\.^$*+?{}\[\]|()]")
@@ -127,7 +128,8 @@ def _candidates(stretch: _Stretch) -> Iterator[str]:
         yield f"{openings[0]}.*"
     openings += [_section_after(line) for line in stretch.before] or [r"\A"]
     endings = [rf".*?(?=\s+{_line_start(line)})" for line in stretch.after] or [".*"]
-    yield from (f"(?s){opening}{ending}" for opening in openings for ending in endings)
+    sections = (f"(?s){opening}{ending}" for opening in openings for ending in endings)
+    yield from (section for section in sections if section != _EVERYTHING)
 
 
 def _section_after(line: str) -> str:

@@ -13,7 +13,6 @@ from keepwarm.analysis.figures import dollars
 from keepwarm.text import printable
 
 _INDENT = "   "
-_NOTHING = "Nothing to change: no setting or change that keepwarm knows would save a noticeable part of this bill."
 
 
 def print_advice(advice: Advice) -> None:
@@ -33,9 +32,11 @@ def print_advice(advice: Advice) -> None:
             console.print(Text(_INDENT) + line)
         console.print()
     if not advice.advice:
-        console.print(_NOTHING)
+        console.print(advice.why_none)
     elif any(item.kind == "setting" for item in advice.advice):
         console.print(f"The settings together save about {dollars(advice.saves_usd)}. --toml prints them.")
+    if advice.two_markers_note:
+        console.print(advice.two_markers_note)
     if advice.rehearsed_requests:
         console.print(f"Settings were priced on {advice.rehearsed_requests:,} of the requests, with an emulated cache.")
 
@@ -45,7 +46,7 @@ def as_toml(advice: Advice, existing: str, platform: str | None = None) -> str:
     kept, top = tomlkit.parse(existing), tomlkit.document()
     settings = advice.settings
     notes = [f"keepwarm advise: these settings would have saved about {dollars(advice.saves_usd)}."]
-    _comment(top, notes if advice.advice else [_NOTHING])
+    _comment(top, notes if advice.advice else [advice.why_none])
     for item in advice.advice:
         top.add(tomlkit.nl())
         place = "In the application: " * (item.kind == "application")
@@ -80,8 +81,8 @@ def _as_toml(value: Any) -> tomlkit.items.Item:
 
 def _saving(item: Item, advice: Advice) -> str:
     if not (item.saves_usd > 0 and advice.cost_usd):
-        return "It saves nothing by itself."
-    return f"Saves about {dollars(item.saves_usd)}, {item.saves_usd / advice.cost_usd:.0%} of the bill."
+        return "No saving is counted for it."
+    return f"Saves about {dollars(item.saves_usd)}, {item.saves_usd / advice.cost_usd:.0%} of the bill{item.caveat}."
 
 
 def _effect(item: Item) -> str:

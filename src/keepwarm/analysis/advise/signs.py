@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from keepwarm.analysis.advise.items import Item, setting
+from keepwarm.analysis.advise.items import LEAST_SHARE, Item, setting
 from keepwarm.analysis.explain.report import Cause, CauseTotal, PauseCosts, Report
 from keepwarm.analysis.figures import dollars
 from keepwarm.api.limits import LIFETIME_SECONDS
@@ -15,8 +15,11 @@ def evidence(report: Report, *causes: Cause) -> str:
     """Empty if there was no miss for any of these causes."""
     totals = [total for total in report.causes if total.cause in causes] + behind_no_marker(report, *causes)
     count, lost = sum(total.misses for total in totals), sum(total.cost_usd or 0 for total in totals)
-    names = ", ".join(total.cause for total in totals)
-    return f"{count:,} {'miss' if count == 1 else 'misses'} ({names}) cost {dollars(lost)}." if count else ""
+    return counted(count, lost, ", ".join(total.cause for total in totals)) if count else ""
+
+
+def counted(misses: int, lost_usd: float, causes: str) -> str:
+    return f"{misses:,} {'miss' if misses == 1 else 'misses'} ({causes}) cost {dollars(lost_usd)}."
 
 
 def behind_no_marker(report: Report, *causes: Cause) -> list[CauseTotal]:
@@ -30,8 +33,22 @@ def behind_no_marker(report: Report, *causes: Cause) -> list[CauseTotal]:
 
 
 def has_many_tools(report: Report) -> bool:
-    heads = (step.tools for conversation in report.conversations for step in conversation.steps[-1:])
+    """In a conversation whose client does not defer tools itself, since keepwarm leaves such a one alone."""
+    heads = (step.tools for each in report.conversations if not each.defers_its_tools for step in each.steps[-1:])
     return any(sum(len(t.definition) for t in tools or () if not t.deferred) >= _MANY_TOOLS_BYTES for tools in heads)
+
+
+def may_gain_from_splits(report: Report, settings: Settings) -> bool:
+    """Whether enough is lost where requests may part in the middle of a block, on a model that checks thinking."""
+    steps = (step for conversation in report.conversations for step in conversation.steps)
+    lost = sum(
+        miss.cost_usd or 0
+        for step in steps
+        if (miss := step.miss) and miss.lost_tokens > miss.behind_tokens
+        if miss.topic in ("system_differs", "messages_shared") or miss.cause in ("system_changed", "history_changed")
+        if settings.profiles.get(step.model).model.binds_thinking
+    )
+    return settings.reversible and lost > LEAST_SHARE * (report.cost_usd or 0)
 
 
 def keep_alive(report: Report) -> Item:

@@ -10,9 +10,9 @@ from typing import Any
 from msgspec import Raw
 
 from keepwarm.analysis.advise.filler import Filler, History, history_of, reply_to
-from keepwarm.analysis.explain.ledger import trace_of, turn_reader
+from keepwarm.analysis.explain.ledger import own_deferred_tools, trace_of, turn_reader
 from keepwarm.analysis.explain.report import ExplainedRequest
-from keepwarm.analysis.explain.sharing import text_tokens, tool_tokens
+from keepwarm.analysis.explain.sharing import head_tokens
 from keepwarm.analysis.rehearsal import Past
 from keepwarm.analysis.replay import recorded
 from keepwarm.api.codec import decode, encode
@@ -55,7 +55,9 @@ def recall(steps: Sequence[ExplainedRequest], ledger: Ledger, settings: Settings
             request = reader.read(body, call.betas, model=row.model)
         except Unreadable:
             continue
-        made[row.id] = Past(call, request, profile, row.started, reply, by_row[row.id], made.get(row.parent))
+        past = made[row.id] = Past(call, request, profile, row.started, reply, by_row[row.id], made.get(row.parent))
+        past.is_filler = not isinstance(stored, recorded.Recorded)
+        past.leaves_thinking_behind = bool(turn.state.split_sections)  # Nothing else would have allowed a split.
     return sorted(made.values(), key=lambda past: past.started)
 
 
@@ -79,12 +81,14 @@ def _body(row: Row, turn: Turn, messages: list[Filler], profile: Profile) -> byt
     contents = [message.blocks(profile) for message in messages]
     # The ledger says only whether the head was marked. These are the usual places, and keepwarm can move them.
     on_the_head = [] if trace_of(row).head_is_unmarked else system[-1:]
-    for marked in [*on_the_head, contents[-1][-1]] if lifetime else ():
+    marks_no_message = row.saved_usd is not None and row.reread_tokens is None
+    for marked in [*on_the_head, *contents[-1][-1:] * (not marks_no_message)] if lifetime else ():
         marked["cache_control"] = {"type": "ephemeral"} | ({"ttl": "1h"} if lifetime.startswith("1h") else {})
+    tools = {tool.name: tool for tool in (*turn.offered, *own_deferred_tools(turn))}
     fields: dict[str, Any] = {
         "model": row.model,
         "max_tokens": 1024,
-        "tools": [Raw(tool.definition) for tool in turn.offered],
+        "tools": [Raw(tool.definition) for tool in tools.values()],
         "system": system,
         "messages": [{"role": m.role, "content": content} for m, content in zip(messages, contents, strict=True)],
     }
@@ -96,7 +100,6 @@ def _body(row: Row, turn: Turn, messages: list[Filler], profile: Profile) -> byt
 def _history(row: Row, turn: Turn, profile: Profile, parent: History | None) -> History:
     usage = row.first_pass
     assert usage
-    loaded = tuple(tool.definition for tool in turn.offered if not tool.deferred)
-    head = tool_tokens(loaded, profile) + text_tokens(_system(row, turn), profile)
+    head = head_tokens(turn.offered, _system(row, turn), profile)
     carried = row.overhead_tokens if row.arm == "keepwarm" else 0
     return history_of(row, max(0, usage.prompt - head - carried), usage.read - head, parent)

@@ -27,12 +27,14 @@ from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
 from keepwarm.api.limits import LIFETIME_SECONDS
 from keepwarm.api.messages import outline_has_image
 from keepwarm.api.profiles import Model, Profiles
+from keepwarm.api.tools import Tool
 from keepwarm.cost.classes import Seen
 from keepwarm.cost.sightings import read_sighting
 from keepwarm.features.patient.patience import CHOSEN
 from keepwarm.lineage.parents import Candidate
 from keepwarm.rewrite.changes import LAST_MARKER_DROPPED
 from keepwarm.rewrite.state import Change, Trace, Turn, read_trace
+from keepwarm.stage.call import Call
 from keepwarm.store.ledger import CLEARED, Ledger, Row
 from keepwarm.store.neighbours import just_before
 from keepwarm.store.queries import live_altered_conversations, rows_by_id
@@ -84,6 +86,12 @@ def outlines_of(trace: Trace) -> dict[int, bytes]:
     return dict(enumerate(parts, trace.end - len(parts)))
 
 
+def own_deferred_tools(turn: Turn) -> list[Tool]:
+    """Those that the client deferred itself."""
+    deferred = {tool.name: tool for tool in (*turn.state.deferred, *turn.declared) if tool.deferred}
+    return [] if turn.state.deferral else [*deferred.values()]
+
+
 def turn_reader(ledger: Ledger) -> Callable[[Row], Turn | None]:
     """Gives a row's state and tools. Most rows share them with the one before, so a few are kept."""
 
@@ -126,8 +134,13 @@ class Explainer:
             result.steps.append(step)
         if saved := [row.saved_usd for row in rows if row.saved_usd is not None]:
             result.saved_usd = sum(saved)
-        if result.arm == "keepwarm" and (turn := self._turn(rows[0])):
-            result.leaves_the_lifetime_to_keepwarm = not turn.state.parameters.get("markers", "").startswith("1h")
+        if turn := self._turn(rows[0]):
+            parameters = turn.state.parameters
+            asks_for_an_hour = parameters.get("markers", "").startswith("1h")
+            result.leaves_the_lifetime_to_keepwarm = result.arm == "keepwarm" and not asks_for_an_hour
+            result.defers_its_tools = bool(own_deferred_tools(turn))
+            call = Call(b"", {"anthropic-beta": parameters.get("betas", "")}, "", "")
+            result.is_on_a_subscription = call.is_on_a_subscription
         result.number_misses()
         if only is None:
             self._warn(result, rows)

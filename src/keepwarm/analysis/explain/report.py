@@ -109,6 +109,8 @@ class ExplainedConversation(Struct):
     refreshes: list[ExplainedRequest] = field(default_factory=list)  # keep-alive calls: they cost, but are not requests
     saved_usd: float | None = None  # an estimate: what keepwarm saved, or outside its own arm would have
     leaves_the_lifetime_to_keepwarm: bool = False  # so any one-hour entries were keepwarm's choice
+    defers_its_tools: bool = False  # The client does, without keepwarm.
+    is_on_a_subscription: bool = False  # so keepwarm only ever observes it
 
     @property
     def misses(self) -> list[Miss]:

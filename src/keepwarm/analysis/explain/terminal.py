@@ -28,7 +28,7 @@ def _count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
 
 
-def print_report(report: Report, top: int, advice: str = "") -> None:
+def print_report(report: Report, top: int, advice: str = "", on_the_saving: str = "") -> None:
     console, usage = Console(highlight=False, soft_wrap=True), report.usage
     if advice:
         console.print(plain(f"First: {advice}", "bold cyan"))
@@ -64,6 +64,8 @@ def print_report(report: Report, top: int, advice: str = "") -> None:
     if report.pauses and (report.pauses.pauses or report.pauses.lost_usd):
         _print_pauses(console, report.pauses)
     _print_savings(console, report)
+    if on_the_saving:
+        console.print(on_the_saving)
     if (altered := report.altered_conversations) is not None:
         console.print(f"Altered conversations of the last day, whose thinking needs keepwarm: {altered:,}.")
     notes = [f"Warning: {warning.detail.rstrip('.')}. {warning.fix}" for warning in report.warnings]

@@ -155,8 +155,10 @@ class Traffic:
             assert sent.paid
             step.usage, step.cost_usd = sent.paid.total, sent.paid.cost_usd
             exchange = observer.see(past, sent.usage)
-            row, found = exchange.row, exchange.intent and exchange.intent.inputs.parent
+            row, inputs = exchange.row, exchange.intent and exchange.intent.inputs
+            found = inputs and inputs.parent
             assert row
+            past.leaves_thinking_behind = bool(inputs and inputs.leaves_thinking_behind)
             by_reply[sent.tap.message_id] = by_row[row.id] = index
             if found and row.parent in by_row and found.echo >= (echo.turn if echo else 0):
                 parent = by_row[row.parent]
@@ -226,6 +228,8 @@ class Traffic:
             conversation = ExplainedConversation(f"{stem}#{self._named[stem]}", source=sent.logged.source)
             agent = "x-claude-code-agent-id" in sent.logged.headers
             conversation.kind = "side" if sent.side else "subagent" if agent else "main"
+            conversation.defers_its_tools = bool(sent.request.tools.deferred)
+            conversation.is_on_a_subscription = bool(sent.past and sent.past.call.is_on_a_subscription)
             self.conversations.append(conversation)
         sent.conversation = home or conversation
         conversation.steps.append(step)
