@@ -37,8 +37,8 @@ def agent(site):
 
 
 @contextmanager
-def dashboard_process(state):
-    command = [sys.executable, "-m", "keepwarm", "dashboard", "--state", state, "--port", "0"]
+def dashboard_process(state, *options):
+    command = [sys.executable, "-m", "keepwarm", "dashboard", "--state", state, "--port", "0", *options]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0]
@@ -72,6 +72,11 @@ def test_a_file_keeps_the_misses_of_a_conversation_too_long_to_draw(site, agent,
     assert 'id="c0-2"' in page and 'id="c0-3"' not in page and "1 of 4 requests can be opened" in page
 
 
+def text_of(page):
+    page = re.sub("</?mark>", "", page)
+    return " ".join(unescape(re.sub(r"<style>.*</style>|<[^>]*>", " ", page, flags=re.DOTALL)).split())
+
+
 @pytest.fixture
 def read(site, monkeypatch):
     """The text of a live page."""
@@ -80,7 +85,7 @@ def read(site, monkeypatch):
 
     def read(path, **query):
         read.status, read.html = live.page(path, query)
-        return " ".join(unescape(re.sub(r"<style>.*</style>|<[^>]*>", " ", read.html, flags=re.DOTALL)).split())
+        return text_of(read.html)
 
     return read
 

@@ -11,13 +11,13 @@ from typing import Any
 import click
 import msgspec
 
-from keepwarm.analysis.tool_history import compared_with, whole_change
+from keepwarm.analysis.tool_changes import compared_with, whole_change
+from keepwarm.analysis.tool_decisions import Verb, decide
 from keepwarm.cli import options
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import load_settings
-from keepwarm.store import users, versions
+from keepwarm.store import versions
 from keepwarm.store.database import Database, open_database
-from keepwarm.store.versions.owners import TOOLBOX_OWNER, Asker, is_named_user
 from keepwarm.text import printable
 
 _Output = tuple[Any, Iterable[str]]  # as JSON, and as lines of text
@@ -152,56 +152,22 @@ def diff(database: Database, app: str, name: str, old: int | None, new: int | No
     return {"old": before, "new": after, "starts_to_write": writes, "diff": "\n".join(lines)}, lines
 
 
-def _decision(decide: Callable[..., versions.Version], outcome: str, help: str) -> None:
-    @command.command(decide.__name__, help=help, epilog=f"Example: keepwarm tools {decide.__name__} refund 2")
+def _decision(verb: Verb, help: str) -> None:
+    @command.command(verb, help=help, epilog=f"Example: keepwarm tools {verb} refund 2")
     @click.argument("name")
     @click.argument("version", type=_number, required=False)
     @click.option("--reason", default="", help="Why, for the log.")
     @_on_the_store
     def run(database: Database, app: str, name: str, version: int | None, reason: str) -> _Output:
-        decided = decide(database, name, version, by=_operator(), reason=reason, app=app)
-        lines = [outcome.format(f"{decided.name} v{decided.version}")]
-        askers = [] if decide is versions.approve else versions.left_without(database, name, app)
-        if not askers:
-            return decided, lines
-        warning = _warning(database, decided.name, askers)
-        return msgspec.structs.asdict(decided) | {"warning": warning}, [*lines, f"Warning: {warning}"]
+        decided, outcome, warning = decide(database, verb, name, version, by=_operator(), reason=reason, app=app)
+        if not warning:
+            return decided, [outcome]
+        return msgspec.structs.asdict(decided) | {"warning": warning}, [outcome, f"Warning: {warning}"]
 
 
-def _warning(database: Database, name: str, askers: list[Asker]) -> str:
-    owners = [*dict.fromkeys(asker.owner for asker in askers)]
-    clients = [owner for owner in owners if not owner.startswith(TOOLBOX_OWNER)]
-    named = sum(map(is_named_user, clients))
-    groups = [
-        (named, "1 named user", "{:,} named users"),
-        (len(clients) - named, "the unnamed users of 1 key", "the unnamed users of {:,} keys"),
-        (len(owners) - len(clients), "1 toolbox", "{:,} toolboxes"),
-    ]
-    who = " and ".join(one if count == 1 else many.format(count) for count, one, many in groups if count)
-    apps = ", ".join(sorted({asker.app for asker in askers} - {""}))
-    examples = ", ".join(filter(None, (users.latest_conversation(database, owner) for owner in clients[:5])))
-    return (
-        f"{who}{apps and f' of {apps}'} will go without {name}, since no earlier version is known to be "
-        f"theirs or everyone's.{examples and f' Their conversations include {examples}.'} "
-        "To undo this, approve the withdrawn version."
-    )
-
-
-_decision(
-    versions.approve,
-    "Approved {}. From the next request it passes, unless a rule denies it.",
-    "Release a held version, or bring back one that was rejected or rolled back.",
-)
-_decision(
-    versions.reject,
-    "Rejected {}. Its text leaves each conversation at its next request.",
-    "Refuse a version, everywhere or in one --app; by default the one that is held.",
-)
-_decision(
-    versions.rollback,
-    "Rolled back to {}. Later versions leave each conversation at its next request.",
-    "Go back to VERSION, or by one, and withdraw the versions that replaced it.",
-)
+_decision("approve", "Release a held version, or bring back one that was rejected or rolled back.")
+_decision("reject", "Refuse a version, everywhere or in one --app; by default the one that is held.")
+_decision("rollback", "Go back to VERSION, or by one, and withdraw the versions that replaced it.")
 
 
 def _operator() -> str:

@@ -27,6 +27,7 @@ from keepwarm.store import queries
 from keepwarm.store.ledger import Ledger
 from keepwarm.text import printable, shorten
 from keepwarm.web.chart import Chart
+from keepwarm.web.diffs import marked_lines
 from keepwarm.web.misses import Misses, ShownMiss
 from keepwarm.web.overview import EXAMPLES, Overview, cells_of, spender_of
 from keepwarm.web.timeline import Timeline, Timelines
@@ -47,6 +48,16 @@ _SIGNS = {  # SVG paths around the origin
     "miss": "M-4.5 0a4.5 4.5 0 1 0 9 0 4.5 4.5 0 1 0-9 0",
     "failure": "M-5-3l2-2 3 3 3-3 2 2-3 3 3 3-2 2-3-3-3 3-2-2 3-3z",
     "policy": "M-4-4h8v8h-8z",
+}
+_CHANGE_NAMES = {
+    "declare": "first declared",
+    "add": "added",
+    "remove": "removed",
+    "description": "new description",
+    "schema": "new schema",
+    "write": "starts to write",
+    "rollback": "rolled back",
+    "": "a decision",
 }
 CAUSE_NAMES = {
     "refused": "The API refused the request",
@@ -93,6 +104,11 @@ def _prose(text: str) -> Markup:
     return Markup(re.sub(r"`([^`]+)`", r"<code>\1</code>", str(escape(_as_text(str(text))))))
 
 
+def _change(kinds: str) -> str:
+    """The kinds of a change in the tool log, in words."""
+    return ", ".join(_CHANGE_NAMES.get(kind, kind) for kind in kinds.split(","))
+
+
 def _counted(count: int, one: str, many: str = "") -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
@@ -109,9 +125,16 @@ def _templates() -> Environment:
         auto_reload=False,
     )
     templates.filters |= {"figure": figure, "moment": _moment, "cause": lambda cause: CAUSE_NAMES.get(cause, cause)}
-    templates.filters |= {"prose": _prose, "uncut": _uncut, "counted": _counted, "labels": stored_labels}
+    templates.filters |= {
+        "prose": _prose,
+        "uncut": _uncut,
+        "marked_lines": marked_lines,
+        "counted": _counted,
+        "labels": stored_labels,
+    }
     templates.globals |= {"style": Markup(_STYLE), "policy": POLICY, "span": span, "money": money_format(0.01)}
     templates.globals |= {"arm_names": _ARM_NAMES, "happenings": _HAPPENINGS, "signs": _SIGNS}
+    templates.filters |= {"change": _change}
     return templates
 
 
@@ -135,6 +158,9 @@ class _Anchors:
         """A file has no filters."""
 
     days = narrowed
+
+    def version(self, digest: str, app: str | None = None) -> None:
+        """A file has no page for each version."""
 
     def conversation(self, conversation: str, request: int | None = None) -> str | None:
         name, numbers = self.drawn.get(conversation, ("", set()))

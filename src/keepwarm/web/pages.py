@@ -2,9 +2,9 @@
 
 import math
 import time
-from collections.abc import Container, Mapping
+from collections.abc import Container, Mapping, Sequence
 from functools import lru_cache, partial
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 from urllib.parse import urlencode
 
 from keepwarm.analysis.advise import Advice
@@ -13,12 +13,13 @@ from keepwarm.analysis.explain.report import Notice
 from keepwarm.analysis.figures import money_format
 from keepwarm.analysis.spend.bookkeeper import Bookkeeper
 from keepwarm.analysis.spend.usage import caveats
+from keepwarm.analysis.tool_decisions import proposal_of
 from keepwarm.analysis.tool_history import read_history
 from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.labels import stored_labels
 from keepwarm.settings import Settings
-from keepwarm.store import queries, spending
+from keepwarm.store import queries, spending, versions
 from keepwarm.store.ledger import Ledger
 from keepwarm.store.spending import Order, Selection
 from keepwarm.text import printable
@@ -37,6 +38,17 @@ _HOURLY_DAYS, _HOURLY_REQUESTS = 3, 100_000  # Hours are summed from the request
 _CHECKED, _CHECKED_ROWS = 10, 200  # The newest conversations are checked for warnings, by their first requests.
 _SUGGESTED = 200  # labels or models in the filter's lists
 _NOT_FOR_THE_PILOT = ("arm", "cause")
+
+
+class Visit(NamedTuple):
+    """Who asks for a page. Without an operator, it has no forms that decide."""
+
+    operator: str = ""
+    csrf_field: str = ""  # HTML
+    messages: Sequence[Sequence[str]] = ()  # on what they have just done: the tone and the text of each
+
+
+_ANONYMOUS = Visit()
 
 
 class _Links:
@@ -63,6 +75,9 @@ class _Links:
     def misses(self, arm: str, cause: str) -> str:
         return self.view("misses", arm=arm, cause=cause)
 
+    def version(self, digest: str, app: str | None = None) -> str:
+        return self.view("tool", digest=digest, app=app)
+
     def conversation(self, conversation: str, request: int | None = None) -> str:
         if request is None:
             return self.view("conversation", id=conversation)
@@ -80,13 +95,13 @@ class Pages:
         self._advising = lru_cache(8)(lambda labels: Adviser(ledger, settings, dict(labels)))
         self._measuring = lru_cache(4)(lambda given: Job(Measurer(ledger, filters.selection_of(dict(given)))))
 
-    def page(self, path: str, query: Mapping[str, str]) -> tuple[int, str]:
+    def page(self, path: str, query: Mapping[str, str], visit: Visit = _ANONYMOUS) -> tuple[int, str]:
         view, given = path.removeprefix("/") or "overview", filters.given(query)
         try:
-            return 200, self._render(view, given, self._values(view, query, given))
+            return 200, self._render(view, given, self._values(view, query, given) | {"visit": visit})
         except KeepwarmError as error:
             status = 503 if isinstance(error, StoreError) else 400 if isinstance(error, filters.BadFilter) else 404
-            return status, self._render("problem", {}, {"problem": str(error)})
+            return status, self._render("problem", {}, {"problem": str(error), "visit": visit})
 
     def _render(self, view: str, given: dict[str, str], values: dict[str, Any]) -> str:
         values = {"waiting": "", "notes": [], "taken": time.time(), "choices": None} | values
@@ -106,6 +121,12 @@ class Pages:
                 return self._conversation(printable(query.get("id", "")), page)
             case "tools":
                 return self._measured(given) | {"history": read_history(self._database)}
+            case "tool":
+                proposal = proposal_of(self._database, query.get("digest", ""), printable(query.get("app", "")))
+                return {
+                    "proposal": proposal,
+                    "siblings": versions.versions(self._database, proposal.name, proposal.app),
+                }
             case "pilot":
                 return self._measured(given)
         raise KeepwarmError("There is no such page.")

@@ -4,15 +4,18 @@ from keepwarm.store.versions.deciding import approve, left_without, reject, rest
 from keepwarm.store.versions.pruning import disown, prune
 from keepwarm.store.versions.reading import (
     LogEntry,
+    Repeats,
     Standing,
     Version,
     allowed_by,
     applications,
+    applications_of,
     current,
     decisions,
     definition,
     epoch,
     find,
+    grouped_history,
     held,
     history,
     known_versions,
@@ -25,20 +28,24 @@ from keepwarm.store.versions.reading import (
     starts_to_write,
     versions,
     why_held,
+    with_digest,
 )
 from keepwarm.store.versions.recording import VersionEvent, lapse, record, retire
 from keepwarm.store.versions.sets import declare
-from keepwarm.store.versions.succession import predecessor, stand_in
-from keepwarm.store.versions.terms import RENEW_SECONDS
+from keepwarm.store.versions.succession import predecessor, stand_in, successors
+from keepwarm.store.versions.terms import RENEW_SECONDS, WITHDRAWN
 
 __all__ = [
     "RENEW_SECONDS",
+    "WITHDRAWN",
     "LogEntry",
+    "Repeats",
     "Standing",
     "Version",
     "VersionEvent",
     "allowed_by",
     "applications",
+    "applications_of",
     "approve",
     "current",
     "decisions",
@@ -47,6 +54,7 @@ __all__ = [
     "disown",
     "epoch",
     "find",
+    "grouped_history",
     "held",
     "history",
     "known_versions",
@@ -67,7 +75,9 @@ __all__ = [
     "stand_in",
     "standing",
     "starts_to_write",
+    "successors",
     "versions",
     "why_held",
+    "with_digest",
     "withdraw",
 ]  # fmt: skip

@@ -18,7 +18,7 @@ from keepwarm.store.versions.reading import (
     label,
 )
 from keepwarm.store.versions.recording import NewLogEntry, log, outdate_caches
-from keepwarm.store.versions.succession import Succession, links, predecessor, reachable, stand_in
+from keepwarm.store.versions.succession import Succession, links, predecessor, reachable, stand_in, successors
 
 
 def approve(
@@ -43,14 +43,14 @@ def rollback(
             _refuse_several_applications(database, known, ())
         version = _version_before(database, known, related, app)
     target = find(database, name, version, app)
-    later = reachable(target.digest, ((link.replaces, link.digest) for link in related)) - {target.digest}
-    if not later:
+    going = successors(database, target, app)
+    if not going:
         raise KeepwarmError(
             f"Nothing to roll back: no version replaced version {version} of {target.name} in a conversation, a "
             "toolbox or a named application. `keepwarm tools log` shows its history."
         )
-    going = [each for each in known if each.digest in later]
     if not app:
+        later = {each.digest for each in going}
         involved = {link.app for link in related if link.digest in later}
         _refuse_several_applications(database, going, involved - {""})
         app = involved.pop() if len(involved) == 1 else ""

@@ -1,5 +1,6 @@
 """Looking up versions, their log and the decisions. An empty `app` means every application."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,10 +15,8 @@ from keepwarm.store.versions.sets import IS_MEMBER
 from keepwarm.store.versions.terms import KINDS, Decision, Kind
 from keepwarm.text import printable, shorten
 
-_LOG = """
-    SELECT l.at, l.name, v.version, l.digest, l.kinds, l.outcome, l.actor, l.reason, l.conversation, l.app
-    FROM tool_log l JOIN tool_versions v ON v.digest = l.digest
-"""
+_ENTRY = "l.at, l.name, v.version, l.digest, l.kinds, l.outcome, l.actor, l.reason, l.conversation, l.app"
+_LOG = f"SELECT {_ENTRY} FROM tool_log l JOIN tool_versions v ON v.digest = l.digest"
 _OWNERS = "SELECT 1 FROM tool_owners o WHERE o.digest = v.digest AND asked IN ('', o.app)"
 _VERSIONS = f"""
     SELECT * FROM (
@@ -60,6 +59,15 @@ class LogEntry(Struct, frozen=True):
     app: str
 
 
+class Repeats(NamedTuple):
+    """Entries of the log that differ only in their time and conversation."""
+
+    latest: LogEntry
+    times: int
+    conversations: int
+    first_at: float
+
+
 class Standing(NamedTuple):
     """What one owner has done with one definition."""
 
@@ -85,6 +93,11 @@ def number(database: Database, name: str, digest: str) -> int | None:
 def versions(database: Database, name: str | None = None, app: str = "") -> list[Version]:
     where, values = ("WHERE name = ?", [label(name)]) if name is not None else ("", [])
     return [Version(*row) for row in database.rows(f"{_VERSIONS} {where} ORDER BY name, version", [app, *values])]
+
+
+def with_digest(database: Database, digest: str, app: str = "") -> Version | None:
+    rows = database.rows(f"{_VERSIONS} WHERE digest = ?", (app, label(digest)))
+    return Version(*rows[0]) if rows else None
 
 
 def held(database: Database, app: str = "") -> list[Version]:
@@ -122,6 +135,11 @@ def applications(database: Database) -> dict[str, list[str]]:
     return found
 
 
+def applications_of(database: Database, digest: str) -> list[str]:
+    query = "SELECT DISTINCT app FROM tool_owners WHERE digest = ? AND app <> '' ORDER BY app"
+    return [app for (app,) in database.rows(query, (digest,))]
+
+
 def current(database: Database, app: str = "") -> dict[str, str]:
     """For each name, the digest that was put in force last and has not been taken back."""
     return dict(
@@ -148,6 +166,25 @@ def history(
     where = " AND ".join(f"{column} = ?" for column in filters) or "1 = 1"
     rows = database.rows(f"{_LOG} WHERE {where} ORDER BY l.id DESC LIMIT ?", [*filters.values(), limit])
     return [LogEntry(*row) for row in reversed(rows)]
+
+
+def grouped_history(
+    database: Database, app: str, since: float | None, until: float | None, limit: int
+) -> list[Repeats]:
+    """Newest first. An application's history includes what was decided for everyone on its versions."""
+    is_theirs = """? IN ('', l.app) OR (l.app = '' AND l.kinds = ''
+        AND EXISTS (SELECT 1 FROM tool_owners o WHERE o.digest = l.digest AND o.app = ?))"""
+    rows = database.rows(
+        f"""SELECT {_ENTRY}, times, conversations, first_at FROM (
+            SELECT MAX(id) AS latest, COUNT(*) AS times, COUNT(DISTINCT NULLIF(conversation, '')) AS conversations,
+                MIN(at) AS first_at
+            FROM tool_log l WHERE ({is_theirs}) AND at >= ? AND at < ?
+            GROUP BY digest, kinds, outcome, actor, reason, app
+        ) AS alike JOIN tool_log l ON l.id = latest JOIN tool_versions v ON v.digest = l.digest
+        ORDER BY latest DESC LIMIT ?""",
+        (app, app, since or 0, math.inf if until is None else until, limit),
+    )
+    return [Repeats(LogEntry(*row[:-3]), *row[-3:]) for row in rows]
 
 
 def allowed_by(database: Database, digest: str, conversation: str, *, until: float) -> LogEntry | None:

@@ -64,6 +64,13 @@ def predecessor(database: Database, version: Version, app: str = "") -> Version 
     return next((each for each in candidates if each.status in ("allowed", "approved", "held")), None)
 
 
+def successors(database: Database, version: Version, app: str = "") -> list[Version]:
+    """The versions that replaced this one, directly or through others, oldest first."""
+    pairs = ((link.replaces, link.digest) for link in links(database, version.name, app))
+    later = reachable(version.digest, pairs) - {version.digest}
+    return [each for each in versions(database, version.name, app) if each.digest in later] if later else []
+
+
 def stand_in(database: Database, decided: Mapping[str, Decision], asker: Asker, refused: Tool) -> Tool | None:
     """The nearest version that `refused` replaced, that has not been taken back, and that the asker may see."""
     for digest, witnessed in _ancestors(database, refused.digest, asker.app):

@@ -7,6 +7,7 @@ Action = Literal["allow", "hold", "deny"]  # from the mildest to the strictest
 Kind = Literal["declare", "add", "description", "schema", "write"]
 
 KINDS: tuple[Kind, ...] = get_args(Kind)
+WITHDRAWN = ("rejected", "rolled back")
 RENEW_SECONDS = 43_200  # how often retention is told that something unchanged is still in use
 
 
