@@ -2,6 +2,7 @@
 
 import getpass
 import json
+import time
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from datetime import UTC, datetime
@@ -55,7 +56,7 @@ def _on_the_store(action: Callable[..., _Output]) -> Callable[..., None]:
 
 @command.command("list", epilog="Example: keepwarm tools list --conversation 3f9c1a7be02d4c55 --request 40")
 @click.argument("name", required=False)
-@click.option("--conversation", metavar="ID", help="Show what was in force in this conversation.")
+@click.option("--conversation", metavar="ID", help="Show what was in force in it. A toolbox's id works too.")
 @click.option("--request", type=click.IntRange(min=0), metavar="N", help="At this request, from 0. [default: last]")
 @_on_the_store
 def list_(database: Database, app: str, name: str | None, conversation: str | None, request: int | None) -> _Output:
@@ -91,14 +92,15 @@ def list_(database: Database, app: str, name: str | None, conversation: str | No
 
 
 def _in_force(database: Database, name: str | None, conversation: str, request: int | None) -> _Output:
+    from keepwarm.analysis.tool_calls import ledger_conversations
     from keepwarm.store.ledger import Ledger
 
     ledger = Ledger(database)
-    if not (requests := ledger.conversation(conversation)):
-        raise KeepwarmError(
-            f"There is no conversation {printable(conversation)} in {database.name}. "
-            "Its id is in the keepwarm-conversation response header."
-        )
+    names = ledger_conversations(database, conversation)
+    if request is not None and len(names) > 1:
+        raise KeepwarmError(f"Its history was replaced, so --request needs one of these ids: {', '.join(names)}.")
+    conversation = names[-1]
+    requests = ledger.conversation(conversation)
     if request is not None and request >= len(requests):
         raise KeepwarmError(f"That conversation has requests 0 to {len(requests) - 1}, so there is no {request}.")
     row = requests[-1 if request is None else request]
@@ -119,6 +121,53 @@ def _in_force(database: Database, name: str | None, conversation: str, request: 
             )
     rows = [(each["name"], each["version"], each["digest"][:12], each["by"], each["reason"]) for each in found]
     return found, _table(("name", "version", "digest", "allowed by", "why"), rows)
+
+
+@command.command(epilog="Example: keepwarm tools calls refund --failed --since 7d")
+@click.argument("name", required=False)
+@click.option("--failed", is_flag=True, help="Only the calls whose result was marked as an error.")
+@click.option("--conversation", metavar="ID", help="Only this conversation, the ledger's or a toolbox's.")
+@click.option("--since", metavar="T", help="From a date, an ISO 8601 time (UTC by default), or an age such as 7d.")
+@click.option("--limit", type=_number, default=1000, show_default=True, help="Show this many of the newest.")
+@_on_the_store
+def calls(
+    database: Database,
+    app: str,
+    name: str | None,
+    failed: bool,
+    conversation: str | None,
+    since: str | None,
+    limit: int,
+) -> _Output:
+    """List tool calls, each with the version that was in force when the model made it."""
+    from keepwarm.analysis.spend.usage import read_moment
+    from keepwarm.analysis.tool_calls import ledger_conversations, newest_calls
+    from keepwarm.store.ledger import Ledger
+    from keepwarm.store.spending import Selection
+
+    start = None if since is None else read_moment(since, time.time())
+    selection = Selection({"app": app} if app else {}, since=start)
+    names = [] if conversation is None else ledger_conversations(database, conversation)
+    found = newest_calls(Ledger(database), selection, limit + 1, failed=failed, name=name, conversations=names)
+    if len(found) > limit:
+        click.echo(f"These are the newest {limit:,}. Raise --limit for more.", err=True)
+    elif name is not None and not found:
+        versions.known_versions(database, name, app)  # A mistyped name must not look like a tool that never fails.
+    found = found[:limit][::-1]
+    rows = [
+        (
+            _when(each.at),
+            each.name,
+            each.version,
+            each.digest and each.digest[:12],
+            "failed" if each.failed else "ok",
+            each.app,
+            each.conversation,
+            str(each.request),
+        )
+        for each in found
+    ]
+    return found, _table(("time (UTC)", "name", "version", "digest", "result", "app", "conversation", "request"), rows)
 
 
 @command.command(epilog="Example: keepwarm tools log refund --limit 20")

@@ -13,8 +13,7 @@ _OPENING_LENGTH = 200  # characters of a system prompt that tell one application
 def label(services: Services, intent: Intent) -> Intent:
     inputs, owner = intent.inputs, intent.owner
     labels, parent = intent.call.labels(services.settings.default_labels), inputs.parent
-    if owner.user:
-        services.note_upstream(owner.secret)
+    services.note_upstream(owner.secret)
     if "app" in labels:
         app = keyed(owner.secret, b"app %d %b" % (owner.credential, labels["app"].encode()))
     elif parent and parent.kinship != "stranger" and parent.turn.trace.app:

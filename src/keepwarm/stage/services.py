@@ -49,7 +49,7 @@ class Services:
         # Nothing that is hashed without a store is kept, so any secret will do then.
         self.secret = secret = secrets.token_bytes(32) if database.is_absent else self.ledger.secret()
         self.secret_for = lru_cache(256)(lambda upstream: upstream_secret(secret, upstream))
-        # `forget --user` needs each secret that a user was hashed with.
+        # The commands that look for a user or a call need each secret that one was hashed with.
         self.note_upstream = lru_cache(256)(lambda secret: users.note_upstream(database, secret))
         self.exports_spans = tracing.is_asked_for() and tracing.is_installed()
 

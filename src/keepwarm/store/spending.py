@@ -29,6 +29,8 @@ class Selection(NamedTuple):
     cause: str = ""
     first_day: int | None = None
     last_day: int | None = None
+    since: float | None = None  # These two divide a day, which only questions about single requests can do.
+    until: float | None = None
 
 
 class Spender(NamedTuple):
@@ -44,7 +46,7 @@ class Spender(NamedTuple):
 
 def daily(database: Database, selection: Selection, by: Sequence[str] = Kind._fields) -> list[tuple[Kind, Sums]]:
     """Summed over the fields of Kind that are not in `by`, which come back empty."""
-    where, values = _where(selection)
+    where, values = conditions(selection)
     columns = [name if name in by else "0" if name == "day" else "''" for name in Kind._fields]
     grouped = f"GROUP BY {', '.join(name for name in Kind._fields if name in by)}" if by else ""
     rows = database.rows(f"SELECT {', '.join(columns)}, {_SUMS} FROM daily_totals WHERE {where} {grouped}", values)
@@ -53,7 +55,7 @@ def daily(database: Database, selection: Selection, by: Sequence[str] = Kind._fi
 
 def within_a_day(database: Database, selection: Selection, since: float, until: float) -> list[tuple[Kind, Sums]]:
     """From the requests that the ledger still has, since the totals do not divide a day."""
-    where, values = _where(selection, of_requests=True)
+    where, values = conditions(selection, of_requests=True)
     query = f"""SELECT labels, model, arm, COALESCE(cause, ''), {_SUMS_OF_REQUESTS}
         FROM requests LEFT JOIN misses ON request = id
         WHERE started >= ? AND started < ? AND status IS NOT NULL AND {where} GROUP BY 1, 2, 3, 4"""
@@ -63,7 +65,7 @@ def within_a_day(database: Database, selection: Selection, since: float, until: 
 
 def hourly(database: Database, selection: Selection, since: float) -> list[tuple[int, Sums]]:
     """By the hour since 1970, from the requests that the ledger still has."""
-    where, values = _where(selection, of_requests=True)
+    where, values = conditions(selection, of_requests=True)
     query = f"""SELECT CAST(started AS BIGINT) / 3600, {_SUMS_OF_REQUESTS}
         FROM requests LEFT JOIN misses ON request = id WHERE started >= ? AND status IS NOT NULL
         AND {where} GROUP BY 1"""
@@ -72,16 +74,16 @@ def hourly(database: Database, selection: Selection, since: float) -> list[tuple
 
 def requests_kept(database: Database, selection: Selection) -> int:
     """How many of the counted requests have been neither forgotten nor expired."""
-    return _total(database, "SUM(requests)", *_where(selection))
+    return _total(database, "SUM(requests)", *conditions(selection))
 
 
 def misses_kept(database: Database, selection: Selection) -> int:
-    return _total(database, "SUM(misses)", *_where(selection))
+    return _total(database, "SUM(misses)", *conditions(selection))
 
 
 def dearest_misses(database: Database, selection: Selection, limit: int, offset: int = 0) -> list[int]:
     """Their requests. The cross join makes SQLite start from the misses, which are far fewer."""
-    where, values = _where(selection, of_requests=True)
+    where, values = conditions(selection, of_requests=True)
     query = f"""SELECT request FROM misses CROSS JOIN requests WHERE id = request AND {where}
         ORDER BY lost_usd DESC, request DESC LIMIT {limit:d} OFFSET {offset:d}"""
     return [request for (request,) in database.rows(query, values)]
@@ -89,14 +91,14 @@ def dearest_misses(database: Database, selection: Selection, limit: int, offset:
 
 def worst(database: Database, selection: Selection, count: int) -> list[str]:
     """Conversations that lost much on one day to one cause, which is quicker to find than those that lost most."""
-    where, values = _where(selection)
+    where, values = conditions(selection)
     query = f"SELECT conversation FROM conversation_totals WHERE misses > 0 AND {where} ORDER BY lost_usd DESC"
     return _first_distinct(database, query, values, count)
 
 
 def newest(database: Database, selection: Selection, count: int) -> list[str]:
     """Among the latest requests, so that a selection of few does not make it read them all."""
-    where, values = _where(selection._replace(cause=""), of_requests=True)
+    where, values = conditions(selection._replace(cause=""), of_requests=True)
     query = f"""SELECT conversation FROM requests WHERE id > (SELECT MAX(id) FROM requests) - {_LATEST} AND {where}
         ORDER BY id DESC"""
     return _first_distinct(database, query, values, count)
@@ -117,7 +119,7 @@ def conversations(
     database: Database, selection: Selection, words: Sequence[str], order: Order, limit: int, offset: int = 0
 ) -> tuple[int, list[Spender]]:
     """How many match, and one page of them. Each of `words` is a part of an id, model, arm or label, in any case."""
-    where, values = _where(selection)
+    where, values = conditions(selection)
     for word in words:
         text = "LOWER(conversation || ' ' || model || ' ' || arm || ' ' || REPLACE(labels, '\":\"', '='))"
         where, values = f"{where} AND REPLACE({text}, LOWER(?), '') <> {text}", [*values, word]
@@ -130,7 +132,7 @@ def conversations(
 
 def spenders(database: Database, selection: Selection, names: Sequence[str]) -> list[Spender]:
     """In the same order. Under a cause, they still have the sums of all their other requests."""
-    where, values = _where(selection._replace(cause=""))
+    where, values = conditions(selection._replace(cause=""))
     query = f"""SELECT latest, arm, model, labels, {", ".join(Sums._fields)} FROM conversation_totals
         WHERE conversation = ? AND {where} ORDER BY latest"""
     found = []
@@ -145,7 +147,7 @@ def _total(database: Database, expression: str, where: str, values: Sequence[Any
     return int(database.rows(f"SELECT {expression} FROM conversation_totals WHERE {where}", values)[0][0] or 0)
 
 
-def _where(selection: Selection, *, of_requests: bool = False) -> tuple[str, list[Any]]:
+def conditions(selection: Selection, *, of_requests: bool = False) -> tuple[str, list[Any]]:
     tests: list[tuple[str, Any]] = [
         (f"{name} = ?", value) for name in ("model", "arm", "cause") if (value := getattr(selection, name))
     ]
@@ -158,4 +160,7 @@ def _where(selection: Selection, *, of_requests: bool = False) -> tuple[str, lis
         tests.append((f"{column} >= ?", selection.first_day * scale))
     if selection.last_day is not None:
         tests.append((f"{column} < ?", (selection.last_day + 1) * scale))
+    if of_requests:
+        moments = [("started >= ?", selection.since), ("started < ?", selection.until)]
+        tests += [(test, moment) for test, moment in moments if moment is not None]
     return " AND ".join(test for test, _ in tests) or "1 = 1", [value for _, value in tests]

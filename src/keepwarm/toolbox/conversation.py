@@ -82,6 +82,7 @@ class Conversation(Changes):
                 offer.key, offer.memory.began_here = get(calls[0], "id"), True
                 self._own.known_as(offer.key)
                 self._view()
+            offer.note_call(str(get(calls[0], "id")))
             self._tell_of_arrivals(offer, calls, results)
         offer.save()
         return results

@@ -20,6 +20,8 @@ from keepwarm.toolbox.views import ToolView
 if TYPE_CHECKING:
     from keepwarm.toolbox.box import Toolbox
 
+_MOST_HISTORIES = 50
+
 
 class Memory(msgspec.Struct):
     """Stored, so a new field needs a default."""
@@ -33,6 +35,8 @@ class Memory(msgspec.Struct):
     plain: set[str] = set()  # found tools whose search result has left the history
     told: dict[str, str] = {}  # per server, a hash of the names that the model knows to be searchable
     served: dict[str, tuple[str, str, bool]] = {}  # the server, digest and read-only hint of each MCP tool on offer
+    # By the first call of each history that it has had, a call that was run for it. The ledger knows a call's id too.
+    first_calls: dict[str, str] = {}
 
 
 class ToolOffer:
@@ -44,6 +48,7 @@ class ToolOffer:
         self._saved, self._saved_at = b"", 0.0
         self._from_before: dict[str, ToolEntry] = {}  # MCP tools as this conversation had them in another process
         self._holds: set[str] = set()
+        self._opening = history.first_call
         recalled = self._recall()
         self.memory = recalled or self._begin(model, view, history)
         # A first call that no toolbox ran may be an example that every user's prompt begins with.
@@ -56,7 +61,7 @@ class ToolOffer:
             }
 
     def tools(self, view: ToolView, history: discovery.SearchHistory) -> list[dict[str, Any]]:
-        memory = self.memory
+        memory, self._opening = self.memory, history.first_call
         self.load(history.found, view)
         # A deferred tool would vanish along with a search result that a summary has swallowed.
         memory.plain |= {name for name in memory.found if not history.found.get(name)}
@@ -82,6 +87,13 @@ class ToolOffer:
         removable = memory.declared if self._carries() else ()
         gone = [name for name in history.found if name not in self.entries and name not in removable]
         return tools + [decode(tombstone(name).definition) for name in gone]
+
+    def note_call(self, call_id: str) -> None:
+        """One call for each history finds the conversation in the ledger, and saves a write at each turn."""
+        noted = self.memory.first_calls
+        noted.setdefault(self._opening or call_id, call_id)
+        if len(noted) > _MOST_HISTORIES:
+            del noted[next(iter(noted))]
 
     def load(self, names: Iterable[str], view: ToolView) -> None:
         for name in names:

@@ -76,9 +76,23 @@ def read_usage(
     """Of the requests that started at `since` or later, and before `until`."""
     by = [*dict.fromkeys(map(_checked, by))]
     fields = {name if name in _FIELDS else "labels" for name in by}
+    found, notes = totals_between(database, selection, [*fields], since, until)
+    groups = defaultdict[tuple[str | None, ...], list[Sums]](list)
+    for kind, sums in found:
+        groups[tuple(_value(kind, name) for name in by)].append(sums)
+    summed = sorted(((key, Sums.of(parts)) for key, parts in groups.items()), key=lambda each: -each[1].cost_usd)
+    if "day" in by:
+        summed.sort(key=lambda each: each[0][by.index("day")] or "")
+    return Usage(by, summed, notes)
+
+
+def totals_between(
+    database: Database, selection: Selection, fields: Sequence[str], since: float | None, until: float | None
+) -> tuple[list[tuple[Kind, Sums]], list[str]]:
+    """Whole days come from the totals, and parts of days from the requests. With what is left out, in words."""
     first_day = None if since is None else math.ceil(since / DAY_SECONDS)
     last_day = None if until is None else math.floor(until / DAY_SECONDS) - 1
-    found = spending.daily(database, selection._replace(first_day=first_day, last_day=last_day), [*fields])
+    found = spending.daily(database, selection._replace(first_day=first_day, last_day=last_day), fields)
     notes = []
     for start, end in _parts_of_days(since, until):
         day = int(start // DAY_SECONDS)
@@ -90,13 +104,7 @@ def read_usage(
                 f"Of the requests of {day_name(day)}, {gone:,} were forgotten or have expired, and only its total "
                 "remains. They are left out here; ask for whole days, in UTC, to count them."
             )
-    groups = defaultdict[tuple[str | None, ...], list[Sums]](list)
-    for kind, sums in found:
-        groups[tuple(_value(kind, name) for name in by)].append(sums)
-    summed = sorted(((key, Sums.of(parts)) for key, parts in groups.items()), key=lambda each: -each[1].cost_usd)
-    if "day" in by:
-        summed.sort(key=lambda each: each[0][by.index("day")] or "")
-    return Usage(by, summed, notes)
+    return found, notes
 
 
 def caveats(total: Sums) -> list[str]:
