@@ -11,7 +11,7 @@ demo: .venv/has-test
 test: .venv/has-test
 	$(BIN)/pytest -q -n auto
 
-test-clients: .venv/has-all .venv/has-litellm
+test-clients: .venv/has-all .venv/has-litellm .venv/has-frameworks
 	$(BIN)/pytest -q -n auto -m clients
 
 # The tests again, with each direct dependency at its lower bound.
@@ -48,6 +48,12 @@ $(BIN)/uv: | $(BIN)/python
 .venv/has-litellm: | $(BIN)/uv
 	$(UV) venv -q --clear --python $(BIN)/python .venv/litellm
 	$(UV) pip install -q --python .venv/litellm 'litellm[proxy]==1.108.22'
+	touch $@
+
+# Strands would hold `mcp` back, so it gets an environment of its own too.
+.venv/has-frameworks: pyproject.toml | $(BIN)/uv
+	$(UV) venv -q --clear --python $(BIN)/python .venv/frameworks
+	$(UV) pip install -q --python .venv/frameworks -e '.[aws]' pytest langchain strands-agents==1.72.0 langchain-aws==1.10.6
 	touch $@
 
 .venv/has-test: pyproject.toml | $(BIN)/python

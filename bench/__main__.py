@@ -13,6 +13,7 @@ USUAL = [
     "advise",
     "gateway",
     "middleware",
+    "bedrock",
     "growth",
     "features",
     "explain",

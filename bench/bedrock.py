@@ -90,7 +90,7 @@ class Agent(Conversation):
             self._conversed += [Raw(encode(conversed(decode(raw)))) for raw in self.messages[len(self._conversed) :]]
             tools = [converse.as_tool_entry(decode(tool)) for tool in self.tools]
             head = {"system": [{"text": self.rules}], "toolConfig": {"tools": tools}}
-            return encode({"messages": self._conversed + [*map(conversed, tail)], **head})
+            return encode({"messages": [*self._conversed, *map(conversed, tail)], **head})
         own = {"anthropic_version": converse.INVOKE_VERSION}
         own = {"model": MODEL, "stream": True} if self.route == "Messages" else own
         head = {"max_tokens": 1000, "tools": self.tools, "system": self.rules}

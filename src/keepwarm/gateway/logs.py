@@ -6,6 +6,8 @@ from datetime import UTC, datetime
 from keepwarm.api.codec import encode
 from keepwarm.settings import Settings
 
+_SPEAKS_HTTP2 = "A client spoke HTTP/2, and the gateway speaks HTTP/1.1. In AWS's JavaScript SDK, use NodeHttpHandler."
+
 
 class _JsonFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
@@ -21,11 +23,9 @@ def _without_request_bytes(record: logging.LogRecord) -> bool:
     """aiohttp's parser errors quote the offending header, which may be a credential."""
     error = record.exc_info[1] if record.exc_info else None
     if type(error).__module__ == "aiohttp.http_exceptions":
-        record.msg, record.args, record.exc_info = (
-            f"A malformed request was refused ({type(error).__name__}).",
-            (),
-            None,
-        )
+        is_http2 = "PRI/Upgrade" in str(error)
+        record.msg = _SPEAKS_HTTP2 if is_http2 else f"A malformed request was refused ({type(error).__name__})."
+        record.args, record.exc_info = (), None
     return True
 
 
