@@ -111,6 +111,8 @@ class View(NamedTuple):
     def read_by(self, markers: Sequence[Marker]) -> Warm:
         """What a request with these markers reads. A one-hour entry cannot be built on a five-minute one."""
         layout = self.layout
+        if not (markers and self.warm):
+            return Warm()
         marked = sorted(map(layout.place_of, markers))
         last_long = max((layout.place_of(marker) for marker in markers if marker.is_long), default=NOWHERE)
         for at in sorted(self.warm, reverse=True):

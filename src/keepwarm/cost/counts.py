@@ -1,6 +1,7 @@
 """What an application, or a whole account, has sent, and how soon each class of it came again."""
 
 from bisect import bisect_right
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct, field
@@ -15,6 +16,9 @@ KEPT_SECONDS = 14 * 86400
 # An application is taken not to send thinking back after so many replies that had none, or else once so many that
 # had some have gone unanswered for five minutes.
 _PLAIN_REPLIES, _THOUGHTFUL_REPLIES = 8, 30
+
+
+_first_of = attrgetter("first")
 
 
 class Cohort(Struct, array_like=True, gc=False):
@@ -105,9 +109,11 @@ class Counts(Struct, array_like=True):
 
     def _cohort(self, kind: PrefixClass, at: float) -> Cohort:
         cohorts = self.cohorts.setdefault(kind, [])
-        index = bisect_right(cohorts, at, key=lambda cohort: cohort.first)
-        if index and at <= cohorts[index - 1].last:
-            return cohorts[index - 1]
+        index = bisect_right(cohorts, at, key=_first_of)
+        if index and at <= max(cohorts[index - 1].last, cohorts[index - 1].first + 1):
+            cohort = cohorts[index - 1]
+            cohort.last = max(cohort.last, at)
+            return cohort
         cohorts.insert(index, Cohort(at, at))
         return cohorts[index]
 

@@ -9,9 +9,9 @@ from keepwarm.api.layout import NOWHERE, At, Layout, is_inside_a_block
 from keepwarm.api.limits import LONG, MAX_MARKERS, SHORT
 from keepwarm.api.markers import MESSAGES, Marker, message_markers
 from keepwarm.cost.cache_map import View, Warm
-from keepwarm.cost.classes import Seen, between
+from keepwarm.cost.classes import New, Seen, between
 from keepwarm.cost.forecast import MOST_REFRESHES, SMALLEST_REFRESHED_TOKENS, Rates
-from keepwarm.cost.markers import Marking, choose_markers
+from keepwarm.cost.markers import Marking, as_before, choose_markers
 from keepwarm.cost.pricing import Pricing, points_of
 from keepwarm.cost.sightings import Recall, Sighting, recall
 from keepwarm.cost.survey import Candidate, Snapshot, Survey
@@ -104,6 +104,12 @@ def _decide_for(survey: Survey, candidate: Candidate, snapshot: Snapshot, record
         return Decision(candidate, recalled, views[0], fixed, views[0].read_by(fixed))
 
     rates = _rates(inputs, snapshot, candidate.layout.tokens * recalled.sighting.scale)
+    if survey.only_adds and len(views) == 1:
+        new = [stretch for stretch in recalled.sighting.stretches if isinstance(stretch.kind, New)]
+        worths = [snapshot.forecast.worth(each.kind, rates, each.tokens * recalled.sighting.scale) for each in new]
+        if markers := as_before(inputs, views[0], candidate.theirs, recalled.points[-1], worths, rates):
+            return Decision(candidate, recalled, views[0], markers, views[0].deepest())
+
     options: list[tuple[float, View, Marking]] = []
     for view in views:
         if view is views[0] or _may_gain(view, views[0], recalled):

@@ -96,6 +96,13 @@ class Worth(NamedTuple):
         """What the best choice for cold text gains, after paying for its write."""
         return max(0, self.short - rates.write_short + 1, self.long - rates.write_long + 1)
 
+    def best_lifetime(self, rates: Rates) -> int:
+        """Of that choice. It is 0 where no write pays."""
+        short, long = self.short - rates.write_short + 1, self.long - rates.write_long + 1
+        if max(short, long) <= 0:
+            return 0
+        return LONG if long > short else SHORT
+
 
 class Forecast:
     """For one application. Its account's counts are the prior for its own."""
@@ -103,6 +110,7 @@ class Forecast:
     def __init__(self, account: Counts | None = None, own: Counts | None = None, now: float = 0) -> None:
         self._account, self._own, self._now = account or Counts(), own or Counts(), now
         self._evidence: dict[tuple[bool, PrefixClass, int], _Evidence] = {}
+        self._returns: dict[tuple[PrefixClass, int], float] = {}
         self._worth: dict[tuple[PrefixClass, int, Rates], Worth] = {}
 
     def chances(self, kind: PrefixClass, tokens: float = 0, horizon: float = LONG) -> Chances:
@@ -133,10 +141,14 @@ class Forecast:
 
     def returns_to_come(self, kind: PrefixClass, lifetime: int) -> float:
         """How many more times it is expected to be sent while an entry of it stays warm."""
-        chance, successor = 1 - self.chances(kind).still_away(lifetime), after_a_return(kind)
-        if successor != kind:
-            return chance * (1 + self.returns_to_come(successor, lifetime))
-        return chance / max(1 - chance, 1 / _MOST_RETURNS)
+        if (returns := self._returns.get((kind, lifetime))) is None:
+            chance, successor = 1 - self.chances(kind).still_away(lifetime), after_a_return(kind)
+            if successor == kind:
+                returns = chance / max(1 - chance, 1 / _MOST_RETURNS)
+            else:
+                returns = chance * (1 + self.returns_to_come(successor, lifetime))
+            self._returns[kind, lifetime] = returns
+        return returns
 
     def worth(self, kind: PrefixClass, rates: Rates, tokens: float = 0) -> Worth:
         size = int(tokens).bit_length()  # Stretches of about one size share the answer.

@@ -1,13 +1,15 @@
 """Choosing a request's markers and their lifetimes: the set with the lowest expected price that the rules allow."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from keepwarm.api.layout import At, Layout
 from keepwarm.api.lifetimes import for_an_hour, is_open
 from keepwarm.api.limits import LONG, MAX_MARKERS, SHORT
-from keepwarm.api.markers import CONTROLS, Marker, is_misplaced
-from keepwarm.cost.pricing import Chosen, Point, Pricing
+from keepwarm.api.markers import CONTROLS, MESSAGES, Marker, is_misplaced
+from keepwarm.cost.cache_map import View
+from keepwarm.cost.forecast import Rates, Worth
+from keepwarm.cost.pricing import Chosen, Pricing
 from keepwarm.rewrite.inputs import Inputs
 
 # In uncached tokens, what it must gain to add a marker, and to take away one of the client's.
@@ -46,6 +48,30 @@ def choose_markers(inputs: Inputs, layout: Layout, pricing: Pricing, theirs: Seq
     return Marking(markers, price)
 
 
+def as_before(
+    inputs: Inputs, view: View, theirs: Sequence[Marker], end: At, worths: Iterable[Worth], rates: Rates
+) -> list[Marker] | None:
+    """The parent's choice again, moved on to the `end` of a request that only adds to it. None if it no longer holds.
+
+    `worths` are those of the new text. Nearly every request of an agent takes this path, which prices nothing else.
+    """
+    layout, warm = view.layout, view.deepest()
+    lifetime = inputs.parent.turn.trace.lifetime if inputs.parent else 0
+    if warm.at[0] != MESSAGES or warm.lifetime != lifetime:
+        return None
+    if any(worth.best_lifetime(rates) < lifetime for worth in worths):
+        return None
+    markers = list(theirs)
+    if lifetime == LONG and inputs.options.ttl == "auto":
+        markers = [for_an_hour(marker) for marker in markers]
+    places = [*map(layout.place_of, markers)]
+    if end not in places:
+        markers.append(layout.marker_at(end, CONTROLS["1h" if lifetime == LONG else "5m"]))
+    is_legal = len(markers) <= MAX_MARKERS and all(map(layout.can_take_a_marker, places))
+    is_alike = all(marker.is_long == (lifetime == LONG) for marker in markers)
+    return markers if is_legal and is_alike and layout.reaches(end, warm.at) else None
+
+
 def _slot(inputs: Inputs, layout: Layout, at: At, markers: Sequence[Marker], scale: float) -> Slot:
     if not layout.can_take_a_marker(at):
         return Slot([], is_possible=False, is_required=False)
@@ -73,17 +99,12 @@ def _ends_of_the_hour(inputs: Inputs, pricing: Pricing, slots: Sequence[Slot]) -
     most = next((index for index, slot in enumerate(slots) if any(map(stays_short, slot.theirs))), len(slots)) - 1
     yield max(least, most) if ttl == "1h" else least
     if ttl == "auto" and "hour" not in inputs.rejected:
-        gains = [_gains_by_an_hour(point, pricing) for point in pricing.points[: most + 1]]
+        gains = [point.worth.best_lifetime(pricing.rates) == LONG for point in pricing.points[: most + 1]]
         for index in range(least + 1, len(gains)):
             if gains[index] and not any(gains[index + 1 : index + 2]):
                 yield index
         if any(gains) and not gains[-1] and most > least:
             yield most
-
-
-def _gains_by_an_hour(point: Point, pricing: Pricing) -> bool:
-    worth, rates = point.worth, pricing.rates
-    return worth.long - rates.write_long > max(worth.short - rates.write_short, -1)
 
 
 def _cheapest(pricing: Pricing, slots: Sequence[Slot], hour_through: int) -> tuple[float, Chosen]:

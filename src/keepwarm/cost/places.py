@@ -33,7 +33,7 @@ def to_look_up(inputs: Inputs, delta: Delta, layout: Layout, *, extends: bool, m
     if parent:
         trace = parent.turn.trace
         handed_on = [*trace.landmarks, *((MESSAGES, spot.message, spot.block) for spot in trace.entries)]
-        places.update(filter(layout.has, [*handed_on, (MESSAGES, trace.end, INSERTED)]))
+        places.update(filter(layout.has, {*handed_on, (MESSAGES, trace.end, INSERTED)}))
         if extends:
             # After an edit, the last entry that can still be read is at the end of some earlier turn.
             first = trace.end - 1 if delta.edited_at is None else delta.edited_at - LOOKBACK

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
-from keepwarm.api.layout import INSERTED, At, Head, Layout, as_sent
+from keepwarm.api.layout import INSERTED, At, Head, Layout, as_sent, is_inside_a_block
 from keepwarm.api.limits import SHORT
 from keepwarm.api.markers import MESSAGES, Marker, lifetime, message_markers
 from keepwarm.api.tools import Tool
@@ -65,6 +65,13 @@ class Survey(NamedTuple):
     def candidates(self) -> list[Candidate]:
         return [self.default, self.rebased] if self.rebased else [self.default]
 
+    @property
+    def only_adds(self) -> bool:
+        """The request is its warm parent with another turn, and nothing else is in question."""
+        parent, form = self.inputs.parent, self.default.form
+        is_plain = form.action == "unchanged" and self.rebased is None and not self.inputs.side_request
+        return bool(parent and parent.warm and self.delta.is_empty and is_plain)
+
     def sighting_keys(self) -> set[int]:
         return {each.layout.key(at) for each in self.candidates for at in each.outline.places}
 
@@ -113,6 +120,10 @@ def _lay_out(inputs: Inputs, delta: Delta, form: Form) -> Candidate:
     extends = inputs.parent is not None and form.action != "rebased" and not delta.parameters_changed
     # Where a new prompt parts from others is noted even if it may not be split yet.
     looked_up = places.to_look_up(inputs, delta, layout, extends=extends, may_split=any(ways) or not extends)
+    # A section without a place to split at is split, or not, as it was.
+    splittable = {at[0] for at in looked_up if is_inside_a_block(at)}
+    if not inputs.thinking_is_at_stake or not splittable:
+        ways = [way for way in ways if way ^ ways[0] <= splittable]
     outline = Outline(layout, sorted(looked_up | seams | marked), seams | marked, marked, extends)
     return Candidate(form, tools, betas, theirs, outline, ways)
 

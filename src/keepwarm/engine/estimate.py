@@ -29,7 +29,7 @@ from keepwarm.store.ledger import Row
 from keepwarm.store.prefixes import Prefixes
 
 _HIT_SHARE = 0.5  # of what the map expects to be read; a route that fails loses nearly all of it
-_CLOSE_BLOCKS = 6  # Nearly always the last marker finds the previous request's entry within so many.
+_CLOSE_BLOCKS = 5  # Nearly always the last marker finds the previous request's entry within so many.
 
 
 class _Side(NamedTuple):
@@ -187,7 +187,7 @@ def _look_up(intent: Intent, prefixes: Prefixes | None, layout: Layout, world: W
         keys = entry_keys(layout, world, [*marked, *reached])
         entries = prefixes.find(keys.values())
         view = View.of(layout, world, keys, entries, intent.inputs.now, intent.run)
-        if not marked or view.read_by(markers).at in close:
+        if not marked or view.deepest().at in close:
             break
     return view
 
