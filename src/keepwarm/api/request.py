@@ -72,6 +72,7 @@ class Request:
     end: int  # the number of messages, less a trailing assistant turn
     effort: str | None
     is_streamed: bool
+    asks_for_thinking: bool
     thread: str | None  # "create" or "continue", if the server holds the conversation
     keys: memoryview  # each message's cache key in turn
     outlines: bytes  # and its `outline`
@@ -329,6 +330,7 @@ class Reader:
             end,
             _option(fields, "output_config", "effort"),
             fields.get("stream") is True,
+            _option(fields, "thinking", "type") in ("adaptive", "enabled"),
             str(_option(fields, "thread", "type")) if fields.get("thread") else None,
             memoryview(opening.keys_with(rest)),
             opening.outlines_with(rest),

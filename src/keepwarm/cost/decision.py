@@ -80,31 +80,44 @@ class Decision(NamedTuple):
         """The places that the next request should look up, though they lie before what it adds."""
         last_hour = max((at for at, entry in self.view.warm.items() if entry.lifetime == LONG), default=NOWHERE)
         places = {*map(self.layout.place_of, self.markers), *self.shared_through(), last_hour}
+        places.update(at for at in self.view.warm if at[0] != MESSAGES)
         return tuple(sorted(places - {NOWHERE}))
 
 
 def decide(survey: Survey, snapshot: Snapshot, recorded: Choices | None = None) -> Decision:
-    default = _decide_for(survey, survey.default, snapshot, recorded)
+    default = _mark(survey, snapshot, _look_at(survey, survey.default, snapshot, recorded), recorded)
     if survey.rebased is None:
         return default
-    rebased = _decide_for(survey, survey.rebased, snapshot, recorded)
+    rebased = _look_at(survey, survey.rebased, snapshot, recorded)
     if reason := recorded.rebase if recorded else _why_rebase(survey, snapshot, default, rebased):
-        return rebased._replace(rebase=reason)
-    return default._replace(passed_over=(rebased.layout, rebased.recall)) if survey.default.form.carried else default
+        return _mark(survey, snapshot, rebased, recorded)._replace(rebase=reason)
+    is_new_change = bool(survey.default.form.carried)
+    return default._replace(passed_over=(survey.rebased.layout, rebased.recall)) if is_new_change else default
 
 
-def _decide_for(survey: Survey, candidate: Candidate, snapshot: Snapshot, recorded: Choices | None) -> Decision:
-    inputs = survey.inputs
-    recalled = recall(inputs, survey.delta, candidate.outline, snapshot.sightings)
+class _Known(NamedTuple):
+    """A candidate, with what the snapshot says of it."""
+
+    candidate: Candidate
+    recall: Recall
+    views: list[View]  # one for each way to split it
+
+
+def _look_at(survey: Survey, candidate: Candidate, snapshot: Snapshot, recorded: Choices | None) -> _Known:
     ways = candidate.ways_to_split
     if recorded and recorded.split_sections in ways:
         ways = [recorded.split_sections]
-    views = [_view(survey, candidate, snapshot, way) for way in ways]
+    recalled = recall(survey.inputs, survey.delta, candidate.outline, snapshot.sightings)
+    return _Known(candidate, recalled, [_view(survey, candidate, snapshot, way) for way in ways])
+
+
+def _mark(survey: Survey, snapshot: Snapshot, known: _Known, recorded: Choices | None) -> Decision:
+    inputs, (candidate, recalled, views) = survey.inputs, known
     if (fixed := _fixed_markers(inputs, candidate, views[0].layout, recorded)) is not None:
         return Decision(candidate, recalled, views[0], fixed, views[0].read_by(fixed))
 
     rates = _rates(inputs, snapshot, candidate.layout.tokens * recalled.sighting.scale)
-    if survey.only_adds and len(views) == 1:
+    if candidate.is_steady:
         new = [stretch for stretch in recalled.sighting.stretches if isinstance(stretch.kind, New)]
         worths = [snapshot.forecast.worth(each.kind, rates, each.tokens * recalled.sighting.scale) for each in new]
         if markers := as_before(inputs, views[0], candidate.theirs, recalled.points[-1], worths, rates):
@@ -171,16 +184,17 @@ def _rates(inputs: Inputs, snapshot: Snapshot, tokens: float) -> Rates:
     return rates._replace(refreshes=min(int(affordable), MOST_REFRESHES))
 
 
-def _why_rebase(survey: Survey, snapshot: Snapshot, carried: Decision, rebased: Decision) -> str:
+def _why_rebase(survey: Survey, snapshot: Snapshot, carried: Decision, rebased: _Known) -> str:
     """Empty if carrying is cheaper, over this request and all that are expected to follow it."""
     inputs, forecast = survey.inputs, snapshot.forecast
     rates, warm = Rates.of(inputs.profile.model), carried.view.deepest()
     lifetime = warm.lifetime or SHORT
 
-    def price_now(decision: Decision) -> float:
-        layout = decision.layout
-        read, size = round(layout.tokens_at(decision.view.deepest().at)), round(layout.tokens)
-        cold = between(decision.recall.sighting.stretches, read, size)
+    rebased_layout, rebased_warm = rebased.candidate.layout, max(view.deepest() for view in rebased.views)
+
+    def price_now(layout: Layout, warm: Warm, recalled: Recall) -> float:
+        read, size = round(layout.tokens_at(warm.at)), round(layout.tokens)
+        cold = between(recalled.sighting.stretches, read, size)
         borne_by_others = sum(
             stretch.tokens * (1 - 1 / (1 + forecast.returns_to_come(stretch.kind, lifetime)))
             for stretch in cold
@@ -194,12 +208,13 @@ def _why_rebase(survey: Survey, snapshot: Snapshot, carried: Decision, rebased: 
     # One conversation that has not ended yet is little evidence that it will go on for long.
     requests_to_come = min(requests_to_come, max(_MOST_REQUESTS_TO_COME, inputs.depth / 2))
     dead_weight = survey.overhead * (rates.read if caches_messages else 1) * requests_to_come
-    if price_now(carried) + dead_weight - price_now(rebased) <= _LEAST_GAIN:
+    carrying = price_now(carried.layout, warm, carried.recall) + dead_weight
+    if carrying - price_now(rebased_layout, rebased_warm, rebased.recall) <= _LEAST_GAIN:
         return ""
     if not warm.lifetime:
         return "the cache is cold, so dropping what was carried is free"
-    if rebased.view.deepest().at >= rebased.layout.end_of_head:
+    if rebased_warm.at >= rebased_layout.end_of_head:
         return "the new head is already cached, so a rebase costs less than carrying"
-    if rebased.recall.seen_through >= rebased.layout.end_of_head:
+    if rebased.recall.seen_through >= rebased_layout.end_of_head:
         return "other conversations have carried the same change, so its head is written once for all"
     return "carrying this for the rest of the conversation would cost more than a rebase"

@@ -7,7 +7,7 @@ from keepwarm.api.limits import LOOKBACK
 from keepwarm.api.markers import MESSAGES, SYSTEM
 from keepwarm.rewrite.delta import Delta
 from keepwarm.rewrite.inputs import Inputs
-from keepwarm.rewrite.state import State
+from keepwarm.rewrite.state import Parent, State
 
 _MOST_AT_EACH_END = 128  # of a long history that has to be looked through
 _CLOSE = 4  # places at each end of new text, all of which are remembered
@@ -25,24 +25,44 @@ def seams(layout: Layout, state: State) -> set[At]:
     return found - {NOWHERE}
 
 
-def to_look_up(inputs: Inputs, delta: Delta, layout: Layout, *, extends: bool, may_split: bool) -> set[At]:
+def of_a_steady_request(inputs: Inputs, layout: Layout, *, may_split: bool) -> set[At] | None:
+    """For a request that only adds a turn to its warm parent: where each ends, and the parent's landmarks.
+
+    None if what it adds is not so simple.
+    """
+    assert inputs.parent
+    messages, parents_end = layout.request.messages, inputs.parent.turn.trace.end
+    added = messages[parents_end:]
+    if not (0 < len(added) <= _CLOSE and added[-1].role == "user") or inputs.side_request:
+        return None
+    if may_split and any(block.splits for message in added for block in message.blocks):
+        return None
+    ends = [_ends_in(layout, index, may_split=False)[-1:] for index in (parents_end - 1, len(messages) - 1)]
+    return {*ends[0], *ends[1], *_handed_on(inputs.parent, layout)} if all(ends) else None
+
+
+def of_any_request(inputs: Inputs, delta: Delta, layout: Layout, *, extends: bool, may_split: bool) -> set[At]:
     """A request that `extends` its parent's wire needs only what is new, and the places that its parent handed on."""
     parent, count = inputs.parent, len(layout.request.messages)
     places: set[At] = {layout.end} if layout.can_take_a_marker(layout.end) else set()
     first = 0
     if parent:
-        trace = parent.turn.trace
-        handed_on = [*trace.landmarks, *((MESSAGES, spot.message, spot.block) for spot in trace.entries)]
-        places.update(filter(layout.has, {*handed_on, (MESSAGES, trace.end, INSERTED)}))
+        places.update(_handed_on(parent, layout))
         if extends:
             # After an edit, the last entry that can still be read is at the end of some earlier turn.
-            first = trace.end - 1 if delta.edited_at is None else delta.edited_at - LOOKBACK
+            first = parent.turn.trace.end - 1 if delta.edited_at is None else delta.edited_at - LOOKBACK
     if not (parent and parent.warm and extends):
         for block in layout.system_blocks:
             places.update([block, *layout.splits_in(block)] if may_split else [block])
     for index in _both_ends(range(max(0, first), count)):
         places.update(_ends_in(layout, index, may_split=may_split))
     return places
+
+
+def _handed_on(parent: Parent, layout: Layout) -> Iterator[At]:
+    trace = parent.turn.trace
+    marked = [(MESSAGES, spot.message, spot.block) for spot in trace.entries]
+    return filter(layout.has, trace.landmarks or [*marked, (MESSAGES, trace.end, INSERTED)])
 
 
 def _both_ends(indexes: range) -> Sequence[int]:

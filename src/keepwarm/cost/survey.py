@@ -39,6 +39,7 @@ class Candidate(NamedTuple):
     theirs: list[Marker]  # the client's markers
     outline: Outline
     ways_to_split: list[frozenset[int]]
+    is_steady: bool = False  # It only adds a turn to its warm parent.
 
     @property
     def layout(self) -> Layout:
@@ -64,13 +65,6 @@ class Survey(NamedTuple):
     @property
     def candidates(self) -> list[Candidate]:
         return [self.default, self.rebased] if self.rebased else [self.default]
-
-    @property
-    def only_adds(self) -> bool:
-        """The request is its warm parent with another turn, and nothing else is in question."""
-        parent, form = self.inputs.parent, self.default.form
-        is_plain = form.action == "unchanged" and self.rebased is None and not self.inputs.side_request
-        return bool(parent and parent.warm and self.delta.is_empty and is_plain)
 
     def sighting_keys(self) -> set[int]:
         return {each.layout.key(at) for each in self.candidates for at in each.outline.places}
@@ -113,19 +107,25 @@ def _lay_out(inputs: Inputs, delta: Delta, form: Form) -> Candidate:
     inserted = [(insertion.at, insertion.message) for insertion in state.insertions]
     layout = Layout(request, inputs.profile, head, inserted, state.stripped)
 
-    theirs, seams = wire.client_markers(request, state, tools), places.seams(layout, state)
+    theirs, ways = wire.client_markers(request, state, tools), candidates.ways_to_split(inputs, form)
     # Each is priced against all the others, so of a great many only a few can be.
     marked = set(places.spread(sorted({layout.place_of(marker) for marker in theirs})))
-    ways = candidates.ways_to_split(inputs, form)
-    extends = inputs.parent is not None and form.action != "rebased" and not delta.parameters_changed
+    parent = inputs.parent
+    extends = parent is not None and form.action != "rebased" and not delta.parameters_changed
+    if parent and parent.warm and delta.is_empty and form.action == "unchanged":
+        may_keep_its_way = ways[0] == state.split_sections
+        if may_keep_its_way and (few := places.of_a_steady_request(inputs, layout, may_split=any(ways))):
+            outline = Outline(layout, sorted(few | marked), marked, marked, extends)
+            return Candidate(form, tools, betas, theirs, outline, ways[:1], is_steady=True)
+
     # Where a new prompt parts from others is noted even if it may not be split yet.
-    looked_up = places.to_look_up(inputs, delta, layout, extends=extends, may_split=any(ways) or not extends)
-    # A section without a place to split at is split, or not, as it was.
-    splittable = {at[0] for at in looked_up if is_inside_a_block(at)}
+    many = places.of_any_request(inputs, delta, layout, extends=extends, may_split=any(ways) or not extends)
+    # A section without a place to split at stays as it was.
+    splittable = {at[0] for at in many if is_inside_a_block(at)}
     if not inputs.thinking_is_at_stake or not splittable:
         ways = [way for way in ways if way ^ ways[0] <= splittable]
-    outline = Outline(layout, sorted(looked_up | seams | marked), seams | marked, marked, extends)
-    return Candidate(form, tools, betas, theirs, outline, ways)
+    fixed = places.seams(layout, state) | marked
+    return Candidate(form, tools, betas, theirs, Outline(layout, sorted(many | fixed), fixed, marked, extends), ways)
 
 
 def _run(inputs: Inputs, delta: Delta) -> Run:

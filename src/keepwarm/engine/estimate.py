@@ -1,12 +1,12 @@
 """The stage that works out what a request saved, and the entries that it leaves in the cache map."""
 
-from itertools import islice
+from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
 from msgspec import structs
 
 from keepwarm.api.bill import Pass, read_passes
-from keepwarm.api.layout import INSERTED, Layout, as_sent
+from keepwarm.api.layout import INSERTED, At, Layout, as_sent
 from keepwarm.api.limits import LONG, SHORT
 from keepwarm.api.markers import MESSAGES, Marker, lifetime
 from keepwarm.api.usage import STANDARD, Terms, Usage
@@ -29,7 +29,6 @@ from keepwarm.store.ledger import Row
 from keepwarm.store.prefixes import Prefixes
 
 _HIT_SHARE = 0.5  # of what the map expects to be read; a route that fails loses nearly all of it
-_CLOSE_BLOCKS = 5  # Nearly always the last marker finds the previous request's entry within so many.
 
 
 class _Side(NamedTuple):
@@ -179,17 +178,19 @@ def _without_keepwarm(services: Services, exchange: Exchange, intent: Intent, pl
 
 
 def _look_up(intent: Intent, prefixes: Prefixes | None, layout: Layout, world: World, markers: list[Marker]) -> View:
-    """What those markers can reach. The places close to the last are tried first."""
+    """What those markers can reach. Nearly always that is the end of the parent, which is tried first."""
     assert prefixes
-    marked = [*map(layout.place_of, markers)]
-    close = [*islice(layout.in_reach(max(marked)), _CLOSE_BLOCKS)] if marked else []
-    for reached in (close, (at for marker in marked for at in layout.in_reach(marker))):
-        keys = entry_keys(layout, world, [*marked, *reached])
-        entries = prefixes.find(keys.values())
-        view = View.of(layout, world, keys, entries, intent.inputs.now, intent.run)
-        if not marked or view.deepest().at in close:
-            break
-    return view
+    marked, parent = [*map(layout.place_of, markers)], intent.inputs.parent
+    ends = [(MESSAGES, spot.message, spot.block) for spot in parent.turn.trace.tail[:1]] if parent else []
+    likely = [at for at in ends if marked and layout.has(at) and layout.reaches(max(marked), at)]
+
+    def view_of(places: Iterable[At]) -> View:
+        keys = entry_keys(layout, world, [*marked, *places])
+        return View.of(layout, world, keys, prefixes.find(keys.values()), intent.inputs.now, intent.run)
+
+    if likely and (view := view_of(likely)).deepest().at >= likely[0]:
+        return view
+    return view_of(at for marker in marked for at in layout.in_reach(marker))
 
 
 def _follows_an_unseen_request(inputs: Inputs) -> bool:

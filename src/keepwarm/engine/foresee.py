@@ -34,9 +34,7 @@ def events_of(exchange: Exchange) -> dict[int, list[Event]]:
         own.append(Sent(stretch.kind, sighting.at, tokens))
         if exchange.later_passes_gained > 0:  # The server sent it again by itself.
             own.append(Returned(stretch.kind, sighting.at, tokens, 0))
-    own.append(
-        Answered(
-            inputs.now, exchange.reply.has_thinking, inputs.request.replays_thinking(), exchange.later_passes_gained
-        )
-    )
+    # A request that asks for thinking may get some at any time, even if this reply had none.
+    may_think = exchange.reply.has_thinking or inputs.request.asks_for_thinking
+    own.append(Answered(inputs.now, may_think, inputs.request.replays_thinking(), exchange.later_passes_gained))
     return by_app | {intent.owner.credential: [event for events in by_app.values() for event in events]}
