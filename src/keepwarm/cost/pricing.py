@@ -31,7 +31,7 @@ class Point(NamedTuple):
 def points_of(view: View, places: Sequence[At], sighting: Sighting, forecast: Forecast, rates: Rates) -> list[Point]:
     worths = {each.kind: forecast.worth(each.kind, rates, each.tokens * sighting.scale) for each in sighting.stretches}
     points, start = [], 0
-    for at in places:
+    for at in places if sighting.stretches else ():  # A request without any text has nothing to mark.
         end = round(view.layout.tokens_at(at))
         stretches = [*between(sighting.stretches, min(start, end - 1), end)] or sighting.stretches[-1:]
         total, last = sum([stretch.tokens for stretch in stretches]), stretches[-1].kind
