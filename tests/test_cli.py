@@ -30,7 +30,7 @@ def test_the_demo_keeps_the_cache_through_every_change_and_shares_it_in_a_fleet(
     direct, kept = map(
         float, re.search(r"Emulated totals: direct \$([\d.]+), with keepwarm \$([\d.]+) ", output).groups()
     )
-    assert kept < direct / 2 and re.search(r"7 direct,\s+0\s+with\s+keepwarm", output)
+    assert kept < direct / 2 and re.search(r"6 direct,\s+0\s+with\s+keepwarm", output)
     for event in ("tool added", "tool redefined", "MCP server leaves", "midnight", "memory edited"):
         read_directly, _, _, read_with_keepwarm = re.search(rf"{event}\s+(.*)", output)[1].split()[:4]
         assert read_directly == "0" != read_with_keepwarm

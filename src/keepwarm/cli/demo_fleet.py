@@ -32,10 +32,10 @@ class Compared(NamedTuple):
 
 def _ask(client: anthropic.Anthropic, user: int, **request: Any) -> Usage:
     question: Any = [{"role": "user", "content": prose(f"question {user}", 30)}]
-    reply = client.messages.create(
+    with client.messages.stream(
         model=MODEL, max_tokens=100, metadata={"user_id": f"user-{user}"}, messages=question, **request
-    )
-    return read_usage(reply.usage.model_dump())
+    ) as stream:
+        return read_usage(stream.get_final_message().usage.model_dump())
 
 
 def _unmarked_calls(client: anthropic.Anthropic) -> list[Usage]:
