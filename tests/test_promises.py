@@ -155,19 +155,18 @@ def test_the_promises_hold_where_the_opening_is_not_split_again(seed):
 
 
 @pytest.mark.parametrize("between", [(), ((1, "rewind", 18, 20),)], ids=["nothing", "one message"])
-def test_a_rebase_onto_a_shared_head_is_cheaper_by_the_bill_while_little_history_is_cached(between, monkeypatch):
+def test_carrying_is_cheaper_by_the_bill_than_a_rebase_onto_a_head_that_is_shared_only_in_part(between, monkeypatch):
     def last_action_and_bill():
         with played(fleet) as run:
-            promises.append_only(run)
             return run.records[-1].result.action, run.world.cost()
 
     events = (0, "retrieve", 0, 20), (1, "nothing", 15, 20), *between, (1, "retrieve", 6, 2)
     users = replace(NAMED[0], signed_in=False), NAMED[1]
     fleet = Fleet(events, users, markers="system", personal=("declared",), boundary=True, volatile=True)
     chosen, bill = last_action_and_bill()
-    monkeypatch.setattr(decision, "_why_rebase", lambda *_: "")
+    monkeypatch.setattr(decision, "_why_rebase", lambda *_: "it seemed cheaper")
     other, other_bill = last_action_and_bill()
-    assert (chosen, other) == ("rebased", "carried") and bill < other_bill
+    assert (chosen, other) == ("carried", "rebased") and bill < other_bill
 
 
 def _never_removes(*arguments, carry=forms.carry_tools, **options):

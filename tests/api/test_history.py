@@ -53,9 +53,10 @@ def test_a_known_opening_is_written_without_a_copy_and_half_characters_survive(s
     messages, said = [*conversation(32), message(32, "cut at \ud83d")], {"role": "system", "content": "\udc00"}
     request = knowing(30, style).read(body(messages, style))
     insertions = [(at, hide_surrogates(json.dumps(said).encode())) for at in (1, 9, 33)]
-    pieces = write(
-        request, Rewrite((), request.system, None, message_markers(request), insertions, frozenset(), None, [])
+    rewrite = Rewrite(
+        (), request.system, None, message_markers(request), insertions, frozenset(), None, [], frozenset(), ()
     )
+    pieces = write(request, rewrite)
     assert json.loads(joined(pieces))["messages"] == [messages[0], said, *messages[1:9], said, *messages[9:], said]
     assert sum(isinstance(piece, memoryview) and piece.obj is request.body for piece in pieces) == 3
 

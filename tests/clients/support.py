@@ -7,6 +7,7 @@ from keepwarm.engine import Engine
 from keepwarm.gateway.server import in_thread
 from keepwarm.settings import Settings
 from keepwarm.store.database import open_database
+from tests.support.world import unsplit
 
 THINKING = ("thinking", "redacted_thinking")
 
@@ -26,7 +27,7 @@ def unmarked(content):
 def history(body, without=()):
     return [
         message | {"content": [block for block in unmarked(message["content"]) if block["type"] not in without]}
-        for message in body["messages"]
+        for message in unsplit(body)["messages"]
     ]
 
 

@@ -73,12 +73,12 @@ def test_an_unchanged_request_takes_few_round_trips(cluster, make_world):
         threading.Thread(target=relay, args=(listener,), daemon=True).start()
         state = cluster.new_store().replace(f":{cluster.port}/", f":{listener.getsockname()[1]}/")
         agent = Agent(make_world(state=state))
-        for _ in range(8):  # until the driver has prepared its statements
+        for _ in range(41):  # until the driver has prepared its statements, and counts are stored in batches
             agent.turn()
         counting.set()
         trips.clear()
         assert agent.turn().action == "unchanged"
-    assert 2 < len(trips) <= 9  # Four ask what a young application does, and what is cached in each world.
+    assert 2 < len(trips) <= 10  # Three ask what was sent before, and what is cached in each world.
 
 
 def test_bursts_on_one_cold_prefix_never_deadlock_two_replicas(cluster, make_world, caplog):

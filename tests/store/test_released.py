@@ -14,6 +14,7 @@ from keepwarm.store import database as databases
 from keepwarm.store import versions
 from keepwarm.store.database import open_database
 from tests.support.paused import Paused
+from tests.support.world import without_markers
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -48,8 +49,9 @@ def test_a_conversation_of_format_2_goes_on_as_it_would_have(state, monkeypatch)
 
         body = json.dumps(expected["next"]).encode()
         exchange = Paused(engine, Call(body, {"x-api-key": "dummy"}, "upstream", "anthropic"))
-        assert (exchange.action, exchange.row.conversation) == ("unchanged", rows[0].conversation)
-        assert (json.loads(exchange.body), [*exchange.betas]) == (expected["wire"], expected["betas"])
+        assert exchange.action in ("unchanged", "marked") and exchange.row.conversation == rows[0].conversation
+        assert without_markers(json.loads(exchange.body)) == without_markers(expected["wire"])
+        assert [*exchange.betas] == expected["betas"]
 
 
 def signed_parts(wire):

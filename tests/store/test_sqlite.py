@@ -73,7 +73,8 @@ def test_damage_found_later_shows_in_the_health_check(make_world):
         file.seek((page - 1) * size)
         file.write(b"\xff" * size)
     world.restart()
-    assert agent.send().status == 503
+    result = agent.send()
+    assert (result.status, result.action) == (200, "passed") and "the store is unavailable" in result.reason
     assert world.engine.store_problem()
 
 
