@@ -52,9 +52,9 @@ class Site(ExitStack):
         for name, value in (variables | {"REGION": "us-east-1"}).items():
             monkeypatch.setenv(f"AWS_{name}", value)
 
-    def boto(self, url, key_id=KEY_ID, secret=SECRET, attempts=1):
+    def boto(self, url, key_id=KEY_ID, secret=SECRET, attempts=1, token=None):
         config = Config(retries={"total_max_attempts": attempts}, signature_version=None if key_id else UNSIGNED)
-        keys = {"aws_access_key_id": key_id or "-", "aws_secret_access_key": secret}
+        keys = {"aws_access_key_id": key_id or "-", "aws_secret_access_key": secret, "aws_session_token": token}
         return self.enter_context(closing(_SESSION.client("bedrock-runtime", endpoint_url=url, config=config, **keys)))
 
     def gateway(self, **options):

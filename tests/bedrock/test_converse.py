@@ -180,3 +180,11 @@ def test_attaching_twice_meters_once(site):
     client = site.client("attached")
     Agent(keepwarm.attach(client, state=site.state, labels="app=second")).say()
     assert site.rows("labels") == [('{"app":"second"}',)]
+
+
+def test_tenants_with_keys_of_their_own_are_separate_owners(site):
+    for key_id in ("ASIAONE", "ASIATWO"):
+        site.emulator.rules.aws_secrets[key_id] = "dummy"
+        client = site.boto(site.upstream, key_id, "dummy", token="dummy")
+        Agent(keepwarm.attach(client, state=site.state)).say()
+    assert len(set(site.rows("credential"))) == 2

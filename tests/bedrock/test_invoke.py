@@ -11,7 +11,7 @@ import keepwarm
 from keepwarm.api.profiles import EFFORT_BETA
 from keepwarm.cli import main
 from keepwarm.emulator import Reply
-from tests.bedrock.support import MODEL, RULES, Agent, tool
+from tests.bedrock.support import MODEL, RULES, Agent, denying, tool
 
 ARN = "arn:aws:bedrock:us-east-1:123456789012:application-inference-profile/abc123"
 
@@ -144,9 +144,19 @@ def test_another_makers_body_goes_as_it_came(site):
     assert [entry.raw for entry in site.emulator.requests] == [body]
 
 
+def test_a_policy_lets_an_embedding_pass_but_not_a_chat_that_it_cannot_read(site):
+    client = site.client("attached", policy=denying("refund"))
+    for body, words in (({"inputText": "A tool."}, "anthropic_version"), ({"messages": []}, "policy cannot check")):
+        with pytest.raises(client.exceptions.ValidationException, match=words):
+            client.invoke_model(modelId="amazon.titan-embed-text-v2:0", body=json.dumps(body))
+    assert (len(site.emulator.requests), site.rows("id")) == (1, [])
+
+
 def test_a_token_count_is_signed_and_passed(site):
     asked = {"converse": {"messages": [{"role": "user", "content": [{"text": RULES}]}]}}
-    assert site.client("signed").count_tokens(modelId=MODEL, input=asked)["inputTokens"] > 3000
+    assert (
+        site.client("signed", policy=denying("refund")).count_tokens(modelId=MODEL, input=asked)["inputTokens"] > 3000
+    )
     assert site.rows("id") == []
 
 

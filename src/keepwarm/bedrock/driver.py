@@ -5,6 +5,7 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from typing import TypeVar
 
+from keepwarm.api.codec import fields_of
 from keepwarm.api.memo import Memo
 from keepwarm.api.profiles import UNKNOWN_PLATFORM
 from keepwarm.bedrock import errors, replies
@@ -32,8 +33,11 @@ class Bedrock:
 
     def driver(self, route: ModelRoute, call: Call, transport: Transport) -> Driver:
         """`call` is as the client made it, and is changed to say what the engine has to know of the route."""
-        if route.counts:
-            call.untouchable = "Bedrock's token counts are not read"
+        is_known = self._engine.settings.profiles.get(route.model).known
+        is_readable = is_known or route.is_converse or b'"anthropic_version"' in call.body
+        if route.counts or not (is_readable or _may_hold_tools(call.body)):
+            # An embedding, say, is like a token count: no part of a conversation, with nothing for a policy to judge.
+            call.endpoint, call.untouchable = "count", "it is a token count, or a call to another kind of model"
             return Driver(self._engine, call, transport)
         call.model, call.path, call.is_streamed = route.model, route.invoke_path, route.is_streamed
         if route.is_converse:
@@ -43,19 +47,18 @@ class Bedrock:
             call.platform = CONVERSE_PLATFORM  # A guardrail judges text by its place and its tags, so none may move.
         elif call.platform != UNKNOWN_PLATFORM:
             call.platform = INVOKE_PLATFORM
-        if not self._engine.settings.profiles.get(route.model).known:
-            self._note_unknown_model(route, call)
+        if not is_readable:
+            call.untouchable = call.untouchable or "the body is for another maker's model"
+        elif not is_known:
+            self._warn_of_unknown(route.model)
         if route.is_streamed and not self._reads_streams:
             call.untouchable = "Bedrock's streams need an extra: pip install 'keepwarm[aws]'"
             self.warn_once(f"{call.untouchable}. Until then they pass unchanged and unmetered.")
             return Driver(self._engine, call, transport)
         return _Driver(self._engine, route, call, transport)
 
-    def _note_unknown_model(self, route: ModelRoute, call: Call) -> None:
-        if not (route.is_converse or b'"anthropic_version"' in call.body):
-            call.untouchable = call.untouchable or "the body is for another maker's model"
-            return
-        name = shorten(printable(route.model), 200)
+    def _warn_of_unknown(self, model: str) -> None:
+        name = shorten(printable(model), 200)
         self.warn_once(
             f"The model {name} is unknown, so it is metered as unpriced, and may go uncached. If it is Claude, "
             f'say which in keepwarm.toml: [models."{name}"] like = "claude-sonnet-5-6".'
@@ -65,6 +68,13 @@ class Bedrock:
         if not self._warned.get(words):
             self._warned.put(words, True, 1)
             log.warning("%s This is logged once.", words)
+
+
+def _may_hold_tools(body: bytes) -> bool:
+    try:
+        return any(name in ("messages", "functions") or "tool" in name.lower() for name in fields_of(body))
+    except (ValueError, RecursionError):
+        return True
 
 
 def as_aws_error(refusal: Refusal) -> Refusal:

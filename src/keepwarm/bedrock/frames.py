@@ -1,14 +1,17 @@
-"""AWS's binary event streams. botocore reads a frame, but has nothing that writes one."""
+"""AWS's binary event streams. botocore reads a frame's headers, but has nothing that writes one."""
 
 import struct
 import zlib
 from base64 import b64encode
 from collections.abc import Mapping
+from functools import lru_cache
 
 CONTENT_TYPE = "application/vnd.amazon.eventstream"
-_LENGTH_BYTES = 4  # A frame opens with its own length.
+_LENGTH_BYTES = 4  # A frame opens with its own length, that of its headers, and a checksum.
+_PRELUDE_BYTES, _CHECKSUM_BYTES = 12, 4
 _SHORTEST_BYTES, _LONGEST_BYTES = 16, 32 * 2**20
 _STRING = 7  # the type of a header's value
+_length_at = struct.Struct(">I").unpack_from
 
 
 class Cutter:
@@ -20,10 +23,11 @@ class Cutter:
     def frames(self, chunk: bytes) -> list[bytes]:
         """Bytes that cannot begin a frame come out as one, which `read_frame` then refuses."""
         data, start, frames = self.held + chunk, 0, []
-        while len(data) - start >= _LENGTH_BYTES:
-            length = int.from_bytes(data[start : start + _LENGTH_BYTES])
-            end = start + length if _SHORTEST_BYTES <= length <= _LONGEST_BYTES else len(data)
-            if end > len(data):
+        size = len(data)
+        while size - start >= _LENGTH_BYTES:
+            (length,) = _length_at(data, start)
+            end = start + length if _SHORTEST_BYTES <= length <= _LONGEST_BYTES else size
+            if end > size:
                 break
             frames.append(data[start:end])
             start = end
@@ -31,17 +35,21 @@ class Cutter:
         return frames
 
 
-def read_frame(frame: bytes) -> tuple[dict[str, str], bytes]:
-    """Its headers and its payload. Raises ValueError if it is damaged."""
-    from botocore.eventstream import EventStreamBuffer, ParserError
+def read_frame(frame: bytes) -> tuple[Mapping[str, str], bytes]:
+    """Its headers and its payload. Raises ValueError if it is damaged. The checksums are left to the client."""
+    end_of_headers = _PRELUDE_BYTES + int.from_bytes(frame[_LENGTH_BYTES : 2 * _LENGTH_BYTES])
+    return _read_headers(frame[_PRELUDE_BYTES:end_of_headers]), frame[end_of_headers:-_CHECKSUM_BYTES]
 
-    buffer = EventStreamBuffer()
-    buffer.add_data(frame)
+
+@lru_cache(64)
+def _read_headers(source: bytes) -> Mapping[str, str]:
+    """All frames of a kind have the same headers, and parsing them takes longer than all the rest."""
+    from botocore.eventstream import EventStreamHeaderParser, ParserError
+
     try:
-        message = next(buffer)
-    except (ParserError, StopIteration, LookupError, struct.error) as error:
+        return dict(EventStreamHeaderParser().parse(source))
+    except (ParserError, LookupError, struct.error) as error:
         raise ValueError("not a frame of an event stream") from error
-    return message.headers, message.payload
 
 
 def event_frame(name: str, payload: bytes) -> bytes:

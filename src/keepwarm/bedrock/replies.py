@@ -1,7 +1,7 @@
 """Bedrock's replies, read as those of the Messages API for the engine's sake. The client gets the originals."""
 
 import re
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from collections.abc import Iterator
 
 from keepwarm.api.codec import encode, restore_surrogates
@@ -24,9 +24,9 @@ _ERROR_TYPES = {
     "serviceUnavailableException": "overloaded_error",
     "modelTimeoutException": "timeout_error",
 }
-_WRAPPED_EVENT = re.compile(rb'\{"bytes": ?"((?:[\w+/]{4}){0,28})')  # enough of one to show the type of a delta
-_PLAIN_DELTA = re.compile(rb'"delta": ?\{"type": ?"(?:(text)|input_json|thinking)_delta"')
-_PLAIN_CONVERSE_DELTA = re.compile(rb'"delta": ?\{"(?:(text)"|toolUse"|reasoningContent": ?\{"text")')
+_WRAPPED_OPENING_BYTES = 108  # in base64, which has four for every three
+_INVOKE_DELTA = re.compile(rb'\{"type":"content_block_delta","index":\d+,"delta":\{"type":"\w+_delta"')
+_CONVERSE_DELTA = re.compile(rb'\{"contentBlockIndex":\d+,"delta":\{"(?:text"|toolUse"|reasoningContent":\{"text")')
 
 
 def as_whole(route: ModelRoute, status: int, body: bytes) -> bytes:
@@ -50,11 +50,14 @@ class InvokeStream:
         self._model, self._needs_all = route.model, needs_all
         self._cutter = Cutter()
         self._sampled = 0  # characters of the reply's text
+        self._skipped = b""  # A frame that has these bytes is one more delta of no use.
         self._last: list[tuple[bytes, bytes]] = []  # the events of the last chunk, each with its frame
 
     def read(self, chunk: bytes) -> bytes:
-        frames = self._cutter.frames(chunk)
-        self._last = [(self._events(frame), frame) for frame in frames if self._needs_all or not self._is_plain(frame)]
+        self._last = []
+        for frame in self._cutter.frames(chunk):
+            if not (self._skipped and frame.find(self._skipped) >= 0):
+                self._last.append((self._events(frame), frame))
         return b"".join([events for events, _ in self._last])
 
     def framed(self, events: bytes, *, is_last: bool) -> bytes:
@@ -64,13 +67,16 @@ class InvokeStream:
         unread = [frame for events, frame in self._last if not events]
         return b"".join([*frames, *unread, self._cutter.held if is_last else b""])
 
-    def _is_plain(self, frame: bytes) -> bool:
-        delta = self._plain_delta(frame)
-        return bool(delta) and not (delta and delta[1] and self._sampled < REPLY_SAMPLE)
+    def _is_the_rest_of_no_use(self, delta: Json) -> bool:
+        """The engine reads the start of a reply's text, and nothing of its thinking or of a tool's input."""
+        has_its_sample = delta.get("type") == "text_delta" and self._sampled >= REPLY_SAMPLE
+        return not self._needs_all and (has_its_sample or delta.get("type") in ("thinking_delta", "input_json_delta"))
 
-    def _plain_delta(self, frame: bytes) -> re.Match[bytes] | None:
-        wrapped = _WRAPPED_EVENT.search(frame)
-        return wrapped and _PLAIN_DELTA.search(b64decode(wrapped[1]))
+    def _opening(self, payload: bytes) -> bytes:
+        """The bytes of a delta up to its value, with which the block's further deltas of that kind also open."""
+        before, quote, wrapped = payload.partition(b'"ey')
+        found = _INVOKE_DELTA.match(b64decode((b"ey" + wrapped)[:_WRAPPED_OPENING_BYTES]))
+        return before + b'"' + b64encode(found[0][: len(found[0]) // 3 * 3]) if quote and found else b""
 
     def _events(self, frame: bytes) -> bytes:
         try:
@@ -80,8 +86,9 @@ class InvokeStream:
             else:
                 kind = _ERROR_TYPES.get(headers.get(":exception-type", ""), "api_error")
                 events = [{"type": "error", "error": {"type": kind, "message": payload.decode(errors="replace")}}]
-            for event in events:
-                self._sampled += len(reply_sample(event.get("delta", {}).get("text", "")))
+            delta = events[-1].get("delta", {}) if events else {}
+            self._sampled += len(reply_sample(delta.get("text", "")))
+            self._skipped = self._opening(payload) if self._is_the_rest_of_no_use(delta) else b""
             return b"".join(map(write_event, events))
         except _UNREADABLE:
             return b""
@@ -93,9 +100,9 @@ class InvokeStream:
 class ConverseStream(InvokeStream):
     _open_block: int | None = None
 
-    def _plain_delta(self, frame: bytes) -> re.Match[bytes] | None:
-        """A block's first delta is needed, since it may be all that says that the block has begun."""
-        return None if self._open_block is None else _PLAIN_CONVERSE_DELTA.search(frame)
+    def _opening(self, payload: bytes) -> bytes:
+        found = _CONVERSE_DELTA.match(payload)
+        return found[0] if found else b""
 
     def _translated(self, name: str, payload: Json) -> Iterator[Event]:
         index = payload.get("contentBlockIndex", 0)

@@ -109,7 +109,8 @@ class Engine(Services):
             raise Refusal(400, f"{error}. Flatten the deepest value.") from error
         except Unreadable as error:
             reason = call.untouchable or f"unreadable body: {error}"
-            if self.enforcing:
+            calls_no_tool = call.untouchable and call.endpoint == "count"
+            if self.enforcing and not calls_no_tool:
                 raise Refusal(400, f"the tool policy cannot check this request ({reason}).") from error
             return as_it_came(self, call, reason, stored=stored)
         except StoreError as error:

@@ -92,7 +92,7 @@ class Gateway:
         except Refusal as refusal:
             log.warning("%s %s %s refused: %s", refusal.status, request.method, printable(request.path), refusal)
             refusal = as_aws_error(refusal) if signing.is_for_aws(request) else refusal
-            headers = refusal.headers | {"keepwarm-action": "passed", "keepwarm-reason": "refused by keepwarm"}
+            headers = {"keepwarm-action": "passed", "keepwarm-reason": "refused by keepwarm"} | refusal.headers
             response = web.Response(status=refusal.status, body=refusal.body, headers=headers)
         finally:
             self._running -= 1

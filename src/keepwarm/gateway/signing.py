@@ -64,7 +64,8 @@ class SigningUpstream(Upstream):
     ) -> aiohttp.ClientResponse:
         """`body` is whole. A query is left out: it may hold the caller's signature, and no model call needs one."""
         path, body, headers = target.partition("?")[0], joined(body), headers.copy()
-        for name in signing.CALLERS_HEADERS:
+        # Bedrock's own headers start with x-amzn. The others sign a request, or could make it another operation.
+        for name in [*signing.CALLERS_HEADERS, *(each for each in headers if each.lower().startswith("x-amz-"))]:
             headers.popall(name, None)
         credentials = await self._credentials()
         reply = await self._send_signed(credentials, path, headers, body)
@@ -110,4 +111,5 @@ class SigningUpstream(Upstream):
         passed_on = {key.lower(): value for key, value in end_to_end(reply.headers).items()}
         refusal.headers = {k: v for k, v in passed_on.items() if k not in ("content-length", "content-encoding")}
         refusal.headers[errors.TYPE_HEADER], refusal.body = name, signing.without_secrets(body, credentials)
+        refusal.headers["keepwarm-reason"] = "the upstream refused the gateway's credentials"
         return refusal

@@ -96,14 +96,16 @@ class _Attachment:
 
 
 def _identity(client: Any) -> str:
-    """A role's keys change every hour, and its conversations must outlast them."""
-    if key := os.environ.get("AWS_BEARER_TOKEN_BEDROCK"):
-        return key
-    credentials = client._get_credentials()
-    if credentials is None:
-        return ""
+    """Whose conversations these are. Keys that the application chose name an owner, which may be one tenant of many.
+
+    The keys of the process's own role change every hour, and its conversations must outlast them.
+    """
+    api_key, credentials = os.environ.get("AWS_BEARER_TOKEN_BEDROCK", ""), client._get_credentials()
+    if credentials is None or (api_key and credentials.method != "explicit"):
+        return api_key
     keys = credentials.get_frozen_credentials()
-    return f"role {getattr(keys, 'account_id', None)} {credentials.method}" if keys.token else str(keys.access_key)
+    is_a_role = keys.token and credentials.method != "explicit"
+    return f"role {keys.account_id} {credentials.method}" if is_a_role else f"{keys.access_key} {api_key}"
 
 
 def _send(client: Any, operation: Any, request: dict[str, Any]) -> Answer:

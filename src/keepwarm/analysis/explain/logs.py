@@ -35,6 +35,7 @@ class Logged:
     reply: bytes = b""  # JSON or server-sent events
     host: str = ""
     model: str | None = None  # if the path names it
+    platform: str | None = None  # if the host does not tell
     source: str = ""
     line: int = 0
     bare: bool = False  # the record was the body and nothing else
@@ -104,6 +105,7 @@ def _read_invocation(record: dict[str, Raw]) -> Logged | None:
     headers = _headers({"anthropic-beta": _value(fields_of(body), "anthropic_beta") or []})
     logged = Logged(body, headers, _seconds(_value(record, "timestamp")), model=model)
     logged.host = f"bedrock-runtime.{_value(record, 'region') or 'us-east-1'}.amazonaws.com"
+    logged.platform = "bedrock-converse" if is_converse else None
     output = fields_of(record["output"]) if _value(record, "output") else {}
     if _value(record, "errorCode"):
         logged.status = 500  # The log has neither the status nor the words.

@@ -91,7 +91,7 @@ class Traffic:
         for logged in log:
             tap = read_reply(logged.reply)
             call = Call(logged.body, logged.headers, "", "")
-            platform = self._settings.platform or profiles.platform_of(logged.host)
+            platform = logged.platform or self._settings.platform or profiles.platform_of(logged.host)
             try:
                 request = self._reader.read(_in_full(logged.body, threads), call.betas, model=logged.model)
                 usage = read_logged_usage(tap.usage)
