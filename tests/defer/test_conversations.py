@@ -157,7 +157,7 @@ def test_a_found_tool_can_be_redefined_and_the_clock_can_move(shopper):
     second = shopper.turn()
     assert hits(second, first)
     assert second.seen.offered[item(1)]["description"].startswith("v2")
-    assert "system_changed line 40" in second.reason
+    assert "the system prompt changed at line 40" in second.reason
 
 
 def test_a_forced_tool_is_loaded(world):

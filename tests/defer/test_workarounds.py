@@ -106,7 +106,7 @@ def test_a_reworded_rule_still_rebases(world):
     agent.turn()
     agent.system = agent.system.replace("Rule 1:", "Hint 1:")
     result = agent.turn()
-    assert (result.action, result.reason[:13]) == ("rebased", "system line 3")
+    assert result.action == "rebased" and result.reason.startswith("the system prompt changed at line 3")
 
 
 @pytest.mark.parametrize(("model", "workarounds"), [(OPUS, True), (OLD[0], False), (DISTRUSTING[0], False)])

@@ -73,7 +73,7 @@ def test_response_headers_and_the_log_line(gateway, caplog):
     agent.tools.append(tool("refund"))
     second = agent.turn()
     assert (first.action, second.action, second.conversation) == ("new", "carried", first.conversation)
-    assert "+refund" in second.reason
+    assert "the tool refund was added" in second.reason
     _, line = caplog.messages
     assert line.startswith(f"200 {first.conversation} claude-opus-5-6 read {second.usage.read:,} written ")
     assert line.endswith(f"carried: {second.reason}")

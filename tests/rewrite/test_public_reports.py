@@ -105,7 +105,7 @@ def test_rewritten_history_is_forwarded_and_named(world, rewrite):
         agent.turn()
     rewrite(agent.messages)
     result = agent.turn()
-    assert forwarded_whole(result) and "history_changed" in result.reason
+    assert forwarded_whole(result) and "an earlier message changed" in result.reason
 
 
 def test_pydantic_ai_7984_thinking_survives_one_more_tool(worlds):
@@ -204,7 +204,7 @@ def test_senpi_1510_a_thinking_switch_is_forwarded_and_named(world):
     agent.turn()
     agent.fields["thinking"] = {"type": "disabled"}
     result = agent.turn()
-    assert result.wire["thinking"] == {"type": "disabled"} and "parameter_changed thinking" in result.reason
+    assert result.wire["thinking"] == {"type": "disabled"} and "the parameter thinking changed" in result.reason
 
 
 def test_local_operator_534_each_request_keeps_its_own_credential(agent):

@@ -191,7 +191,7 @@ def test_a_pattern_that_would_never_finish_declares_nothing(worlds):
 def test_by_default_a_rule_that_was_removed_reworded_or_moved_is_really_gone(world, after):
     result = change(world, "Be kind.\nNever refund.", after)
     assert result.action == "rebased" and not result.inserted and head_text(result) == result.sent["system"]
-    assert "system line" in result.reason and "supersede" in result.reason
+    assert "system prompt changed at line" in result.reason and "supersede" in result.reason
 
 
 def test_a_carried_rule_that_is_taken_back_is_really_gone(world):

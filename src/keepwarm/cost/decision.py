@@ -16,6 +16,7 @@ from keepwarm.cost.pricing import Pricing, points_of
 from keepwarm.cost.sightings import Recall, Sighting, recall
 from keepwarm.cost.survey import Candidate, Snapshot, Survey
 from keepwarm.rewrite.inputs import Inputs
+from keepwarm.rewrite.reasons import Reason, Why
 
 # In uncached tokens, what a rebase or a split must gain. Sizes are estimates, and each changes what the model gets.
 _LEAST_GAIN = 250
@@ -27,7 +28,7 @@ class Choices(Struct, frozen=True):
 
     markers: list[Marker]
     split_sections: frozenset[int] = frozenset()
-    rebase: str = ""  # the reason, if it rebased by price
+    rebase: Reason | None = None  # if it rebased by price
 
 
 class Decision(NamedTuple):
@@ -36,7 +37,7 @@ class Decision(NamedTuple):
     view: View  # of the candidate's layout, split as decided
     markers: list[Marker]
     read: Warm
-    rebase: str = ""  # the reason, if it is a rebase by price
+    rebase: Reason | None = None  # if it is a rebase by price
     passed_over: tuple[Layout, Recall] | None = None  # a rebase that other conversations may find worth it
 
     @property
@@ -184,8 +185,8 @@ def _rates(inputs: Inputs, snapshot: Snapshot, tokens: float) -> Rates:
     return rates._replace(refreshes=min(int(affordable), MOST_REFRESHES))
 
 
-def _why_rebase(survey: Survey, snapshot: Snapshot, carried: Decision, rebased: _Known) -> str:
-    """Empty if carrying is cheaper, over this request and all that are expected to follow it."""
+def _why_rebase(survey: Survey, snapshot: Snapshot, carried: Decision, rebased: _Known) -> Reason | None:
+    """None if carrying is cheaper, over this request and all that are expected to follow it."""
     inputs, forecast = survey.inputs, snapshot.forecast
     rates, warm = Rates.of(inputs.profile.model), carried.view.deepest()
     lifetime = warm.lifetime or SHORT
@@ -210,11 +211,11 @@ def _why_rebase(survey: Survey, snapshot: Snapshot, carried: Decision, rebased: 
     dead_weight = survey.overhead * (rates.read if caches_messages else 1) * requests_to_come
     carrying = price_now(carried.layout, warm, carried.recall) + dead_weight
     if carrying - price_now(rebased_layout, rebased_warm, rebased.recall) <= _LEAST_GAIN:
-        return ""
+        return None
     if not warm.lifetime:
-        return "the cache is cold, so dropping what was carried is free"
+        return Why.cold_cache()
     if rebased_warm.at >= rebased_layout.end_of_head:
-        return "the new head is already cached, so a rebase costs less than carrying"
+        return Why.head_is_cached()
     if rebased.recall.seen_through >= rebased_layout.end_of_head:
-        return "other conversations have carried the same change, so its head is written once for all"
-    return "carrying this for the rest of the conversation would cost more than a rebase"
+        return Why.head_is_shared()
+    return Why.carrying_is_dearer()

@@ -15,9 +15,9 @@ from keepwarm.cost.decision import Decision, decide
 from keepwarm.cost.survey import Snapshot, Survey, survey
 from keepwarm.rewrite import changes, signing, wire
 from keepwarm.rewrite.delta import outline
-from keepwarm.rewrite.inheritance import UNPROVEN
 from keepwarm.rewrite.inputs import Inputs, Plan
 from keepwarm.rewrite.offering import last_definitions, replay
+from keepwarm.rewrite.reasons import Why
 from keepwarm.rewrite.state import Change, Parent, Route, Spot, State, Trace, Turn
 
 _TAIL_BLOCKS = 6
@@ -39,9 +39,9 @@ def plan_of(surveyed: Survey, decision: Decision) -> Plan:
     # The parent may be another person's, so nothing of it may reach a header, a log or this conversation's rows.
     changed = changes.without_particulars(plan.changes) if parent.kinship == "owner" else []
     is_retry = inputs.force_rebase or inputs.state_was_lost
-    reason = plan.reason if is_retry or not plan.changes else changes.summary(changed) or "no change"
+    reason = plan.reason if is_retry or not plan.changes else changes.summary(changed) or Why.no_change()
     return structs.replace(
-        plan, changes=changed, quote="", reason=UNPROVEN if plan.action == "rebased" and not is_retry else reason
+        plan, changes=changed, quote="", reason=Why.unproven() if plan.action == "rebased" and not is_retry else reason
     )
 
 
@@ -60,16 +60,13 @@ def _plan(surveyed: Survey, decision: Decision) -> Plan:
     if form.action != "passed":
         body = wire.body(inputs, state, candidate.tools, decision.markers, form.absent_servers)
     goes_as_sent = body is request.body and candidate.betas is request.betas
-    if reason := decision.rebase or form.reason:
-        reason += f"; {changed[-1].detail}" if moved else ""
-    else:
-        reason = changes.summary(changed) or ("no change" if goes_as_sent else changes.standing(state))
+    reason = decision.rebase or form.reason or changes.summary(changed)
     return Plan(
         pieces=body,
         betas=candidate.betas,
         turn=Turn(state, offered, declared, _trace(surveyed, decision, state, moved)),
         action="marked" if moved and form.action == "unchanged" else form.action,
-        reason=reason,
+        reason=reason or (Why.no_change() if goes_as_sent else changes.standing(state)),
         changes=changed,
         quote=form.quote,
         added=frozenset() if goes_as_sent else _routes_in_use(state, moved),
@@ -128,7 +125,7 @@ def _continue_thread(inputs: Inputs, parent: Parent) -> Plan:
     trace = structs.replace(before.trace, end=0, tail=(), entries=(), outline=b"", proof=parent.proof)
     turn = Turn(before.state, tuple(now.offered.values()), tuple(now.known.values()), trace)
     changed = [*changes.tool_changes(before.offered, turn.offered, {}, "forwarded")]
-    return Plan(request.body, request.betas, turn, "passed", "a thread, which the server holds", changed)
+    return Plan(request.body, request.betas, turn, "passed", Why.thread(), changed)
 
 
 def _spots(request: Request, places: list[tuple[int, int]]) -> tuple[Spot, ...]:
@@ -156,6 +153,7 @@ def _trace(surveyed: Survey, decision: Decision, state: State, markers_moved: bo
         kept=inputs.kept,
         app=inputs.app,
         depth=inputs.depth,
+        ends_in_a_prefill=any(message.role == "assistant" for message in request.messages[request.end :]),
         sent_forms=inputs.sent_forms,
         lines_added=inputs.lines_added,
         is_by_price=bool(decision.rebase),

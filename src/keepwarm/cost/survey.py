@@ -92,11 +92,11 @@ def survey(inputs: Inputs, world: World = "wire") -> Survey:
         if overhead and not form.repeats:
             check_limits(inputs, parent, form.state, overhead)
     except Rebase as rebase:
-        return surveyed._replace(default=_lay_out(inputs, delta, begin(inputs, wanted, "rebased", str(rebase))))
+        return surveyed._replace(default=_lay_out(inputs, delta, begin(inputs, wanted, "rebased", rebase.reason)))
     is_worth_pricing = form.carried or not parent.warm or delta.edited_at is not None or overhead >= _NEGLIGIBLE_TOKENS
     if not (is_worth_pricing and candidates.may_rebase(inputs, form)):
         return surveyed._replace(overhead=overhead)
-    return surveyed._replace(overhead=overhead, rebased=_lay_out(inputs, delta, begin(inputs, wanted, "rebased", "")))
+    return surveyed._replace(overhead=overhead, rebased=_lay_out(inputs, delta, begin(inputs, wanted, "rebased", None)))
 
 
 def _lay_out(inputs: Inputs, delta: Delta, form: Form) -> Candidate:

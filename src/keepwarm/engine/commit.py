@@ -25,7 +25,8 @@ def commit(services: Services, intent: Intent, replaces: Row | None = None) -> E
     """A retry `replaces` the row of the attempt before it. A token count is not stored."""
     plan, request, match = intent.plan, intent.inputs.request, intent.match
     assert plan, "the stages must include `plan`"
-    reason = "; ".join(dict.fromkeys([plan.reason, *(note.detail for note in intent.notes)]))
+    notes = [*(change for change in plan.changes if change.kind == "markers"), *intent.notes]
+    reason = "; ".join(dict.fromkeys([str(plan.reason), *(note.detail for note in notes)]))
     row = None
     if intent.call.endpoint == "messages":
         row = _row(intent, plan, reason, *((replaces.id, replaces.started) if replaces else (0, services.clock())))
@@ -90,6 +91,7 @@ def _row(intent: Intent, plan: Plan, reason: str, row_id: int, started: float) -
         model=shorten(printable(request.model), 200),
         action=plan.action,
         reason=printable(reason),
+        reason_code=plan.reason.code,
         changes=encode([*plan.changes, *intent.notes]).decode(),
         altered=int(intent.arm == "keepwarm" and plan.turn.trace.altered),
         new_input=new_input,

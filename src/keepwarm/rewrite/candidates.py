@@ -5,6 +5,7 @@ from keepwarm.api.system import BOUNDARY
 from keepwarm.rewrite.forms import Form, adopt, begin, extend, repeat
 from keepwarm.rewrite.inputs import Inputs, Rebase
 from keepwarm.rewrite.offering import Offering
+from keepwarm.rewrite.reasons import Why
 from keepwarm.rewrite.state import ALL_TEXT, NO_TEXT, Parent
 
 
@@ -12,34 +13,34 @@ def default_form(inputs: Inputs, wanted: Offering) -> Form:
     """The parent's wire extended, wherever that can say what the client wants."""
     request, parent = inputs.request, inputs.parent
     if request.thread:
-        return adopt(inputs, "passed", "a thread, which the server holds")
+        return adopt(inputs, "passed", Why.thread())
     if inputs.purpose == "count" and not inputs.profile.platform.counts_deferred_tools and request.tools.loaded:
-        return adopt(inputs, "passed", "as sent: this platform cannot count a request with deferred tools")
+        return adopt(inputs, "passed", Why.uncountable())
     if inputs.state_was_lost:
-        return begin(inputs, wanted, "rebased", "its state was lost, so it is sent as keepwarm would have begun it")
+        return begin(inputs, wanted, "rebased", Why.state_lost())
     if parent is None:
         return _first_form(inputs, wanted)
     if parent.bypassed or parent.turn.trace.head_unknown:
-        return begin(inputs, wanted, "rebased", "the conversation went on without keepwarm")
+        return begin(inputs, wanted, "rebased", Why.bypassed())
     if inputs.force_rebase:
         return begin(inputs, wanted, "rebased", inputs.force_rebase)
     try:
         form = repeat(inputs, parent) or extend(inputs, parent, wanted)
         if inputs.purpose == "count" and form.absent_servers:
-            raise Rebase("count_tokens refuses the stand-in for a removed MCP server")
+            raise Rebase(Why.server_uncountable())
     except Rebase as rebase:
-        return begin(inputs, wanted, "rebased", str(rebase), rebase.quote)
-    return begin(inputs, wanted, form.action, "") if _is_free_to_prepare(inputs, parent, form) else form
+        return begin(inputs, wanted, "rebased", rebase.reason, rebase.quote)
+    return begin(inputs, wanted, form.action, None) if _is_free_to_prepare(inputs, parent, form) else form
 
 
 def _first_form(inputs: Inputs, wanted: Offering) -> Form:
     if inputs.purpose == "batch":
-        return adopt(inputs, "new", "as sent: no later request could find a batch item's state")
+        return adopt(inputs, "new", Why.batch_item())
     if inputs.request.repeat_token:
-        return adopt(inputs, "new", "as sent: it repeats a request that keepwarm did not see")
+        return adopt(inputs, "new", Why.repeats_unseen())
     if inputs.force_rebase:
         return begin(inputs, wanted, "rebased", inputs.force_rebase)
-    return begin(inputs, wanted, "new", "first request")
+    return begin(inputs, wanted, "new", Why.first_request())
 
 
 def _is_free_to_prepare(inputs: Inputs, parent: Parent, form: Form) -> bool:

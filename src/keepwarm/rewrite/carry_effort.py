@@ -5,6 +5,7 @@ from typing import NamedTuple
 from keepwarm.api.request import Request
 from keepwarm.rewrite.compaction import may_be_summarised
 from keepwarm.rewrite.inputs import Inputs, Rebase
+from keepwarm.rewrite.reasons import Why
 from keepwarm.rewrite.state import Insertion, State
 
 
@@ -44,4 +45,4 @@ def carry_effort(inputs: Inputs, state: State, insertions: tuple[Insertion, ...]
     # The only other way to end a directive is to take it out, and that would void the thinking after it.
     if can_direct and not can_speak and model.binds_thinking and request.replays_thinking(state.stripped):
         return Effort(top_level, waits=True)
-    raise Rebase("the effort or thinking changed where a directive cannot say so, and an earlier one is in force")
+    raise Rebase(Why.effort_unsayable())

@@ -10,6 +10,7 @@ from keepwarm.rewrite import restating
 from keepwarm.rewrite.clocks import Times, lasting_words, ticks
 from keepwarm.rewrite.declared_parts import Outline, outline
 from keepwarm.rewrite.inputs import Inputs, Rebase
+from keepwarm.rewrite.reasons import Why
 from keepwarm.rewrite.state import Insertion, State
 from keepwarm.rewrite.text_diff import apply, diff
 from keepwarm.text import shorten
@@ -54,36 +55,35 @@ def text_in_force(state: State, insertions: tuple[Insertion, ...], compacted_at:
 def carry_text(inputs: Inputs, state: State, in_force: str, times: Times) -> TextChange | None:
     system, options = inputs.request.system, inputs.options
     if system.extras != state.system.extras and (system.blocks and state.system.blocks):
-        raise Rebase("a system block changed in more than its text")
+        raise Rebase(Why.system_block_changed())
     if system.text == in_force or system.text.rstrip() == in_force.rstrip():
         return None
 
     parent = inputs.parent
     is_a_named_users = parent is not None and parent.trusted and parent.unnamed is None
 
-    def refuse(why: str) -> Rebase:
+    def refuse(why: Why) -> Rebase:
         line, quote = _first_change(in_force, system.text)
         # The quote goes into a header, and a line that only the earlier prompt had may be another person's.
         may_quote = is_a_named_users or quote.removesuffix("...") in system.text
-        return Rebase(f"system line {line - inputs.lines_added} {why}", quote if may_quote else "")
+        return Rebase(why(Why.system_changed_at(f"line {line - inputs.lines_added}")), quote if may_quote else "")
 
     if options.instructions == "off":
-        raise refuse('changed, and instructions = "off"; "safe" or "supersede" carries changes')
+        raise refuse(Why.instructions_off)
     if not inputs.may_use("text", state.avoided):
-        raise refuse(f"changed, and {inputs.why_not('text', state.avoided)}")
+        raise refuse(inputs.why_not("text", state.avoided))
     change = _classify(inputs, in_force, system.text, times)
     if change.overrides and not (inputs.profile.model.later_system_overrides or inputs.voice.has_its_own_text):
-        raise refuse("changed, and on this model later system text does not override earlier")
+        raise refuse(Why.cannot_override)
     if change.kind == "edited" and options.instructions == "safe":
-        cure = 'instructions = "supersede" or a volatile pattern carries that'
         names_no_user = parent is not None and parent.unnamed is not None
-        raise refuse(f"was removed or reworded; {cure}{' if you name the user' * names_no_user}")
+        raise refuse(Why.reworded_unnamed if names_no_user else Why.reworded)
     if inputs.request.has_system_text_of_its_own and not change.is_only_the_time:
-        raise refuse("changed, and restating it would overrule the request's own system message")
+        raise refuse(Why.own_system_message)
     follows_a_question = inputs.request.has_new_input_before(len(inputs.request.messages))
     is_undeclared_text = change.kind != "clock" and not change.parts
     if inputs.profile.model.text_after_a_question_stops_thinking and follows_a_question and is_undeclared_text:
-        raise refuse("changed, and this model may skip its thinking if system text follows the question")
+        raise refuse(Why.would_stop_thinking)
     return change
 
 
@@ -128,7 +128,7 @@ def _classify(inputs: Inputs, old: str, new: str, times: Times) -> TextChange:
         parts = tuple(statement for statement in statements if not statement.startswith(restating.CLOCK))
         return TextChange("declared" if kind == "edited" else kind, statements, parts)
     if not new.strip():
-        raise Rebase("the system prompt was removed")
+        raise Rebase(Why.system_removed())
     return TextChange(kind, (restating.whole_prompt(new),))
 
 

@@ -17,6 +17,7 @@ from keepwarm.api.tools import (
 )
 from keepwarm.rewrite.inputs import Inputs, Rebase
 from keepwarm.rewrite.offering import Offering, replay
+from keepwarm.rewrite.reasons import Reason, Why
 from keepwarm.rewrite.state import Insertion, State
 
 
@@ -91,15 +92,15 @@ def carry_tools(inputs: Inputs, state: State, wire: Declaration, wanted: Offerin
         if not (usable and can_speak and not inputs.voice.only_adds_tools) and have.known[name] == tombstone(name):
             continue
         if inputs.voice.only_adds_tools:
-            raise Rebase(f"{name} was removed, and on this model nothing can take a loaded tool back")
-        _require(inputs, state, usable, can_speak, f"{name} was removed", have.known[name])
+            raise Rebase(Why.cannot_unload(Why.tool_removed(name)))
+        _require(inputs, state, usable, can_speak, Why.tool_removed(name), have.known[name])
         changes.blocks.append(removal(name))
         changes.names.append(name)
     for name, tool in wanted.offered.items():
         current = have.offered.get(name)
         if name in ignored or (current and current.digest == tool.digest and name not in have.unsure):
             continue
-        what = f"{name} was {'redefined' if current else 'added'}"
+        what = Why.tool_changed(name) if current else Why.tool_added(name)
         _require(inputs, state, usable, can_speak or not current, what, tool)
         block, appended = _addition(inputs, wire, tool, what)
         if can_speak:
@@ -111,32 +112,32 @@ def carry_tools(inputs: Inputs, state: State, wire: Declaration, wanted: Offerin
     return changes
 
 
-def _require(inputs: Inputs, state: State, usable: bool, placeable: bool, what: str, tool: Tool) -> None:
+def _require(inputs: Inputs, state: State, usable: bool, placeable: bool, what: Reason, tool: Tool) -> None:
     if not usable:
-        raise Rebase(f"{what}, and {inputs.why_not('tools', state.avoided)}")
+        raise Rebase(inputs.why_not("tools", state.avoided)(what))
     if not placeable:
-        raise Rebase(f"{what} during a paused turn, where no tool change is legal")
+        raise Rebase(Why.paused_turn(what))
     if not tool.can_change_later:
-        raise Rebase(f"{what}, and its type cannot change mid-conversation")
+        raise Rebase(Why.fixed_type(what))
     if tool.server and any(event.name.startswith(f"{tool.name}/") for _, event in inputs.request.events):
-        raise Rebase(f"{what}, and the client changed single tools of that server itself")
+        raise Rebase(Why.server_changed_by_client(what))
 
 
-def _addition(inputs: Inputs, wire: Declaration, tool: Tool, what: str) -> tuple[dict[str, Any], list[Tool]]:
+def _addition(inputs: Inputs, wire: Declaration, tool: Tool, what: Reason) -> tuple[dict[str, Any], list[Tool]]:
     last = wire.have.known.get(tool.name)
     if last and last.digest == tool.digest and not (tool.name in wire.have.unsure and _inline(inputs, tool)):
         return addition_by_reference(tool.name), [t for t in wire.passing if t.name == tool.name]
     if last and last.kind != tool.kind:
-        raise Rebase(f"{what} under a name that another kind of tool had")
+        raise Rebase(Why.name_taken(what))
     if _inline(inputs, tool):
         return addition_by_definition(tool), []
     if inputs.voice.only_adds_tools and (last or not tool.is_custom):
-        raise Rebase(f"{what}, and on this model only a new tool of the client's own can be loaded")
+        raise Rebase(Why.only_own_tools(what))
     if last:
-        raise Rebase(f"{what} with a new definition, which cannot go inline on this platform or for this type")
+        raise Rebase(Why.cannot_redefine(what))
     deferred = tool.with_deferral(True)
     if not (tool.takes_deferral and deferred.deferred and any(not t.deferred for t in wire.fixed)):
-        raise Rebase(f"{what}, and it cannot be declared deferred")
+        raise Rebase(Why.cannot_defer(what))
     return addition_by_reference(tool.name), [deferred]
 
 
@@ -154,23 +155,23 @@ def _check_declaration(inputs: Inputs, wire: Declaration, wanted: Offering) -> N
     request = inputs.request
     for tool in wire.fixed if inputs.deferral else ():
         if tool.deferred and tool.name not in wanted.offered and tool.name != PLACEHOLDER.name:
-            raise Rebase(f"{tool.name} was removed, and a search could find it for as long as it is declared")
+            raise Rebase(Why.still_searchable(Why.tool_removed(tool.name)))
     if request.tools.deferred:
         loaded = {tool.name for tool in wire.fixed if not tool.deferred}
         if request.tools.loaded and not loaded:
-            raise Rebase("deferred tools arrived in a conversation that began without tools")
+            raise Rebase(Why.late_deferred_tools())
         passing = {tool.name: tool for tool in wire.passing}
         for tool in request.tools.deferred:
             inline = tool.name in passing and wire.have.known[tool.name] is not passing[tool.name]
             was_loaded = tool.name in loaded or (inline and tool.name in wire.have.offered)
             if was_loaded and tool.name not in wanted.offered:
-                raise Rebase(f"{tool.name} became deferred, and a search could not find it once removed")
+                raise Rebase(Why.became_deferred(tool.name))
     forced = request.tools.by_name.get(request.forced_tool or "")
     if forced and not forced.deferred:
         offered = wire.have.offered.get(forced.name)
         in_head = any(tool.digest == forced.digest and not tool.deferred for tool in wire.fixed)
         if not (in_head and offered and offered.digest == forced.digest) and wanted.offered.get(forced.name) is forced:
-            raise Rebase(f"tool_choice forces {forced.name}, which the head does not offer")
+            raise Rebase(Why.forced_tool(forced.name))
 
 
 def absent_servers(request: Request, tools: list[Tool]) -> list[str]:
@@ -183,5 +184,5 @@ def absent_servers(request: Request, tools: list[Tool]) -> list[str]:
     absent = {tool.server: tool for tool in toolsets if tool.server and tool.server not in present}
     for server, tool in absent.items():
         if server not in listed and not tool.pins_its_listing:
-            raise Rebase(f"the MCP server {server} was removed, and no mcp_tool_listing pins its tools")
+            raise Rebase(Why.server_removed(server))
     return list(absent)

@@ -13,6 +13,7 @@ from keepwarm.rewrite.carry_text import text_in_force
 from keepwarm.rewrite.delta import OUTLINED, Delta
 from keepwarm.rewrite.forms import Form
 from keepwarm.rewrite.inputs import Inputs
+from keepwarm.rewrite.reasons import Reason, Why
 from keepwarm.rewrite.state import Change, Parent, State
 from keepwarm.rewrite.text_diff import diff
 from keepwarm.text import shorten
@@ -20,6 +21,8 @@ from keepwarm.text import shorten
 Outcome = Literal["carried", "rebased", "waiting", "forwarded"]
 LAST_MARKER_DROPPED = "dropped"  # the name on a note about markers, if the client's last one was taken off
 _MAX_DIFF_LINES = 6
+_MOST_NAMED = 8  # changes in one reason
+_OF_ONE_TOOL = ("tool_added", "tool_removed", "tool_changed", "tool_restated")
 _KINDS = {"model": "model_changed", "betas": "betas_changed", "markers": "marker_changed"}
 
 
@@ -125,28 +128,36 @@ def _history_change(request: Request, parent: Parent, delta: Delta) -> Iterator[
         yield Change("history_changed", "forwarded", detail=f"from message {trace.tail[rebuilt - 1].message}")
 
 
-def summary(changes: list[Change]) -> str:
-    """For the response header and the log, so it quotes no prompt text."""
-    signs = {"tool_added": "+", "tool_removed": "-", "tool_changed": "~", "tool_restated": "="}
-    outcomes = {"waiting": " (waits out the paused turn)", "forwarded": " (as sent)"}
-
-    def named(change: Change) -> str:
-        if change.kind == "markers":
-            return change.detail
-        return (
-            signs[change.kind] + change.name if change.kind in signs and change.name else f"{change.kind} {change.name}"
-        )
-
-    words = [named(change).strip() + outcomes.get(change.outcome, "") for change in changes]
-    return ", ".join(words[:8] + ([f"and {len(words) - 8} more"] if len(words) > 8 else []))
+def summary(changes: list[Change]) -> Reason | None:
+    """None if nothing changed."""
+    reasons = [*dict.fromkeys(_as_a_reason(change) for change in changes if change.kind != "markers")]
+    if len(reasons) > _MOST_NAMED:
+        reasons[_MOST_NAMED:] = [Why.more_changes(str(len(reasons) - _MOST_NAMED))]
+    reasons = reasons or [Why.in_words(change.detail) for change in changes]
+    return Why.several(*reasons) if len(reasons) > 1 else next(iter(reasons), None)
 
 
-def standing(state: State) -> str:
+def _as_a_reason(change: Change) -> Reason:
+    """Each kind of change has a code of the same name. An earlier request that may be another's gives no names."""
+    reason = Why[change.kind](change.name)
+    if change.kind == "system_changed" and change.name:
+        reason = Why.system_changed_at(change.name)
+    elif change.kind in _OF_ONE_TOOL and not change.name:
+        reason = Why.a_tool_changed()
+    elif change.kind == "parameter_changed" and not change.name:
+        reason = Why.a_parameter_changed()
+    if change.outcome == "waiting":
+        return Why.waits(reason)
+    return Why.as_sent(reason) if change.outcome == "forwarded" else reason
+
+
+def standing(state: State) -> Reason:
     """For a request that changes nothing, and whose wire differs from it only as its parent's did."""
     differences = {
-        "what was carried": state.insertions,
-        "the set-up for changes": state.prepared or state.betas,
-        "text split into blocks": state.split or state.split_sections,
-        "thinking left out": state.stripped,
+        Why.still_carrying: state.insertions,
+        Why.still_prepared: state.prepared or state.betas,
+        Why.still_split: state.split or state.split_sections,
+        Why.still_stripped: state.stripped,
     }
-    return "repeats " + (" and ".join(name for name, holds in differences.items() if holds) or "the head's first form")
+    lasting = [why() for why, holds in differences.items() if holds]
+    return Why.still_altered(Why.several(*lasting) if lasting else Why.still_in_first_form())

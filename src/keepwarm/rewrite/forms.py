@@ -19,10 +19,11 @@ from keepwarm.rewrite.carry_text import TextChange, carry_text, text_in_force
 from keepwarm.rewrite.carry_tools import Declaration, ToolChanges, absent_servers, carry_tools, declare
 from keepwarm.rewrite.clocks import Times
 from keepwarm.rewrite.compaction import may_be_summarised
-from keepwarm.rewrite.inheritance import HANDED_ON, UNPROVEN, check_inheritance, may_be_handed_on
+from keepwarm.rewrite.inheritance import check_inheritance, may_be_handed_on
 from keepwarm.rewrite.inputs import Action, Inputs, Rebase
 from keepwarm.rewrite.offering import Offering, own_last_changes
 from keepwarm.rewrite.placement import Tail, before_a_paused_turn, surviving
+from keepwarm.rewrite.reasons import Reason, Why
 from keepwarm.rewrite.state import ALL_TEXT, NO_TEXT, Insertion, Parent, Route, State
 from keepwarm.rewrite.text_diff import patch_between
 from keepwarm.rewrite.voice import News
@@ -33,7 +34,7 @@ from keepwarm.rewrite.wire import beta_family
 class Form:
     state: State
     action: Action = "unchanged"
-    reason: str = ""
+    reason: Reason | None = None  # None if the changes say it all
     quote: str = ""
     repeats: bool = False  # The API compares it with the request before, so nothing may differ.
     carried: set[Route] = field(default_factory=set)
@@ -46,7 +47,7 @@ class Form:
     part_changes: int = 0
 
 
-def adopt(inputs: Inputs, action: Action, reason: str) -> Form:
+def adopt(inputs: Inputs, action: Action, reason: Reason) -> Form:
     """The request as sent, for one that must not be prepared for changes."""
     request = inputs.request
     effort = request.effort
@@ -57,7 +58,7 @@ def adopt(inputs: Inputs, action: Action, reason: str) -> Form:
     return Form(structs.replace(state, tools=wire.fixed, deferred=wire.passing), action, reason)
 
 
-def begin(inputs: Inputs, wanted: Offering, action: Action, reason: str, quote: str = "") -> Form:
+def begin(inputs: Inputs, wanted: Offering, action: Action, reason: Reason | None, quote: str = "") -> Form:
     """The client's own tools and system as a new head, made ready for changes."""
     request = inputs.request
     avoided = inputs.parent.turn.state.avoided if inputs.parent else inputs.missing
@@ -156,28 +157,28 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
     in_force = text_in_force(state, insertions, request.compacted_at)
     text = carry_text(inputs, state, in_force, Times(*parent.times(inputs.now)))
     if text and text.withdraws and not parent.trusted:
-        raise Rebase(UNPROVEN)
+        raise Rebase(Why.unproven())
     if may_be_handed_on(inputs):
-        raise Rebase(HANDED_ON)
+        raise Rebase(Why.handed_on())
     form.tools = carry_tools(inputs, state, wire, wanted, can_speak=tail.tools is not None)
     if text and tail.text is None:
         if text.kind != "clock":
-            raise Rebase("the system prompt changed where the API refuses system text, or this model distrusts it")
+            raise Rebase(Why.no_place_for_text())
         text, form.text_waits, form.text_is_in_force = None, True, False
     needs_carried_text = text is not None or in_force != state.system.text
     if needs_carried_text and may_be_summarised(inputs, sum(map(len, text.statements)) if text else 0):
-        raise Rebase("the server may summarise this request, which would end the system text that is carried")
+        raise Rebase(Why.may_be_summarised())
     # The top-level effort is not signed and a directive is, so a change of effort alone does not allow one.
     may_direct = inputs.may_sign or parent.turn.trace.altered or bool(form.tools.blocks or text)
     effort, directive, waits = carry_effort(inputs, state, insertions, can_speak=may_direct and tail.effort is not None)
     if waits:
-        form.reason = "the change of effort waits for new user input, since thinking is signed over the one in force"
+        form.reason = Why.effort_waits()
     if effort != state.effort:
         form.state = structs.replace(form.state, effort=effort)
 
     bound = form.keeps_thinking = inputs.replays_bound_thinking(state.stripped)
     if form.tools.blocks and not (bound or state.prepared or _prepared_by_client(inputs, state)):
-        raise Rebase("the tools changed in a conversation that was not set up for tool changes; it is now")
+        raise Rebase(Why.not_prepared())
     form.parts, form.part_changes = turn_scoped.history(parent.turn.trace, text)
     passing = text if text and turn_scoped.suits(inputs, state, text, form.part_changes) else None
     _say(inputs, form, tail, None if passing else text, directive, in_force)
@@ -186,7 +187,7 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
     else:
         form.parts = 0
     if form.tools.blocks and not within_strict_limits(form.state.definitions, inputs.profile.model):
-        raise Rebase("with the tools that were removed or replaced, the strict tools would pass the API's limits")
+        raise Rebase(Why.too_many_strict_tools())
     if form.state.insertions:
         form.absent_servers = absent_servers(request, form.state.definitions)
     form.action = "carried" if form.carried else "unchanged"
@@ -205,9 +206,8 @@ def repeat(inputs: Inputs, parent: Parent) -> Form | None:
     )
     check_inheritance(inputs, state, is_proven=parent.trusted)
     absent = absent_servers(request, state.definitions)
-    reason = "repeats the earlier request"
     in_force = not before.trace.parts
-    return Form(state, reason=reason, repeats=True, absent_servers=absent, text_is_in_force=in_force)
+    return Form(state, reason=Why.repeats(), repeats=True, absent_servers=absent, text_is_in_force=in_force)
 
 
 def _has_deferred(state: State) -> bool:

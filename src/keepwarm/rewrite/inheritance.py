@@ -3,11 +3,8 @@
 from keepwarm.api.request import Request
 from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.rewrite.inputs import Inputs, Rebase
+from keepwarm.rewrite.reasons import Why
 from keepwarm.rewrite.state import State
-
-_NAME_THE_USER = "name the user with the keepwarm-user header"
-UNPROVEN = f"no earlier request is proven to be this user's; {_NAME_THE_USER}"
-HANDED_ON = f"it withdraws system text or a tool that may be another person's; {_NAME_THE_USER}"
 
 
 def may_be_handed_on(inputs: Inputs) -> bool:
@@ -27,11 +24,11 @@ def withdrawn_from(inputs: Inputs, state: State) -> list[str]:
 def check_inheritance(inputs: Inputs, state: State, *, is_proven: bool) -> None:
     """Raises Rebase."""
     if not (is_proven or _holds_only_what_is_declared(inputs.request, state)):
-        raise Rebase(UNPROVEN)
+        raise Rebase(Why.unproven())
     if inputs.withdrawn and (gone := withdrawn_from(inputs, state)):
-        raise Rebase(f"a definition of {gone[0]} was withdrawn, so its text must leave the request")
+        raise Rebase(Why.withdrawn(gone[0]))
     if not _model_can_read(inputs, state):
-        raise Rebase("this model, or a fallback model, cannot take what was carried earlier")
+        raise Rebase(Why.cannot_read_carried())
 
 
 def _holds_only_what_is_declared(request: Request, state: State) -> bool:

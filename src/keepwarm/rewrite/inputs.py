@@ -10,6 +10,7 @@ from keepwarm.api.request import Request
 from keepwarm.api.tools import Tool
 from keepwarm.rewrite.declared_parts import Pattern
 from keepwarm.rewrite.deferral_state import Deferral
+from keepwarm.rewrite.reasons import Reason, Why
 from keepwarm.rewrite.state import Change, Kept, Parent, Route, Spelling, Turn
 from keepwarm.rewrite.voice import Voice
 
@@ -43,7 +44,7 @@ class Inputs(Struct, frozen=True):
     governed: bool = False  # a policy or patient history changed the request before the reconciler saw it
     spelling: Spelling = Spelling()
     kept: Kept = Kept()
-    force_rebase: str | None = None  # the reason
+    force_rebase: Reason | None = None
     strip_thinking: bool = False
     state_was_lost: bool = False  # its thinking was refused as sent, so keepwarm may have begun the conversation
     is_stateless: bool = False  # The store is down, so no later request could repeat a signed change.
@@ -97,16 +98,16 @@ class Inputs(Struct, frozen=True):
         }[route]
         return able and route not in self.rejected and route not in avoided
 
-    def why_not(self, route: Route, avoided: frozenset[Route]) -> str:
+    def why_not(self, route: Route, avoided: frozenset[Route]) -> Why:
         if route in self.rejected:
-            return "the upstream rejected this route lately"
+            return Why.rejected_lately
         if route in avoided:
-            return "this route keeps missing the cache"
+            return Why.keeps_missing
         if self.profile.platform_name == UNKNOWN_PLATFORM:
-            return "the upstream is unknown; set --platform"
+            return Why.unknown_platform
         if not self.profile.known:
-            return "the model is unknown; describe it under [models] in keepwarm.toml"
-        return "this model or platform, or a fallback model, cannot take it mid-conversation"
+            return Why.unknown_model
+        return Why.unsupported
 
 
 class Plan(Struct, frozen=True):
@@ -114,7 +115,7 @@ class Plan(Struct, frozen=True):
     betas: tuple[str, ...]
     turn: Turn
     action: Action
-    reason: str
+    reason: Reason
     changes: list[Change]
     quote: str = ""  # the system line behind a rebase; kept out of `reason`, which is logged
     added: frozenset[Route] = frozenset()  # routes by which the wire differs from the client's request
@@ -128,8 +129,8 @@ class Plan(Struct, frozen=True):
 
 
 class Rebase(Exception):
-    """The change cannot be carried. The message says why."""
+    """The change cannot be carried."""
 
-    def __init__(self, reason: str, quote: str = "") -> None:
+    def __init__(self, reason: Reason, quote: str = "") -> None:
         super().__init__(reason)
-        self.quote = quote
+        self.reason, self.quote = reason, quote

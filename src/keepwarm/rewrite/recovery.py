@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple
 from msgspec import structs
 
 from keepwarm.api.errors import Complaint
-from keepwarm.rewrite.inheritance import HANDED_ON
 from keepwarm.rewrite.inputs import Inputs, Plan
+from keepwarm.rewrite.reasons import Why
 from keepwarm.rewrite.state import Change, Route, State
 
 # If the retry works, a route that the error `named` is turned off, and a `suspect` one if that keeps happening.
@@ -126,9 +126,9 @@ def _removed_servers(inputs: Inputs, state: State) -> set[str]:
 
 def _rebase(inputs: Inputs, without: frozenset[Route], blame: Blame, *, may_cost_thinking: bool) -> Remedy:
     routes = " and ".join(sorted(without))
-    why = f"the upstream rejected what keepwarm added ({routes})"
+    why = Why.route_rejected(routes)
     again = structs.replace(inputs, force_rebase=why, rejected=inputs.rejected | without)
-    return Remedy(again, Change("route_rejected", "rebased", routes, why), without, blame, may_cost_thinking)
+    return Remedy(again, Change("route_rejected", "rebased", routes, str(why)), without, blame, may_cost_thinking)
 
 
 def _for_stale_thinking(inputs: Inputs, plan: Plan) -> Iterator[Remedy]:
@@ -141,6 +141,6 @@ def _for_stale_thinking(inputs: Inputs, plan: Plan) -> Iterator[Remedy]:
     start = 0 if inputs.state_was_lost else plan.turn.trace.rewritten_from
     signed_over_a_rewrite = start is not None and request.replays_thinking(plan.turn.state.stripped, start)
     # Another person's history or not, it was keepwarm that chose to rebase it.
-    signed_over_a_rewrite |= plan.reason.startswith(HANDED_ON)
+    signed_over_a_rewrite |= plan.reason.is_because(Why.handed_on)
     if not request.wants_thinking_errors and (signed_over_a_rewrite or inputs.options.stale_thinking == "strip"):
         yield Remedy(structs.replace(inputs, strip_thinking=True), STRIPPED if signed_over_a_rewrite else _STRIPPED_OWN)

@@ -145,6 +145,7 @@ class Trace(Struct, array_like=True):
     estimated_tokens: int = 0
     cleared: Cleared = Cleared()
     platform: str = ""  # One store may serve several, and `advise` has to rehearse each request on its own.
+    ends_in_a_prefill: bool = False
 
 
 class Turn(Struct, frozen=True):

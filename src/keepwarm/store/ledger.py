@@ -34,7 +34,8 @@ class Row(Struct, kw_only=True, gc=False):
     arm: Arm = "keepwarm"  # outside "keepwarm" the request went as sent, and the rest says what would have been done
     model: str = ""
     action: str = "passed"
-    reason: str = ""
+    reason: str = ""  # for people
+    reason_code: str = ""  # for programs; see rewrite/reasons.py. Empty if it was not planned, and on older rows.
     changes: str = "[]"  # see `change_list`
     new_input: int = 0  # 1 if it ends in a user turn that is more than tool results
     results: str = "[]"  # JSON: [tool name, is_error] for each result in that turn

@@ -6,6 +6,8 @@ from functools import partial
 
 import pytest
 
+from bench.hard_cases import refreshed_token
+from bench.metering import MeteredSite
 from keepwarm.analysis.advise import advise_ledger
 from keepwarm.analysis.advise.advisor import advise
 from keepwarm.analysis.advise.sample import Budget
@@ -14,7 +16,7 @@ from keepwarm.api.system import BOUNDARY
 from keepwarm.settings import Settings
 from tests.analysis.advise import workloads
 from tests.analysis.advise.workloads import played, run
-from tests.support.world import prose, text, tool
+from tests.support.world import OPUS, prose, text, tool
 
 
 @pytest.fixture(autouse=True)
@@ -135,6 +137,19 @@ def test_a_client_that_defers_for_itself_is_not_told_to_defer(bill, source):
 
     bill("run", defers)
     assert as_json("advise", f"run/{source}")["advice"] == []
+
+
+def test_an_unnamed_conversation_whose_token_is_refreshed_is_told_to_name_the_user():
+    with MeteredSite(OPUS, 1) as named, MeteredSite(OPUS, 1) as unnamed:
+        usual = named.headers
+        named.headers = lambda betas: usual(betas) | {"keepwarm-user": "ann"}
+        for site in (named, unnamed):
+            refreshed_token(site)
+        state, saved = unnamed.worlds[0].settings.state, unnamed.bill().cost - named.bill().cost
+        [miss], [item] = as_json("explain", state)["misses"], as_json("advise", state)["advice"]
+    assert (miss["cause"], miss["reason"]) == ("rebased", "unproven") and "keepwarm-user" in miss["fix"]
+    assert "keepwarm-user" in item["title"]
+    assert [miss["cost_usd"], item["saves_usd"]] == pytest.approx([saved] * 2, rel=0.2)
 
 
 def test_a_subscription_is_not_told_to_stop_observing(bill):

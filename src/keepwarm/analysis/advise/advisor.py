@@ -87,7 +87,7 @@ def _advise_on(source: Source, settings: Settings, budget: Budget, advance: Call
     items += signs.strip_thinking(report, settings)
     items += signs.unread(report)
     changes = [*application.lines_to_move(report), *application.remedies(report, left)]
-    changes += signs.shorter_lifetime(report)
+    changes += [*signs.shorter_lifetime(report), signs.not_recognised(report)]
     items += [item for item in changes if is_worthwhile(item, report)]
     items += application.refusals(
         report, "refused_references", "refused_signature", *["refused_markers"] * (acting is None)

@@ -2,10 +2,13 @@
 
 from collections.abc import Iterator
 
-from keepwarm.analysis.advise.items import LEAST_SHARE, Item, setting
+from msgspec import structs
+
+from keepwarm.analysis.advise.items import LEAST_SHARE, NAME_THE_USER, Item, setting
 from keepwarm.analysis.explain.report import Cause, CauseTotal, PauseCosts, Report
 from keepwarm.analysis.figures import dollars
 from keepwarm.api.limits import LIFETIME_SECONDS
+from keepwarm.rewrite.reasons import Why
 from keepwarm.settings import Settings
 
 _MANY_TOOLS_BYTES = 16_000  # With fewer, `defer = "auto"` does nothing on any model.
@@ -91,7 +94,7 @@ def _asks_for_an_hour(report: Report) -> bool:
 
 def unknown_upstream(report: Report) -> Item | None:
     """keepwarm adds nothing for an upstream that it does not know, so no other setting would help."""
-    misses = [miss for miss in report.misses if "set --platform" in miss.fix]
+    misses = [miss for miss in report.misses if miss.reason == Why.unknown_platform.name]
     if not misses:
         return None
     return Item(
@@ -108,6 +111,13 @@ def unread(report: Report) -> Iterator[Item]:
     for warning in report.warnings:
         if warning.kind == "unread":
             yield Item(kind="application", title=warning.detail, saves_usd=0, detail=warning.fix)
+
+
+def not_recognised(report: Report) -> Item:
+    """The ledger does not link such a request to its conversation, so this cannot be rehearsed."""
+    costs = [miss.cost_usd or 0 for miss in report.misses if miss.topic == "not_recognised"]
+    detail = f"{counted(len(costs), sum(costs), 'rebased')} The credential changed in the middle of a conversation."
+    return structs.replace(NAME_THE_USER, saves_usd=sum(costs), detail=f"{detail} {NAME_THE_USER.detail}")
 
 
 def strip_thinking(report: Report, settings: Settings) -> Iterator[Item]:

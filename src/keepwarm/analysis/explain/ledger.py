@@ -8,6 +8,7 @@ from functools import lru_cache
 from msgspec import json, structs
 
 from keepwarm.analysis.explain import hazards, sharing
+from keepwarm.analysis.explain.billing import loss_usd
 from keepwarm.analysis.explain.differences import first_line, is_another_head, tool_finding
 from keepwarm.analysis.explain.misses import (
     CAUSES,
@@ -19,6 +20,7 @@ from keepwarm.analysis.explain.misses import (
     Record,
     diagnose,
     may_have_missed,
+    priced_miss,
     refusal,
 )
 from keepwarm.analysis.explain.pauses import price_pauses
@@ -33,6 +35,7 @@ from keepwarm.cost.sightings import read_sighting
 from keepwarm.features.patient.patience import CHOSEN
 from keepwarm.lineage.parents import Candidate
 from keepwarm.rewrite.changes import LAST_MARKER_DROPPED
+from keepwarm.rewrite.reasons import Why
 from keepwarm.rewrite.state import Change, Trace, Turn, read_trace
 from keepwarm.stage.call import Call
 from keepwarm.store.ledger import CLEARED, Ledger, Row
@@ -42,6 +45,13 @@ from keepwarm.store.queries import live_altered_conversations, rows_by_id
 _LEARNING = 2  # keepwarm marks a prefix once it has seen that several conversations share it.
 _OUTLINE_BYTES = 3
 _read_labels = lru_cache(maxsize=1024)(json.Decoder(dict[str, str]).decode)
+_NOT_RECOGNISED = Finding(
+    "rebased",
+    "the request went on with a conversation that began under another credential, as when a bearer token is refreshed",
+    inferred=True,
+    fix="Name the user in the keepwarm-user header. keepwarm then follows a conversation from one token to the next.",
+    topic="not_recognised",
+)
 
 
 def explain_ledger(
@@ -128,7 +138,9 @@ class Explainer:
                 step.miss = refusal(row.miss_reason)
             else:
                 if only is None or row.id in only:
-                    step.miss = self._miss(row, paid, newest, renewed) if row.parent else self.unshared(row, paid)
+                    step.miss = self._miss(row, paid, newest, renewed) if row.parent else self._first_miss(row, paid)
+                if step.miss and row.action == "rebased":
+                    step.miss.reason = row.reason_code
                 newest = row
             self._earlier[row.id] = row, paid
             result.steps.append(step)
@@ -206,6 +218,15 @@ class Explainer:
 
     def _trace(self, row: Row) -> Trace:
         return trace_of(row if row.trace else rows_by_id(self._ledger, [row.id]).get(row.id, row))
+
+    def _first_miss(self, row: Row, paid: Bill) -> Miss | None:
+        if row.arm != "keepwarm" or row.reason_code != Why.unproven.name:
+            return self.unshared(row, paid)
+        # The earlier request may be another person's, so the row has no link to it. The saving shows what was lost.
+        model, unread = self._profiles.get(row.model).model, paid.first.prompt - paid.first.read
+        most = loss_usd(unread, paid, model)
+        lost = round(unread * min(1, -(row.saved_usd or 0) / most)) if most else 0
+        return priced_miss(_NOT_RECOGNISED, lost, paid, model) if lost >= WORTH_A_MARKER else self.unshared(row, paid)
 
     def unshared(self, row: Row, paid: Bill) -> Miss | None:
         """For a conversation's first request."""
@@ -292,8 +313,7 @@ class Explainer:
             yield finding
         if live and row.action == "rebased":
             # A rebase that the client's change forced is blamed on that change.
-            # Rows of 0.1.0 show a choice only in their reason.
-            was_chosen = self._trace(row).is_by_price or row.reason.startswith("what is carried")
+            was_chosen = self._trace(row).is_by_price
             was_forced = any(change.outcome == "rebased" for change in row.change_list) and not was_chosen
             was_forced |= parent.model != row.model
             yield Finding("rebased", f"keepwarm rebased: {why_rebased(row)}", weak=was_forced)
@@ -348,7 +368,7 @@ def _made_by_the_server(row: Row, model: Model, turn: Turn | None, before: Trace
     thinks = turn is not None and turn.state.parameters.get("thinking", "disabled") != "disabled"
     if thinks and row.new_input and not model.keeps_earlier_thinking:
         yield structs.replace(THINKING_DROPPED, inferred=True, weak=True)
-    if any(spot.message >= before.end for spot in before.entries):
+    if before.ends_in_a_prefill or any(spot.message >= before.end for spot in before.entries):
         detail = "the last marker was on a prefill, which came back as part of the reply"
         fix = "Also mark the block before the prefill, as keepwarm does."
         yield Finding("history_changed", detail, inferred=True, fix=fix, weak=True)

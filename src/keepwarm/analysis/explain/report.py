@@ -41,6 +41,7 @@ Topic = Literal[
     "messages_differ",
     "messages_shared",  # They begin alike, but no entry ends there.
     "edited_by_the_server",
+    "not_recognised",  # keepwarm could not prove that a request went on with its own conversation.
     "side_call",  # It borrows a history for a job of its own, such as a summary.
 ]
 
@@ -61,6 +62,7 @@ class Miss(Struct, kw_only=True, gc=False):
     labels: dict[str, str] = {}
     topic: Topic = ""
     place: str = ""  # the tool, parameter, system line or message that differs
+    reason: str = ""  # the code of the reason, if keepwarm rebased or would have
 
 
 class ExplainedRequest(Struct, array_like=True, gc=False):

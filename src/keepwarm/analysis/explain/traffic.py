@@ -217,6 +217,7 @@ class Traffic:
             # The usual fix says that keepwarm carries the change. The one for older models does not, so it stays.
             own = "" if sent.profile.model.system_messages else f"{miss.fix} "
             miss.fix = f"{own}keepwarm too would have to rebase: {why_rebased(row)}."
+            miss.reason = row.reason_code
 
     def _file(self, sent: _Sent, step: ExplainedRequest, before: _Sent | None) -> ExplainedConversation:
         """A side request that echoes a conversation is kept out of it, but a request that follows it is not."""

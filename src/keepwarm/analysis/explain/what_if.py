@@ -89,7 +89,7 @@ def what_if(settings: Settings, model: str, tokens: int, tool_tokens: int) -> Wh
             note = "with the tools in another order, while the cache is warm" if name == "resume" else ""
             events.append(event(name, without, price(tokens, _NEW_TOKENS if plan.overhead_tokens else 0), note))
         else:
-            events.append(event(name, without, note=plan.reason if plan.action == "rebased" else "not carried"))
+            events.append(event(name, without, note=str(plan.reason) if plan.action == "rebased" else "not carried"))
     summary = round((tokens - tool_tokens) * _SUMMARY_SHARE)
     events += [
         event("model switch", rewrite, note="to a model of the same price"),

@@ -9,6 +9,7 @@ from msgspec import Struct
 from keepwarm.cost.decision import Choices
 from keepwarm.engine import Wire
 from keepwarm.errors import KeepwarmError, StoreError
+from keepwarm.rewrite.reasons import Reason, Why
 from keepwarm.rewrite.state import Route
 from keepwarm.store import blobs, queries
 from keepwarm.store.ledger import Ledger, Row
@@ -20,7 +21,7 @@ class Setbacks(Struct, frozen=True):
 
     rejected: frozenset[Route] = frozenset()
     missing: frozenset[Route] = frozenset()
-    force_rebase: str | None = None
+    force_rebase: Reason | None = None
     state_was_lost: bool = False
 
 
@@ -76,5 +77,14 @@ def read(ledger: Ledger, rows: list[Row]) -> Iterator[Recorded | Row]:
             continue
         if blobs.branch([blobs.text(part, b'"role"') for part in recording]).digest != row.recording:
             raise StoreError(f"A recording of {row.conversation} does not match its digest. Restore a backup.")
-        envelope = msgspec.json.decode(recording.headers, type=Envelope)
+        envelope = _read_envelope(recording.headers)
         yield Recorded(row, envelope, recording.request, Wire(recording.wire, envelope.wire_betas), recording.reply)
+
+
+def _read_envelope(source: bytes) -> Envelope:
+    """Stores of format 10 and before hold a reason as words, which are empty where there is none."""
+    fields = msgspec.json.decode(source)
+    for holder, name in ((fields.get("setbacks"), "force_rebase"), (fields.get("choices"), "rebase")):
+        if holder and isinstance(words := holder.get(name), str):
+            holder[name] = Why.in_words(words) if words else None
+    return msgspec.json.decode(msgspec.json.encode(fields), type=Envelope)
