@@ -2,6 +2,7 @@
 
 import cProfile
 import json
+from itertools import pairwise
 
 import pytest
 
@@ -76,9 +77,18 @@ def test_a_marker_on_a_block_that_cannot_take_one_is_moved(tmp_path, misplace, s
                 agent.turn()
             misplace(agent)
         assert "cache_control cannot be set" in theirs.send().reply["error"]["message"]
-        first, second = ours.turn(), ours.turn()
-    assert len(first.attempts) == len(second.attempts) == 1
-    assert second.hits(first)
+        results = [ours.turn() for _ in range(6)]
+    assert [len(result.attempts) for result in results] == [1] * 6
+    assert all(later.hits(earlier) for earlier, later in pairwise(results))
+
+
+def test_a_marker_on_an_empty_result_is_moved_in_a_steady_conversation_too(tmp_path):
+    with World(tmp_path) as world:
+        agent = Agent(world, markers="")
+        before = [agent.turn() for _ in range(6)][-1]
+        mark_an_empty_result(agent)
+        results = [agent.turn() for _ in range(3)]
+    assert [len(result.attempts) for result in results] == [1] * 3 and results[0].hits(before)
 
 
 def calls_for(blocks, folder, monkeypatch):

@@ -68,6 +68,7 @@ def as_before(
     if end not in places:
         markers.append(layout.marker_at(end, CONTROLS["1h" if lifetime == LONG else "5m"]))
     is_legal = len(markers) <= MAX_MARKERS and all(map(layout.can_take_a_marker, places))
+    is_legal &= not any(is_misplaced(layout.request, marker) for marker in theirs)
     is_alike = all(marker.is_long == (lifetime == LONG) for marker in markers)
     return markers if is_legal and is_alike and layout.reaches(end, warm.at) else None
 

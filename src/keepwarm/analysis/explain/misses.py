@@ -71,7 +71,8 @@ _REFUSALS: dict[str | None, tuple[str, str]] = {
     ),
     "refused_markers": (
         "the request's markers",
-        "Send at most four markers, the one-hour ones first, and take old ones off. keepwarm drops a fifth.",
+        "Send at most four markers, the one-hour ones first, and none on empty text or thinking. keepwarm drops a "
+        "fifth, and moves one from a block that cannot take it.",
     ),
     "refused_references": (
         "a reference to a tool that the request does not declare",
