@@ -300,8 +300,8 @@ MUTANTS = [
     Mutant(
         "markers: ours do not take the client's hour",
         "cost/markers.py",
-        'CONTROLS["1h" if lifetime == LONG else "5m"]',
-        'CONTROLS["5m"]',
+        '.at, CONTROLS["1h" if lifetime == LONG else "5m"]',
+        '.at, CONTROLS["5m"]',
         MARKERS,
     ),
     Mutant(
@@ -342,8 +342,8 @@ MUTANTS = [
     Mutant(
         "prices: dead weight is free",
         "cost/decision.py",
-        "price_now(carried) + dead_weight",
-        "price_now(carried)",
+        " + dead_weight",
+        "",
         TOOLS,
     ),
     Mutant(
