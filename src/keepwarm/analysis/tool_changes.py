@@ -4,6 +4,7 @@ import difflib
 import json
 import unicodedata
 
+from keepwarm.api.tools import Tool
 from keepwarm.store import versions
 from keepwarm.store.database import Database
 from keepwarm.store.versions import Version
@@ -23,10 +24,19 @@ def whole_change(database: Database, before: Version | None, after: Version) -> 
     """All that an operator approves: a unified diff with nothing cut or hidden, and whether the tool now writes."""
     labels = (f"{before.name} v{before.version}" if before else "nothing", f"{after.name} v{after.version}")
     texts = _lines(database, before), _lines(database, after)
-    lines = list(difflib.unified_diff(*texts, *labels, lineterm="")) or ["The definitions are the same."]
+    lines = _unified(texts, labels) or ["The definitions are the same."]
     if versions.starts_to_write(database, after.digest):
         lines.append("It was read-only, and its server now says that it writes.")
     return _with_nothing_hidden(lines)
+
+
+def whole_difference(old: Tool, new: Tool, labels: tuple[str, str]) -> str:
+    """The same for two definitions that need not be in a store."""
+    return "\n".join(_with_nothing_hidden(_unified((_lines_of(old), _lines_of(new)), labels)))
+
+
+def _unified(texts: tuple[list[str], list[str]], labels: tuple[str, str]) -> list[str]:
+    return [*difflib.unified_diff(*texts, *labels, lineterm="")]
 
 
 def definition_lines(database: Database, version: Version) -> list[str]:
@@ -42,6 +52,10 @@ def _lines(database: Database, version: Version | None) -> list[str]:
         return []
     if (tool := versions.definition(database, version.digest)) is None:
         return [f"The text of version {version.version} was erased with its conversations."]
+    return _lines_of(tool)
+
+
+def _lines_of(tool: Tool) -> list[str]:
     return json.dumps(json.loads(tool.definition), indent=2, sort_keys=True, ensure_ascii=False).split("\n")
 
 

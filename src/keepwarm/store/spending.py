@@ -8,15 +8,18 @@ from keepwarm.labels import write_labels
 from keepwarm.store.database import Database
 from keepwarm.store.totals import OF_A_REQUEST, Kind, Sums
 
-Order = Literal["lost", "cost", "recent"]
+Order = Literal["lost", "cost", "recent", "misses", "requests", "read"]
 _LATEST = 20_000
 _SUMS = ", ".join(f"SUM({name})" for name in Sums._fields)
 _OF_A_MISS = ("COUNT(request)", "COALESCE(SUM(lost_tokens), 0)", "COALESCE(SUM(lost_usd), 0)")
 _SUMS_OF_REQUESTS = ", ".join([*(f"SUM({each})" for each in OF_A_REQUEST), *_OF_A_MISS])
-_ORDERS: dict[Order, str] = {
-    "lost": "SUM(lost_usd) DESC, SUM(misses) DESC, SUM(cost_usd) DESC",
-    "cost": "SUM(cost_usd) DESC",
-    "recent": "MAX(latest) DESC",
+_ORDERS: dict[Order, tuple[str, ...]] = {
+    "lost": ("SUM(lost_usd)", "SUM(misses)", "SUM(cost_usd)"),
+    "cost": ("SUM(cost_usd)",),
+    "recent": ("MAX(latest)",),
+    "misses": ("SUM(misses)", "SUM(lost_usd)"),
+    "requests": ("SUM(requests)",),
+    "read": ("SUM(read_tokens) / (SUM(input_tokens + read_tokens + written_tokens) + 1)",),
 }
 
 
@@ -78,7 +81,9 @@ def requests_kept(database: Database, selection: Selection) -> int:
 
 
 def misses_kept(database: Database, selection: Selection) -> int:
-    return _total(database, "SUM(misses)", *conditions(selection))
+    where, values = conditions(selection, of_requests=True)
+    query = f"SELECT COUNT(*) FROM misses CROSS JOIN requests WHERE id = request AND {where}"
+    return int(database.rows(query, values)[0][0])
 
 
 def dearest_misses(database: Database, selection: Selection, limit: int, offset: int = 0) -> list[int]:
@@ -91,7 +96,7 @@ def dearest_misses(database: Database, selection: Selection, limit: int, offset:
 
 def worst(database: Database, selection: Selection, count: int) -> list[str]:
     """Conversations that lost much on one day to one cause, which is quicker to find than those that lost most."""
-    where, values = conditions(selection)
+    where, values = _of_conversations(selection)
     query = f"SELECT conversation FROM conversation_totals WHERE misses > 0 AND {where} ORDER BY lost_usd DESC"
     return _first_distinct(database, query, values, count)
 
@@ -116,15 +121,23 @@ def choices(database: Database, limit: int) -> list[list[str]]:
 
 
 def conversations(
-    database: Database, selection: Selection, words: Sequence[str], order: Order, limit: int, offset: int = 0
+    database: Database,
+    selection: Selection,
+    words: Sequence[str],
+    order: Order,
+    limit: int,
+    offset: int = 0,
+    *,
+    reverse: bool = False,
 ) -> tuple[int, list[Spender]]:
     """How many match, and one page of them. Each of `words` is a part of an id, model, arm or label, in any case."""
-    where, values = conditions(selection)
+    where, values = _of_conversations(selection)
+    ranking = ", ".join(f"{figure} {'ASC' if reverse else 'DESC'}" for figure in _ORDERS[order])
     for word in words:
         text = "LOWER(conversation || ' ' || model || ' ' || arm || ' ' || REPLACE(labels, '\":\"', '='))"
         where, values = f"{where} AND REPLACE({text}, LOWER(?), '') <> {text}", [*values, word]
     query = f"""SELECT conversation, COUNT(*) OVER () FROM conversation_totals WHERE {where} GROUP BY conversation
-        ORDER BY {_ORDERS[order]}, conversation LIMIT {limit:d} OFFSET {offset:d}"""
+        ORDER BY {ranking}, conversation LIMIT {limit:d} OFFSET {offset:d}"""
     found = database.rows(query, values)
     count = found[0][1] if found else _total(database, "COUNT(DISTINCT conversation)", where, values)
     return count, spenders(database, selection, [name for name, _ in found])
@@ -145,6 +158,20 @@ def spenders(database: Database, selection: Selection, names: Sequence[str]) -> 
 
 def _total(database: Database, expression: str, where: str, values: Sequence[Any]) -> int:
     return int(database.rows(f"SELECT {expression} FROM conversation_totals WHERE {where}", values)[0][0] or 0)
+
+
+def _of_conversations(selection: Selection) -> tuple[str, list[Any]]:
+    """Their totals are by day. Where the period divides a day, a conversation needs a request in the part it covers."""
+    where, values = conditions(selection)
+    since, until = selection.since or 0, selection.until or 0
+    if since % DAY_SECONDS:
+        where, values = f"{where} AND latest >= ?", [*values, since]
+    if until % DAY_SECONDS:
+        last_day = int(until // DAY_SECONDS)
+        active = "SELECT conversation FROM requests WHERE started >= ? AND started < ?"
+        where += f" AND (day < ? OR conversation IN ({active}))"
+        values += [last_day, max(since, last_day * DAY_SECONDS), until]
+    return where, values
 
 
 def conditions(selection: Selection, *, of_requests: bool = False) -> tuple[str, list[Any]]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from keepwarm.analysis.advise.advisor import advise
 from keepwarm.analysis.advise.items import Advice, Item
-from keepwarm.analysis.advise.sample import QUICK, THOROUGH
+from keepwarm.analysis.advise.sample import QUICK, THOROUGH, Budget
 from keepwarm.analysis.explain.report import Report
 from keepwarm.analysis.explain.sources import Source
 from keepwarm.settings import Settings
@@ -25,6 +25,7 @@ def advise_ledger(
     newest: int = NEWEST,
     labels: Mapping[str, str] | None = None,
     rows: Collection[int] = (),
+    budget: Budget = QUICK,
 ) -> Advice:
     """The advice on a ledger's `newest` rows, or on the `rows` with these ids.
 
@@ -37,4 +38,4 @@ def advise_ledger(
     report = explain_ledger(ledger, settings.profiles, after=after).only(labels or {})
     if ours := set(rows):
         report = Report.of([each for each in report.conversations if any(step.row in ours for step in each.steps)])
-    return advise([Source("ledger", report, ledger)], report, settings, QUICK)
+    return advise([Source("ledger", report, ledger)], report, settings, budget)

@@ -26,7 +26,7 @@ def print_advice(advice: Advice) -> None:
             *map(plain, textwrap.wrap(f"{_saving(item, advice)} {item.detail}", width)),
             *diff_lines(item.diff),
             *(plain(line, effect_style) for line in textwrap.wrap(_effect(item), width)),
-            *(Text(f"{name} = {_as_toml(value).as_string()}", "cyan") for name, value in item.settings.items()),
+            *(Text(line, "cyan") for line in toml_lines(item.settings)),
         ]
         for line in lines:
             console.print(Text(_INDENT) + line)
@@ -52,7 +52,7 @@ def as_toml(advice: Advice, existing: str, platform: str | None = None) -> str:
         place = "In the application: " * (item.kind == "application")
         _comment(top, [place + item.title, f"{_saving(item, advice)} {_effect(item)}"])
         if item.kind == "application":
-            _comment(top, [f"{name} = {_as_toml(value).as_string()}" for name, value in item.settings.items()])
+            _comment(top, toml_lines(item.settings))
         for name in item.settings if item.kind == "setting" else ():
             kept.pop(name, None)
             if name not in top:
@@ -62,6 +62,10 @@ def as_toml(advice: Advice, existing: str, platform: str | None = None) -> str:
         top.add(tomlkit.nl()).add("platform", tomlkit.item(platform))
     rest = kept.as_string().strip()
     return top.as_string() + (f"\n{rest}\n" if rest else "")
+
+
+def toml_lines(settings: dict[str, Any]) -> list[str]:
+    return [f"{name} = {_as_toml(value).as_string()}" for name, value in settings.items()]
 
 
 def _comment(document: tomlkit.TOMLDocument, paragraphs: list[str]) -> None:
