@@ -166,3 +166,14 @@ def test_compare_takes_labels(site):
         ("release=1", 1),
         ("release=2", 2),
     ]
+
+
+def test_a_grouping_that_no_request_has_is_explained(site):
+    site.restart(labels="team=pay")
+    Agent(site).answer()
+    by_user, by_typo, by_team = (
+        keepwarm("usage", "--state", site.state, "--by", by) for by in ("user", "taem", "team")
+    )
+    assert "keeps no totals by user" in by_user.stderr
+    assert "None of these requests has the label taem" in by_typo.stderr
+    assert by_team.stderr == "" and "pay" in by_team.stdout

@@ -5,6 +5,7 @@ from itertools import product
 import click
 
 from keepwarm.cli import options
+from keepwarm.cli.progress import progress
 from keepwarm.errors import KeepwarmError
 
 _ARM = click.Choice(["keepwarm", "holdout", "observe"])
@@ -17,6 +18,7 @@ _ARM = click.Choice(["keepwarm", "holdout", "observe"])
 @click.option("--days", type=click.FloatRange(0, min_open=True), metavar="N", help="Only the last N days.")
 @options.label
 @click.option("--sides", nargs=2, metavar="NAME=VALUE NAME=VALUE", help="Two labels to compare, in place of two arms.")
+@click.option("--details", is_flag=True, help="Also show each tool, and the time before and after each tool change.")
 @options.state
 @options.config
 @options.as_json
@@ -27,6 +29,7 @@ def command(
     days: float | None,
     only: tuple[str, ...],
     sides: tuple[str, str] | None,
+    details: bool,
     state: str | None,
     config: str | None,
     as_json: bool,
@@ -46,7 +49,7 @@ def command(
     from keepwarm.analysis.pilot.compare import compare
     from keepwarm.analysis.pilot.reading import Pilot, has_labels
     from keepwarm.analysis.pilot.steps import Finished
-    from keepwarm.analysis.pilot.tables import tables
+    from keepwarm.analysis.pilot.tables import by_arm, tables
     from keepwarm.api.limits import DAY_SECONDS
     from keepwarm.settings import load_settings
     from keepwarm.store.queries import existing_ledger
@@ -65,22 +68,29 @@ def command(
         return is_model and has_labels(step, labels)
 
     for location, side in product(ledgers or [settings.state], sides or [""]):
-        with existing_ledger(location) as ledger:
+        with progress("Opening the ledger") as say, existing_ledger(location) as ledger:
             pilot = Pilot(ledger, by_arm=len(ledgers) < 2 and not sides)
-            pilot.read(since, partial(wants, options.wanted_labels((*only, side))))
+            pilot.read(
+                since, partial(wants, options.wanted_labels((*only, side))), lambda n: say(f"Read {n:,} requests")
+            )
             pilots.append((side or ledger.database.name, pilot))
-    if len(pilots) == 2:
-        comparison = compare(*((name, pilot.samples[""]) for name, pilot in pilots))
-    else:
-        comparison = pilots[0][1].arms(arms or ())
+    with progress("Comparing"):
+        if len(pilots) == 2:
+            comparison = compare(*((name, pilot.samples[""]) for name, pilot in pilots))
+        else:
+            comparison = pilots[0][1].arms(arms or ())
+        shown = [
+            (name, tables(each.measures) if details or as_json else [by_arm(each.measures)]) for name, each in pilots
+        ]
 
     if as_json:
-        details = [{"name": name} | {t.key: t.records() for t in tables(pilot.measures)} for name, pilot in pilots]
-        options.print_json(terminal.comparison_json(comparison) | {"ledgers": details})
+        each_ledger = [
+            {"name": name} | {table.key: table.records() for table in its_tables} for name, its_tables in shown
+        ]
+        options.print_json(terminal.comparison_json(comparison) | {"ledgers": each_ledger})
         return
     console = Console(highlight=False)
-    console = console if console.is_terminal else Console(highlight=False, width=200)
     terminal.show_comparison(comparison, console)
-    for name, pilot in pilots:
-        for table in tables(pilot.measures):
+    for name, its_tables in shown:
+        for table in its_tables:
             terminal.show_table(table, console, f"{name}: " if len(pilots) == 2 else "")

@@ -1,15 +1,18 @@
 import time
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 import click
 
 from keepwarm.cli import options
+from keepwarm.cli.progress import progress
 from keepwarm.errors import KeepwarmError, StoreError
 
 if TYPE_CHECKING:
     from keepwarm.analysis.spend.usage import Usage
 
-_LONG_BACKLOG = 100_000  # requests
+_BUILT_IN = ("day", "model", "arm", "cause")
+_NEVER_TOTALLED = ("user", "user_id", "conversation")
 
 
 @click.command("usage")
@@ -52,49 +55,70 @@ def command(
     if start is not None and end is not None and start >= end:
         raise KeepwarmError("--since must be before --until, which is not included. For one day, end at the next.")
     settings, selection = load_settings(config, state=state), Selection(options.wanted_labels(only))
-    with existing_ledger(settings.state) as ledger:
+    notes = []
+    with progress("Opening the ledger") as say, existing_ledger(settings.state) as ledger:
         bookkeeper = Bookkeeper(ledger, settings.profiles)
-        if (backlog := bookkeeper.backlog()) > _LONG_BACKLOG:
-            click.echo(f"Adding up to {backlog:,} requests to the totals. This is needed only once.", err=True)
         try:
+            say(f"Adding up to {bookkeeper.backlog():,} new requests to the totals, which is needed only once")
             bookkeeper.catch_up()
         except StoreError as error:  # A role that may only read still gets what the gateway has counted.
-            click.echo(f"{error}\nSo up to {bookkeeper.backlog():,} of the newest requests are left out.", err=True)
+            notes.append(f"{error}\nSo up to {bookkeeper.backlog():,} of the newest requests are left out.")
+        say("Summing the totals")
         usage = read_usage(ledger.database, by, selection, start, end)
     if as_json:
         options.print_json(usage.records())
     elif as_csv:
         click.echo(usage.as_csv().encode(), nl=False)
     else:
-        _show(usage)
+        click.echo(_as_text(usage))
+    notes += [*usage.gaps, *_why_ungrouped(usage)]
     # JSON and CSV have columns for what is unpriced or unknown.
-    for note in usage.gaps if as_json or as_csv else usage.gaps + usage.caveats:
+    for note in notes if as_json or as_csv else notes + usage.caveats:
         click.echo(note, err=True)
 
 
-def _show(usage: "Usage") -> None:
-    from rich.console import Console
-    from rich.table import Column
-    from rich.text import Text
+def _why_ungrouped(usage: "Usage") -> Iterator[str]:
+    """For each label in `--by` that no request has."""
+    for place, name in enumerate(usage.by):
+        if name in _BUILT_IN or not usage.groups or any(key[place] for key, _ in usage.groups):
+            continue
+        if name in _NEVER_TOTALLED:
+            yield (
+                f"keepwarm keeps no totals by {name}, because totals are kept for good and must not identify a person. "
+                "Label requests with a group instead, as in `keepwarm-labels: team=pay`, and use `--by team`."
+            )
+        else:
+            label = name.removeprefix("label:")
+            yield f"None of these requests has the label {label}. Send the header `keepwarm-labels: {label}=VALUE`."
 
+
+def _as_text(usage: "Usage") -> str:
     from keepwarm.analysis.figures import figure, money_format
-    from keepwarm.analysis.terminal import grid, numbers
     from keepwarm.store.totals import Sums
     from keepwarm.text import printable
 
     if not usage.groups:
-        click.echo("No requests match.")
-        return
+        return "No requests match."
     total = Sums.of(sums for _, sums in usage.groups)
     usd, untouched = money_format(total.cost_usd), ["would have saved"] * bool(total.would_save_usd)
-    headings = numbers("requests", "spent", "saved", *untouched, "lost", "read from cache", no_wrap=True)
-    table = grid(*(Column(name, overflow="fold") for name in usage.by), *headings)
-    lines = [([value or "(none)" for value in key], sums) for key, sums in usage.groups]
+    lines = [([printable(value or "(none)") for value in key], sums) for key, sums in usage.groups]
     lines += [(["total", *[""] * (len(usage.by) - 1)], total)] * (len(lines) > 1)
+    rows = [[*usage.by, "requests", "spent", "saved", *untouched, "lost", "read from cache"]]
     for names, sums in lines:
         saved = "unknown" if sums.known_saved_usd is None else usd(sums.saved_usd)
         amounts = [usd(sums.known_cost_usd), saved, *[usd(sums.would_save_usd)] * len(untouched)]
-        cells = *names, figure(sums.requests), *amounts, usd(sums.known_lost_usd), figure(sums.read_share, "share")
-        table.add_row(*(Text(printable(cell)) for cell in cells))
-    console = Console(highlight=False)
-    (console if console.is_terminal else Console(highlight=False, width=300)).print(table)
+        rows.append(
+            [*names, figure(sums.requests), *amounts, usd(sums.known_lost_usd), figure(sums.read_share, "share")]
+        )
+    return _aligned(rows, names=len(usage.by))
+
+
+def _aligned(rows: list[list[str]], names: int) -> str:
+    """The first columns hold names, and the rest numbers. There can be too many rows for one of rich's tables."""
+    from rich.cells import cell_len, set_cell_size
+
+    columns = []
+    for place, cells in enumerate(zip(*rows, strict=True)):
+        width = max(map(cell_len, cells))
+        columns.append([set_cell_size(cell, width) if place < names else cell.rjust(width) for cell in cells])
+    return "\n".join(map("  ".join, zip(*columns, strict=True)))

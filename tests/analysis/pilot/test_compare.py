@@ -5,6 +5,9 @@ import numpy as np
 import pytest
 
 from keepwarm.analysis.pilot import intervals
+from keepwarm.analysis.pilot.compare import Sample, compare
+from keepwarm.analysis.pilot.steps import Follower
+from keepwarm.emulator import Reply
 from tests.support.site import Agent, keepwarm, pilot_day, tool
 
 
@@ -80,3 +83,47 @@ def test_like_arms_are_seldom_called_different():
     gaps = [[*map(intervals.difference, simulated(chance, 40), simulated(chance, 160))] for _ in range(trials)]
     alarms = np.mean([[not gap.low <= 0 <= gap.high for gap in trial] for trial in gaps], axis=0)
     assert all(0.01 < rate < 0.1 for rate in alarms), alarms
+
+
+def thinking_pilot(site):
+    """The manual's pilot: an agent that thinks is handed a tool partway through."""
+    for holdout in (0, 100):
+        site.restart(holdout=holdout)
+        for _ in range(30):
+            agent = Agent(site, thinking={"type": "adaptive"}).call()
+            agent.tools["extra"] = tool("extra")
+            agent.ask(Reply.text("Done."))
+
+
+def test_failures_lead_the_report_and_the_side_that_died_is_not_called_cheaper(site):
+    thinking_pilot(site)
+    report, lines = measures(site.state)
+    assert report["summary"] == "30 of 30 conversations failed in holdout, and 0 of 30 in keepwarm."
+    assert lines["failed conversations"]["verdict"] == "better"
+    assert lines["cost per conversation"]["difference"]["low"] > 0
+    assert lines["cost per conversation"]["verdict"] == "not comparable"
+    shown = keepwarm("compare", site.state).output
+    assert shown.startswith(report["summary"] + "\n")
+    assert "worse" not in shown and "status 400" in shown and "stale_thinking" in shown
+
+
+@pytest.mark.parametrize(("slower_ms", "verdict"), [(0.3, "no clear difference"), (300, "worse")])
+def test_a_certain_difference_gets_a_verdict_only_if_it_matters(slower_ms, verdict, site):
+    Agent(site).answer()
+    (step,) = Follower(site.database).new_steps()
+    first, second = Sample(), Sample()
+    for number in range(40):
+        first.add(step._replace(conversation=number, first_output_ms=1))
+        second.add(step._replace(conversation=number, first_output_ms=1 + slower_ms))
+    comparison = compare(("holdout", first), ("keepwarm", second))
+    (line,) = [line for line in comparison.lines if line.measure == "first output p50"]
+    assert line.difference.low > 0 and line.verdict == verdict
+    assert ("first output p50 got worse" in comparison.summary) == (verdict == "worse")
+
+
+def test_the_report_fits_a_terminal(tmp_path):
+    pilot_day(tmp_path / "a.db", conversations=2, steps=6, words=600)
+    short, long = (keepwarm("compare", tmp_path / "a.db", *more, env={"COLUMNS": "80"}) for more in ([], ["--details"]))
+    assert len(short.output.splitlines()) <= 30
+    assert max(map(len, long.output.splitlines())) <= 80 and "…" not in long.output
+    assert "search v1 to v2" in long.output

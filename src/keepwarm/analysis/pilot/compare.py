@@ -1,10 +1,11 @@
 """Two arms, or two ledgers, side by side on the pilot measures and on cost."""
 
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from operator import attrgetter
+from pathlib import PurePath
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -14,8 +15,19 @@ from keepwarm.analysis.pilot import intervals
 from keepwarm.analysis.pilot.intervals import MIN_CONVERSATIONS, Estimate
 from keepwarm.analysis.pilot.measures import PERCENTILES, Totals
 from keepwarm.analysis.pilot.steps import Finished
+from keepwarm.text import shorten
 
-Verdict = Literal["better", "worse", "no clear difference", "too little data"]
+Verdict = Literal["better", "worse", "no clear difference", "too little data", "not comparable"]
+_CLEAR = ("better", "worse")
+_COST = "cost per conversation"
+_READ_SHARE = "input read from cache"  # the one measure of which more is better
+_FAILED_CONVERSATIONS = "failed conversations"
+_FAILURES = (_FAILED_CONVERSATIONS, "failed requests")
+_CLIENT_LEFT = 499  # the status of a reply that its user interrupted
+_MANY_FAILURES = 0.05  # of conversations
+# Enough traffic makes any difference certain. One gets no verdict if it is under this amount, or under this share.
+_TRIFLES: dict[Unit, float] = {"usd": 0, "share": 0.001, "ms": 50, "rate": 0.01}
+_TRIFLING_SHARE = 0.02
 
 
 class _Timings:
@@ -61,6 +73,15 @@ class Sample:
         self._first_output, self._task = _Timings(), _Timings()
         self._searching: dict[str, _Searching] = defaultdict(_Searching)
         self.defers = False
+        self.failures: dict[str, tuple[int, str | None]] = {}  # of each conversation whose last request failed
+
+    @property
+    def requests(self) -> int:
+        return sum(each.requests for each in self.conversations.values())
+
+    @property
+    def failed_share(self) -> float:
+        return len(self.failures) / max(1, len(self.conversations))
 
     def add(self, step: Finished) -> None:
         if not step.model:  # The request was unreadable, so it was never dealt to an arm.
@@ -74,6 +95,10 @@ class Sample:
             self._task.add(step.task_ms, place)
             self._searching[step.conversation].add(step)
             self.defers |= step.deferred_tools > 0
+            if step.answered or step.status == _CLIENT_LEFT:
+                self.failures.pop(step.conversation, None)
+            else:
+                self.failures[step.conversation] = step.status, step.error
 
     def _column(self, name: str) -> intervals.Numbers:
         return np.array([*map(attrgetter(name), self.conversations.values())], dtype=float)
@@ -82,23 +107,22 @@ class Sample:
         requests, calls = self._column("requests"), self._column("tools.calls")
         priced = (self._column("unpriced") == 0).astype(float)
         cost = self._column("cost_usd") * priced
-        yield "cost per conversation", "usd", intervals.mean(cost, priced)
+        failed = np.array([each in self.failures for each in self.conversations], dtype=float)
+        yield _FAILED_CONVERSATIONS, "share", intervals.share(failed, np.ones(len(failed)))
+        yield "failed requests", "share", intervals.share(self._column("failed"), requests)
+        yield _COST, "usd", intervals.mean(cost, priced)
         yield "cost per request", "usd", intervals.mean(cost, requests * priced)
         yield _READ_SHARE, "share", intervals.share(self._column("read"), self._column("prompt"))
         yield from self._first_output.estimates("first output")
         yield from self._task.estimates("task time")
         yield "tool errors", "share", intervals.share(self._column("tools.errors"), calls)
         yield "tool retries", "share", intervals.share(self._column("tools.retries"), calls)
-        yield "failed requests", "share", intervals.share(self._column("failed"), requests)
         if with_searches:
             rows = np.array([astuple(each) for each in self._searching.values()], dtype=float).reshape(-1, 5)
             tasks, searches, empty, timed, added_ms = rows.T
             yield "searches per task", "rate", intervals.mean_or_none_at_all(searches, tasks)
             yield "empty searches per task", "rate", intervals.mean_or_none_at_all(empty, tasks)
             yield "search time before first output", "ms", intervals.mean_or_none_at_all(added_ms, timed)
-
-
-_READ_SHARE = "input read from cache"  # the one measure of which more is better
 
 
 class Line(NamedTuple):
@@ -121,28 +145,87 @@ class Comparison(NamedTuple):
     second: Side
     lines: list[Line]
     notes: list[str]
+    summary: str  # one sentence
 
 
 def compare(first: tuple[str, Sample], second: tuple[str, Sample]) -> Comparison:
-    lines, defers = [], first[1].defers or second[1].defers
+    sides = [Side(name, len(each.conversations), each.requests) for name, each in (first, second)]
+    first, second = zip(_short_names(first[0], second[0]), (first[1], second[1]), strict=True)
+    lines, defers = {}, first[1].defers or second[1].defers
     ones, others = (sample.estimates(with_searches=defers) for _, sample in (first, second))
     for (measure, unit, one), (_, _, other) in zip(ones, others, strict=True):
         gap = intervals.difference(one, other)
-        lines.append(Line(measure, unit, one, other, gap, _verdict(gap, more_is_better=measure == _READ_SHARE)))
-    sides, notes = [], []
+        lines[measure] = Line(measure, unit, one, other, gap, _verdict(measure, unit, one, gap))
+
+    failures = lines[_FAILED_CONVERSATIONS]
+    fail_unevenly = failures.verdict in _CLEAR and abs(failures.difference.value or 0) >= _MANY_FAILURES
+    many_fail = max(failures.first.value or 0, failures.second.value or 0) >= _MANY_FAILURES
+    notes = []
+    if many_fail or failures.verdict in _CLEAR:
+        summary = _summary_of_failures(first, second)
+        notes += [*_commonest_failure(*first), *_commonest_failure(*second)]
+    else:
+        summary = _summary(first[0], second[0], lines)
+    if fail_unevenly:
+        notes.append("A conversation that fails stops early, so the other measures cannot be compared.")
+        lines |= {
+            name: line._replace(verdict="not comparable") for name, line in lines.items() if name not in _FAILURES
+        }
+
     for name, sample in (first, second):
         totals = sample.conversations.values()
-        sides.append(Side(name, len(totals), sum(each.requests for each in totals)))
         if len(totals) < MIN_CONVERSATIONS:
             notes.append(f"Too little data: {name} has {len(totals)} of the {MIN_CONVERSATIONS} conversations needed.")
         if unpriced := sum(each.unpriced > 0 for each in totals):
             notes.append(f"{name}: {unpriced:,} conversations used an unpriced model, and are left out of the costs.")
-    return Comparison(sides[0], sides[1], lines, notes)
+    return Comparison(sides[0], sides[1], [*lines.values()], notes, summary)
 
 
-def _verdict(gap: Estimate, *, more_is_better: bool) -> Verdict:
-    if gap.low is None or gap.high is None:
+def _short_names(first: str, second: str) -> tuple[str, str]:
+    """A sentence calls a ledger by its file's name, if that tells the two apart."""
+    one, other = (PurePath(name).name if PurePath(name).is_absolute() else name for name in (first, second))
+    return (first, second) if one == other else (one, other)
+
+
+def _verdict(measure: str, unit: Unit, first: Estimate, gap: Estimate) -> Verdict:
+    if gap.value is None or gap.low is None or gap.high is None:
         return "too little data"
-    if gap.low <= 0 <= gap.high:
+    is_a_trifle = abs(gap.value) < max(_TRIFLES[unit], _TRIFLING_SHARE * (first.value or 0))
+    if is_a_trifle or gap.low <= 0 <= gap.high:
         return "no clear difference"
+    more_is_better = measure == _READ_SHARE
     return "better" if (gap.low > 0) == more_is_better else "worse"
+
+
+def _summary(first: str, second: str, lines: dict[str, Line]) -> str:
+    cost = lines[_COST]
+    if cost.verdict == "too little data":
+        return f"There is too little data to compare the cost of {second} with {first}."
+    if cost.verdict in _CLEAR:
+        change = (cost.difference.value or 0) / (cost.first.value or 1)
+        on_cost = f"{second} cost {abs(change):.0%} {'less' if change < 0 else 'more'} per conversation than {first}"
+    else:
+        on_cost = f"{second} and {first} do not clearly differ in cost"
+    worse = [name for name, line in lines.items() if line.verdict == "worse" and line.unit != "usd"]
+    if not worse:
+        return f"{on_cost}, and nothing {'else ' * (cost.verdict == 'worse')}got worse."
+    others = f" and {len(worse) - 1} more" * (len(worse) > 1)
+    return f"{on_cost}; {worse[0]}{others} got worse."
+
+
+def _summary_of_failures(*sides: tuple[str, Sample]) -> str:
+    (name, most), (other_name, fewest) = sorted(sides, key=lambda side: -side[1].failed_share)
+    return (
+        f"{len(most.failures):,} of {len(most.conversations):,} conversations failed in {name}, "
+        f"and {len(fewest.failures):,} of {len(fewest.conversations):,} in {other_name}."
+    )
+
+
+def _commonest_failure(name: str, sample: Sample) -> Iterator[str]:
+    for (status, error), count in Counter(sample.failures.values()).most_common(1):
+        yield f"In {name}, {count:,} ended with status {status}{f' ({shorten(error, 200)})' if error else ''}."
+        if status == 400 and name == "holdout":
+            yield (
+                "The API refuses earlier thinking after a change of tools that keepwarm did not carry. "
+                'If that is the cause, set stale_thinking = "strip", and the holdout will go on without the thinking.'
+            )

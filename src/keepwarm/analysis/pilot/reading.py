@@ -20,8 +20,16 @@ class Pilot:
         self.samples: dict[str, Sample] = defaultdict(Sample)
         self._database, self._by_arm = ledger.database, by_arm
 
-    def read(self, since: float = 0, wants: Callable[[Finished], bool] = lambda step: True) -> "Pilot":
-        for step in Follower(self._database, since).new_steps():
+    def read(
+        self,
+        since: float = 0,
+        wants: Callable[[Finished], bool] = lambda step: True,
+        advance: Callable[[int], None] = lambda count: None,
+    ) -> "Pilot":
+        """`advance` is told now and then how many requests have been read."""
+        for count, step in enumerate(Follower(self._database, since).new_steps()):
+            if count % 1000 == 0:
+                advance(count)
             if wants(step):
                 self.add(step)
         return self
