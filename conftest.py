@@ -63,6 +63,12 @@ def _fresh_home(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("USERPROFILE", str(home))
 
 
+@pytest.fixture(autouse=True)
+def _no_progress(monkeypatch):
+    """What a command prints must not depend on how busy the machine is."""
+    monkeypatch.setattr("keepwarm.cli.progress.QUIET_SECONDS", 3600)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Third-party recordings, which their licences keep out of this repository."""

@@ -1,5 +1,7 @@
 import click
 
+from keepwarm.cli.progress import progress
+
 
 @click.command("demo")
 def command() -> None:
@@ -14,6 +16,10 @@ def command() -> None:
     from keepwarm.cli import demo_fleet, demo_task
 
     console = Console()
-    demo_task.show(*demo_task.run_both(), console)
+    with progress("Running one agent"):
+        task = demo_task.run_both()
+    demo_task.show(*task, console)
     console.print()
-    demo_fleet.show(demo_fleet.run_both(), console)
+    with progress("Running a fleet"):
+        fleet = demo_fleet.run_both()
+    demo_fleet.show(fleet, console)

@@ -1,6 +1,7 @@
 import click
 
 from keepwarm.cli import options
+from keepwarm.cli.progress import progress
 
 
 @click.command()
@@ -56,7 +57,8 @@ def command(
     )
     if not yes:
         click.confirm("Send them?", abort=True, err=True)
-    findings = [*examine(trials, api.send)]
+    with progress(f"Sending {len(trials)} requests"):
+        findings = [*examine(trials, api.send)]
     offered = overrides(findings, profile, urlsplit(settings.upstream).hostname or "")
     data = report.as_data(findings, profile, settings.upstream, offered)
     if as_json:

@@ -1,6 +1,5 @@
 import sys
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import TYPE_CHECKING
 import click
 
 from keepwarm.cli import options
+from keepwarm.cli.progress import progress
 
 if TYPE_CHECKING:
     from keepwarm.analysis.advise import Advice
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from keepwarm.analysis.explain.sources import Source
     from keepwarm.settings import Settings
 
-_QUIET_SECONDS = 1.0
 _DEFAULT_TOOL_TOKENS = 15_000
 
 
@@ -90,12 +89,12 @@ def explained(
     from keepwarm.analysis.explain.sources import opened
 
     with ExitStack() as stack:
-        with _progress() as show:
+        with progress("Reading") as show:
 
-            def progress(done: int, total: int) -> None:
+            def advance(done: int, total: int) -> None:
                 show(f"Reading: {min(1, done / max(1, total)):.0%}")
 
-            result = stack.enter_context(opened(paths, settings, labels, progress))
+            result = stack.enter_context(opened(paths, settings, labels, advance))
         yield result
 
 
@@ -103,7 +102,7 @@ def advised(report: "Report", sources: list["Source"], settings: "Settings", bud
     from keepwarm.analysis.advise import advise
 
     rehearsed = count(1)
-    with _progress() as show:
+    with progress("Looking for advice") as show:
         return advise(sources, report, settings, budget, lambda: show(f"Trying changes: {next(rehearsed):,} requests"))
 
 
@@ -118,7 +117,8 @@ def _explain(
         if html:
             from keepwarm.web.html import write_page
 
-            write_page(report, html, ledger=None if paths else sources[0].ledger)
+            with progress("Writing the page"):
+                write_page(report, html, ledger=None if paths else sources[0].ledger)
             click.echo(f"Wrote {html}", err=True)
     if as_json:
         options.print_json({"first_advice": advice.first, "two_markers_usd": advice.two_markers_usd} | report.to_json())
@@ -135,23 +135,3 @@ def _what_if(settings: "Settings", model: str, tokens: int, tool_tokens: int | N
 
     tool_tokens = min(_DEFAULT_TOOL_TOKENS, tokens // 2) if tool_tokens is None else tool_tokens
     (options.print_json if as_json else print_what_if)(what_if(settings, model, tokens, tool_tokens))
-
-
-@contextmanager
-def _progress() -> Iterator[Callable[[str], None]]:
-    """Nothing for a quick scan; then a line on stderr that updates in a terminal, and rarely in a log."""
-    live = sys.stderr.isatty()
-    due = first = time.monotonic() + _QUIET_SECONDS
-
-    def show(line: str) -> None:
-        nonlocal due
-        if time.monotonic() >= due:
-            due = time.monotonic() + (0.1 if live else 10)
-            click.echo(line, err=True, nl=False)
-            click.echo("\r" if live else "\n", err=True, nl=False)
-
-    try:
-        yield show
-    finally:
-        if live and due != first:
-            click.echo(" " * 40 + "\r", err=True, nl=False)

@@ -3,6 +3,7 @@ from typing import TYPE_CHECKING
 import click
 
 from keepwarm.cli import options
+from keepwarm.cli.progress import progress
 from keepwarm.errors import KeepwarmError
 
 if TYPE_CHECKING:
@@ -37,15 +38,16 @@ def command(
     if (conversation is None) == (user is None) or user == "":
         raise click.UsageError("Name either a conversation or a --user.")
     settings = load_settings(config, state=state)
-    with existing_ledger(settings.state) as ledger:
+    with progress("Deleting"), existing_ledger(settings.state) as ledger:
         if user:
             upstreams = dict.fromkeys(filter(None, [upstream, settings.upstream, Settings().upstream]))
-            _forget_user(ledger, settings.profiles, user, [*upstreams])
+            outcome = _forget_user(ledger, settings.profiles, user, [*upstreams])
         else:
-            _forget_conversation(ledger, settings.profiles, printable(conversation or ""))
+            outcome = _forget_conversation(ledger, settings.profiles, printable(conversation or ""))
+    click.echo(outcome)
 
 
-def _forget_conversation(ledger: "Ledger", profiles: "Profiles", conversation: str) -> None:
+def _forget_conversation(ledger: "Ledger", profiles: "Profiles", conversation: str) -> str:
     from keepwarm.analysis.spend.erasing import erase
     from keepwarm.store import chats
 
@@ -56,15 +58,16 @@ def _forget_conversation(ledger: "Ledger", profiles: "Profiles", conversation: s
     _scrub(ledger)
     if not (count or in_toolbox):
         raise KeepwarmError(f"There is no conversation {conversation} in {database.name}. Check the id and --state.")
-    click.echo(f"Forgot {conversation} and its {count} request{'s' * (count != 1)}.")
+    outcome = f"Forgot {conversation} and its {count} request{'s' * (count != 1)}."
     if others:
-        click.echo(
-            f"Tools that it had for itself remain in {', '.join(others)}. A toolbox and the ledger know one "
+        outcome += (
+            f"\nTools that it had for itself remain in {', '.join(others)}. A toolbox and the ledger know one "
             "conversation by different ids, so forget its other id too."
         )
+    return outcome
 
 
-def _forget_user(ledger: "Ledger", profiles: "Profiles", user: str, upstreams: list[str]) -> None:
+def _forget_user(ledger: "Ledger", profiles: "Profiles", user: str, upstreams: list[str]) -> str:
     from keepwarm.analysis.spend.erasing import erase
     from keepwarm.lineage.parents import upstream_secret, user_hash
     from keepwarm.store import users
@@ -87,7 +90,7 @@ def _forget_user(ledger: "Ledger", profiles: "Profiles", user: str, upstreams: l
     if not conversations:
         raise KeepwarmError(f"{database.name} has no conversation of that user. Check the id and --state.{caveat}")
     many = len(conversations)
-    click.echo(f"Forgot {many:,} conversation{'s' * (many != 1)} with {count:,} request{'s' * (count != 1)}.{caveat}")
+    return f"Forgot {many:,} conversation{'s' * (many != 1)} with {count:,} request{'s' * (count != 1)}.{caveat}"
 
 
 def _scrub(ledger: "Ledger") -> None:

@@ -1,5 +1,6 @@
 """The line that tells a person that a slow command is still at work."""
 
+import os
 import sys
 import threading
 import time
@@ -11,6 +12,10 @@ import click
 QUIET_SECONDS = 1.0
 _SECONDS_BETWEEN_UPDATES = 0.2
 _SECONDS_BETWEEN_LOG_LINES = 10
+_writing = threading.Lock()
+if sys.platform != "win32":
+    # A worker that was forked in the middle of a write would find stderr locked for good.
+    os.register_at_fork(before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_writing.release)
 
 
 @contextmanager
@@ -31,7 +36,8 @@ def progress(doing: str) -> Iterator[Callable[[str], None]]:
         while not finished.wait(pause):
             line = f"{doing} ({time.monotonic() - began:.0f} s)"
             width = max(width, len(line))
-            click.echo(f"{line:{width}}\r" if is_terminal else f"{line}\n", err=True, nl=False)
+            with _writing:
+                click.echo(f"{line:{width}}\r" if is_terminal else f"{line}\n", err=True, nl=False)
             pause = _SECONDS_BETWEEN_UPDATES if is_terminal else _SECONDS_BETWEEN_LOG_LINES
         if is_terminal and width:
             click.echo(" " * width + "\r", err=True, nl=False)

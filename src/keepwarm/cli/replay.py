@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from keepwarm.cli import options
+from keepwarm.cli.progress import progress
 from keepwarm.errors import KeepwarmError
 
 if TYPE_CHECKING:
@@ -41,7 +42,6 @@ def command(
       keepwarm replay 3fa85f64 --instructions supersede --tool search=1
     """
     from rich.console import Console
-    from rich.progress import track
 
     from keepwarm.analysis.replay import recorded, run, summary
     from keepwarm.analysis.replay.targets import Emulated, Named
@@ -68,9 +68,11 @@ def command(
             )
         else:
             plan = run.ReplayPlan(settings_over, Emulated(settings), Emulated(settings), arm, tools, out)
-        errors, count = Console(stderr=True), sum(row.kind != "refresh" for row in rows)
-        steps = run.replay(ledger, rows, plan)
-        results = [*track(steps, "Replaying", count, console=errors, transient=True, disable=not errors.is_terminal)]
+        results, count = [], sum(row.kind != "refresh" for row in rows)
+        with progress("Replaying") as say:
+            for result in run.replay(ledger, rows, plan):
+                results.append(result)
+                say(f"Replayed {len(results):,} of {count:,} requests")
     totals = summary.summary(rows[0].conversation, flags["upstream"] or "emulator", results, plan)
     if as_json:
         options.print_json(totals)

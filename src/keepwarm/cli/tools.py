@@ -15,6 +15,7 @@ import msgspec
 from keepwarm.analysis.tool_changes import compared_with, whole_change
 from keepwarm.analysis.tool_decisions import Verb, decide
 from keepwarm.cli import options
+from keepwarm.cli.progress import progress
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import load_settings
 from keepwarm.store import versions
@@ -44,7 +45,8 @@ def _on_the_store(action: Callable[..., _Output]) -> Callable[..., None]:
     @options.as_json
     @wraps(action)
     def run(state: str | None, config: str | None, as_json: bool, app: str, **arguments: Any) -> None:
-        with closing(open_database(load_settings(config, state=state).state, create=False)) as database:
+        location = load_settings(config, state=state).state
+        with progress("Working in the store"), closing(open_database(location, create=False)) as database:
             data, lines = action(database, printable(app), **arguments)
         if as_json:
             click.echo(json.dumps(msgspec.to_builtins(data), indent=2))

@@ -113,9 +113,9 @@ def test_text_from_a_log_cannot_drive_the_terminal(explain, cli):
 
 def test_progress_goes_to_stderr(explain, cli, monkeypatch):
     explain(SAMPLES["transcript.jsonl"])
-    monkeypatch.setattr("keepwarm.cli.explain._QUIET_SECONDS", 0)
+    monkeypatch.setattr("keepwarm.cli.progress.QUIET_SECONDS", 0)
     result = cli("log0.jsonl", "--json")
-    assert (json.loads(result.stdout)["requests"], result.stderr) == (3, "Reading: 100%\n")
+    assert json.loads(result.stdout)["requests"] == 3 and result.stderr.startswith("Reading")
 
 
 MARKED = {"cache_control": {"type": "ephemeral"}}
