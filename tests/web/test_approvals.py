@@ -16,7 +16,7 @@ from keepwarm.store import versions
 from keepwarm.web.dashboard import Dashboard, serving
 from keepwarm.web.diffs import marked_lines
 from tests.support.site import Agent, keepwarm, tool
-from tests.web.test_pages import text_of
+from tests.web.conftest import text_of
 
 ALICE, TEAM = "alice-token", "team-token"
 TOKENS = {

@@ -127,7 +127,6 @@ def test_the_overview_opens_on_the_money_and_its_form_filters(week, page):
     page.wait_for_selector("meta[http-equiv=refresh]", state="detached")
     assert all(is_in_view(page, card) for card in page.locator(".card").all())
     assert page.locator(".spend rect.spent").count() == 6
-    page.get_by_text("Filter by").click()
     page.get_by_label("label").fill("team=support")
     page.locator("[name=model]").select_option(OLDER)
     page.get_by_role("button", name="Apply").click()

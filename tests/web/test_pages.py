@@ -3,19 +3,18 @@ import re
 import subprocess
 import sys
 from contextlib import contextmanager
-from html import unescape
 
 import httpx2
 import pytest
 
-from keepwarm.analysis.advise import advise_ledger
+from keepwarm.analysis.advise import THOROUGH, advise_ledger
 from keepwarm.analysis.explain.ledger import explain_ledger
 from keepwarm.analysis.explain.report import Report
 from keepwarm.analysis.figures import figure, money_format
 from keepwarm.emulator import Reply
 from keepwarm.errors import KeepwarmError
 from keepwarm.store.retention import forget
-from keepwarm.web import html, pages
+from keepwarm.web import html, links, pages
 from tests.support.site import KEY, MODEL, Agent, keepwarm, tool
 
 OLDER = "claude-sonnet-4-6"
@@ -72,24 +71,6 @@ def test_a_file_keeps_the_misses_of_a_conversation_too_long_to_draw(site, agent,
     assert 'id="c0-2"' in page and 'id="c0-3"' not in page and "1 of 4 requests can be opened" in page
 
 
-def text_of(page):
-    page = re.sub("</?mark>", "", page)
-    return " ".join(unescape(re.sub(r"<style>.*</style>|<[^>]*>", " ", page, flags=re.DOTALL)).split())
-
-
-@pytest.fixture
-def read(site, monkeypatch):
-    """The text of a live page."""
-    monkeypatch.setattr(pages, "PATIENCE_SECONDS", 30)
-    live = pages.Pages(site.ledger, site.settings)
-
-    def read(path, **query):
-        read.status, read.html = live.page(path, query)
-        return text_of(read.html)
-
-    return read
-
-
 def test_the_dashboard_keeps_up_with_explain_and_keeps_the_totals_of_what_is_forgotten(site, agent, read):
     def headline():
         report = explain_ledger(site.ledger, site.settings.profiles)
@@ -141,6 +122,7 @@ def test_filters_and_search_select_requests(site, read):
 
 def test_every_miss_of_a_cause_is_listed_with_its_edit_and_a_link_to_its_page(site, read, monkeypatch):
     monkeypatch.setattr(pages, "PAGE", 2)
+    monkeypatch.setattr(links, "PAGE", 2)
     monkeypatch.setattr(pages, "_MISSES", 3)
     site.restart(record=True)
     agent = Agent(site).call(words=900).call(words=900)
@@ -183,7 +165,7 @@ def test_the_overview_leads_with_the_advice(site, read):
         agent = Agent(site, words=4000).call()
         agent.tools[agent.conversation] = tool(agent.conversation)
         agent.call().answer()
-    first = advise_ledger(site.ledger, site.settings).first
+    first = advise_ledger(site.ledger, site.settings, budget=THOROUGH).first
     assert f"Do this first: {first.title[:15]}" in read("/").partition("Dollars per hour")[0]
 
 

@@ -25,7 +25,7 @@ def command(host: str, port: int, state: str | None, config: str | None) -> None
       keepwarm dashboard --state pilot.db
     """
     from keepwarm.gateway.server import run, until_signalled, url_of
-    from keepwarm.settings import load_settings
+    from keepwarm.settings import load_settings, settings_file
     from keepwarm.store.queries import existing_ledger
     from keepwarm.web.access import check_exposure
     from keepwarm.web.dashboard import Dashboard, serving
@@ -34,7 +34,7 @@ def command(host: str, port: int, state: str | None, config: str | None) -> None
     check_exposure(host, settings)
     sys.setswitchinterval(0.0005)  # A page would wait long at each row that it reads, while a job is at work.
     with existing_ledger(settings.state) as ledger, _listen(host, port) as listener:
-        dashboard, log = Dashboard(ledger, settings), logging.getLogger("keepwarm")
+        dashboard, log = Dashboard(ledger, settings, settings_file(config)), logging.getLogger("keepwarm")
 
         def reload(*_: object) -> None:
             try:

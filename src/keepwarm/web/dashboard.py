@@ -6,6 +6,7 @@ import socket
 import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from pathlib import Path
 from urllib.parse import urlencode
 
 from aiohttp import web
@@ -36,10 +37,10 @@ _READ_ONLY = "The dashboard is read-only. To decide from here, add a [tokens.NAM
 
 
 class Dashboard:
-    def __init__(self, ledger: Ledger, settings: Settings) -> None:
+    def __init__(self, ledger: Ledger, settings: Settings, config: Path | None = None) -> None:
         self._ledger, self._settings = ledger, settings
         self._has_login = access.has_operators(settings)
-        self._pages = Pages(ledger, settings)
+        self._pages = Pages(ledger, settings, config)
         self._pages.page("/absent", {})  # Compiling the templates would take half of the first page's time.
 
     def take_tokens_from(self, settings: Settings) -> None:

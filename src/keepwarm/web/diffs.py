@@ -10,21 +10,25 @@ from markupsafe import Markup, escape
 from keepwarm.text import printable
 
 _WORD = re.compile(r"\w+|[^\w\n]|\n")
+_FILE_HEADER = re.compile(r"^--- (.*)\n\+\+\+ (.*)$", re.MULTILINE)
 _KINDS = {"+": "plus", "-": "minus"}
 _MOST_COMPARED = 2000  # words. Matching takes quadratic time, so a longer stretch that differs is marked as a whole.
 
 
 def marked_lines(diff: str) -> Iterator[tuple[str, Markup]]:
     """The kind of each line, and its HTML."""
-    lines = [printable(line) for line in diff.split("\n")]
-    if len(lines) > 1 and lines[0].startswith("--- ") and lines[1].startswith("+++ "):
-        yield "heading", escape(f"From {lines[0][4:]} to {lines[1][4:]}")
-        lines = lines[2:]
+    lines = _FILE_HEADER.sub(r"From \1 to \2", "\n".join(map(printable, diff.split("\n")))).split("\n")
     for is_a_change, group in groupby(lines, lambda line: line[:1] in _KINDS):
         if is_a_change:
             yield from _changed([*group])
         else:
-            yield from (("heading" if line.startswith("@@") else "same", escape(line)) for line in group)
+            yield from map(_unchanged, group)
+
+
+def _unchanged(line: str) -> tuple[str, Markup]:
+    if line.startswith("@@"):
+        return "gap", Markup("&hellip;")
+    return "heading" if line.startswith("From ") else "same", escape(line)
 
 
 def _changed(lines: list[str]) -> Iterator[tuple[str, Markup]]:

@@ -25,6 +25,9 @@ _HELD_OUT = Fix(
     "`holdout` sets the share of such conversations",
     "A smaller holdout needs a longer pilot.",
 )
+_HELD_OUT_ANYWAY = _HELD_OUT._replace(
+    action="Nothing to set. This conversation is held out for comparison, so no setting of keepwarm's applies to it."
+)
 _OBSERVED = Fix(
     "Stop observing, and keepwarm prevents this miss.",
     "leave out `--observe`, or set `observe = false`",
@@ -53,9 +56,8 @@ _ANY_MODEL = {
         "The model sees trimmed text for longer, and keepwarm stores message text for the cache's lifetime.",
     ),
     "expired": Fix(
-        'For pauses under an hour, set `ttl = "1h"` or `keep_alive = true`. Before a longer one, compact.',
-        _SETTINGS,
-        "Longer entries and refreshes cost money even if nobody comes back. `keepwarm advise` says which pays.",
+        'Run `keepwarm advise`, which says whether `ttl = "1h"` or `keep_alive = true` would have cost less.',
+        catch="Both cost money even if nobody comes back, so letting the cache expire is often the cheapest.",
     ),
 }
 _OLDER_MODELS = _ANY_MODEL | {
@@ -78,6 +80,8 @@ def fix_for(miss: Miss, row: Row | None, model: Model) -> Fix:
     if miss.cause in _PREVENTED and row.arm != "keepwarm" and not (was_rebased or miss.behind_tokens):
         return _HELD_OUT if row.arm == "holdout" else _OBSERVED
     fix = (_ANY_MODEL if model.system_messages else _OLDER_MODELS).get(miss.cause)
+    if row.arm == "holdout" and (miss.cause == "expired" or (fix and fix.where != _APPLICATION)):
+        return _HELD_OUT_ANYWAY
     if fix is None or not (was_rebased or miss.cause not in _PREVENTED):
         return Fix(miss.fix)
     return fix._replace(why=row.reason if was_rebased else "")

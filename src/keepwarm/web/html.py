@@ -14,8 +14,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
+from keepwarm.analysis.advise.printing import toml_lines
 from keepwarm.analysis.explain.report import ExplainedConversation, Report
-from keepwarm.analysis.figures import figure, money_format, span
+from keepwarm.analysis.figures import dollars, figure, money_format, span
 from keepwarm.analysis.pilot.reading import Pilot
 from keepwarm.analysis.pilot.tables import tables
 from keepwarm.analysis.tool_history import read_history
@@ -26,10 +27,12 @@ from keepwarm.settings import load_profiles
 from keepwarm.store import queries
 from keepwarm.store.ledger import Ledger
 from keepwarm.text import printable, shorten
-from keepwarm.web.chart import Chart
+from keepwarm.web.chart import Chart, round_ticks
 from keepwarm.web.diffs import marked_lines
-from keepwarm.web.misses import Misses, ShownMiss
+from keepwarm.web.filters import RANGES
+from keepwarm.web.misses import Misses, ShownMiss, grouped
 from keepwarm.web.overview import EXAMPLES, Overview, cells_of, spender_of
+from keepwarm.web.sorting import Sorting
 from keepwarm.web.timeline import Timeline, Timelines
 
 MAX_LISTED = 1000
@@ -42,7 +45,18 @@ POLICY = (
     "base-uri 'none'; form-action 'self'"
 )
 _ARM_NAMES = {"keepwarm": "behind keepwarm", "holdout": "in the holdout", "observe": "while observing", "": ""}
-_HAPPENINGS = {"failure": "no answer", "policy": "tool policy", "change": "no miss", "tool error": "tool error"}
+_HAPPENINGS = {
+    "failure": "no answer",
+    "policy": "tool policy",
+    "change": "changed, no miss",
+    "tool error": "tool error",
+}
+_OUTCOMES = {
+    "carried": "the cache was kept",
+    "rebased": "the cache was rebuilt",
+    "waiting": "waits for the next turn",
+    "forwarded": "sent as it came",
+}
 _SIGNS = {  # SVG paths around the origin
     "change": "M0-5l5 5-5 5-5-5z",
     "miss": "M-4.5 0a4.5 4.5 0 1 0 9 0 4.5 4.5 0 1 0-9 0",
@@ -61,7 +75,7 @@ _CHANGE_NAMES = {
 }
 CAUSE_NAMES = {
     "refused": "The API refused the request",
-    "rebased": "keepwarm chose to rebase",
+    "rebased": "keepwarm chose to rebuild the cache",
     "model_changed": "The model changed",
     "compaction": "The history was compacted",
     "tool_added": "A tool was added",
@@ -124,17 +138,23 @@ def _templates() -> Environment:
         lstrip_blocks=True,
         auto_reload=False,
     )
-    templates.filters |= {"figure": figure, "moment": _moment, "cause": lambda cause: CAUSE_NAMES.get(cause, cause)}
     templates.filters |= {
-        "prose": _prose,
-        "uncut": _uncut,
-        "marked_lines": marked_lines,
+        "cause": lambda cause: CAUSE_NAMES.get(cause, cause),
+        "change": _change,
         "counted": _counted,
+        "dollars": dollars,
+        "figure": figure,
+        "grouped": grouped,
         "labels": stored_labels,
+        "marked_lines": marked_lines,
+        "moment": _moment,
+        "prose": _prose,
+        "toml": lambda settings: "\n".join(toml_lines(settings)),
+        "uncut": _uncut,
     }
     templates.globals |= {"style": Markup(_STYLE), "policy": POLICY, "span": span, "money": money_format(0.01)}
-    templates.globals |= {"arm_names": _ARM_NAMES, "happenings": _HAPPENINGS, "signs": _SIGNS}
-    templates.filters |= {"change": _change}
+    templates.globals |= {"arm_names": _ARM_NAMES, "happenings": _HAPPENINGS, "outcomes": _OUTCOMES, "signs": _SIGNS}
+    templates.globals |= {"ranges": RANGES, "round_ticks": round_ticks}
     return templates
 
 
@@ -144,6 +164,8 @@ def render(template: str, **values: Any) -> str:
 
 class _Anchors:
     """Links within one file. They are numbered, since a conversation's id may be any text."""
+
+    sorting = Sorting()
 
     def __init__(self) -> None:
         self.drawn: dict[str, tuple[str, set[int]]] = {}  # by conversation, its anchor and the requests that are there
@@ -157,7 +179,10 @@ class _Anchors:
     def narrowed(self, name: str, value: str) -> None:
         """A file has no filters."""
 
-    days = narrowed
+    period = narrowed
+
+    def sorted_by(self, key: str) -> None:
+        """A file's tables have one order."""
 
     def version(self, digest: str, app: str | None = None) -> None:
         """A file has no page for each version."""

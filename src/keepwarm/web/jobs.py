@@ -7,12 +7,11 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
-from keepwarm.analysis.advise import Advice, advise_ledger
+from keepwarm.analysis.advise import THOROUGH, Advice, advise_ledger
 from keepwarm.analysis.pilot.compare import Comparison
 from keepwarm.analysis.pilot.reading import Pilot, has_labels
 from keepwarm.analysis.pilot.steps import Finished, Follower
 from keepwarm.analysis.pilot.tables import Table, tables
-from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.errors import StoreError
 from keepwarm.settings import Settings
 from keepwarm.store import queries
@@ -54,10 +53,10 @@ class Job(Generic[_T]):
 
 
 class Adviser:
-    """The advice takes a second or two on any ledger, since it rehearses a sample of the requests."""
+    """The advice takes some seconds on any ledger. It rehearses as much as `keepwarm advise` does."""
 
     def __init__(self, ledger: Ledger, settings: Settings, labels: Mapping[str, str]) -> None:
-        self._advise = partial(advise_ledger, ledger, settings, labels=labels)
+        self._advise = partial(advise_ledger, ledger, settings, labels=labels, budget=THOROUGH)
         self._database, self._job = ledger.database, Job(self._work)
         self._basis = (-1, 0.0)  # of the last advice: the newest request, and when something was last forgotten
         self._rest_until = 0.0
@@ -94,7 +93,7 @@ class Measurer:
     def __call__(self) -> Measured:
         read, self._read, taken = self._read, None, time.time()  # If this fails halfway, the next time starts afresh.
         if read is None or read[0].lost_rows():
-            read = Follower(self._ledger.database, (self._selection.first_day or 0) * DAY_SECONDS), Pilot(self._ledger)
+            read = Follower(self._ledger.database, self._selection.since or 0), Pilot(self._ledger)
         follower, pilot = read
         for step in filter(self._is_selected, follower.new_steps()):
             pilot.add(step)
@@ -103,5 +102,5 @@ class Measurer:
 
     def _is_selected(self, step: Finished) -> bool:
         wanted = self._selection
-        is_in_time = wanted.last_day is None or step.started // DAY_SECONDS <= wanted.last_day
+        is_in_time = wanted.until is None or step.started < wanted.until
         return is_in_time and wanted.model in ("", step.model) and has_labels(step, wanted.labels)

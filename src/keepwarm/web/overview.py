@@ -16,9 +16,9 @@ from keepwarm.web.misses import ShownMiss
 
 _K = TypeVar("_K", bound=Hashable)
 Cells = Sequence[tuple[Kind, Sums]]
-EXAMPLES = 2  # misses shown for each cause
+EXAMPLES = 3  # misses shown for each cause
 _ARMS = ("keepwarm", "holdout", "observe", "")
-_NAMES, _VALUES = 4, 8  # of the labels that get a table
+_NAMES = 4  # labels that get a table
 
 
 class Blamed(NamedTuple):
@@ -32,7 +32,6 @@ class Blamed(NamedTuple):
 class Breakdown(NamedTuple):
     name: str  # of a label, or empty for the model
     rows: list[tuple[str, Sums]]  # the dearest first
-    left_out: int
 
 
 class Overview(NamedTuple):
@@ -73,7 +72,7 @@ def _breakdowns(cells: Cells) -> Iterator[Breakdown]:
     for name, table in [*tables.items(), ("", summed((kind.model, sums) for kind, sums in cells))]:
         if len(table) > 1:
             rows = sorted(table.items(), key=lambda each: -each[1].cost_usd)
-            yield Breakdown(name, rows[:_VALUES], len(rows[_VALUES:]))
+            yield Breakdown(name, rows)
 
 
 def cells_of(conversation: ExplainedConversation) -> Cells:

@@ -9,7 +9,9 @@ import msgspec
 
 from keepwarm.analysis.explain.differences import tool_finding
 from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest
+from keepwarm.analysis.tool_changes import whole_difference
 from keepwarm.api.profiles import Profiles
+from keepwarm.api.tool_edits import changed_fields
 from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
 from keepwarm.rewrite.state import Change
@@ -24,6 +26,19 @@ _MAX_TOOLS = 200
 _MAX_CHANGES = 12
 _MAX_COLUMNS = 500
 _MAX_EVENTS = 200
+_OWN_CHANGES = {
+    "system_changed": "the system prompt changed",
+    "tool_order": "the tools came in another order",
+    "tool_restated": "keepwarm stated a tool again",
+    "deferral": "keepwarm left some tools to be searched for",
+    "late_catalogue": "more tools became searchable",
+    "history_held": "keepwarm put off a trim of the history",
+    "history_cut": "keepwarm trimmed the history as asked",
+    "respelled": "keepwarm sent the same content as it was first written",
+    "thinking_stripped": "keepwarm left out earlier thinking",
+    "state_lost": "keepwarm had no record of this conversation",
+    "route_rejected": "the API refused keepwarm's form of the request",
+}
 Happening = Literal["miss", "failure", "policy", "change", "tool error"]
 
 
@@ -31,8 +46,9 @@ class Told(NamedTuple):
     """A change, in words."""
 
     text: str
-    outcome: str
+    outcome: str  # empty for the markers, which keepwarm sets on most requests
     diff: str
+    digest: str = ""  # of the tool that it brought
 
 
 class Bar(NamedTuple):
@@ -45,7 +61,8 @@ class Bar(NamedTuple):
     miss: ShownMiss | None
     failure: str
     changes: list[Told]
-    tool_errors: list[tuple[str, str]]  # the tool, and the version that was loaded
+    tool_errors: list[tuple[str, str]]  # among the results that it brought: the tool, and the version that was called
+    failed_calls: list[tuple[str, str]]  # the same, among the calls in its reply
 
 
 class Column(NamedTuple):
@@ -68,7 +85,7 @@ class Stretch(NamedTuple):
 
     bars: list[Bar]
     total: int | None  # None where the source does not tell
-    tools: list[tuple[str, str, bool]]  # the name, the version, and whether it is new here
+    tools: list[tuple[str, str, str, bool]]  # the name, the version, the digest, and whether it is new here
 
 
 class Timeline(NamedTuple):
@@ -103,7 +120,8 @@ class Timelines:
         columns = [min(run[at : at + per_column], key=_notability) for at in range(0, len(run), per_column)]
         notable = sorted((each for each in run if each.happening), key=_notability)
         listed = sorted(each.number for each in notable[:_MAX_EVENTS])
-        bars = {number: self._bar(number, steps[number], by_id, known) for number in {*numbers, *listed}}
+        next_rows = {row.parent: row for row in rows if row.parent and row.kind != "refresh"}
+        bars = {number: self._bar(number, steps[number], by_id, next_rows, known) for number in {*numbers, *listed}}
         alike = groupby((bars[number] for number in numbers), lambda bar: bar.step.tools)
         return Timeline(
             spender_of(conversation, cells_of(conversation)),
@@ -116,13 +134,21 @@ class Timelines:
             set(numbers),
         )
 
-    def _bar(self, number: int, step: ExplainedRequest, rows: dict[int, Row], known: dict[str, Tool]) -> Bar:
+    def _bar(
+        self,
+        number: int,
+        step: ExplainedRequest,
+        rows: dict[int, Row],
+        next_rows: dict[int, Row],
+        known: dict[str, Tool],
+    ) -> Bar:
         row = rows.get(step.row or 0)
         policy_first = sorted(step.changes, key=lambda change: change.kind != "policy")
         changes = [self._tell(change, known) for change in policy_first[:_MAX_CHANGES]]
         errors = [*self._errors(row, rows.get(row.parent or 0))] if row else []
+        failed = [*self._errors(next_rows[row.id], row)] if row and row.id in next_rows else []
         miss = self._misses.show(step.miss, row) if step.miss else None
-        return Bar(number, step, step.usage or Usage(), row, miss, _failure(step, row), changes, errors)
+        return Bar(number, step, step.usage or Usage(), row, miss, _failure(step, row), changes, errors, failed)
 
     def _label(self, tool: Tool) -> str:
         if tool.digest not in self._labels:
@@ -134,11 +160,19 @@ class Timelines:
         old, new = known.get(change.old), known.get(change.new)
         comes_or_goes = change.kind in ("tool_added", "tool_removed")
         if (comes_or_goes or (old and new)) and (finding := tool_finding(old, new)):
-            labels = f" ({self._label(old)} to {self._label(new)})" if old and new else ""
-            return Told(finding.detail + labels, change.outcome, finding.diff)
+            if not (old and new):
+                return Told(finding.detail, change.outcome, finding.diff, change.new)
+            labels = self._label(old), self._label(new)
+            text = finding.detail if old.digest == new.digest else f"tool {new.name} changed at {_fields(old, new)}"
+            diff = whole_difference(old, new, labels) or finding.diff
+            return Told(f"{text} ({' to '.join(labels)})", change.outcome, diff, new.digest)
+        if change.kind == "markers":
+            return Told(f"For the cache, keepwarm {change.detail}.", "", "")
         if change.kind == "policy":
             return Told(change.detail, "policy", "")
-        words = change.kind.replace("_", " ") + (f": {change.name}" if change.name else "")
+        words = _OWN_CHANGES.get(change.kind, change.kind.replace("_", " ")) + (
+            f": {change.name}" if change.name else ""
+        )
         if change.detail and not change.detail.startswith(("- ", "+ ")) and "\n" not in change.detail:
             return Told(f"{words} ({change.detail})", change.outcome, "")
         return Told(words, change.outcome, change.detail)
@@ -152,8 +186,12 @@ class Timelines:
         step = bars[0].step
         fresh = {change.new for change in step.changes}
         tools = sorted(step.tools or (), key=lambda tool: tool.digest not in fresh)[:_MAX_TOOLS]
-        shown = [(tool.name, self._label(tool), tool.digest in fresh) for tool in tools]
+        shown = [(tool.name, self._label(tool), tool.digest, tool.digest in fresh) for tool in tools]
         return Stretch(bars, None if step.tools is None else len(step.tools), shown)
+
+
+def _fields(old: Tool, new: Tool) -> str:
+    return ", ".join(sorted(changed_fields(old, new))) or "the type of a value"
 
 
 def _failed_tools(row: Row) -> list[str]:
@@ -173,7 +211,7 @@ def _happening(step: ExplainedRequest, row: Row | None) -> Happening | None:
         return "miss"
     if _failure(step, row):
         return "failure"
-    if step.changes:
+    if any(change.kind != "markers" for change in step.changes):
         return "policy" if any(change.kind == "policy" for change in step.changes) else "change"
     return "tool error" if row and _failed_tools(row) else None
 
@@ -183,7 +221,7 @@ def _notability(column: Column) -> int:
 
 
 def _events(bar: Bar) -> Iterator[Event]:
-    changes = [change.text for change in bar.changes if change.outcome != "policy"]
+    changes = [change.text for change in bar.changes if change.outcome not in ("policy", "")]
     if bar.miss:
         yield Event(bar.number, "miss", bar.miss.miss.detail, bar.miss.miss.cost_usd)
     elif changes:
