@@ -128,7 +128,7 @@ def test_only_cuts_are_held_back_and_a_flush_is_immediate(tmp_path, seed):
 def test_thinking_stays_valid_between_cuts_and_is_recovered_at_one(world):
     agent = Editor(world, window(4), thinking=True, system="Be brief.")
     agent.chat(14)
-    cuts = [result for result in agent.results if "went as sent" in result.reason]
+    cuts = [result for result in agent.results if "edits were applied" in result.reason]
     assert 2 <= len(cuts) <= 4
     assert [result for result in agent.results if len(result.attempts) > 1] == cuts
     assert {result.headers["keepwarm-recovery"] for result in cuts} == {"thinking-stripped"}
@@ -199,7 +199,7 @@ def test_a_refusal_of_what_was_held_back_never_reaches_the_client(world):
         else handle(*call)
     )
     result = agent.turn()
-    assert not holds(result) and "refused what was held back" in result.reason
+    assert not holds(result) and "refused the longer request" in result.reason
     assert holds(agent.chat(2))
 
 

@@ -30,7 +30,7 @@ def test_sorted_keys_hit_from_the_first_such_turn_and_across_restarts(tmp_path, 
             last = agent.chat(1, calls=2)
             world.restart()
         assert all_hit(agent.results)
-        assert "kept the first spelling of 4 messages" in last.reason
+        assert "put the JSON keys of 4 messages back" in last.reason
         assert last.wire["messages"] == last.sent["messages"]
     assert b"Oslo" not in b"".join(path.read_bytes() for path in tmp_path.iterdir())
 
@@ -70,7 +70,7 @@ def test_a_cold_conversation_takes_the_new_spelling(tmp_path):
         agent.messages = json.loads(json.dumps(agent.messages, sort_keys=True))
         agent.chat(2)
         assert all_hit(agent.results[4:])
-        assert not any("spelling" in result.reason for result in agent.results)
+        assert not any("JSON keys" in result.reason for result in agent.results)
 
 
 @pytest.mark.parametrize("settings", [{"observe": True}, {"holdout": 100}])
@@ -102,5 +102,5 @@ def test_a_lone_surrogate_survives(tmp_path):
         )
         bodies, agent = [], Editor(world, from_a_database)
         agent.messages[0] = {"role": "user", "content": [text("half \ud83d")]}
-        assert "spelling" in agent.chat(2).reason
+        assert "JSON keys" in agent.chat(2).reason
         assert rb"half \ud83d" in bodies[-1]

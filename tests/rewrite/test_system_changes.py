@@ -255,7 +255,7 @@ def test_supersede_rebases_when_restating_would_cost_more(worlds):
     agent.turn()
     agent.system = agent.system.replace("Rule 3", "Law 3")
     result = agent.turn()
-    assert result.action == "rebased" and "cost more than a rebase" in result.reason
+    assert result.action == "rebased" and "cost more than one miss" in result.reason
 
 
 def test_off_carries_nothing(worlds):

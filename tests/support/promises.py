@@ -159,7 +159,7 @@ def append_only(run):
             if _extends(record.result.wire, parent.result.wire):
                 _reads_what_the_parent_wrote(run, record)
             elif _holds_back(parent) and not _holds_back(record):
-                assert "went as sent" in record.result.reason, "a cut was not recorded"
+                assert "edits were applied" in record.result.reason, "a cut was not recorded"
             else:
                 assert record.result.action == "rebased" or record.recovered, "a rebase was not recorded"
                 assert record.result.reason, "a rebase was recorded with no reason"

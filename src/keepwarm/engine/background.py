@@ -82,7 +82,11 @@ class Housekeeping:
             while (until := self._count()) < math.inf and time.monotonic() - began < _COUNT_FOR_SECONDS:
                 pass
         except Exception as error:
-            log.error("The totals are behind. %s", error, exc_info=not isinstance(error, StoreError))
+            log.error(
+                "The totals are behind, so reports and metrics may lack the newest requests. %s",
+                error,
+                exc_info=not isinstance(error, StoreError),
+            )
             self._next_count = began + _LOOK_EVERY_SECONDS
         else:
             self._counted_until = min(until, self._engine.clock())
@@ -104,7 +108,10 @@ class Housekeeping:
         kept_for = retention.agree(database, days * DAY_SECONDS, time.time(), is_default=is_default)
         if retention.claim(database, time.time(), every):
             if kept_for > days * DAY_SECONDS and not is_default:
-                log.warning("Another process has retention_days = %g, which applies.", kept_for / DAY_SECONDS)
+                log.warning(
+                    "Another process on this store has retention_days = %g. The longest setting applies to all.",
+                    kept_for / DAY_SECONDS,
+                )
             with database.patiently(CHORE_SECONDS):
                 count = retention.expire(database, min(now - kept_for, self._counted_until))
             if count:

@@ -8,6 +8,15 @@ from keepwarm.stage.services import Services
 from keepwarm.stage.values import Exchange
 
 log = logging.getLogger("keepwarm")
+_IN_WORDS = {
+    "tools": "mid-conversation tool changes",
+    "text": "mid-conversation system messages",
+    "effort": "mid-conversation changes of effort",
+    "turn-scoped": "turn-scoped system messages",
+    "markers": "keepwarm's cache markers",
+    "defer": "deferred tools",
+    "hour": "1-hour cache entries",
+}
 
 
 def judge_routes(services: Services, exchange: Exchange) -> Exchange:
@@ -28,14 +37,20 @@ def judge_routes(services: Services, exchange: Exchange) -> Exchange:
             refused = health.suspect(occasion, refused, intent.owner.user or row.conversation)
         health.reject(target, refused, now)
         for route in sorted(refused):
-            log.warning("The upstream rejects the %s route on %s. It is off for %d minutes.", route, model, minutes)
+            log.warning(
+                "The upstream rejects %s on %s, so keepwarm does without them for %d minutes on this account.",
+                *(_IN_WORDS[route], model, minutes),
+            )
     if exchange.hour_was_refused and "hour" not in intent.inputs.rejected:
         health.reject(target, ["hour"], now)
-        log.warning("The upstream does not honour 1-hour entries on %s, so keepwarm plans with 5 minutes.", model)
+        log.warning(
+            "The upstream does not honour 1-hour cache entries on %s, so keepwarm asks for none for %d minutes.",
+            *(model, minutes),
+        )
     for route in health.check(target, plan.carried, row.verified == "hit", now) if row.verified else ():
         log.warning(
-            "The %s route keeps missing the cache on %s. New conversations avoid it for %d minutes. "
+            "Sending %s keeps missing the cache on %s, so new conversations do without them for %d minutes. "
             "Run `keepwarm doctor` for the settings that fit this upstream.",
-            *(route, model, minutes),
+            *(_IN_WORDS[route], model, minutes),
         )
     return exchange

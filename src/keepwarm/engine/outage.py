@@ -27,7 +27,9 @@ def without_the_store(settings: Settings, call: Call, inputs: Inputs | None) -> 
     if inputs is None or is_only_observed(settings, call):
         return Exchange(call, plain, "passed", _REASON, plain_wire=plain)
     prepared = _prepared(inputs) or plain
-    reason = _REASON if prepared.is_same_as(plain) else f"{_REASON}, so it was only prepared"
+    reason = (
+        _REASON if prepared.is_same_as(plain) else f"{_REASON}, so only markers, betas and the placeholder were added"
+    )
     if drops_stale_thinking(inputs.request) and inputs.profile.model.binds_thinking:
         # If its conversation was altered, the API would otherwise answer without the thinking.
         prepared, plain = (Wire(refusing_stale_thinking(wire.body), wire.betas) for wire in (prepared, plain))

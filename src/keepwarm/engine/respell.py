@@ -39,7 +39,7 @@ def keep_first_spelling(services: Services, intent: Intent) -> Intent:
                 new.append(message)
     if restored:
         intent = with_body(services, intent, with_messages(request, request.history.spliced(restored)))
-        detail = f"kept the first spelling of {len(restored)} message{'s' * (len(restored) > 1)}"
+        detail = f"put the JSON keys of {len(restored)} message{'s' * (len(restored) > 1)} back as they were first sent"
         intent = structs.replace(intent, notes=(*intent.notes, Change("respelled", "applied", detail=detail)))
     return _noted(intent, b"", 0, new)
 

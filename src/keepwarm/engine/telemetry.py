@@ -20,7 +20,7 @@ def report_span(services: Services, exchange: Exchange) -> Exchange:
         platform = services.settings.profiles.platforms.get(exchange.call.platform, Platform())
         spans.report(exchange, exchange.row, platform.telemetry_name, sets_up=services.exports_spans)
     except Exception:
-        log.exception("Could not report a span.")
+        log.exception("Could not report an OpenTelemetry span. The request itself was not affected.")
     return exchange
 
 

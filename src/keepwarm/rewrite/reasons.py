@@ -8,6 +8,7 @@ from enum import Enum, unique
 from msgspec import Struct
 
 _NAME_THE_USER = "name the user with the keepwarm-user header"
+_DECLARE_IT = 'to keep the cache, declare that text with a volatile pattern or set instructions = "supersede"'
 
 
 class Reason(Struct, frozen=True):
@@ -57,11 +58,11 @@ class Why(Enum):
     no_change = "no change"
     still_altered = "no new change; {0}"
     still_carrying = "earlier changes are still sent as later messages"
-    still_prepared = "the request is still set up for later changes"
+    still_prepared = "the placeholder tool or beta headers that later changes need are still added"
     still_split = "long text is still split into blocks"
     still_stripped = "earlier thinking is still left out"
     still_in_first_form = "the tools and system prompt are still written as they first were"
-    effort_waits = "the change of effort waits for new user input, since thinking is signed over the effort in force"
+    effort_waits = "the change of effort waits for new user input, since making it now would invalidate the thinking"
     repeats = "it resumes or retries an earlier request, so it is sent as that one was"
     thread = "the server holds this thread, so the request is passed on as sent"
     uncountable = "this platform cannot count a request with deferred tools, so it is passed on as sent"
@@ -86,11 +87,8 @@ class Why(Enum):
     still_searchable = "{0}, and the model's tool search could find it for as long as it is declared"
     instructions_off = '{0}, and instructions = "off"; "safe" or "supersede" would keep the cache'
     cannot_override = "{0}, and on this model later system text does not override earlier text"
-    reworded = '{0}, where text was removed or reworded; instructions = "supersede" or a volatile pattern allows that'
-    reworded_unnamed = (
-        '{0}, where text was removed or reworded; instructions = "supersede" or a volatile pattern allows that, '
-        f"if you {_NAME_THE_USER}"
-    )
+    reworded = f"{{0}}, where text was removed or reworded; {_DECLARE_IT}"
+    reworded_unnamed = f"{{0}}, where text was removed or reworded; {_DECLARE_IT}, and {_NAME_THE_USER}"
     own_system_message = "{0}, and restating it would overrule the request's own system message"
     would_stop_thinking = "{0}, and this model may skip its thinking if system text follows the question"
 
@@ -98,7 +96,7 @@ class Why(Enum):
     unproven = f"keepwarm cannot prove that the earlier requests were this user's; {_NAME_THE_USER}"
     handed_on = f"the request drops system text or a tool that may have been another person's; {_NAME_THE_USER}"
     state_lost = "keepwarm has no record of this conversation, so it is sent as keepwarm would have begun it"
-    bypassed = "the conversation went on without keepwarm"
+    bypassed = "some of this conversation's requests did not pass through keepwarm, so it starts again from this one"
     route_rejected = "the upstream rejected what keepwarm added ({0})"
     withdrawn = "a definition of the tool {0} was rejected or rolled back, so its text must leave the request"
     cannot_read_carried = "this model, or a fallback model, cannot take the changes that were sent earlier"
@@ -122,4 +120,4 @@ class Why(Enum):
     cold_cache = "the cache has expired, so it costs nothing to start again from the client's own request"
     head_is_cached = "the new tools and system prompt are already cached, so using them is the cheaper way"
     head_is_shared = "other conversations made the same change, so the new tools and prompt are cached once for all"
-    carrying_is_dearer = "keeping the old tools and prompt in this conversation would cost more than a rebase"
+    carrying_is_dearer = "keeping the old tools and prompt in this conversation would cost more than one miss"

@@ -12,9 +12,13 @@ from keepwarm.rewrite.state import Change, Route, State
 
 # If the retry works, a route that the error `named` is turned off, and a `suspect` one if that keeps happening.
 Blame = Literal["none", "suspect", "named"]
-STRIPPED = Change("thinking_stripped", "applied", detail="thinking signed over an earlier rewrite was stripped")
+STRIPPED = Change(
+    "thinking_stripped",
+    "applied",
+    detail="earlier thinking was stripped, since it is valid only with a prompt that keepwarm no longer sends",
+)
 _STRIPPED_OWN = Change("thinking_stripped", "applied", detail="thinking that the client's edit made stale was stripped")
-_STATE_LOST = Change("state_lost", "rebased", detail="its thinking was refused as sent")
+_STATE_LOST = Change("state_lost", "rebased", detail="the API refused the thinking in the first attempt")
 
 
 class Remedy(NamedTuple):

@@ -88,7 +88,7 @@ def _noting_a_late_catalogue(services: Services, intent: Intent) -> Intent:
     parent, (patterns, least) = intent.inputs.parent, _rule(services)
     if not (parent and patterns and deferral.gains_a_catalogue(intent.inputs, parent, patterns, least)):
         return intent
-    note = Change(_CAME_LATE, "applied", detail="tools to defer came after the conversation began")
+    note = Change(_CAME_LATE, "applied", detail="tools that could be deferred arrived after the conversation began")
     return intent if note in intent.notes else structs.replace(intent, notes=(*intent.notes, note))
 
 

@@ -131,12 +131,12 @@ def why_trim(inputs: Inputs, parent: Parent, sizes: Sizes) -> str | None:
     if request.repeat_token:
         return None  # The API compares it with the request before.
     if sizes.own + sizes.held > _MOST_GROWTH * sizes.own:
-        return "the prompt would near twice the client's own"
+        return "the prompt would grow to nearly twice what the client sent"
     prompt = max(sizes.own + sizes.held, parent.usage.prompt + sizes.new if parent.usage else 0)
     if prompt + request.max_tokens > _NEAR * model.context_window:
-        return "the prompt would near the context window"
+        return "the prompt would nearly fill the context window"
     if model.long_prompt_tokens and prompt > _NEAR * model.long_prompt_tokens >= prompt - sizes.held:
-        return "the prompt would near the higher price of long ones"
+        return "the prompt would nearly reach the length at which the price goes up"
     # A trim costs the thinking, which the model needs most in the middle of its tool calls.
     if model.binds_thinking and not request.messages[request.end - 1].new_input:
         turn_began = next((i for i in reversed(range(request.end)) if request.messages[i].new_input), 0)
@@ -145,7 +145,7 @@ def why_trim(inputs: Inputs, parent: Parent, sizes: Sizes) -> str | None:
     # Trimming when the reads have cost one rewrite is the best rhythm for a steady window, and never twice the best.
     read, write = price_ratios(inputs.profile, parent.turn.trace.lifetime)
     if holding_cost(inputs, parent, sizes) >= sizes.rewritten * (write - read):
-        return "holding back has cost as much as a trim"
+        return "sending the trimmed text has by now cost as much as one miss"
     return None
 
 

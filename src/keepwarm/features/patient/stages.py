@@ -54,7 +54,7 @@ def _put_back(services: Services, intent: Intent, parent: Parent, keys: list[byt
     if own.compacted_at >= seen or own.asks_for_compaction:
         return _trim(intent, "the history is being compacted")
     if patience.is_cold(parent) and not own.repeat_token:
-        return _trim(intent, "the cache is cold")
+        return _trim(intent, "the cache has expired")
     if intent.trim_because:
         return _trim(intent, intent.trim_because)
     patient = _with_the_parents_messages(services, intent, parent, keys, stored)
@@ -75,7 +75,7 @@ def _put_back(services: Services, intent: Intent, parent: Parent, keys: list[byt
         return _trim(intent, why)
 
     moved = structs.replace(parent, echo=parent.echo + len(request.messages) - len(own.messages))
-    note = Change("history_held", "applied", detail=f"held back trims of about {sizes.held:,} tokens")
+    note = Change("history_held", "applied", detail=f"put back about {sizes.held:,} tokens that the client trimmed")
     inputs = structs.replace(patient.inputs, parent=moved, governed=True)
     patient = structs.replace(patient, inputs=inputs, notes=(*intent.notes, note))
     return _kept(patient, patient_keys, stored, intent, patience.holding_cost(inputs, parent, sizes))
@@ -115,7 +115,9 @@ def _verdict(services: Services, intent: Intent, key: bytes, judge: Callable[[],
 
 def _trim(intent: Intent, why: str, *, is_ours: bool = True) -> Intent:
     """Where keepwarm chose the moment, the thinking that the trim makes stale is keepwarm's to recover."""
-    note = Change("history_cut", "applied", CHOSEN if is_ours else "", detail=f"the history went as sent: {why}")
+    note = Change(
+        "history_cut", "applied", CHOSEN if is_ours else "", detail=f"the client's edits were applied, because {why}"
+    )
     inputs = structs.replace(intent.inputs, governed=intent.inputs.governed or is_ours)
     return structs.replace(intent, inputs=inputs, notes=(*intent.notes, note))
 
@@ -166,5 +168,5 @@ def second_thoughts(intent: Intent, complaint: Complaint | None = None) -> Inten
     if complaint is None:
         why = patience.why_useless(intent.plan)
     else:
-        why = None if complaint.about_a_parameter else "the upstream refused what was held back"
+        why = None if complaint.about_a_parameter else "the upstream refused the longer request"
     return structs.replace(intent.patience.unheld, trim_because=why) if why else None
