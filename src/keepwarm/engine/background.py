@@ -1,4 +1,4 @@
-"""What runs beside the requests: the totals, retention and keep-alive."""
+"""What runs beside the requests: an outage's backlog, the totals, retention and keep-alive."""
 
 import logging
 import math
@@ -58,6 +58,7 @@ class Housekeeping:
         self._left_copies = False  # whether unused space may still hold what retention has deleted
 
     def run_due(self) -> None:
+        self._engine.catch_up()
         self._sweep_histories()
         is_time_to_look = time.monotonic() >= self._next_look
         if is_time_to_look or time.monotonic() >= self._next_count:

@@ -11,6 +11,7 @@ from msgspec import structs
 from keepwarm.api.errors import REFUSALS
 from keepwarm.api.prompt import BINDING_BETA
 from keepwarm.engine import fan_out
+from keepwarm.engine.backlog import Answered, OthersAreCatchingUp
 from keepwarm.engine.peeking import Peeked
 from keepwarm.engine.tap import Tap
 from keepwarm.features.defer.resuming import Resuming
@@ -43,7 +44,7 @@ class Driver:
     async def start(self) -> bytes | None:
         """Raises Refusal if keepwarm answers by itself."""
         try:
-            await self._transport.work(self._open, is_planning=True)
+            await self._open_when_ready()
             await self._wait_for_its_turn()
             body = await self._send()
             self._began = self._engine.clock()
@@ -110,6 +111,14 @@ class Driver:
         if was_stripped or self._opens_with_a_drop or (self._tap and self._tap.has_dropped_thinking):
             headers["keepwarm-recovery"] = "thinking-stripped"
         return headers
+
+    async def _open_when_ready(self) -> None:
+        try:
+            await self._transport.work(self._open, is_planning=True)
+        except OthersAreCatchingUp as wait:
+            await self._transport.sleep(wait.seconds)
+            self._call.has_waited = True
+            await self._transport.work(self._open, is_planning=True)
 
     async def _wait_for_its_turn(self) -> None:
         if sizes := fan_out.cold_prefixes(self._engine, self.exchange):
@@ -178,6 +187,9 @@ class Driver:
                 self._tap.see_body(status, body)
             self.exchange = self._engine.finish(self._tap.answered(self.exchange, status, self._began))
             self.is_finished = True
+            if self.exchange.unstored and (clues := self._tap.unsaved_clues):
+                with_its_reply = partial(self._tap.answered, status=status, began=self._began)
+                self._engine.backlog.add(Answered(self.exchange.unstored, clues, with_its_reply))
         keep_alive = self._engine.keep_alive if self._engine.settings.keeps_alive else None
         may_be_refreshed = self.exchange.intent and not self._call.is_on_a_subscription
         if keep_alive and may_be_refreshed and (send := self._transport.for_refreshes()):

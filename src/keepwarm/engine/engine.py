@@ -3,6 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from copy import copy
 from functools import partial
 
@@ -12,9 +13,10 @@ from keepwarm.api.batches import Batch
 from keepwarm.api.binding import refusing_stale_thinking
 from keepwarm.api.errors import Complaint, read_complaint
 from keepwarm.api.request import TooDeep, Unreadable
+from keepwarm.engine.backlog import Backlog, OthersAreCatchingUp
 from keepwarm.engine.commit import as_it_came, as_refresh, commit
 from keepwarm.engine.driver import run_blocking
-from keepwarm.engine.outage import needs_the_store, retry_without_the_store, without_the_store
+from keepwarm.engine.outage import needs_the_store, retry_without_the_store, store_late, without_the_store
 from keepwarm.engine.retry import after_refusal, would_drop_what_a_retry_keeps
 from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING, After, Before
 from keepwarm.errors import StoreBusy, StoreError
@@ -46,6 +48,7 @@ class Engine(Services):
         self._before, self._after = before, after
         self._has_met_a_batch = False
         self.keep_alive: KeepAlive | None = None
+        self.backlog = Backlog()
         self._set_up_apps()
 
     def with_settings(self, settings: Settings) -> "Engine":
@@ -89,8 +92,22 @@ class Engine(Services):
             return "the store is unavailable"
         return None
 
+    def catch_up(self) -> None:
+        """Write the backlog of an outage, if the store is back."""
+        entries = self.backlog.entries()
+        if not (entries or self.backlog.store_is_down):
+            return
+        with suppress(StoreError):  # The requests that meet it report it.
+            self.ledger.probe()
+            self.backlog.note_that_the_store_answers()
+            for entry in reversed(entries):  # The newest are the likeliest to be continued.
+                store_late(self.for_call(entry.request.call), self.backlog, entry)
+
     def open(self, call: Call) -> Exchange:
-        """A request that keepwarm cannot handle goes as it came, unless that could do harm. Then it raises Refusal."""
+        """A request that keepwarm cannot handle goes as it came, unless that could do harm. Then it raises Refusal.
+
+        Just after an outage it may raise OthersAreCatchingUp, once for each call.
+        """
         if call.refreshes:
             return as_refresh(self, call, call.refreshes)
         intent, stored = None, call.endpoint == "messages"
@@ -100,8 +117,15 @@ class Engine(Services):
             if call.endpoint == "batch":
                 return self._open_batch(call)
             intent = read(self, call, call.body)
-            return self._guarded(commit(self, self._prepare(intent)))
-        except (Refusal, StoreBusy):
+            if earlier := self.backlog.continued_by(intent.inputs.request):
+                store_late(self.for_call(earlier.request.call), self.backlog, earlier)
+            prepared = self._prepare(intent)
+            if not call.has_waited and _has_unknown_thinking(prepared):
+                self._let_others_catch_up()
+            exchange = commit(self, prepared)
+            self.backlog.note_that_the_store_answers()
+            return self._guarded(exchange)
+        except (Refusal, StoreBusy, OthersAreCatchingUp):
             raise
         except MemoryError as error:
             raise Refusal(503, "there is too little memory for this request. Try again.") from error
@@ -115,9 +139,10 @@ class Engine(Services):
             return as_it_came(self, call, reason, stored=stored)
         except StoreError as error:
             log.error("%s", error)
+            self.backlog.store_is_down = True
             if self.enforcing:
                 raise needs_the_store() from error
-            return without_the_store(self.settings, call, intent.inputs if intent else None)
+            return without_the_store(self.settings, self.backlog, call, intent)
         except Exception as error:
             log.exception("A fault in keepwarm. Please report it with this traceback.")
             if self.enforcing:
@@ -139,7 +164,9 @@ class Engine(Services):
             log.error("%s", failure)
             if self.enforcing or complaint.stale_thinking:
                 raise needs_the_store() from failure
-            return without_the_store(self.settings, intent.call, read(self, intent.call, intent.call.body).inputs)
+            return without_the_store(
+                self.settings, self.backlog, intent.call, read(self, intent.call, intent.call.body)
+            )
         except Exception:
             log.exception("Could not prepare the retry, so the upstream's error goes to the client.")
             return None
@@ -155,6 +182,10 @@ class Engine(Services):
         unheld = second_thoughts(intent)
         return self._prepare(unheld, hold_back_trims) if unheld else intent
 
+    def _let_others_catch_up(self) -> None:
+        if (seconds := self.backlog.seconds_until_others_are_done()) > 0:
+            raise OthersAreCatchingUp(seconds)
+
     def _guarded(self, exchange: Exchange) -> Exchange:
         """Under `drop_block` no 400 would tell keepwarm that its state was lost, so it asks for one."""
         intent = exchange.intent
@@ -162,10 +193,10 @@ class Engine(Services):
 
     def _retry(self, exchange: Exchange, intent: Intent, complaint: Complaint) -> Exchange | None:
         last_resort = exchange.last_resort
-        if last_resort and complaint.stale_thinking and intent.inputs.state_was_lost:
-            # Neither form keeps all of its thinking, so the API drops what the client expects it to.
-            return commit(self, last_resort, exchange.row)
         again = after_refusal(self, intent, complaint, lambda unheld: self._prepare(unheld, hold_back_trims))
+        if last_resort and complaint.stale_thinking and (again is None or again.inputs.strip_thinking):
+            # No form keeps all of its thinking, so the API drops what the client expects it to.
+            return commit(self, last_resort, exchange.row)
         if again is None:
             return None
         retried = commit(self, again, exchange.row)
@@ -186,6 +217,11 @@ class Engine(Services):
         body = batch.with_bodies(changed) if changed or self.enforcing else call.body
         reason = f"{len(changed)} of {len(batch.bodies)} batch items were rewritten"
         return Exchange(call, Wire(body, tuple(betas)), "carried" if changed else "unchanged", reason)
+
+
+def _has_unknown_thinking(intent: Intent) -> bool:
+    inputs = intent.inputs
+    return intent.arm == "keepwarm" and inputs.parent is None and inputs.replays_bound_thinking(frozenset())
 
 
 def _strict(exchange: Exchange, last_resort: Intent) -> Exchange:

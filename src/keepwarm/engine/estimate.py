@@ -119,7 +119,8 @@ def _saved(exchange: Exchange, intent: Intent, plan: Plan, wire: Bill, direct: B
 
 def _verified(inputs: Inputs, plan: Plan, wire: _Side, paid: _Paid) -> Literal["hit", "miss"] | None:
     """Whether `usage` bears out a carried change, where it can say."""
-    parent_was_cached = inputs.parent and inputs.parent.usage and inputs.parent.usage.cached
+    parent = inputs.parent
+    parent_was_cached = parent and not parent.bypassed and parent.usage and parent.usage.cached
     if not (plan.carried and parent_was_cached and wire.read.lifetime) or paid.is_guessed:
         return None
     is_hit = paid.first.read * wire.bill.usage.prompt >= _HIT_SHARE * wire.bill.read * paid.first.prompt

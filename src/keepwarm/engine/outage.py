@@ -1,17 +1,30 @@
-"""A request while the store is down. Nothing of it can be remembered, so nothing that is signed may change."""
+"""A request while the store is down. Only this process can remember it, so nothing that is signed may change."""
 
 import logging
+from contextvars import Context
+from dataclasses import replace
 
 from msgspec import structs
 
 from keepwarm.api.binding import drops_stale_thinking, refusing_stale_thinking
 from keepwarm.api.errors import Complaint
 from keepwarm.cost.reconcile import reconcile
+from keepwarm.engine.account import account
+from keepwarm.engine.apply_policy import apply_policy
 from keepwarm.engine.arms import is_only_observed
+from keepwarm.engine.backlog import Answered, Backlog
+from keepwarm.engine.commit import commit
+from keepwarm.engine.identify import identify
+from keepwarm.engine.label import label
+from keepwarm.errors import StoreError
 from keepwarm.rewrite.inputs import Inputs
+from keepwarm.rewrite.reasons import Why
 from keepwarm.settings import Settings
 from keepwarm.stage.call import Call, Refusal
-from keepwarm.stage.values import Exchange, Wire
+from keepwarm.stage.read import read
+from keepwarm.stage.services import Services
+from keepwarm.stage.values import Exchange, Intent, Unstored, Wire
+from keepwarm.store.ledger import Row
 
 log = logging.getLogger("keepwarm")
 _REASON = "the store is unavailable"
@@ -21,11 +34,12 @@ def needs_the_store() -> Refusal:
     return Refusal(503, f"{_REASON}, and this request needs it. Try again.")
 
 
-def without_the_store(settings: Settings, call: Call, inputs: Inputs | None) -> Exchange:
-    """`inputs` are as the request was read, with no parent. None if it was not read."""
+def without_the_store(settings: Settings, backlog: Backlog, call: Call, intent: Intent | None) -> Exchange:
+    """`intent` is as the request was read, with no parent. None if it was not read."""
     plain = Wire(call.body, call.betas)
-    if inputs is None or is_only_observed(settings, call):
+    if intent is None or is_only_observed(settings, call):
         return Exchange(call, plain, "passed", _REASON, plain_wire=plain)
+    inputs = intent.inputs
     prepared = _prepared(inputs) or plain
     reason = (
         _REASON if prepared.is_same_as(plain) else f"{_REASON}, so only markers, betas and the placeholder were added"
@@ -33,7 +47,7 @@ def without_the_store(settings: Settings, call: Call, inputs: Inputs | None) -> 
     if drops_stale_thinking(inputs.request) and inputs.profile.model.binds_thinking:
         # If its conversation was altered, the API would otherwise answer without the thinking.
         prepared, plain = (Wire(refusing_stale_thinking(wire.body), wire.betas) for wire in (prepared, plain))
-    return Exchange(call, prepared, "passed", reason, plain_wire=plain)
+    return Exchange(call, prepared, "passed", reason, plain_wire=plain, unstored=_to_store_later(backlog, intent))
 
 
 def retry_without_the_store(exchange: Exchange, plain: Wire, complaint: Complaint) -> Exchange | None:
@@ -42,7 +56,50 @@ def retry_without_the_store(exchange: Exchange, plain: Wire, complaint: Complain
         raise needs_the_store()
     if complaint.has_another_cause or exchange.wire.is_same_as(plain):
         return None
-    return Exchange(exchange.call, plain, "passed", _REASON, plain_wire=plain)
+    return structs.replace(exchange, wire=plain, reason=_REASON)
+
+
+def store_late(services: Services, backlog: Backlog, entry: Answered) -> None:
+    """Raises StoreError, and then the entry stays in the backlog."""
+    with backlog.writing(entry) as is_ours:
+        try:
+            if is_ours:
+                _store(services, entry)
+        except StoreError:
+            raise
+        except Refusal:
+            pass  # With the store it would have been refused, as its next request will be.
+        except Exception:
+            log.exception("A fault in keepwarm. Please report it with this traceback.")
+
+
+def _store(services: Services, entry: Answered) -> None:
+    """It finds its parent and its owner like any request, and its state is the head that it was sent with."""
+    call, started = entry.request.call, entry.request.started
+    intent = read(services, call, call.body)
+    intent = structs.replace(intent, inputs=structs.replace(intent.inputs, now=started))
+    for stage in (identify, label, apply_policy):
+        intent = stage(services, intent)
+    reason = Why.stored_late()
+    inputs = structs.replace(intent.inputs, is_stateless=True, force_rebase=reason, recent_head=())
+    plan = structs.replace(reconcile(inputs), action="passed", reason=reason, changes=[])
+    if plan.turn.trace.altered:
+        return  # That is not how it was sent.
+    intent = structs.replace(intent, inputs=inputs, plan=plan)
+    exchange = commit(services, intent, replaces=Row(conversation=intent.conversation, started=started))
+    exchange = account(services, entry.with_its_reply(exchange))
+    assert exchange.row
+    services.ledger.finish(exchange.row, exchange.reply.clues)
+
+
+def _to_store_later(backlog: Backlog, intent: Intent) -> Unstored | None:
+    inputs = intent.inputs
+    if inputs.purpose != "messages" or inputs.request.thread or not inputs.thinking_is_at_stake:
+        return None
+    earlier = backlog.continued_by(inputs.request)
+    continues = earlier.clues[0] if earlier and earlier.request.owner == intent.owner else None
+    # The driver empties the call that it was given, and the caller's context may hold anything.
+    return Unstored(replace(intent.call, context=Context()), inputs.now, intent.owner, continues)
 
 
 def _prepared(inputs: Inputs) -> Wire | None:

@@ -26,6 +26,7 @@ class Tap:
         self._began = time.monotonic()
         self._first_token_ms: float | None = None
         self._first_output_ms: float | None = None
+        self._total_ms: float | None = None
         self.has_the_body = False
         self._unsaved: list[int] = []
         self._recorded: list[bytes] | None = [] if records else None
@@ -48,6 +49,10 @@ class Tap:
     @property
     def has_new_clues(self) -> bool:
         return bool(self._reader.clues) or (self.hider is not None and len(self.hider.hidden) > self._hidden_saved)
+
+    @property
+    def unsaved_clues(self) -> tuple[int, ...]:
+        return *self._unsaved, *self._reader.clues
 
     def see_chunk(self, chunk: bytes) -> None:
         self._reader.feed(chunk)
@@ -87,6 +92,8 @@ class Tap:
                 searches.keep(ledger.database, exchange.row.id, hidden)
             if exchange.row and (clues := self._clues(exchange)):
                 ledger.add_clues(exchange.row, clues)
+            if exchange.unstored:
+                self._unsaved += self._reader.clues
         except StoreBusy:
             raise
         except StoreError as error:
@@ -99,6 +106,7 @@ class Tap:
         """The exchange with all that was seen of its reply."""
         seen = self._reader
         seen.close()
+        self._total_ms = self._total_ms or self._elapsed_ms()  # A request from an outage is stored later.
         row = exchange.row and structs.replace(
             exchange.row,
             status=status,
@@ -108,7 +116,7 @@ class Tap:
             reply=seen.reply,
             first_token_ms=self._first_token_ms,
             first_output_ms=self._first_output_ms,
-            total_ms=self._elapsed_ms(),
+            total_ms=self._total_ms,
         )
         if row and self.hider:
             row = self._with_searches(row, self.hider)
@@ -145,7 +153,7 @@ class Tap:
         intent, seen = exchange.intent, self._reader
         if not (intent and intent.plan):
             return []
-        request, strong = intent.inputs.request, [*self._unsaved, *seen.clues]
+        request, strong = intent.inputs.request, [*self.unsaved_clues]
         if seen.complete and request.thread:
             strong.append(fingerprint(seen.message_id.encode()))
         prefix = request.prefix(request.end)

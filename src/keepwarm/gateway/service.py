@@ -24,7 +24,9 @@ def start_engine(settings: Settings) -> Engine:
         log.error("%s. The gateway starts without it, and keeps trying.", str(error).rstrip("."))
     stand_in = connect_to(settings.state)
     stand_in.is_absent = True
-    return Engine(settings, stand_in)
+    engine = Engine(settings, stand_in)
+    engine.backlog.store_is_down = True
+    return engine
 
 
 def _open_engine(settings: Settings) -> Engine:
@@ -87,5 +89,6 @@ class Service:
 
     def _take_the_store(self, engine: Engine) -> None:
         engine.reader = self.engine.reader  # A second one would double the memory that is set aside for it.
+        engine.backlog = self.engine.backlog
         self._use(engine.with_settings(self.engine.settings))  # They may have been reloaded while it was opening.
         log.info("The store %s has been reached, and is now in use.", engine.ledger.database.name)

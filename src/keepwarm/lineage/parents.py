@@ -179,7 +179,12 @@ def find_parent(
             look_alike = match
         elif count == 0 and not message.clues and (match := search.by_newest_turns(position)):
             return match
-    return look_alike
+    if look_alike:
+        return look_alike
+    for position in _before_a_long_gap(request):
+        if match := search.by_strong_clue(request.messages[position].thinking[-1], position):
+            return match
+    return None
 
 
 def keeps_text(request: Request, candidate: Candidate, turn: Turn, now: float) -> bool:
@@ -197,6 +202,13 @@ def keeps_text(request: Request, candidate: Candidate, turn: Turn, now: float) -
 
 def _assistant_turns(request: Request) -> Iterator[int]:
     return (i for i in range(len(request.messages) - 1, -1, -1) if request.messages[i].role == "assistant")
+
+
+def _before_a_long_gap(request: Request) -> list[int]:
+    """A few of the older turns that hold thinking, at ever longer steps back, and then the first of them."""
+    older = islice(_assistant_turns(request), _MAX_TURNS_SEARCHED, None)
+    positions = [position for position in older if request.messages[position].thinking]
+    return [positions[2**step - 1] for step in range(len(positions).bit_length())] + positions[-1:]
 
 
 def _variants(request: Request) -> tuple[int, ...]:

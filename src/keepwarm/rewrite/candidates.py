@@ -20,7 +20,7 @@ def default_form(inputs: Inputs, wanted: Offering) -> Form:
         return begin(inputs, wanted, "rebased", Why.state_lost())
     if parent is None:
         return _first_form(inputs, wanted)
-    if parent.bypassed or parent.turn.trace.head_unknown:
+    if parent.turn.trace.head_unknown or (parent.bypassed and not _thinking_needs_its_head(inputs, parent)):
         return begin(inputs, wanted, "rebased", Why.bypassed())
     if inputs.force_rebase:
         return begin(inputs, wanted, "rebased", inputs.force_rebase)
@@ -31,6 +31,17 @@ def default_form(inputs: Inputs, wanted: Offering) -> Form:
     except Rebase as rebase:
         return begin(inputs, wanted, "rebased", rebase.reason, rebase.quote)
     return begin(inputs, wanted, form.action, None) if _is_free_to_prepare(inputs, parent, form) else form
+
+
+def _thinking_needs_its_head(inputs: Inputs, parent: Parent) -> bool:
+    """After a gap, the client has another head than its parent had, and replays thinking.
+
+    The API would have refused that thinking if the head had changed within the gap, so it most likely changes now.
+    """
+    request, before = inputs.request, parent.turn
+    has_changed = (before.trace.tools_form, before.trace.system_form) != (request.tools.form, request.system.form)
+    went_as_the_gap_did = not (before.trace.altered or before.state.split)
+    return has_changed and went_as_the_gap_did and inputs.replays_bound_thinking(before.state.stripped)
 
 
 def _first_form(inputs: Inputs, wanted: Offering) -> Form:

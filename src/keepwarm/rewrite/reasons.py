@@ -68,6 +68,7 @@ class Why(Enum):
     uncountable = "this platform cannot count a request with deferred tools, so it is passed on as sent"
     batch_item = "a batch item is passed on as sent, since no later request could be linked to it"
     repeats_unseen = "it resumes or retries a request that keepwarm did not see, so it is passed on as sent"
+    stored_late = "the store was unavailable, so the request was sent without it and recorded afterwards"
     in_words = "{0}"  # a note on the markers, or a reason that an earlier release recorded
 
     # Why a change could not be carried. The first argument is the change.

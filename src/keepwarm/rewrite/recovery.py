@@ -139,6 +139,8 @@ def _for_stale_thinking(inputs: Inputs, plan: Plan) -> Iterator[Remedy]:
     request = inputs.request
     if inputs.strip_thinking or request.thread:
         return
+    if inputs.parent and inputs.parent.bypassed and plan.action != "rebased":
+        yield Remedy(structs.replace(inputs, force_rebase=Why.bypassed()), _STATE_LOST)
     if as_begun := for_lost_state(inputs):
         yield as_begun
         inputs = as_begun.inputs

@@ -56,6 +56,7 @@ class Call:
     is_traced: bool = False  # the caller's SDK makes a span of its own, which counts the tokens
     dialect: Dialect | None = None  # the body's format, if it is not Messages
     is_streamed: bool = False  # if the path says so
+    has_waited: bool = False  # for other workers to store the requests of an outage
     refreshes: Row | None = None  # the request whose cache entry keep-alive renews with this one
     new_conversation: str = field(default_factory=lambda: secrets.token_hex(8))  # its id, if it starts one
     context: Context = field(default_factory=copy_context)  # the caller's, which holds its current span

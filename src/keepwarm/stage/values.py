@@ -100,6 +100,15 @@ class Reply(Struct, frozen=True):
     has_thinking: bool = False  # It held signed thinking.
 
 
+class Unstored(NamedTuple):
+    """A request that is sent while the store is down, and may be stored later."""
+
+    call: Call
+    started: float
+    owner: Owner
+    continues: int | None  # the key of its conversation's last entry in the backlog
+
+
 class Exchange(Struct, frozen=True):
     """A request that is ready to send, and in the end its reply."""
 
@@ -111,6 +120,7 @@ class Exchange(Struct, frozen=True):
     intent: Intent | None = None  # None if it goes as it came
     reply: Reply = Reply()
     plain_wire: Wire | None = None  # While the store is down, what to send if `wire` is refused.
+    unstored: Unstored | None = None
     last_resort: Intent | None = None  # What to send with the client's own `drop_block`, where `wire` asks for a 400.
     claims: tuple[int, ...] = ()  # on cold prefixes, which other requests wait for
     waited: bool = False  # for another request's claim
