@@ -166,9 +166,10 @@ class _Sending(Transport):
         client, route = self._client, self._route._replace(operation="invoke")
         operation = client.meta.service_model.operation_model("InvokeModel")
         bare = self._request | {name: without_a_stream(self._request[name]) for name in ("url", "url_path")}
+        context: dict[str, Any] = self._request["context"]
 
         def send(wire: Wire) -> Whole:
-            request = bare | {"body": wire.body, "context": {**bare["context"]}}
+            request = bare | {"body": wire.body, "context": {**context}}
             reply = _Reply(_send(client, operation, request), route)
             return Whole(reply.status, run_now(reply.read()))
 
