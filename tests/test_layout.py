@@ -60,6 +60,22 @@ def test_features_plug_in_and_the_core_knows_none_of_them():
     assert not [name for folder in CORE for name in imports(folder) if name.startswith("keepwarm.features")]
 
 
+def test_meaning_knows_nothing_of_money():
+    assert not [name for name in imports("rewrite") | imports("lineage") if name.startswith("keepwarm.cost")]
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    """Imports for type checking count too."""
+    names = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    graph = {}
+    for name, path in names.items():
+        froms = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)]
+        named = {node.module for node in froms} | {f"{n.module}.{alias.name}" for n in froms for alias in n.names}
+        graph[name] = named & names.keys()
+    assert "keepwarm.cost.survey" in graph["keepwarm.cost.decision"]
+    graphlib.TopologicalSorter(graph).prepare()
+
+
 def test_the_emulator_shares_only_the_cache_model():
     assert {name for name in imports("emulator") if name.startswith("keepwarm.api")} - CACHE_MODEL == set()
     judged = ("keepwarm.rewrite", "keepwarm.cost", "keepwarm.engine")

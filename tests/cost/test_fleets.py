@@ -9,8 +9,10 @@ from itertools import accumulate, pairwise
 
 import pytest
 
+from keepwarm.cost import decision
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.engine import Call
+from keepwarm.engine import plan as stage
 from keepwarm.store import prefixes
 from tests.support.paused import Paused
 from tests.support.scenarios import BOUNDARY
@@ -244,6 +246,30 @@ def test_the_action_and_the_ledger_say_when_a_marker_was_added(world):
     agent.turn(text("Hello."))
     result, row = agent.turn(text("Sure.")), [*world.ledger.rows()][-1]
     assert (result.action, row.action, [change.kind for change in row.change_list]) == ("marked", "marked", ["markers"])
+
+
+def test_planning_reads_the_store_only_to_take_its_snapshot(world, agent, monkeypatch):
+    def without_the_store(plan):
+        def call(*arguments):
+            with monkeypatch.context() as patched:
+                patched.setattr(type(world.ledger.database), "_lend", None)
+                calls.append(plan.__name__)
+                return plan(*arguments)
+
+        return call
+
+    calls = []
+    for name in ("survey", "decide", "plan_of"):
+        monkeypatch.setattr(stage, name, without_the_store(getattr(stage, name)))
+    agent.turn()
+    agent.tools.append(tool("x"))
+    assert agent.turn().action == "carried" and len(calls) == 6
+
+
+def test_a_request_that_only_adds_a_turn_prices_no_markers(agent, monkeypatch):
+    before = agent.turn()
+    monkeypatch.setattr(decision, "choose_markers", None)
+    assert agent.turn().hits(before)
 
 
 def test_losing_the_map_costs_only_money(world, agent):
