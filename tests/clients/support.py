@@ -1,5 +1,6 @@
 """A gateway in front of an emulator, and what it means for a request to be faithful or to keep the prefix."""
 
+import json
 from contextlib import contextmanager
 
 from keepwarm.api.prompt import blocks_of
@@ -64,7 +65,10 @@ def assert_faithful(wire, direct):
     said = system_text(wire.body) + "\n".join(b.get("text", "") for m in inserted for b in m["content"])
     assert [line for line in system_text(direct.body).splitlines() if line not in said] == []
     assert wire.betas >= direct.betas
-    rewritten = ("tools", "system", "messages", "cache_control")
+    # keepwarm may ask for an error in place of a silent drop, so that it can try to keep the thinking first.
+    thinking = json.dumps(direct.body.get("thinking"))
+    assert json.dumps(wire.body.get("thinking")) in (thinking, thinking.replace('"drop_block"', '"error"'))
+    rewritten = ("tools", "system", "messages", "cache_control", "thinking")
     assert {k: v for k, v in wire.body.items() if k not in rewritten} == {
         k: v for k, v in direct.body.items() if k not in rewritten
     }

@@ -20,6 +20,7 @@ from keepwarm.rewrite.reasons import Reason, Why
 
 # In uncached tokens, what a rebase or a split must gain. Sizes are estimates, and each changes what the model gets.
 _LEAST_GAIN = 250
+_LEAST_SHARE = 0.1  # of the price of a request that is too small to gain so much
 _MOST_REQUESTS_TO_COME = 30
 
 
@@ -210,7 +211,8 @@ def _why_rebase(survey: Survey, snapshot: Snapshot, carried: Decision, rebased: 
     requests_to_come = min(requests_to_come, max(_MOST_REQUESTS_TO_COME, inputs.depth / 2))
     dead_weight = survey.overhead * (rates.read if caches_messages else 1) * requests_to_come
     carrying = price_now(carried.layout, warm, carried.recall) + dead_weight
-    if carrying - price_now(rebased_layout, rebased_warm, rebased.recall) <= _LEAST_GAIN:
+    gain = carrying - price_now(rebased_layout, rebased_warm, rebased.recall)
+    if gain <= min(_LEAST_GAIN, _LEAST_SHARE * carrying):
         return None
     if not warm.lifetime:
         return Why.cold_cache()

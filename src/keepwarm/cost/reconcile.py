@@ -70,7 +70,7 @@ def _plan(surveyed: Survey, decision: Decision) -> Plan:
         changes=changed,
         quote=form.quote,
         added=frozenset() if goes_as_sent else _routes_in_use(state, moved),
-        carried=frozenset(form.carried),
+        carried=form.carried,
         inserted_at=tuple(insertion.at + count for count, insertion in enumerate(state.insertions)),
         overhead_tokens=0 if decision.rebase else surveyed.overhead,
     )

@@ -2,9 +2,9 @@
 
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING
 
 from msgspec import structs
 
@@ -16,13 +16,30 @@ from keepwarm.engine.peeking import Peeked
 from keepwarm.engine.tap import Tap
 from keepwarm.features.defer.resuming import Resuming
 from keepwarm.features.defer.search_blocks import SearchHider
+from keepwarm.features.keep_alive.scheduler import KeepAlive
 from keepwarm.stage.call import Call
+from keepwarm.stage.services import Services
 from keepwarm.stage.transport import Blocking, Response, Send, Transport, run_now
 from keepwarm.stage.values import Exchange, Rewriter
 from keepwarm.text import header_safe
 
-if TYPE_CHECKING:
-    from keepwarm.engine.engine import Engine
+
+class Steps(Services, ABC):
+    """What the driver asks of the engine. These block on the store, and may raise StoreBusy."""
+
+    keep_alive: KeepAlive | None = None
+
+    @abstractmethod
+    def for_call(self, call: Call) -> "Steps": ...
+
+    @abstractmethod
+    def open(self, call: Call) -> Exchange: ...
+
+    @abstractmethod
+    def retry(self, exchange: Exchange, status: int, error: bytes) -> Exchange | None: ...
+
+    @abstractmethod
+    def finish(self, exchange: Exchange) -> Exchange: ...
 
 
 class Driver:
@@ -31,7 +48,7 @@ class Driver:
     exchange: Exchange
     response: Response
 
-    def __init__(self, engine: "Engine", call: Call, transport: Transport) -> None:
+    def __init__(self, engine: Steps, call: Call, transport: Transport) -> None:
         self._engine, self._call, self._transport = engine.for_call(call), call, transport
         self._tap: Tap | None = None  # None until there is an exchange to finish
         self._rewriters: list[Rewriter] = []
@@ -213,7 +230,7 @@ def _is_idle(rewriter: Rewriter) -> bool:
     return isinstance(rewriter, SearchHider) and not rewriter.has_searched
 
 
-def run_blocking(engine: "Engine", call: Call, send: Send) -> tuple[Driver, bytes]:
+def run_blocking(engine: Steps, call: Call, send: Send) -> tuple[Driver, bytes]:
     """One request from start to finish, for a caller that has whole responses. Also gives the client's reply."""
     driver = Driver(engine, call, Blocking(send))
     if (body := run_now(driver.start())) is None:

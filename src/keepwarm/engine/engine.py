@@ -15,7 +15,7 @@ from keepwarm.api.errors import Complaint, read_complaint
 from keepwarm.api.request import TooDeep, Unreadable
 from keepwarm.engine.backlog import Backlog, OthersAreCatchingUp
 from keepwarm.engine.commit import as_it_came, as_refresh, commit
-from keepwarm.engine.driver import run_blocking
+from keepwarm.engine.driver import Steps, run_blocking
 from keepwarm.engine.outage import needs_the_store, retry_without_the_store, store_late, without_the_store
 from keepwarm.engine.retry import after_refusal, would_drop_what_a_retry_keeps
 from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING, After, Before
@@ -26,15 +26,14 @@ from keepwarm.labels import stored_labels
 from keepwarm.settings import Settings
 from keepwarm.stage.call import Call, Refusal
 from keepwarm.stage.read import read
-from keepwarm.stage.services import Services
 from keepwarm.stage.values import Exchange, Intent, Wire
 from keepwarm.store.database import Database
 
 log = logging.getLogger("keepwarm")
 
 
-class Engine(Services):
-    """Only the driver calls `open`, `retry` and `finish`. They block on the store, and may raise StoreBusy."""
+class Engine(Steps):
+    """Only the driver calls `open`, `retry` and `finish`."""
 
     def __init__(
         self,

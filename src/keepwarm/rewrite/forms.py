@@ -1,10 +1,9 @@
 """The next state: a new head, or the parent's with the difference said at the tail."""
 
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec import structs
+from msgspec import Struct, field, structs
 
 from keepwarm.api.messages import read_message
 from keepwarm.api.profiles import EFFORT_BETA, INLINE_TOOLS_BETA, TOOL_CHANGES_BETA, TURN_SCOPED_BETA, UNKNOWN_PLATFORM
@@ -30,17 +29,18 @@ from keepwarm.rewrite.voice import News
 from keepwarm.rewrite.wire import beta_family
 
 
-@dataclass(slots=True)
-class Form:
+class Form(Struct, frozen=True):
+    """One faithful way to send a request."""
+
     state: State
     action: Action = "unchanged"
     reason: Reason | None = None  # None if the changes say it all
     quote: str = ""
     repeats: bool = False  # The API compares it with the request before, so nothing may differ.
-    carried: set[Route] = field(default_factory=set)
+    carried: frozenset[Route] = frozenset()
     tools: ToolChanges = field(default_factory=ToolChanges)
     text_waits: bool = False
-    absent_servers: list[str] = field(default_factory=list)
+    absent_servers: list[str] = []
     keeps_thinking: bool = False  # It replays thinking that a rebase would void.
     text_is_in_force: bool = True  # Lasting text on the wire says all of the client's system prompt.
     parts: int = 0  # see `Trace`
@@ -90,20 +90,24 @@ def begin(inputs: Inputs, wanted: Offering, action: Action, reason: Reason | Non
     )
     wire = declare(request, state, ())
     form = Form(_declared(inputs, state, wire, keep_deferred=prepared), action, reason, quote)
-    if request.events:
-        # The history may hold what the client no longer wants: a loaded tool, or our changes in a compaction block.
-        tail = inputs.voice.tail(request, inputs.parent, inputs.profile)
-        # A removal cannot wait for a paused turn to end, and a new head has no cache to keep by coming last.
-        for place in (tail, before_a_paused_turn(request, tail)):
-            with suppress(Rebase):
-                form.tools = carry_tools(inputs, state, wire, wanted, can_speak=place.tools is not None)
-                break
-        else:
-            return form
-        _say(inputs, form, place, None, None, "")
-        if any(event.compacted and event.name in state.touched for _, event in request.events):
-            form.state = structs.replace(form.state, prepared=True)
-    return form
+    return _with_its_history_undone(inputs, form, state, wire, wanted) if request.events else form
+
+
+def _with_its_history_undone(inputs: Inputs, form: Form, head: State, wire: Declaration, wanted: Offering) -> Form:
+    """The history may hold what the client no longer wants: a loaded tool, or our changes in a compaction block."""
+    request = inputs.request
+    tail = inputs.voice.tail(request, inputs.parent, inputs.profile)
+    # A removal cannot wait for a paused turn to end, and a new head has no cache to keep by coming last.
+    for place in (tail, before_a_paused_turn(request, tail)):
+        with suppress(Rebase):
+            tools = carry_tools(inputs, head, wire, wanted, can_speak=place.tools is not None)
+            break
+    else:
+        return form
+    state, carried = _say(inputs, form.state, place, tools, None, None, "")
+    if any(event.compacted and event.name in head.touched for _, event in request.events):
+        state = structs.replace(state, prepared=True)
+    return structs.replace(form, state=state, tools=tools, carried=carried)
 
 
 def _blocks(inputs: Inputs, stripped: frozenset[int]) -> tuple[Split | None, frozenset[int]]:
@@ -151,8 +155,9 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
         wire = declare(request, state, insertions)
     if insertions is not state.insertions or inputs.strip_thinking:
         state = structs.replace(state, insertions=insertions, stripped=_stripped(inputs, state))
-    form = Form(_declared(inputs, state, wire, keep_deferred=state.prepared and _has_deferred(state)))
-    check_inheritance(inputs, form.state, is_proven=parent.trusted)
+    declared = _declared(inputs, state, wire, keep_deferred=state.prepared and _has_deferred(state))
+    check_inheritance(inputs, declared, is_proven=parent.trusted)
+
     tail = inputs.voice.tail(request, parent, inputs.profile)
     in_force = text_in_force(state, insertions, request.compacted_at)
     text = carry_text(inputs, state, in_force, Times(*parent.times(inputs.now)))
@@ -160,38 +165,46 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
         raise Rebase(Why.unproven())
     if may_be_handed_on(inputs):
         raise Rebase(Why.handed_on())
-    form.tools = carry_tools(inputs, state, wire, wanted, can_speak=tail.tools is not None)
-    if text and tail.text is None:
+    tools = carry_tools(inputs, state, wire, wanted, can_speak=tail.tools is not None)
+    text_waits = text is not None and tail.text is None
+    if text and text_waits:
         if text.kind != "clock":
             raise Rebase(Why.no_place_for_text())
-        text, form.text_waits, form.text_is_in_force = None, True, False
+        text = None
     needs_carried_text = text is not None or in_force != state.system.text
     if needs_carried_text and may_be_summarised(inputs, sum(map(len, text.statements)) if text else 0):
         raise Rebase(Why.may_be_summarised())
-    # The top-level effort is not signed and a directive is, so a change of effort alone does not allow one.
-    may_direct = inputs.may_sign or parent.turn.trace.altered or bool(form.tools.blocks or text)
-    effort, directive, waits = carry_effort(inputs, state, insertions, can_speak=may_direct and tail.effort is not None)
-    if waits:
-        form.reason = Why.effort_waits()
-    if effort != state.effort:
-        form.state = structs.replace(form.state, effort=effort)
 
-    bound = form.keeps_thinking = inputs.replays_bound_thinking(state.stripped)
-    if form.tools.blocks and not (bound or state.prepared or _prepared_by_client(inputs, state)):
+    # The top-level effort is not signed and a directive is, so a change of effort alone does not allow one.
+    may_direct = inputs.may_sign or parent.turn.trace.altered or bool(tools.blocks or text)
+    can_direct = may_direct and tail.effort is not None
+    effort, directive, effort_waits = carry_effort(inputs, state, insertions, can_speak=can_direct)
+    if effort != state.effort:
+        declared = structs.replace(declared, effort=effort)
+
+    keeps_thinking = inputs.replays_bound_thinking(state.stripped)
+    if tools.blocks and not (keeps_thinking or state.prepared or _prepared_by_client(inputs, state)):
         raise Rebase(Why.not_prepared())
-    form.parts, form.part_changes = turn_scoped.history(parent.turn.trace, text)
-    passing = text if text and turn_scoped.suits(inputs, state, text, form.part_changes) else None
-    _say(inputs, form, tail, None if passing else text, directive, in_force)
+    parts, part_changes = turn_scoped.history(parent.turn.trace, text)
+    passing = text if text and turn_scoped.suits(inputs, state, text, part_changes) else None
+    state, carried = _say(inputs, declared, tail, tools, None if passing else text, directive, in_force)
     if passing and tail.text is not None:
-        _say_for_this_turn(inputs, form, tail.text, passing)
-    else:
-        form.parts = 0
-    if form.tools.blocks and not within_strict_limits(form.state.definitions, inputs.profile.model):
+        state, carried = _say_for_this_turn(request, state, tail.text, passing), carried | {"turn-scoped"}
+    if tools.blocks and not within_strict_limits(state.definitions, inputs.profile.model):
         raise Rebase(Why.too_many_strict_tools())
-    if form.state.insertions:
-        form.absent_servers = absent_servers(request, form.state.definitions)
-    form.action = "carried" if form.carried else "unchanged"
-    return form
+    return Form(
+        state,
+        action="carried" if carried else "unchanged",
+        reason=Why.effort_waits() if effort_waits else None,
+        carried=carried,
+        tools=tools,
+        text_waits=text_waits,
+        absent_servers=absent_servers(request, state.definitions) if state.insertions else [],
+        keeps_thinking=keeps_thinking,
+        text_is_in_force=not (text_waits or passing),
+        parts=parts if passing else 0,
+        part_changes=part_changes,
+    )
 
 
 def repeat(inputs: Inputs, parent: Parent) -> Form | None:
@@ -233,20 +246,30 @@ def _declared(inputs: Inputs, state: State, wire: Declaration, *, keep_deferred:
     return structs.replace(state, tools=tools, deferred=wire.passing, tool_betas=kept, touched=touched)
 
 
-def _say(inputs: Inputs, form: Form, tail: Tail, text: TextChange | None, effort: str | None, in_force: str) -> None:
-    request, state, tools = inputs.request, form.state, form.tools
-    said: list[Insertion] = []
+def _say(
+    inputs: Inputs,
+    state: State,
+    tail: Tail,
+    tools: ToolChanges,
+    text: TextChange | None,
+    effort: str | None,
+    in_force: str,
+) -> tuple[State, frozenset[Route]]:
+    """The state with the insertions that say these changes, and the routes that they take."""
+    if not (tools.blocks or text or effort):
+        return state, frozenset()
+    request, said, carried = inputs.request, list[Insertion](), set[Route]()
     news = News(text.statements if text else (), effort, tools.blocks, tools.names)
     for at, source, has_the_statements in inputs.voice.say(request, tail, news):
         insertion = _insertion(request, at, source)
         if text and has_the_statements:
             patch = patch_between(in_force, request.system.text)
             insertion = structs.replace(insertion, patch=patch, replaces=text.overrides, withdraws=text.withdraws)
-            form.carried.add("text")
+            carried.add("text")
         said.append(insertion)
     if effort:
         state = structs.replace(state, betas=tuple(dict.fromkeys([*state.betas, EFFORT_BETA])))
-        form.carried.add("effort")
+        carried.add("effort")
     if tools.blocks:
         appended = {tool.name for tool in tools.appended}
         state = structs.replace(
@@ -256,18 +279,13 @@ def _say(inputs: Inputs, form: Form, tail: Tail, text: TextChange | None, effort
             prepared=True,
             touched=own_last_changes(request, dict.fromkeys(tools.names, "") | state.touched),
         )
-        form.carried.add("tools")
-    if said:
-        form.state = structs.replace(state, insertions=state.insertions + tuple(said))
+        carried.add("tools")
+    return structs.replace(state, insertions=state.insertions + tuple(said)), frozenset(carried)
 
 
-def _say_for_this_turn(inputs: Inputs, form: Form, at: int, text: TextChange) -> None:
-    said = structs.replace(
-        _insertion(inputs.request, at, turn_scoped_message(text.statements)), replaces=True, withdraws=True
-    )
-    form.state = structs.replace(form.state, insertions=(*form.state.insertions, said))
-    form.carried.add("turn-scoped")
-    form.text_is_in_force = False
+def _say_for_this_turn(request: Request, state: State, at: int, text: TextChange) -> State:
+    said = structs.replace(_insertion(request, at, turn_scoped_message(text.statements)), replaces=True, withdraws=True)
+    return structs.replace(state, insertions=(*state.insertions, said))
 
 
 def _insertion(request: Request, at: int, source: bytes) -> Insertion:
