@@ -15,6 +15,7 @@ PACKAGE = Path(keepwarm.__file__).parent
 CORE = ("api", "rewrite", "lineage", "cost")
 PURE = {
     "copy",
+    "enum",
     "bisect",
     "collections",
     "contextlib",

@@ -13,6 +13,7 @@ from keepwarm.cost import decision, markers
 from keepwarm.lineage import parents
 from keepwarm.rewrite import candidates, changes, forms, wire
 from keepwarm.rewrite.inputs import Rebase
+from keepwarm.rewrite.reasons import Why
 from tests.support import promises
 from tests.support.fleets import EVERYWHERE, HANDED_ON, ONE_NAME, Fleet, generate, played
 from tests.support.prompts import BARE_CLOCKS, LABELLED_CLOCKS, LAYOUTS, LOOK_ALIKES
@@ -164,7 +165,7 @@ def test_carrying_is_cheaper_by_the_bill_than_a_rebase_onto_a_head_that_is_share
     users = replace(NAMED[0], signed_in=False), NAMED[1]
     fleet = Fleet(events, users, markers="system", personal=("declared",), boundary=True, volatile=True)
     chosen, bill = last_action_and_bill()
-    monkeypatch.setattr(decision, "_why_rebase", lambda *_: "it seemed cheaper")
+    monkeypatch.setattr(decision, "_why_rebase", lambda *_: Why.carrying_is_dearer())
     other, other_bill = last_action_and_bill()
     assert (chosen, other) == ("carried", "rebased") and bill < other_bill
 
@@ -175,7 +176,7 @@ def _never_removes(*arguments, carry=forms.carry_tools, **options):
 
 
 def _always_rebases(*_):
-    raise Rebase("it seemed safer")
+    raise Rebase(Why.not_prepared())
 
 
 def _drops_from_carried_text(words, write=wire.body):

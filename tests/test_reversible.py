@@ -127,15 +127,36 @@ def test_a_conversation_that_was_split_by_request_keeps_its_thinking_on_a_new_st
     assert max(len(result.attempts) for result in results) == 2
 
 
-@pytest.mark.parametrize("drops", [False, True])
-def test_an_application_that_begins_to_think_late_keeps_its_thinking_on_a_new_store(worlds, drops):
+@pytest.mark.parametrize(("asks", "way"), [(False, "lost store"), (True, "direct")])
+def test_an_application_that_begins_to_think_late_keeps_its_thinking(worlds, asks, way):
     deployment = Deployment(worlds)
     for number in range(13):
         agent = Agent(None, system=named(f"user {number}"), thinking=number == 12)
-        agent = dropping(agent) if drops else agent
+        agent = dropping(agent) if asks and number == 12 else agent
         agent.take(deployment.turn(agent, "keepwarm"))
-    assert [*deployment.main.ledger.rows()][-1].altered
-    assert thoughts_read(deployment.turn(agent, "lost store")) == 1
+    assert [row.altered for row in deployment.main.ledger.rows()][-2:] == [True, not asks]
+    assert thoughts_read(deployment.turn(agent, way)) == 1
+
+
+def _without_a_default(agent):
+    del agent.tools[0]["strict"]
+
+
+def _with_outer_space(agent):
+    agent.system = f"\n{agent.system}\n"
+
+
+@pytest.mark.parametrize("change", [_without_a_default, _with_outer_space])
+@pytest.mark.parametrize("way", WAYS_OUT)
+def test_a_change_that_is_not_signed_does_not_tie_the_agent_to_keepwarm(worlds, change, way):
+    deployment = Deployment(worlds)
+    agent = Agent(None, [tool("a") | {"strict": False}, tool("b")], RULES)
+    agent.take(deployment.turn(agent, "keepwarm"))
+    change(agent)
+    for next_way in ("keepwarm", "keepwarm", way):
+        result = deployment.turn(agent, next_way)
+        assert (thoughts_read(result), len(result.attempts)) == (agent.turns, 1)
+        agent.take(result)
 
 
 def test_deferral_and_splitting_together_keep_the_thinking_on_a_new_store(worlds):

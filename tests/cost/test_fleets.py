@@ -195,7 +195,7 @@ def test_a_window_is_one_conversation():
 
 def test_an_applications_later_conversations_know_where_it_edits():
     with Site() as site:
-        for name in ("first", "second", "third", "fourth"):
+        for name in ("first", "second", "third", "fourth", "fifth"):
             history, written = [says(name, 2000)], []
             for turn in range(7):
                 note = text(f"<reminder>{turn}</reminder>")

@@ -80,10 +80,10 @@ def test_a_slow_chat_soon_stops_paying_for_writes(worlds):
 def test_a_client_whose_every_request_misses_soon_stops_being_marked(world):
     agent = Agent(world, model="claude-sonnet-4-6", markers="")
     rules, writes = agent.system, []
-    for minute in range(8):
+    for minute in range(10):
         agent.system = f"It is 10:0{minute}.\n{rules}"
         writes.append(bool(agent.turn().usage.written))
-    assert writes[0] and not any(writes[4:])
+    assert writes[0] and not any(writes[5:])
 
 
 def test_the_ttl_setting_is_for_keepwarms_own_markers(worlds):

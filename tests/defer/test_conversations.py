@@ -181,9 +181,8 @@ def test_a_conversation_whose_thinking_was_signed_over_all_its_tools_keeps_them(
     shopper.turn()
     shopper.world = world
     second, third = shopper.turn(), shopper.turn()  # The placeholder costs one miss.
-    assert len(second.attempts) == 1 and not deferred(second)
-    assert hits(third, second)
-    assert not deferred(third)
+    assert len(second.attempts) == 1 and hits(third, second)
+    assert deferred(second) == deferred(third) == {"keepwarm_placeholder"}
 
 
 def test_deferral_begins_when_a_catalogue_arrives(world):

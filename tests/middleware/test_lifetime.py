@@ -198,9 +198,10 @@ def test_without_the_store_a_request_passes_unless_its_thinking_needs_the_state(
     agent = Agent().run(messages.create, TOOLS[:2])
     with broken(state):
         assert messages.with_raw_response.create(**Agent().ask(ADDED)).headers["keepwarm-action"] == "passed"
-        assert emulator.requests.pop().body["tools"] == ADDED
+        assert emulator.requests.pop().body["tools"][:-1] == ADDED  # The last is the placeholder.
         with pytest.raises(anthropic.APIStatusError, match="store is unavailable") as caught:
             agent.run(messages.create, TOOLS[2:])
+        assert emulator.requests.pop().status == 400
     assert (caught.value.status_code, caught.value.response.headers["x-should-retry"]) == (503, "true")
     agent.run(messages.create, TOOLS[2:])
     assert_kept_warm(emulator.requests)

@@ -36,6 +36,11 @@ class System(Struct, frozen=True):
     shape: int = 0  # of the text without its digits, so that it outlasts most ticks of a clock
     pieces: tuple[Piece, ...] = ()
 
+    def as_signed(self) -> list[str]:
+        """What thinking is signed over: each block that has text, less its outer white space."""
+        texts = (decode(block).get("text", "").strip() for block in self.blocks)
+        return [text for text in texts if text]
+
 
 class Split(Struct, frozen=True):
     """A system prompt divided at the boundary line, or where an earlier release divided it."""

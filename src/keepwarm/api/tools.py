@@ -17,6 +17,7 @@ _DEFERRABLE_TYPES = (
     *("advisor_", "bash_", "code_execution_", "computer_2", "mcp_toolset"),
     *("memory_", "text_editor_", "web_fetch_", "web_search_"),
 )
+_DEFAULTS = {"description": "", "strict": False, "input_examples": [], "allowed_callers": ["direct"]}
 _NO_ARGUMENTS = {"type": "object", "properties": {}}
 
 
@@ -60,6 +61,11 @@ class Tool(Struct, frozen=True, gc=False):
     def canonical(self) -> bytes:
         """The bytes that `digest` is the hash of."""
         return canonical(_without_deferral(decode(self.definition))[0])
+
+    def as_signed(self) -> bytes:
+        """What thinking is signed over, which leaves out a field that is at its default."""
+        entry = _without_deferral(decode(self.definition))[0]
+        return canonical({name: value for name, value in entry.items() if value != _DEFAULTS.get(name)})
 
     def is_written_like(self, other: "Tool") -> bool:
         """Deferral aside. The order of keys counts, since the model writes its arguments in the schema's order."""

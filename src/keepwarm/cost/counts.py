@@ -76,12 +76,12 @@ class Counts(Struct, array_like=True):
     replays_thinking: bool = False
     later_passes_gain: float = 0  # on average, of late
 
-    def leaves_thinking_behind(self, now: float) -> bool:
+    def leaves_thinking_behind(self, now: float, *, asks_for_thinking: bool) -> bool:
         """Whether the application has been seen not to send thinking back."""
         if self.replays_thinking:
             return False
         if not self.thoughtful_replies:
-            return self.replies >= _PLAIN_REPLIES
+            return self.replies >= _PLAIN_REPLIES and not asks_for_thinking
         return self.thoughtful_replies >= _THOUGHTFUL_REPLIES and now - self.enough_thought_at >= SHORT
 
     def add(self, event: Event) -> None:

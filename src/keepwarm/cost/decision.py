@@ -125,14 +125,16 @@ def _mark(survey: Survey, snapshot: Snapshot, known: _Known, recorded: Choices |
         if markers := as_before(inputs, views[0], candidate.theirs, recalled.points[-1], worths, rates):
             return Decision(candidate, recalled, views[0], markers, views[0].deepest())
 
+    # Leaving the way that is cached has to gain something, or a fleet would pay to go back and forth.
+    usual = max(views, key=lambda view: view.deepest().at)
     options: list[tuple[float, View, Marking]] = []
     for view in views:
-        if view is views[0] or _may_gain(view, views[0], recalled):
+        if view is views[0] or view is usual or _opens_a_point(view, usual, recalled):
             places = sorted({*recalled.points, *view.warm})
             points = points_of(view, places, recalled.sighting, snapshot.forecast, rates)
             pricing = Pricing(view, points, rates, snapshot.forecast.price_of_any_marker)
             marking = choose_markers(inputs, view.layout, pricing, candidate.theirs, recalled.sighting.scale)
-            changed_sections = view.layout.split_sections ^ views[0].layout.split_sections
+            changed_sections = view.layout.split_sections ^ usual.layout.split_sections
             options.append((marking.price + _LEAST_GAIN * len(changed_sections), view, marking))
     _, view, marking = min(options, key=lambda option: option[0])
     return Decision(candidate, recalled, view, marking.markers, view.read_by(marking.markers))
@@ -146,11 +148,10 @@ def _view(survey: Survey, candidate: Candidate, snapshot: Snapshot, way: frozens
     return view.without_messages() if keeps_being_cleared and inputs.request.asks_for_clearing else view
 
 
-def _may_gain(view: View, usual: View, recalled: Recall) -> bool:
-    """Another way to split is worth pricing only if more is warm that way, or it opens a point to a marker."""
+def _opens_a_point(view: View, usual: View, recalled: Recall) -> bool:
+    """Another way to split is worth pricing only if it lets a marker stand where none could."""
     opened = view.layout.split_sections - usual.layout.split_sections
-    opens_a_point = any(is_inside_a_block(at) and at[0] in opened for at in recalled.points)
-    return opens_a_point or view.deepest().at > usual.deepest().at
+    return any(is_inside_a_block(at) and at[0] in opened for at in recalled.points)
 
 
 def _fixed_markers(

@@ -12,7 +12,7 @@ from keepwarm.stage.values import Exchange, Intent
 def foresee(services: Services, intent: Intent) -> Intent:
     inputs = intent.inputs
     counts = services.learning.counts(inputs.app, inputs.now)
-    if counts.leaves_thinking_behind(inputs.now):
+    if counts.leaves_thinking_behind(inputs.now, asks_for_thinking=inputs.request.asks_for_thinking):
         return structs.replace(intent, inputs=structs.replace(inputs, leaves_thinking_behind=True))
     return intent
 

@@ -6,6 +6,7 @@ from keepwarm.rewrite.forms import Form, adopt, begin, extend, repeat
 from keepwarm.rewrite.inputs import Inputs, Rebase
 from keepwarm.rewrite.offering import Offering
 from keepwarm.rewrite.reasons import Why
+from keepwarm.rewrite.signing import has_the_same_signed_head
 from keepwarm.rewrite.state import ALL_TEXT, NO_TEXT, Parent
 
 
@@ -30,6 +31,8 @@ def default_form(inputs: Inputs, wanted: Offering) -> Form:
             raise Rebase(Why.server_uncountable())
     except Rebase as rebase:
         return begin(inputs, wanted, "rebased", rebase.reason, rebase.quote)
+    if _would_be_the_first_to_sign(inputs, parent, form):
+        return begin(inputs, wanted, "rebased", Why.unsigned_change())
     return begin(inputs, wanted, form.action, None) if _is_free_to_prepare(inputs, parent, form) else form
 
 
@@ -52,6 +55,14 @@ def _first_form(inputs: Inputs, wanted: Offering) -> Form:
     if inputs.force_rebase:
         return begin(inputs, wanted, "rebased", inputs.force_rebase)
     return begin(inputs, wanted, "new", Why.first_request())
+
+
+def _would_be_the_first_to_sign(inputs: Inputs, parent: Parent, form: Form) -> bool:
+    """Whether carrying would tie a conversation to keepwarm, though it could still go direct with its thinking."""
+    if not form.carried or inputs.may_sign or parent.turn.trace.altered:
+        return False
+    a_new_head_is_rewritten = inputs.governed or inputs.request.events or BOUNDARY in inputs.request.system.text
+    return not a_new_head_is_rewritten and has_the_same_signed_head(inputs.request, parent.turn.state)
 
 
 def _is_free_to_prepare(inputs: Inputs, parent: Parent, form: Form) -> bool:

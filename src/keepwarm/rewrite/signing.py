@@ -33,6 +33,16 @@ def leaves_thinking_out(request: Request, state: State) -> bool:
     return bool(state.stripped) and any(not state.stripped.isdisjoint(m.thinking) for m in request.messages)
 
 
+def has_the_same_signed_head(request: Request, state: State) -> bool:
+    """Whether all that the client changed in its head is something that the API does not sign."""
+    ours, theirs = set(state.in_prompt.tools), set(request.tools.loaded)
+    if {tool.name for tool in ours} != {tool.name for tool in theirs}:
+        return False
+    if {tool.as_signed() for tool in ours - theirs} != {tool.as_signed() for tool in theirs - ours}:
+        return False
+    return state.system.form == request.system.form or state.system.as_signed() == request.system.as_signed()
+
+
 def _is_rewritten(inputs: Inputs, state: State) -> bool:
     request = inputs.request
     if state.insertions or state.split or state.split_sections or inputs.governed or inputs.sent_forms:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from anthropic.lib.tools import ToolError
 
@@ -15,10 +15,8 @@ from keepwarm.toolbox.entries import ToolboxError, ToolEntry, from_code, log
 from keepwarm.toolbox.offer import ToolOffer
 from keepwarm.toolbox.own import OwnSteps
 from keepwarm.toolbox.running import as_content, as_error_content, call_function
+from keepwarm.toolbox.stock import Stock
 from keepwarm.toolbox.views import ToolView
-
-if TYPE_CHECKING:
-    from keepwarm.toolbox.box import Toolbox
 
 _current: ContextVar["Conversation"] = ContextVar("conversation")
 _SEARCH = from_code(discovery.search_tool(""), discovery.search_tool, None, True, None)  # only checks arguments
@@ -36,7 +34,7 @@ class Conversation(Changes):
 
     _own: OwnSteps
 
-    def __init__(self, box: "Toolbox", id: str | None, model: str | None, state: dict[str, Any]) -> None:
+    def __init__(self, box: Stock, id: str | None, model: str | None, state: dict[str, Any]) -> None:
         self.id, self.state = "" if id is None else printable(str(id)), state
         self._box, self._catalogue, self._model = box, box._catalogue, model or ""
         self._own = OwnSteps(self._catalogue.journal, self.id)

@@ -4,7 +4,7 @@ import copy
 import time
 from collections.abc import Collection, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import msgspec
 
@@ -15,10 +15,8 @@ from keepwarm.store import chats, versions
 from keepwarm.toolbox import discovery
 from keepwarm.toolbox.entries import ToolEntry
 from keepwarm.toolbox.steps import ToolStep, what_changed
+from keepwarm.toolbox.stock import Stock
 from keepwarm.toolbox.views import ToolView
-
-if TYPE_CHECKING:
-    from keepwarm.toolbox.box import Toolbox
 
 _MOST_HISTORIES = 50
 
@@ -40,7 +38,7 @@ class Memory(msgspec.Struct):
 
 
 class ToolOffer:
-    def __init__(self, box: "Toolbox", key: str, model: str, view: ToolView, history: discovery.SearchHistory) -> None:
+    def __init__(self, box: Stock, key: str, model: str, view: ToolView, history: discovery.SearchHistory) -> None:
         self.key = key or history.first_call  # with no id, a conversation is known by its first tool call
         self.entries: dict[str, ToolEntry] = {}  # the versions in the last request
         self.unfound: Collection[str] = ()  # those of them that only the API's search can see
