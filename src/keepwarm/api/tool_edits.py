@@ -1,16 +1,24 @@
 """Comparing tool definitions, and replacing or dropping them wherever a request can declare one."""
 
-from typing import Any
+from typing import Any, Protocol, cast
 
 from msgspec import Raw, structs
 
 from keepwarm.api.codec import decode, encode, fields_of, restore_surrogates, with_field, with_marker
+from keepwarm.api.dialect import Fields
 from keepwarm.api.messages import blocks_of
 from keepwarm.api.request import Request
 from keepwarm.api.tools import TOOLSET_PREFIX, Tool, read_tool, read_tool_change, tombstone
 
 Replaced = dict[str, Tool | None]  # by digest: what to send instead, if anything
 SERVER = "mcp_server"  # the kind of a Tool that stands for an entry of `mcp_servers` with no toolset
+
+
+class ToolReplacer(Protocol):
+    """The side of a dialect that applies a policy."""
+
+    def with_tools_replaced(self, request: Request, replaced: Replaced) -> Fields:
+        """All native fields, as a policy leaves them."""
 
 
 def changed_fields(old: Tool, new: Tool) -> set[str]:
@@ -42,7 +50,7 @@ def _server(name: str) -> Tool:
 def with_tools_replaced(request: Request, replaced: Replaced, refused: set[str]) -> bytes:
     """The body written anew. `refused` has the names of the definitions that nothing replaces."""
     if request.dialect:
-        return restore_surrogates(encode(request.dialect.with_tools_replaced(request, replaced)))
+        return restore_surrogates(encode(cast(ToolReplacer, request.dialect).with_tools_replaced(request, replaced)))
     fields: dict[str, Any] = dict(request.fields)
     allowed = {tool.name: tool for tool in (replaced.get(t.digest, t) for t in request.tools.entries) if tool}
     # The API refuses a reference to a tool that is not declared, so a tombstone takes the place of a refused one.

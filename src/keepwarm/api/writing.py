@@ -1,6 +1,6 @@
 """Writing a request for the wire. What keepwarm did not change is spliced in as the client wrote it."""
 
-from typing import Any
+from typing import Any, Protocol, cast
 
 from msgspec import Raw, Struct
 
@@ -14,6 +14,7 @@ from keepwarm.api.codec import (
     with_field,
     with_marker,
 )
+from keepwarm.api.dialect import Fields
 from keepwarm.api.history import Stretch
 from keepwarm.api.markers import MESSAGES, SYSTEM, TOOLS, Marker, message_markers
 from keepwarm.api.messages import with_markers, with_text_split, without_thinking
@@ -41,9 +42,17 @@ class Rewrite(Struct, frozen=True):
     betas: tuple[str, ...]
 
 
+class Writer(Protocol):
+    """The side of a dialect that writes the wire."""
+
+    def edits(self, request: Request, rewrite: Rewrite) -> Fields:
+        """The native fields that the rewrite changes."""
+
+
 def write(request: Request, rewrite: Rewrite) -> Pieces:
     """The client's own bytes if nothing differs."""
-    edits = request.dialect.edits(request, rewrite) if request.dialect else _edits(request, rewrite)
+    edits_of = cast(Writer, request.dialect).edits if request.dialect else _edits
+    edits = edits_of(request, rewrite)
     if not edits:
         return request.body
     fields = {key: value for key, value in (request.native | edits).items() if value is not None or key not in edits}

@@ -2,22 +2,28 @@
 
 import asyncio
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from typing import Protocol
 
 from aiohttp import web
 
 from keepwarm.api.limits import MAX_BATCH_BYTES
 from keepwarm.connection import LOOPBACK, listen_on_loopback
-from keepwarm.emulator.api import Emulator
 from keepwarm.emulator.call import ApiError
 from keepwarm.emulator.wire import Response, error_response
 
 _MOST_AT_ONCE = 1024  # a request that had to queue would read what the ones before it wrote
 
 
-async def _answer(emulator: Emulator, request: web.Request) -> Response:
+class Api(Protocol):
+    def handle(
+        self, method: str, path: str, headers: Mapping[str, str], body: bytes, *, decompressed: bool = False
+    ) -> Response: ...
+
+
+async def _answer(emulator: Api, request: web.Request) -> Response:
     try:
         body = await request.read()
     except web.HTTPRequestEntityTooLarge:
@@ -29,7 +35,7 @@ async def _answer(emulator: Emulator, request: web.Request) -> Response:
     return await asyncio.to_thread(emulator.handle, request.method, request.raw_path, headers, body, decompressed=True)
 
 
-def _application(emulator: Emulator) -> web.Application:
+def _application(emulator: Api) -> web.Application:
     async def handler(request: web.Request) -> web.StreamResponse:
         answer = await _answer(emulator, request)
         if len(answer.chunks) == 1:
@@ -47,7 +53,7 @@ def _application(emulator: Emulator) -> web.Application:
 
 
 @contextmanager
-def serving(emulator: Emulator, port: int) -> Iterator[str]:
+def serving(emulator: Api, port: int) -> Iterator[str]:
     listener = listen_on_loopback(port)
     loop = asyncio.new_event_loop()
     stopping = asyncio.Event()

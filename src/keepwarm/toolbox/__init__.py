@@ -2,6 +2,6 @@
 
 from keepwarm.toolbox.box import Toolbox
 from keepwarm.toolbox.conversation import Conversation, current_conversation
-from keepwarm.toolbox.entries import ToolboxError
+from keepwarm.toolbox.errors import ToolboxError
 
 __all__ = ["Conversation", "Toolbox", "ToolboxError", "current_conversation"]

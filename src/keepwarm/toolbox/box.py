@@ -9,7 +9,7 @@ from keepwarm.store import versions
 from keepwarm.toolbox.changes import check_condition
 from keepwarm.toolbox.config import read_servers, require_mcp
 from keepwarm.toolbox.conversation import Conversation
-from keepwarm.toolbox.entries import ToolboxError
+from keepwarm.toolbox.errors import ToolboxError
 from keepwarm.toolbox.steps import Condition, ToolStep
 from keepwarm.toolbox.stock import Stock
 

@@ -6,7 +6,8 @@ from typing import Any
 from keepwarm.policy.governor import Governor
 from keepwarm.store import versions
 from keepwarm.store.versions.terms import Kind
-from keepwarm.toolbox.entries import ToolboxError, ToolEntry
+from keepwarm.toolbox.entries import ToolEntry
+from keepwarm.toolbox.errors import ToolboxError
 from keepwarm.toolbox.journal import Journal
 from keepwarm.toolbox.lock import Lock
 from keepwarm.toolbox.steps import Condition, Steps, ToolStep, live_steps, what_changed

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.discovery import RESERVED
-from keepwarm.toolbox.entries import ToolboxError, ToolEntry, from_code, owner_for
+from keepwarm.toolbox.entries import ToolEntry, from_code, owner_for
+from keepwarm.toolbox.errors import ToolboxError
 from keepwarm.toolbox.own import OwnSteps
 from keepwarm.toolbox.steps import Condition, Steps, ToolStep
 

@@ -11,7 +11,7 @@ from typing import Any, Literal
 import msgspec
 
 from keepwarm.errors import SettingsError
-from keepwarm.toolbox.entries import ToolboxError
+from keepwarm.toolbox.errors import ToolboxError
 
 _VARIABLE = re.compile(r"\$\{(?:env:)?(\w+)(?::-([^}]*))?\}")
 _EDITOR_VARIABLE = re.compile(r"\$\{(?:input|command|config):[^}]*\}")

@@ -11,7 +11,8 @@ from keepwarm.text import printable, shorten
 from keepwarm.toolbox import discovery
 from keepwarm.toolbox.changes import Changes
 from keepwarm.toolbox.discovery import blocks, get
-from keepwarm.toolbox.entries import ToolboxError, ToolEntry, from_code, log
+from keepwarm.toolbox.entries import ToolEntry, from_code
+from keepwarm.toolbox.errors import ToolboxError, log
 from keepwarm.toolbox.offer import ToolOffer
 from keepwarm.toolbox.own import OwnSteps
 from keepwarm.toolbox.running import as_content, as_error_content, call_function

@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import logging
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -17,9 +16,9 @@ from referencing.exceptions import Unresolvable
 
 from keepwarm.api.codec import decode, encode
 from keepwarm.api.tools import Tool, read_tool
-from keepwarm.errors import KeepwarmError
 from keepwarm.store.versions.owners import CONVERSATION_OWNER, TOOLBOX_OWNER
 from keepwarm.text import printable, shorten
+from keepwarm.toolbox.errors import ToolboxError, log
 from keepwarm.toolbox.naming import fingerprint, name_of
 
 if TYPE_CHECKING:
@@ -27,18 +26,12 @@ if TYPE_CHECKING:
 
     from keepwarm.toolbox.servers import Server
 
-log = logging.getLogger("keepwarm.toolbox")
-
 LONGEST_NAME = 128
 WITH_KEYWORDS = "(**)"  # ends the source of a function that came with a definition
 _PROPERTY = re.compile(r"[a-zA-Z0-9_.-]{1,64}")
 _ILLEGAL = re.compile(r"[^a-zA-Z0-9_-]")
 _BOOLEAN_BOUND = re.compile(rb'"exclusiveM(?:in|ax)imum":[tf]')
 _COMBINATORS = ("oneOf", "anyOf", "allOf")
-
-
-class ToolboxError(KeepwarmError):
-    """The application asked the toolbox for something that it cannot do."""
 
 
 @dataclass(frozen=True, eq=False)

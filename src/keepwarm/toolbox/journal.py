@@ -11,7 +11,8 @@ from keepwarm.policy.rules import ALLOWED, ProposedChange, Ruling, differences
 from keepwarm.settings import Settings
 from keepwarm.store import versions
 from keepwarm.store.versions.owners import Asker
-from keepwarm.toolbox.entries import ToolEntry, log
+from keepwarm.toolbox.entries import ToolEntry
+from keepwarm.toolbox.errors import log
 from keepwarm.toolbox.steps import Steps, ToolStep
 
 

@@ -12,7 +12,8 @@ import msgspec
 from keepwarm.api.tools import Tool, read_tool
 from keepwarm.store import chats
 from keepwarm.store.versions.terms import Kind
-from keepwarm.toolbox.entries import WITH_KEYWORDS, ToolEntry, conversation_owner, from_code, log
+from keepwarm.toolbox.entries import WITH_KEYWORDS, ToolEntry, conversation_owner, from_code
+from keepwarm.toolbox.errors import log
 from keepwarm.toolbox.journal import Journal
 from keepwarm.toolbox.naming import look_up, name_of
 from keepwarm.toolbox.steps import Steps, ToolStep

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import pydantic_core
 
-from keepwarm.toolbox.entries import ToolboxError
+from keepwarm.toolbox.errors import ToolboxError
 
 _T = TypeVar("_T")
 _RESULT_BLOCKS = {"text": "text", "image": "source", "document": "source", "search_result": "source"}

@@ -22,7 +22,7 @@ from mcp.client.subscriptions import ListenNotSupportedError, SubscriptionLost
 
 from keepwarm.text import printable, shorten
 from keepwarm.toolbox.config import ServerConfig
-from keepwarm.toolbox.entries import log
+from keepwarm.toolbox.errors import log
 
 CONNECT_SECONDS = 120.0  # npx and uvx may have to download the server first
 LIST_SECONDS = 15.0

@@ -16,7 +16,8 @@ from keepwarm.text import printable
 from keepwarm.toolbox.catalogue import Catalogue
 from keepwarm.toolbox.changes import Changes
 from keepwarm.toolbox.config import ServerConfig
-from keepwarm.toolbox.entries import ToolboxError, ToolEntry, log
+from keepwarm.toolbox.entries import ToolEntry
+from keepwarm.toolbox.errors import ToolboxError, log
 from keepwarm.toolbox.listings import Listings
 from keepwarm.toolbox.lock import Lock
 from keepwarm.toolbox.running import Background
