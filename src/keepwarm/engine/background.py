@@ -89,6 +89,8 @@ class Housekeeping:
                 exc_info=not isinstance(error, StoreError),
             )
             self._next_count = began + _LOOK_EVERY_SECONDS
+            if isinstance(error, StoreError):  # So a worker without requests learns of an outage too.
+                self._engine.backlog.store_is_down = True
         else:
             self._counted_until = min(until, self._engine.clock())
             self._next_count = began + (_COUNT_EVERY_SECONDS if until == math.inf else 0)
