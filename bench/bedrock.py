@@ -129,7 +129,7 @@ async def gateways(mock):
         plain = stack.enter_context(processes.started(*serve, "--platform", "bedrock-invoke"))
         signing = stack.enter_context(processes.started(*serve, "--sign", "aws", AWS_REGION="us-east-1", **DUMMY_KEYS))
         ways = {route: (plain, route) for route in PATHS} | {"Converse, signed": (signing, "Converse")}
-        cases = {size: (size, 25, load) for size, load in LOADS.items()} | {"2,000 events": ("20 KB", 2000, (6, 4))}
+        cases = {size: (size, 25, load) for size, load in LOADS.items()} | {"2,000 events": ("20 KB", 2000, (6, 7))}
         async with aiohttp.ClientSession() as session:
             for case, arguments in cases.items():
                 cpu = defaultdict(float)

@@ -50,7 +50,7 @@ class Invoker:
 def command(site, *arguments):
     done = CliRunner().invoke(main, [*arguments, "--state", site.state], catch_exceptions=False)
     assert done.exit_code == 0, done.output
-    return done.output
+    return done.stdout
 
 
 @pytest.mark.parametrize(("way", "streams"), [("attached", False), ("attached", True), ("api key", True)])
