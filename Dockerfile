@@ -13,6 +13,6 @@ VOLUME /data
 # It listens beyond loopback, so it will not start without KEEPWARM_TOKEN.
 ENV PATH=/opt/keepwarm/bin:$PATH KEEPWARM_HOST=0.0.0.0 KEEPWARM_STATE=/data/state.db KEEPWARM_LOG_FORMAT=json
 EXPOSE 8787
-HEALTHCHECK --timeout=10s CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8787); c.request('GET', '/healthz'); raise SystemExit(c.getresponse().status != 200)"]
+HEALTHCHECK --timeout=10s CMD ["python", "-c", "import http.client as h; c = h.HTTPConnection('127.0.0.1', 8787); c.request('GET', '/readyz'); raise SystemExit(c.getresponse().status != 200)"]
 ENTRYPOINT ["keepwarm"]
 CMD ["serve"]

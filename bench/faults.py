@@ -32,7 +32,7 @@ def replicas(conversations: int = 1000, owners: int = 50) -> None:
 
 def outage() -> None:
     with tempfile.TemporaryDirectory() as folder, Cluster() as cluster, Upstream() as upstream:
-        phases = operations.outage(cluster, upstream, Path(folder), clients=4, answers=20, workers=2, pause=0.3)
+        phases = operations.outage(cluster, upstream, Path(folder), clients=3, answers=20, workers=2, pause=0.2)
     print("No unaltered conversation failed, and none lost any thinking. Requests, with the emulated cache:")
     for phase, counts in phases.items():
         share = counts.pop("read") / counts.pop("prompt")

@@ -56,13 +56,23 @@ class _Load:
                 agent.tools[3:] = [tool(f"added_at_{agent.turns}")]
             self._turn(agent, chance, "altered")
 
-    def altered_afterwards(self, seed):
-        """It goes on through the outage, which leaves a gap in its record, and then changes its tools."""
+    def altered_meanwhile(self, seed):
+        """It goes on into the outage, which leaves a gap in its record, and then changes its tools."""
         chance = random.Random(seed)
         agent = self._agent(chance)
         while not self.done.is_set():
-            agent.tools[3:] = [tool("added")] * (self.phase == PHASES[-1])
-            self._turn(agent, chance, "altered afterwards")
+            agent.tools[3:] = [tool("added")] * (self.phase in PHASES[2:])
+            self._turn(agent, chance, "altered")
+
+    def begun_meanwhile(self, seed):
+        """It begins in the outage, and changes its tools before the store has seen any of it."""
+        chance = random.Random(seed)
+        while self.phase in PHASES[:2] and not self.done.is_set():
+            assert self._turn(self._agent(chance), chance, "unaltered")
+        agent = self._agent(chance)
+        while not self.done.is_set():
+            agent.tools[3:] = [tool("added")] * (self.phase in PHASES[3:] and agent.turns > 0)
+            self._turn(agent, chance, "altered")
 
     def _agent(self, chance):
         return Agent(None, system=SYSTEM, metadata={"user_id": str(chance.getrandbits(40))})
@@ -96,15 +106,16 @@ def outage(cluster, upstream, folder, *, clients=1, answers=3, workers=1, pause=
     settings, state = folder / "keepwarm.toml", cluster.new_store()
     settings.write_text(f"workers = {workers}\n{_token_table('pay')}")
 
-    with ExitStack() as stack, ThreadPoolExecutor(3 * clients) as pool:
+    with ExitStack() as stack, ThreadPoolExecutor(4 * clients) as pool:
 
         def start_replica(_=None):
             return stack.enter_context(Served(upstream, state, "--config", str(settings)))
 
         def all_answer(status, path, token=""):
-            """Several times each, so as to meet every worker."""
-            asked = replicas * (1 if workers == 1 else 10 * workers)
-            return all(replica.get(path, {"keepwarm-token": token}).status == status for replica in asked)
+            return all(replica.get(path, {"keepwarm-token": token}).status == status for replica in replicas)
+
+        def each_worker_logs(words, among):
+            until(lambda: all(sum(words in line for line in each.log) == workers for each in among), seconds=60)
 
         def go_through(phase):
             def is_over():
@@ -120,7 +131,7 @@ def outage(cluster, upstream, folder, *, clients=1, answers=3, workers=1, pause=
 
         replicas = [*pool.map(start_replica, range(3))]
         load = _Load(replicas, pause)
-        kinds = [load.unaltered, load.altered, load.altered_afterwards] * clients
+        kinds = [load.unaltered, load.altered, load.altered_meanwhile, load.begun_meanwhile] * clients
         running = [pool.submit(kind, seed) for seed, kind in enumerate(kinds)]
         try:
             go_through("before")
@@ -133,10 +144,12 @@ def outage(cluster, upstream, folder, *, clients=1, answers=3, workers=1, pause=
                 settings.write_text(settings.read_text() + _token_table("search"))
                 for replica in replicas:
                     replica.process.send_signal(signal.SIGHUP)
-                until(lambda: all_answer(503, "/metrics", "search"))  # The token is taken, but the store is down.
+                each_worker_logs("has reloaded", replicas)
+                assert all_answer(503, "/metrics", "search")  # The token is taken, but the store is down.
                 go_through("settings reloaded")
             finally:
                 cluster.start()
+            each_worker_logs("is now in use", replicas[3:])
             until(lambda: all_answer(200, "/healthz"))
             go_through("database back")
             assert all_answer(200, "/metrics", "search")

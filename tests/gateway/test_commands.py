@@ -6,12 +6,15 @@ import signal
 import subprocess
 import sys
 import threading
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
+import yaml
 from click.testing import CliRunner
 
 from keepwarm.cli import main
+from keepwarm.settings import load_settings
 from tests.gateway.support import HELLO, PING, Served, until
 from tests.gateway.test_limits import announce, answer
 from tests.support.world import Agent, tool
@@ -134,3 +137,36 @@ def test_run(upstream):
 def test_run_names_a_command_that_is_missing(upstream):
     done = run(upstream, "no-such-program")
     assert (done.returncode, done.stderr.startswith("Error: Cannot run 'no-such-program'")) == (1, True)
+
+
+def test_only_livez_holds_while_draining(gateway, upstream):
+    def status_of(path):
+        connections[path].request("GET", path)
+        return connections[path].getresponse().status
+
+    go_on = threading.Event()
+    upstream.script.append(lambda h: (h.begin_stream(), go_on.wait(30), h.chunk(b"")))
+    connections = {
+        path: HTTPConnection(gateway.url.removeprefix("http://")) for path in ("/livez", "/readyz", "/healthz")
+    }
+    for connection in connections.values():
+        connection.connect()
+    with gateway.open():
+        (closing := threading.Thread(target=gateway.close)).start()
+        until(lambda: refuses(gateway))
+        statuses = [*map(status_of, connections)]
+        go_on.set()
+    closing.join()
+    assert statuses == [200, 503, 503]
+
+
+def test_the_kubernetes_example_fits_the_gateway(gateway, tmp_path):
+    config, deployment, _ = yaml.safe_load_all((Path(__file__).parents[2] / "examples/kubernetes.yaml").read_text())
+    (tmp_path / "example.toml").write_text(config["data"]["keepwarm.toml"])
+    settings, pod = load_settings(tmp_path / "example.toml"), deployment["spec"]["template"]["spec"]
+    (container,) = pod["containers"]
+    pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
+    assert pod["terminationGracePeriodSeconds"] > pause + settings.drain_seconds
+    assert container["ports"][0]["containerPort"] == settings.port
+    for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
+        assert gateway.get(container[probe]["httpGet"]["path"]).body == b'{"status": "ok"}'
