@@ -6,6 +6,7 @@ from functools import partial
 from keepwarm.api.codec import encode
 from keepwarm.api.request import Request
 from keepwarm.api.tools import PLACEHOLDER
+from keepwarm.engine.holdout import wire_as_sent
 from keepwarm.engine.identify import new_tool_clues
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.labels import write_labels
@@ -43,7 +44,7 @@ def commit(services: Services, intent: Intent, replaces: Row | None = None) -> E
     if intent.arm == "keepwarm":
         return Exchange(intent.call, Wire(plan.pieces, plan.betas), plan.action, reason, row, intent)
     reason = f"{intent.arm}: would be {plan.action}: {reason}"
-    return Exchange(intent.call, Wire(intent.as_sent.body, request.betas), "passed", reason, row, intent)
+    return Exchange(intent.call, wire_as_sent(intent), "passed", reason, row, intent)
 
 
 def as_it_came(services: Services, call: Call, reason: str, *, stored: bool) -> Exchange:

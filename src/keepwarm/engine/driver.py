@@ -124,7 +124,7 @@ class Driver:
         headers = {"keepwarm-action": exchange.action, "keepwarm-reason": header_safe(exchange.reason + quote)}
         if exchange.row:
             headers["keepwarm-conversation"] = exchange.row.conversation
-        was_stripped = intent and intent.arm == "keepwarm" and intent.inputs.strip_thinking
+        was_stripped = intent and intent.inputs.strip_thinking
         if was_stripped or self._opens_with_a_drop or (self._tap and self._tap.has_dropped_thinking):
             headers["keepwarm-recovery"] = "thinking-stripped"
         return headers

@@ -13,6 +13,7 @@ from keepwarm.api.batches import Batch
 from keepwarm.api.binding import refusing_stale_thinking
 from keepwarm.api.errors import Complaint, read_complaint
 from keepwarm.api.request import TooDeep, Unreadable
+from keepwarm.engine import holdout
 from keepwarm.engine.backlog import Backlog, OthersAreCatchingUp
 from keepwarm.engine.commit import as_it_came, as_refresh, commit
 from keepwarm.engine.driver import Steps, run_blocking
@@ -153,7 +154,7 @@ class Engine(Steps):
         complaint, intent = read_complaint(status, error), exchange.intent
         if exchange.plain_wire:
             return retry_without_the_store(exchange, exchange.plain_wire, complaint)
-        if intent is None or intent.arm != "keepwarm":
+        if intent is None or not (intent.arm == "keepwarm" or holdout.may_strip(intent)):
             return None
         try:
             return self._retry(exchange, intent, complaint)
@@ -191,6 +192,9 @@ class Engine(Steps):
         return _strict(exchange, intent) if intent and would_drop_what_a_retry_keeps(self, intent) else exchange
 
     def _retry(self, exchange: Exchange, intent: Intent, complaint: Complaint) -> Exchange | None:
+        if intent.arm == "holdout":
+            stripped = holdout.without_stale_thinking(self, intent, complaint)
+            return stripped and commit(self, stripped, exchange.row)
         last_resort = exchange.last_resort
         again = after_refusal(self, intent, complaint, lambda unheld: self._prepare(unheld, hold_back_trims))
         if last_resort and complaint.stale_thinking and (again is None or again.inputs.strip_thinking):
