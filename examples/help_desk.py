@@ -1,8 +1,4 @@
-"""The traffic of the tutorial: an ordinary help desk, which knows nothing of keepwarm.
-
-Thirty new customers each ask four questions. The system prompt ends with the customer's id, and with the length of the
-queue, which changes on every request. docs/tutorial.md runs it against `keepwarm emulate`.
-"""
+"""An ordinary help desk, which knows nothing of keepwarm. Thirty new customers each ask it four questions."""
 
 import os
 import random
@@ -40,7 +36,7 @@ def serve(client: anthropic.Anthropic, customer: str) -> None:
 
 
 if os.environ.get("ANTHROPIC_BASE_URL") is None:
-    sys.exit("Set ANTHROPIC_BASE_URL to the address of `keepwarm emulate`, as docs/tutorial.md shows.")
+    sys.exit("Set ANTHROPIC_BASE_URL to the address of `keepwarm emulate`, as the tutorial shows.")
 # The key is a dummy, so this program can never spend money.
 with anthropic.Anthropic(api_key="dummy") as client:
     for _ in range(CUSTOMERS):

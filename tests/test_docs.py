@@ -10,14 +10,17 @@ from typing import get_args
 import pytest
 
 from keepwarm.emulator import Emulator
+from keepwarm.engine import fan_out
 from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING
 from keepwarm.policy.governor import read_policy
 from keepwarm.rewrite.inputs import Action
 from keepwarm.settings import Settings, load_settings
 from keepwarm.store.database import MIGRATIONS
+from tests.support.world import Agent, World, prose, text
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+MANUAL = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *MANUAL]
 
 
 def fenced(page, language):
@@ -50,7 +53,6 @@ def test_settings_examples_load(page, tmp_path):
 
 def test_the_tutorial_works_as_it_says(tmp_path):
     page = ROOT / "docs" / "tutorial.md"
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     environment = {name: value for name, value in environment.items() if not name.startswith("KEEPWARM_")}
     with Emulator(log_limit=0).serve() as url:
@@ -58,15 +60,37 @@ def test_the_tutorial_works_as_it_says(tmp_path):
         done = subprocess.run(["sh", "-ec", script], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
-    def without_figures(text):
+    def without_figures(words):
         """Dollars and tokens differ from run to run, but the counts of requests and misses do not."""
-        return " ".join(re.sub(r"\$[\d.]+|\d+,\d{3}", "N", text).split())
+        return " ".join(re.sub(r"\$[\d.]+|\d+,\d{3}", "N", words).split())
 
     printed = without_figures(done.stdout + done.stderr)
     shown = [without_figures(line) for block in fenced(page, "text") for line in block.splitlines()]
     assert shown and [line for line in shown if line not in printed] == []
     before, after = re.search(r"cost per conversation +\$([\d.]+) +\$([\d.]+)", done.stdout).groups()
     assert float(after) < float(before) / 3
+    assert (tmp_path / "tutorial" / "help_desk.py").read_text() == (ROOT / "examples" / "help_desk.py").read_text()
+
+
+EDITS = re.findall(
+    r"^\| `(.+)` \| `(.+)` \| `(\w+)` \|", (ROOT / "docs" / "system-prompts.md").read_text(), re.MULTILINE
+)
+
+
+def test_each_edit_of_the_system_prompt_gets_the_action_in_the_table(tmp_path):
+    actions = []
+    with World(tmp_path, stale_thinking="strip") as world:
+        for number, (before, after, _) in enumerate(EDITS):
+            agent = Agent(world, system=f"{prose(number, 600)}\n{before}", metadata={"user_id": f"user {number}"})
+            agent.turn(text("Done."))
+            agent.system = agent.system.replace(before, after)
+            actions.append(agent.send().action)
+    assert actions and actions == [action for *_, action in EDITS]
+
+
+def test_the_thresholds_of_the_fan_out_wait_are_those_of_the_code():
+    page = (ROOT / "docs" / "markers.md").read_text(encoding="utf-8")
+    assert f"{fan_out._STREAMED_TOKENS:,} tokens if this request is streamed, or {fan_out._UNSTREAMED_TOKENS:,}" in page
 
 
 def test_the_manual_names_every_stage_action_and_the_format():
@@ -91,5 +115,5 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page_and_the_settings_page_every_key():
     readme, settings = ((ROOT / name).read_text(encoding="utf-8") for name in ("README.md", "docs/settings.md"))
-    assert [page.name for page in PAGES[2:] if f"docs/{page.name}" not in readme] == []
+    assert [page.name for page in MANUAL if f"docs/{page.name}" not in readme] == []
     assert [key for key in Settings.__struct_fields__ if f"`{key}`" not in settings] == []

@@ -120,7 +120,7 @@ class Driver:
         exchange, intent = self.exchange, self.exchange.intent
         if intent and self.response.status in (401, 403):  # The caller may have named an account that is not its own.
             return {"keepwarm-action": "passed", "keepwarm-reason": "the upstream refused the credential"}
-        quote = f": {intent.plan.quote}" if intent and intent.plan and intent.plan.quote else ""
+        quote = f"; the changed line is: {intent.plan.quote}" if intent and intent.plan and intent.plan.quote else ""
         headers = {"keepwarm-action": exchange.action, "keepwarm-reason": header_safe(exchange.reason + quote)}
         if exchange.row:
             headers["keepwarm-conversation"] = exchange.row.conversation
