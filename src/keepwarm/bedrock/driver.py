@@ -60,7 +60,7 @@ class Bedrock:
     def _warn_of_unknown(self, model: str) -> None:
         name = shorten(printable(model), 200)
         self.warn_once(
-            f"The model {name} is unknown, so it is metered as unpriced, and may go uncached. If it is Claude, "
+            f"The model {name} is unknown, so its requests are unpriced and may go uncached. If it is Claude, "
             f'say which in keepwarm.toml: [models."{name}"] like = "claude-sonnet-5-6".'
         )
 

@@ -11,7 +11,7 @@ from msgspec import structs
 from keepwarm.api.errors import REFUSALS
 from keepwarm.api.prompt import BINDING_BETA
 from keepwarm.engine import fan_out
-from keepwarm.engine.backlog import Answered, OthersAreCatchingUp
+from keepwarm.engine.backlog import Answered, Backlog, OthersAreCatchingUp
 from keepwarm.engine.peeking import Peeked
 from keepwarm.engine.tap import Tap
 from keepwarm.features.defer.resuming import Resuming
@@ -28,6 +28,7 @@ class Steps(Services, ABC):
     """What the driver asks of the engine. These block on the store, and may raise StoreBusy."""
 
     keep_alive: KeepAlive | None = None
+    backlog: Backlog
 
     @abstractmethod
     def for_call(self, call: Call) -> "Steps": ...

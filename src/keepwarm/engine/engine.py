@@ -135,19 +135,24 @@ class Engine(Steps):
             reason = call.untouchable or f"unreadable body: {error}"
             calls_no_tool = call.untouchable and call.endpoint == "count"
             if self.enforcing and not calls_no_tool:
-                raise Refusal(400, f"the tool policy cannot check this request ({reason}).") from error
+                words = f"the tool policy cannot check this request, so it was not sent ({reason})."
+                raise Refusal(400, words) from error
             return as_it_came(self, call, reason, stored=stored)
         except StoreError as error:
             log.error("%s", error)
             self.backlog.store_is_down = True
             if self.enforcing:
-                raise needs_the_store() from error
+                raise needs_the_store(for_a_policy=True) from error
             return without_the_store(self.settings, self.backlog, call, intent)
         except Exception as error:
-            log.exception("A fault in keepwarm. Please report it with this traceback.")
+            log.exception("keepwarm failed while it planned a request. Please report this bug, with the traceback.")
             if self.enforcing:
-                raise Refusal(503, "the tool policy could not be applied. See the gateway's log.") from error
-            return as_it_came(self, call, "a fault in keepwarm; see its log", stored=stored)
+                raise Refusal(
+                    503, "the tool policy could not be applied, because of a bug. See keepwarm's log."
+                ) from error
+            return as_it_came(
+                self, call, "keepwarm met a bug, so the request is passed on as sent; see its log", stored=stored
+            )
 
     def retry(self, exchange: Exchange, status: int, error: bytes) -> Exchange | None:
         """None if the error is the client's to see. Raises Refusal if only the store could say what to send."""
@@ -163,12 +168,12 @@ class Engine(Steps):
         except StoreError as failure:
             log.error("%s", failure)
             if self.enforcing or complaint.stale_thinking:
-                raise needs_the_store() from failure
+                raise needs_the_store(for_a_policy=self.enforcing) from failure
             return without_the_store(
                 self.settings, self.backlog, intent.call, read(self, intent.call, intent.call.body)
             )
         except Exception:
-            log.exception("Could not prepare the retry, so the upstream's error goes to the client.")
+            log.exception("keepwarm failed while it prepared a retry, so the client gets the upstream's error.")
             return None
 
     def finish(self, exchange: Exchange) -> Exchange:
@@ -194,7 +199,7 @@ class Engine(Steps):
     def _retry(self, exchange: Exchange, intent: Intent, complaint: Complaint) -> Exchange | None:
         if intent.arm == "holdout":
             stripped = holdout.without_stale_thinking(self, intent, complaint)
-            return stripped and commit(self, stripped, exchange.row)
+            return commit(self, stripped, exchange.row) if stripped else None
         last_resort = exchange.last_resort
         again = after_refusal(self, intent, complaint, lambda unheld: self._prepare(unheld, hold_back_trims))
         if last_resort and complaint.stale_thinking and (again is None or again.inputs.strip_thinking):

@@ -30,8 +30,9 @@ log = logging.getLogger("keepwarm")
 _REASON = "the store is unavailable"
 
 
-def needs_the_store() -> Refusal:
-    return Refusal(503, f"{_REASON}, and this request needs it. Try again.")
+def needs_the_store(*, for_a_policy: bool = False) -> Refusal:
+    purpose = "apply the tool policy" if for_a_policy else "keep this conversation's thinking"
+    return Refusal(503, f"{_REASON}, and keepwarm needs it to {purpose}. Try again.")
 
 
 def without_the_store(settings: Settings, backlog: Backlog, call: Call, intent: Intent | None) -> Exchange:
@@ -70,7 +71,7 @@ def store_late(services: Services, backlog: Backlog, entry: Answered) -> None:
         except Refusal:
             pass  # With the store it would have been refused, as its next request will be.
         except Exception:
-            log.exception("A fault in keepwarm. Please report it with this traceback.")
+            log.exception("keepwarm failed to record a request from an outage. Please report this bug.")
 
 
 def _store(services: Services, entry: Answered) -> None:
@@ -107,6 +108,6 @@ def _prepared(inputs: Inputs) -> Wire | None:
     try:
         plan = reconcile(structs.replace(inputs, is_stateless=True))
     except Exception:
-        log.exception("A fault in keepwarm. Please report it with this traceback.")
+        log.exception("keepwarm failed while it planned a request. Please report this bug, with the traceback.")
         return None
     return None if plan.turn.trace.altered else Wire(plan.pieces, plan.betas)

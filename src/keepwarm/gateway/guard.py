@@ -64,7 +64,9 @@ def check_origin(request: web.BaseRequest, settings: Settings) -> None:
         return
     # No page can own an address or a name without a dot, and none knows the token.
     if is_loopback(settings.host) or not (needs_a_token(settings) or _address(host) or "." not in host):
-        raise Refusal(403, "the Host header is not this gateway's. If it should be, add it to allowed_hosts.")
+        raise Refusal(
+            403, "the Host header names another server. If it is this gateway's name, add it to allowed_hosts."
+        )
 
 
 def check_target(request: web.BaseRequest) -> None:
@@ -72,7 +74,7 @@ def check_target(request: web.BaseRequest) -> None:
     if not request.raw_path.startswith("/"):
         raise Refusal(400, "this is not a forward proxy. Use its address as the API's base URL.")
     if ".." in request.path and ".." in re.split(r"[/\\;]", request.path):
-        raise Refusal(400, "the path has a .. segment. Send the full path instead.")
+        raise Refusal(400, "the path has a .. segment, which could lead outside the API. Send it without one.")
 
 
 def check_token(request: web.BaseRequest, settings: Settings, *, bearer: bool = False) -> Holder | None:
@@ -84,5 +86,5 @@ def check_token(request: web.BaseRequest, settings: Settings, *, bearer: bool = 
         given = request.headers.get("authorization", "").removeprefix("Bearer ")
     holder = settings.holder_of(given)
     if holder is None and needs_a_token(settings):
-        raise Refusal(401, f"this gateway needs its token in the {TOKEN_HEADER} header.")
+        raise Refusal(401, f"this gateway needs a valid token. Send yours in the {TOKEN_HEADER} header.")
     return holder

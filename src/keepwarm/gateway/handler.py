@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("keepwarm.requests")
 _OTHER_MODEL_PATHS = re.compile(r"/(invoke|converse)[\w-]*$|/chat/completions$|/v1/responses$")
+_REFUSED = "keepwarm answered by itself, and the error says why"
+_NOT_READ = "this is not a Messages request, so it is passed on as sent"
 _PROBES = ("/livez", "/readyz", "/healthz")
 _UNREAD_FORMATS = {
     "OpenAI Chat Completions": re.compile(r"/chat/completions$"),
@@ -60,7 +62,10 @@ class Gateway:
         self._running, self._draining = 0, False
         self._unlogged_formats = dict(_UNREAD_FORMATS)
         if tracing.is_asked_for() and not tracing.is_installed():
-            log.warning("The OTEL_ variables ask for spans, which need an extra: pip install 'keepwarm[otel]'")
+            log.warning(
+                "The OTEL_ variables ask for spans, but none will be sent, because OpenTelemetry is not installed. "
+                "Run: pip install 'keepwarm[otel]'"
+            )
         self._loop = asyncio.get_running_loop()
 
     def use(self, engine: Engine) -> None:
@@ -90,9 +95,9 @@ class Gateway:
         try:
             response = await self._route(request)
         except Refusal as refusal:
-            log.warning("%s %s %s refused: %s", refusal.status, request.method, printable(request.path), refusal)
+            log.warning("%s %s %s was refused: %s", refusal.status, request.method, printable(request.path), refusal)
             refusal = as_aws_error(refusal) if signing.is_for_aws(request) else refusal
-            headers = {"keepwarm-action": "passed", "keepwarm-reason": "refused by keepwarm"} | refusal.headers
+            headers = {"keepwarm-action": "passed", "keepwarm-reason": _REFUSED} | refusal.headers
             response = web.Response(status=refusal.status, body=refusal.body, headers=headers)
         finally:
             self._running -= 1
@@ -116,7 +121,7 @@ class Gateway:
         if request.method == "POST" and (route := route_of(path)):
             return await self._reconcile(request, holder, "count" if route.counts else "messages", route.model, route)
         if self._engine.enforcing and request.method == "POST" and _OTHER_MODEL_PATHS.search(path):
-            raise Refusal(400, "the tool policy cannot check this endpoint. Use /v1/messages.")
+            raise Refusal(400, "the tool policy cannot check requests in this format. Send them to /v1/messages.")
         if request.method == "POST":
             self._note_if_unmetered(path)
         return await self._pass(request)
@@ -146,7 +151,7 @@ class Gateway:
             return web.Response(body=body, headers={"content-type": "text/plain; version=0.0.4"})
         except StoreError as error:
             log.error("%s", error)
-            raise Refusal(503, "the store is unavailable. See the gateway's log.") from error
+            raise Refusal(503, "the store is unavailable, and the metrics are kept in it. See the log.") from error
 
     async def _pass(self, request: web.BaseRequest) -> web.StreamResponse:
         body = arriving(request, self._settings.client_timeout_seconds) if request.body_exists else None
@@ -155,10 +160,10 @@ class Gateway:
             request.method, request.raw_path, headers, body, decompress=False
         ) as reply:
             headers = end_to_end(reply.headers)
-            headers.update({"keepwarm-action": "passed", "keepwarm-reason": "not a Messages request"})
+            headers.update({"keepwarm-action": "passed", "keepwarm-reason": _NOT_READ})
             patience, download = self._settings.client_timeout_seconds, self._upstream.download(reply)
             response, status = await relay(request, reply, headers, patience, download.read_chunk, download.at_end)
-        log.info("%s %s %s passed", status, request.method, printable(request.path))
+        log.info("%s %s %s was passed on as sent.", status, request.method, printable(request.path))
         return response
 
     async def _reconcile(

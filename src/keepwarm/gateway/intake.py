@@ -49,11 +49,13 @@ class Intake:
     def _check(self, total: int, more: int) -> None:
         if total > self._limit or self._taken + more > self._in_flight.size:
             limit = min(self._limit, self._in_flight.size)
-            advice = "" if limit == self._limit else ", or give the gateway more memory and max_in_flight_mb"
+            advice = "" if limit == self._limit else ", or give the gateway more memory and raise max_in_flight_mb"
             raise Refusal(413, f"the request is larger than {limit / 2**20:.4g} MB. Send less{advice}.")
         if more > self._in_flight.room:
             raise Refusal(
-                503, "too many request bytes are in flight for the gateway's memory or max_in_flight_mb. Try again."
+                503,
+                "the gateway has no room for this request until others have finished. Try again. "
+                "If this happens often, give it more memory and raise max_in_flight_mb.",
             )
 
     def _take(self, total: int, more: int) -> None:

@@ -6,7 +6,10 @@ from datetime import UTC, datetime
 from keepwarm.api.codec import encode
 from keepwarm.settings import Settings
 
-_SPEAKS_HTTP2 = "A client spoke HTTP/2, and the gateway speaks HTTP/1.1. In AWS's JavaScript SDK, use NodeHttpHandler."
+_SPEAKS_HTTP2 = (
+    "A client tried HTTP/2, but the gateway speaks only HTTP/1.1. If it is AWS's JavaScript SDK, create its client "
+    "with requestHandler: new NodeHttpHandler()."
+)
 
 
 class _JsonFormatter(logging.Formatter):
@@ -23,8 +26,8 @@ def _without_request_bytes(record: logging.LogRecord) -> bool:
     """aiohttp's parser errors quote the offending header, which may be a credential."""
     error = record.exc_info[1] if record.exc_info else None
     if type(error).__module__ == "aiohttp.http_exceptions":
-        is_http2 = "PRI/Upgrade" in str(error)
-        record.msg = _SPEAKS_HTTP2 if is_http2 else f"A malformed request was refused ({type(error).__name__})."
+        is_http2, kind = "PRI/Upgrade" in str(error), type(error).__name__
+        record.msg = _SPEAKS_HTTP2 if is_http2 else f"A request was refused because it is not valid HTTP ({kind})."
         record.args, record.exc_info = (), None
     return True
 

@@ -37,10 +37,13 @@ def reread(load: Callable[[], Settings], running: Settings) -> Settings | None:
         log.error("The settings were not reloaded, and nothing has changed. %s", error, exc_info=is_a_bug)
         return None
     if ignored:
-        log.warning("These settings stay as they were until a restart: %s.", ", ".join(ignored))
+        log.warning("You changed settings that keep their old values until a restart: %s.", ", ".join(ignored))
     if needs_a_token(running) and not needs_a_token(settings):
         # Revoking the last token must not let everybody in, so it is replaced by one that nobody has.
-        log.warning("No token for clients is left. Add one, or restart the gateway to serve without tokens.")
+        log.warning(
+            "The new settings have no token for clients, so every client is now refused. Add a token and reload, "
+            "or restart the gateway to serve without tokens."
+        )
         return structs.replace(settings, token=secrets.token_hex())
     return settings
 

@@ -21,7 +21,7 @@ def start_engine(settings: Settings) -> Engine:
     try:
         return _open_engine(settings)
     except StoreUnreachable as error:
-        log.error("%s. The gateway starts without it, and keeps trying.", str(error).rstrip("."))
+        log.error("%s. The gateway starts without the store, and will use it once it answers.", str(error).rstrip("."))
     stand_in = connect_to(settings.state)
     stand_in.is_absent = True
     engine = Engine(settings, stand_in)

@@ -80,5 +80,6 @@ async def flushed(flush: Future[None] | None) -> None:
         done, _ = await asyncio.wait([asyncio.wrap_future(flush)], timeout=BUSY_SECONDS)
         if not done:
             log.error(
-                "The store's disk is not answering, so a reply goes out before its state is safe from a power cut."
+                "The store's disk is not answering, so a reply was sent before its conversation was safely on disk. "
+                "A power cut now could cost that conversation its thinking."
             )

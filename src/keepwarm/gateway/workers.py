@@ -64,8 +64,9 @@ def serve(load: Callable[[], Settings]) -> None:
 def warn_of_unknown_upstream(settings: Settings) -> None:
     if settings.platform_name == UNKNOWN_PLATFORM:
         log.warning(
-            "%s is an unknown upstream, so no change will be carried: a look-alike API may ignore inserted messages "
-            "silently. If it leads to Claude, name the platform, as in --platform anthropic.",
+            "%s is an unknown upstream, so keepwarm will add no cache markers and carry no changes there. An API that "
+            "only looks like Claude's might ignore the messages that keepwarm adds. If it does lead to Claude, name "
+            "the platform, as in --platform anthropic.",
             settings.upstream,
         )
 
@@ -164,7 +165,7 @@ def _supervise(
                 for worker in workers:
                     worker.reload(settings)
         elif not stops.pending.poll():
-            log.error("A worker stopped. Another takes its place.")
+            log.error("A worker process has stopped unexpectedly, and a new one will take its place.")
             if not stops.pending.poll(1):
                 workers = [each if each.process.is_alive() else _Worker(settings, listener) for each in workers]
     listener.close()
