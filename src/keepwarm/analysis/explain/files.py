@@ -1,41 +1,45 @@
-"""Finding the files, and splitting each into JSON records."""
+"""Finding the files, telling their format, and splitting each into JSON records."""
 
+import csv
 import gzip
 import json
 import os
 import re
+import sqlite3
 import zlib
+from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from io import TextIOWrapper
 from itertools import chain, islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 
-from keepwarm.api.codec import fields_of, hide_surrogates, items_of
+from keepwarm.analysis.explain.values import BAD_JSON, repaired
+from keepwarm.api.codec import decode, encode, fields_of, items_of
 from keepwarm.errors import KeepwarmError
 
-Format = Literal["transcript", "requests", "ledger", "empty", "unknown"]
-BAD_JSON = (ValueError, RecursionError)  # what msgspec raises, bad UTF-8 included
-_SUFFIXES = (".jsonl", ".ndjson", ".json", ".har", ".jsonl.record", ".yaml", ".yml")
+Format = Literal["Claude Code", "pi", "opencode", "requests", "ledger", "Gemini CLI", "Codex", "empty", "unknown"]
+DAMAGED = b"?"  # No reader takes this record, so it is counted as damage.
+# A name of six digits is one that CloudWatch gives to an export.
+_LOG_NAME = re.compile(r"(\.(jsonl|ndjson|(?<!\.meta\.)json|har|jsonl\.record|ya?ml)(\.gz)?|^\d{6}\.gz|^opencode\.db)$")
 _TRANSCRIPT_KEYS = {"sessionId", "uuid", "parentUuid", "leafUuid", "messageId", "message"}
-_REQUEST_KEYS = {"request", "body", "messages", "modelId"}
+_REQUEST_KEYS = {"request", "body", "messages", "modelId", "@message"}
 _RECORDS_TO_SNIFF = 200
-_SURROGATE = re.compile(rb"\\u[dD][89a-fA-F]")
 _CASSETTE = re.compile(rb'^(?:\{\s*(?:"version": *1,\s*)?"|)(?:http_)?interactions"?:', re.MULTILINE)
+# HAR files and CloudWatch's exports have their records under these keys.
+_WRAPPERS = ("log", "entries", "events", "logEvents", "results")
+_OPENS_A_WRAPPER = re.compile(rb'"(?:log|events|messageType|results|info)"\s*:')
+_TIME_IN_FRONT = re.compile(rb"^\d{4}-\d\d-\d\dT\S+ (?=\{)")
+_OPENCODE_MESSAGES = (
+    "SELECT CAST(json_set(data, '$.id', id, '$.sessionID', session_id) AS BLOB) FROM message ORDER BY time_created, id"
+)
 _GZIP = b"\x1f\x8b"
 _BOM = b"\xef\xbb\xbf"
 _split_documents = msgspec.json.Decoder(Raw).decode_lines
-
-
-class _Entries(Struct):
-    entries: list[Raw]
-
-
-class _Har(Struct):
-    log: _Entries
 
 
 def find_files(paths: Sequence[Path]) -> dict[Path, bool]:
@@ -54,57 +58,97 @@ def _walk(folder: Path) -> list[Path]:
         raise error
 
     names = (Path(root, name) for root, _, files in os.walk(folder, onerror=refuse) for name in files)
-    return sorted(path for path in names if _may_be_a_log(path.name.lower()) and path.is_file())
-
-
-def _may_be_a_log(name: str) -> bool:
-    return name.removesuffix(".gz").endswith(_SUFFIXES) and not name.endswith(".meta.json")
+    return sorted(path for path in names if _LOG_NAME.search(path.name.lower()) and path.is_file())
 
 
 def format_of(path: Path) -> Format:
-    with path.open("rb") as file:
-        if file.read(16) == b"SQLite format 3\0":
-            return "ledger"
-    result: Format = "empty"
+    result: Format = "ledger" if _is_sqlite(path) else "empty"
     for record in islice(filter(bytes.strip, records(path)), _RECORDS_TO_SNIFF):
-        try:
-            keys = fields_of(repaired(record)).keys()
-        except BAD_JSON:
-            keys = {}.keys()
-        if "type" in keys and keys & _TRANSCRIPT_KEYS:
-            return "transcript"
-        if keys & _REQUEST_KEYS:
-            return "requests"
         result = "unknown"
+        with suppress(*BAD_JSON):
+            if known := _format_of_record(decode(repaired(record))):
+                return known
     return result
 
 
-def records(path: Path) -> Iterator[bytes]:
-    """The lines of JSON Lines, blank ones too; or the items of a cassette, a HAR file, an array or indented JSON."""
-    opening = [*islice(filter(bytes.strip, _lines(path)), 4)]
-    if _CASSETTE.search(b"".join(line[:200] for line in opening)):
-        from keepwarm.analysis.explain.cassettes import cassette_records  # YAML is slow to import.
+def _format_of_record(record: Any) -> Format | None:
+    match record:
+        case {"sessionId": _, "projectHash": _}:
+            return "Gemini CLI"
+        case {"type": "session_meta", "payload": _}:
+            return "Codex"
+        case {"type": "session", "cwd": _} | {"type": "message", "message": {"role": _}}:
+            return "pi"
+        case {"sessionID": _, "role": _} | {"info": {"sessionID": _, "role": _}}:
+            return "opencode"
+        case {"type": _} if record.keys() & _TRANSCRIPT_KEYS:
+            return "Claude Code"
+        case {"timestamp": _, "message": str(event)} if '"modelId"' in event:
+            return "requests"
+        case [{"field": _, "value": _}, *_]:
+            return "requests"
+    return "requests" if isinstance(record, dict) and record.keys() & _REQUEST_KEYS else None
 
-        return cassette_records(b"".join(_lines(path)))
+
+def records(path: Path) -> Iterable[bytes]:
+    """The lines of JSON Lines, blank ones too; or the items of anything else that holds a list."""
+    if _is_sqlite(path):
+        return _opencode_messages(path)
+    opening = [*islice(filter(bytes.strip, _lines(path)), 4)]
     first = opening[0].strip() if opening else b""
-    spans_lines, may_be_har = not first.endswith(b"}"), b'"log"' in first[:200]
-    opens_document = first.startswith(b"{") and (spans_lines or may_be_har)
+    if _CASSETTE.search(b"".join(line[:200] for line in opening)):
+        return _interactions(b"".join(_lines(path)))
+    if _TIME_IN_FRONT.match(first):
+        return (_TIME_IN_FRONT.sub(b"", line) for line in _lines(path))
+    if b"@message" in first[:200].replace(b'"', b"").split(b","):
+        csv.field_size_limit(2**30)
+        return map(encode, csv.DictReader(line.decode(errors="replace") for line in _lines(path)))
+    spans_lines = not first.endswith(b"}")
+    opens_document = first.startswith(b"{") and (spans_lines or _OPENS_A_WRAPPER.search(first[:200]))
     if opens_document or first.startswith(b"["):
-        try:
+        with suppress(*BAD_JSON):  # Otherwise it is JSON Lines whose first line is damaged.
             documents = _split_documents(repaired(b"".join(_lines(path))))
-            return iter([bytes(item) for document in documents for item in _items(document)])
-        except BAD_JSON:
-            pass  # It is JSON Lines whose first line is damaged.
+            return [bytes(item) for document in documents for item in _items(document)]
     return _lines(path)
 
 
 def _items(document: Raw) -> list[Raw]:
     if memoryview(document)[0] == ord("["):
         return items_of(document)
+    fields = fields_of(document)
+    if fields.keys() >= {"info", "messages"}:  # This is what `opencode export` prints.
+        return items_of(fields["messages"])
+    wrapped = [fields[key] for key in _WRAPPERS if key in fields]
+    is_a_record = fields.keys() & {"type", *_REQUEST_KEYS}
+    return _items(wrapped[0]) if wrapped and not is_a_record else [document]
+
+
+def _interactions(cassette: bytes) -> list[bytes]:
+    """Of a VCR cassette, from Python or Ruby. JSON is YAML too, so this reads either."""
+    import yaml  # It is slow to import.
+
+    def as_ruby_writes_it(loader: Any, node: Any) -> dict[str, str]:
+        return {"base64_string": b64encode(loader.construct_yaml_binary(node)).decode()}
+
+    loader: Any = type("CassetteLoader", (getattr(yaml, "CSafeLoader", yaml.SafeLoader),), {})
+    loader.add_constructor("tag:yaml.org,2002:binary", as_ruby_writes_it)
     try:
-        return msgspec.json.decode(document, type=_Har).log.entries
-    except msgspec.ValidationError:
-        return [document]
+        read = yaml.load(cassette, loader)
+        return [*map(encode, read.get("interactions") or read.get("http_interactions") or ())]
+    except (yaml.YAMLError, AttributeError, TypeError, *BAD_JSON):
+        return [DAMAGED]
+
+
+def _is_sqlite(path: Path) -> bool:
+    with path.open("rb", buffering=0) as file:
+        return file.read(16) == b"SQLite format 3\0"
+
+
+def _opencode_messages(database: Path) -> Iterator[bytes]:
+    """There are none in any other database."""
+    read_only = f"{database.resolve().as_uri()}?mode=ro"
+    with suppress(sqlite3.Error), closing(sqlite3.connect(read_only, uri=True)) as connection:
+        yield from (message for (message,) in connection.execute(_OPENCODE_MESSAGES))
 
 
 def _lines(path: Path) -> Iterator[bytes]:
@@ -125,10 +169,4 @@ def _runs_of_lines(path: Path) -> Iterator[Iterable[bytes]]:
                 with TextIOWrapper(file, encoding.removesuffix("-sig"), errors="replace") as text:
                     yield from ([line.encode()] for line in text)
         except (EOFError, zlib.error, gzip.BadGzipFile):
-            yield [b"?"]  # The archive is cut off or broken here, which counts as a damaged line.
-
-
-def repaired(record: bytes) -> bytes:
-    """Without what a strict parser refuses: a byte-order mark left by `cat`, bad UTF-8, half a surrogate pair."""
-    record = record if record.isascii() else record.decode("utf-8-sig", "replace").encode()
-    return hide_surrogates(record) if _SURROGATE.search(record) else record
+            yield [DAMAGED]  # The archive is cut off or broken here.

@@ -1,16 +1,16 @@
-"""Explaining Claude Code transcripts: each file alone, and then together, since a fork copies its original's rows."""
+"""Explaining agents' transcripts: each file alone, and then together, since a fork copies its original's rows."""
 
 import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
-from itertools import islice
+from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec import Struct, msgpack, structs
 
-from keepwarm.analysis.explain import hazards
-from keepwarm.analysis.explain.files import records
+from keepwarm.analysis.explain import agents, hazards
+from keepwarm.analysis.explain.files import Format, records
 from keepwarm.analysis.explain.misses import (
     Finding,
     Record,
@@ -21,7 +21,8 @@ from keepwarm.analysis.explain.misses import (
     refusal,
 )
 from keepwarm.analysis.explain.report import Damage, ExplainedConversation, ExplainedRequest
-from keepwarm.analysis.explain.transcripts import NEW_INPUT, SIDE, Transcript, TranscriptCall, seconds
+from keepwarm.analysis.explain.transcripts import NEW_INPUT, SIDE, Transcript, TranscriptCall
+from keepwarm.analysis.explain.values import seconds
 from keepwarm.api.errors import read_complaint
 from keepwarm.api.limits import LONG, SHORT
 from keepwarm.api.profiles import Model, Profiles
@@ -35,6 +36,12 @@ _PARALLEL_FROM_BYTES = 32 * 2**20
 _MOST_WORKERS = 4
 _BATCH_BYTES = 4 * 2**20
 _A_TURN_TOKENS = 1024  # a smaller loss is one turn written again, not a change at the front
+_DIALECTS: dict[Format, agents.Dialect] = {"pi": agents.pi, "opencode": agents.opencode}
+
+
+class Session(NamedTuple):
+    format: Format
+    paths: list[Path]  # It is one file, but for old versions of opencode, which keep a file for each message.
 
 
 class _FileThread(Struct, array_like=True):
@@ -52,12 +59,12 @@ class _File(Struct, array_like=True):
 
 
 def explain_transcripts(
-    paths: Sequence[Path], profiles: Profiles, advance: Callable[[int], None]
+    sessions: Sequence[Session], profiles: Profiles, advance: Callable[[int], None]
 ) -> tuple[list[ExplainedConversation], list[Damage]]:
     """`advance` is told of the bytes read."""
     files: list[_File] = []
     tools: dict[str, tuple[Tool, ...]] = {}
-    for file in _read_all(paths, profiles, advance):
+    for file in _read_all(sessions, profiles, advance):
         tools |= file.tools
         files.append(structs.replace(file, tools={}))
     conversations: dict[str, ExplainedConversation] = {}
@@ -79,18 +86,20 @@ def explain_transcripts(
     return [c for c in conversations.values() if c.steps], [file.damage for file in files if file.damage.count]
 
 
-def _read_all(paths: Sequence[Path], profiles: Profiles, advance: Callable[[int], None]) -> Iterator[_File]:
-    batches: list[list[Path]] = []
+def _read_all(sessions: Sequence[Session], profiles: Profiles, advance: Callable[[int], None]) -> Iterator[_File]:
+    batches: list[list[Session]] = []
     sizes: list[int] = []
-    for path in paths:
+    for session in sessions:
         if not sizes or sizes[-1] >= _BATCH_BYTES:
             batches.append([])
             sizes.append(0)
-        batches[-1].append(path)
-        sizes[-1] += path.stat().st_size
+        batches[-1].append(session)
+        sizes[-1] += sum(path.stat().st_size for path in session.paths)
     workers = min(_MOST_WORKERS, os.cpu_count() or 1, len(batches))
     if workers < 2 or sum(sizes) < _PARALLEL_FROM_BYTES:
-        yield from (_explain_file(path, profiles, advance) for path in paths)
+        for size, batch in zip(sizes, batches, strict=True):
+            yield from (_explain_file(session, profiles) for session in batch)
+            advance(size)
         return
     from concurrent.futures import ProcessPoolExecutor
 
@@ -102,22 +111,18 @@ def _read_all(paths: Sequence[Path], profiles: Profiles, advance: Callable[[int]
             advance(size)
 
 
-def _in_worker(paths: list[Path], models: dict[str, Model]) -> bytes:
+def _in_worker(sessions: list[Session], models: dict[str, Model]) -> bytes:
     """MessagePack crosses to the parent several times as fast as a pickle."""
     profiles = Profiles(models, {})
-    return msgpack.encode([_explain_file(path, profiles, None) for path in paths])
+    return msgpack.encode([_explain_file(session, profiles) for session in sessions])
 
 
-def _counted(lines: Iterator[bytes], advance: Callable[[int], None]) -> Iterator[bytes]:
-    while chunk := [*islice(lines, 256)]:
-        yield from chunk
-        advance(sum(map(len, chunk)))
-
-
-def _explain_file(path: Path, profiles: Profiles, advance: Callable[[int], None] | None) -> _File:
+def _explain_file(source: Session, profiles: Profiles) -> _File:
+    path = source.paths[0] if len(source.paths) == 1 else source.paths[0].parent
     name = printable(str(path))
     transcript = Transcript(name, printable(path.stem), profiles)
-    transcript.read(_counted(records(path), advance) if advance else records(path))
+    lines = enumerate(chain.from_iterable(map(records, source.paths)), 1)
+    transcript.read(agents.as_rows(lines, _DIALECTS[source.format]) if source.format in _DIALECTS else lines)
     shapes = None
     if transcript.sent:
         from keepwarm.analysis.explain.shapes import Shapes  # It is slow to import, and seldom needed.
@@ -205,6 +210,10 @@ def _guesses(before: TranscriptCall, call: TranscriptCall, *, shapes_known: bool
     if before.version and call.version and before.version != call.version:
         fix = "A new version has new tools and a new prompt. Upgrade between tasks."
         detail = f"Claude Code went from {before.version} to {call.version}"
+        yield Finding("system_changed", detail, inferred=True, fix=fix)
+    if before.opencode_agent != call.opencode_agent:
+        fix = "Each agent has its own tools and prompt. Switch between tasks, or run behind keepwarm."
+        detail = f"the agent changed from {before.opencode_agent} to {call.opencode_agent}"
         yield Finding("system_changed", detail, inferred=True, fix=fix)
     if before.paid.terms.fast != call.paid.terms.fast:
         detail = f"fast mode was turned {'on' if call.paid.terms.fast else 'off'}"

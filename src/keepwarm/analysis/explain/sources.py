@@ -13,7 +13,7 @@ from msgspec import structs
 from keepwarm.analysis.explain.files import Format, find_files, format_of, records
 from keepwarm.analysis.explain.pauses import price_pauses
 from keepwarm.analysis.explain.report import Damage, Report
-from keepwarm.analysis.explain.sessions import explain_transcripts
+from keepwarm.analysis.explain.sessions import Session, explain_transcripts
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import Settings
 from keepwarm.text import printable
@@ -24,9 +24,14 @@ if TYPE_CHECKING:
     from keepwarm.store.ledger import Ledger
 
 _KNOWN = (
-    "keepwarm reads Claude Code transcripts, JSON Lines of requests, HAR files, VCR cassettes, "
-    "Bedrock invocation logs, request bodies and its own store"
+    "keepwarm reads the sessions of Claude Code, pi and opencode; requests to Claude in JSON Lines, HAR files, "
+    "VCR cassettes and the logs of LiteLLM and Bedrock; and its own store"
 )
+_UNREADABLE: dict[Format, str] = {
+    "unknown": "is of no known format, or is cut off",
+    "Gemini CLI": "is a Gemini CLI session, which has no calls to Claude",
+    "Codex": "is a Codex session, which has no calls to Claude",
+}
 Progress = Callable[[int, int], None]  # bytes done, of how many
 
 
@@ -94,9 +99,12 @@ def _explain(
     files: defaultdict[Format, list[Path]] = defaultdict(list)
     for path in named:
         files[format_of(path)].append(path)
-    for path in filter(named.get, files["unknown"]):
-        raise KeepwarmError(printable(f"{path} is of no known format, or is cut off. {_KNOWN}."))
-    total, done = sum(path.stat().st_size for path in files["transcript"] + files["requests"]), 0
+    unreadable = {path: why for kind, why in _UNREADABLE.items() for path in files[kind]}
+    for path in filter(named.get, unreadable):
+        raise KeepwarmError(printable(f"{path} {unreadable[path]}. {_KNOWN}."))
+    sessions = _sessions(files)
+    to_read = [*(path for session in sessions for path in session.paths), *files["requests"]]
+    total, done = sum(path.stat().st_size for path in to_read), 0
 
     def advance(size: int) -> None:
         nonlocal done
@@ -104,9 +112,9 @@ def _explain(
         if progress:
             progress(done, total)
 
-    conversations, damaged = explain_transcripts(files["transcript"], settings.profiles, advance)
+    conversations, damaged = explain_transcripts(sessions, settings.profiles, advance)
     sources = [Source("transcripts", Report.of(conversations))] if conversations else []
-    skipped = files["unknown"] + files["empty"]
+    skipped = [*unreadable, *files["empty"]]
     if files["requests"]:
         traffic = _explain_logs(files["requests"], settings, advance)
         logged, damage = traffic.conversations, {name: each for name, each in traffic.damage.items() if each.count}
@@ -122,9 +130,19 @@ def _explain(
     sources += [_explain_store(str(path), settings, stack, None) for path in files["ledger"]]
     if not sources:
         where = ", ".join(map(str, paths[:3])) + ", ..." * (len(paths) > 3)
-        why = f" In {damaged[0].path}: {_first_fault(damaged[0])}" if damaged else ""
-        raise KeepwarmError(printable(f"There are no API calls in {where}.{why} {_KNOWN}."))
+        faults = [f" In {each.path}: {_first_fault(each)}" for each in damaged]
+        faults += [f" {path} {why}." for path, why in reversed(unreadable.items())]
+        raise KeepwarmError(printable(f"There are no API calls to Claude in {where}.{''.join(faults[:1])} {_KNOWN}."))
     return sources, damaged, [printable(str(path)) for path in skipped]
+
+
+def _sessions(files: Mapping[Format, list[Path]]) -> list[Session]:
+    sessions = [Session(kind, [path]) for kind in ("Claude Code", "pi") for path in files[kind]]
+    opencode: defaultdict[Path, list[Path]] = defaultdict(list)
+    for path in files["opencode"]:
+        is_one_message = path.name.startswith("msg_")
+        opencode[path.parent if is_one_message else path].append(path)
+    return sessions + [Session("opencode", sorted(paths)) for paths in opencode.values()]
 
 
 def _first_fault(damage: Damage) -> str:
@@ -139,7 +157,7 @@ def _explain_logs(paths: list[Path], settings: Settings, advance: Callable[[int]
 
     traffic = Traffic(settings, advance)
     traffic.damage = {name: Damage(name) for name in (printable(str(path)) for path in paths)}
-    traffic.explain(read_log(records(path), traffic.damage[printable(str(path))]) for path in paths)
+    traffic.explain(read_log(records(path), traffic.damage[printable(str(path))], settings.profiles) for path in paths)
     return traffic
 
 

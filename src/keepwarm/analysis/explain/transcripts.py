@@ -2,32 +2,29 @@
 
 import re
 from collections.abc import Iterable
-from datetime import datetime
 
 import msgspec
 from msgspec import Raw, Struct
 
 from keepwarm.analysis.explain.billing import LoggedUsage, bill_of
-from keepwarm.analysis.explain.files import BAD_JSON, repaired
 from keepwarm.analysis.explain.misses import Finding
 from keepwarm.analysis.explain.report import Damage
+from keepwarm.analysis.explain.values import BAD_JSON, known_model, repaired, seconds, with_whole_counts
 from keepwarm.api.bill import Bill, Course, price_reply
 from keepwarm.api.profiles import Profiles
 
 _ABSENT = Raw(b"null")
 
 
-class _LoggedBlock(Struct, gc=False):
+class _Typed(Struct, gc=False):
+    """A block of a message, the reason for a miss, or a row of an unknown shape."""
+
     type: str | None = None
     name: str | None = None
 
 
-class _Reason(Struct, gc=False):
-    type: str | None = None
-
-
 class _LoggedDiagnostics(Struct, gc=False):
-    cache_miss_reason: _Reason | None = None
+    cache_miss_reason: _Typed | None = None
 
 
 class _StopDetails(Struct, gc=False):
@@ -38,7 +35,7 @@ class _LoggedMessage(Struct, gc=False):
     id: str | None = None
     model: str | None = None
     usage: Raw = _ABSENT
-    content: list[_LoggedBlock] | str | None = None
+    content: list[_Typed] | str | None = None
     diagnostics: _LoggedDiagnostics | None = None
     stop_reason: str | None = None
     stop_details: _StopDetails | None = None
@@ -73,6 +70,10 @@ class _Row(Struct, rename="camel", gc=False):
     message: _LoggedMessage | None = None
     attachment: _Attachment | None = None
     is_meta: bool | None = None
+    opencode_agent: str | None = None
+    # The output of `claude --output-format stream-json` has these in place of `sessionId` and `agentId`.
+    streamed_session: str | None = msgspec.field(name="session_id", default=None)
+    streamed_task: str | None = msgspec.field(name="parent_tool_use_id", default=None)
 
 
 class _AgentProgress(Struct, rename="camel", gc=False):
@@ -114,6 +115,7 @@ class TranscriptCall(Struct, gc=False):
     events: tuple[Finding, ...] = ()  # logged since the call before
     version: str | None = None
     request: str | None = None  # see `Transcript.sent`
+    opencode_agent: str | None = None
     api_reason: str | None = None
     searches_tools: bool = False
     found_tools: bool = False  # and the result loaded one
@@ -135,12 +137,15 @@ _Place = tuple[str, TranscriptCall | None, tuple[Finding, ...], str | None]
 _read_row = msgspec.json.Decoder(_Row).decode
 _read_shape = msgspec.json.Decoder(Shape).decode
 _read_sent = msgspec.json.Decoder(Sent).decode
-_read_type = msgspec.json.Decoder(_Reason).decode
+_read_type = msgspec.json.Decoder(_Typed).decode
 _read_progress = msgspec.json.Decoder(_Progress).decode
-_TOOL_SEARCH = _LoggedBlock("tool_use", "ToolSearch")
-_RESULTS = [_LoggedBlock("tool_result")]
-_COMPACTED = Finding("compaction", "the history was compacted", inferred=True)
-_CLEARED = Finding("history_changed", "old tool results were cleared", inferred=True)
+_TOOL_SEARCH = _Typed("tool_use", "ToolSearch")
+_RESULTS = [_Typed("tool_result")]
+_EVENTS = {
+    "compact_boundary": Finding("compaction", "the history was compacted", inferred=True),
+    "microcompact_boundary": Finding("history_changed", "old tool results were cleared", inferred=True),
+    "thinking_level_change": Finding("parameter_changed", "the thinking level changed", name="thinking", inferred=True),
+}
 # Input other than tool results, by the words that it opens with. At each, the client may build its prompt anew.
 _INPUTS = {
     b"[Request interrupted": "an interrupt",
@@ -170,12 +175,12 @@ class Transcript:
         self._places: dict[str | None, _Place] = {}
         self._latest: dict[tuple[str | None, str | bool | None], _Place] = {}
 
-    def read(self, lines: Iterable[bytes]) -> None:
-        for number, line in enumerate(lines, 1):
+    def read(self, numbered_lines: Iterable[tuple[int, bytes]]) -> None:
+        for number, line in numbered_lines:
             try:
                 self._take(_read_row(line), line)
             except BAD_JSON:
-                if not self._salvage(repaired(line)):
+                if not self._salvage(with_whole_counts(repaired(line))):
                     self.damage.note(number)
 
     def _salvage(self, line: bytes) -> bool:
@@ -195,6 +200,8 @@ class Transcript:
         kind = row.type
         if not self.began and row.timestamp:
             self.began = row.timestamp
+        if row.streamed_task or row.streamed_session:
+            row.session_id, row.agent_id = row.session_id or row.streamed_session, row.agent_id or row.streamed_task
         if kind == "progress" and b'"message"' in line:
             self._take_progress(row, line)
         if row.uuid is None and kind != "assistant":
@@ -258,7 +265,7 @@ class Transcript:
         call = self.calls.get(key)
         if call is None:
             agent, before, events, asked = place
-            model = message.model or ""
+            model = known_model(message.model or "", self._profiles)
             call = self.calls[key] = TranscriptCall(
                 key,
                 (row.session_id or self._session, agent),
@@ -270,6 +277,7 @@ class Transcript:
                 events,
                 row.version,
                 row.request_ref,
+                row.opencode_agent,
             )
             call.had_loaded = before is not None and (before.had_loaded or before.found_tools)
         elif call is not self._last_call or message.usage != self._last_usage:
@@ -291,7 +299,7 @@ class Transcript:
     def _events(self, row: _Row) -> tuple[Finding, ...]:
         attachment = row.attachment
         if attachment is None:
-            return {"compact_boundary": (_COMPACTED,), "microcompact_boundary": (_CLEARED,)}.get(row.subtype or "", ())
+            return (_EVENTS[row.subtype],) if row.subtype in _EVENTS else ()
         names = attachment.added_names or attachment.removed_names
         if attachment.type == "model_call" and attachment.sent:
             self._side_model = attachment.sent.model or ""
@@ -316,10 +324,3 @@ def _new_input(row: _Row, message: _LoggedMessage, line: bytes) -> tuple[Finding
     else:
         what = "text that the client added" if row.is_meta else "a new prompt"
     return (Finding("history_changed", what, name=NEW_INPUT, inferred=True, weak=True),)
-
-
-def seconds(timestamp: str | None) -> float | None:
-    try:
-        return datetime.fromisoformat(timestamp).timestamp() if timestamp else None
-    except (ValueError, OverflowError, OSError):
-        return None
