@@ -107,6 +107,22 @@ def test_failures_lead_the_report_and_the_side_that_died_is_not_called_cheaper(s
     assert "worse" not in shown and "status 400" in shown and "stale_thinking" in shown
 
 
+def test_a_first_request_that_was_retried_is_a_failed_request_and_no_conversation(site):
+    for holdout in (0, 100):
+        site.restart(holdout=holdout)
+        for _ in range(30):
+            agent = Agent(site)
+            if holdout:
+                agent.ask(Reply.error(529, "Overloaded"))
+            agent.answer()
+    report, lines = measures(site.state)
+    assert report["summary"] == "50% of the requests failed in holdout, and 0% in keepwarm."
+    assert (report["first"]["conversations"], lines["failed conversations"]["first"]["value"]) == (30, 0)
+    assert lines["cost per conversation"]["first"]["value"] == pytest.approx(
+        lines["cost per request"]["first"]["value"] * 2
+    )
+
+
 @pytest.mark.parametrize(("slower_ms", "verdict"), [(0.3, "no clear difference"), (300, "worse")])
 def test_a_certain_difference_gets_a_verdict_only_if_it_matters(slower_ms, verdict, site):
     Agent(site).answer()

@@ -5,7 +5,6 @@ import gzip
 import json
 import os
 import re
-import sqlite3
 import zlib
 from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
@@ -146,6 +145,8 @@ def _is_sqlite(path: Path) -> bool:
 
 def _opencode_messages(database: Path) -> Iterator[bytes]:
     """There are none in any other database."""
+    import sqlite3  # It is slow to import.
+
     read_only = f"{database.resolve().as_uri()}?mode=ro"
     with suppress(sqlite3.Error), closing(sqlite3.connect(read_only, uri=True)) as connection:
         yield from (message for (message,) in connection.execute(_OPENCODE_MESSAGES))

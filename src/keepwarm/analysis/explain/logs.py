@@ -193,7 +193,7 @@ def _from_chat(logged: Logged, *, is_chat: bool) -> Logged | None:
         return logged
     body = chat.as_request(decode(logged.body))
     # A proxy's own name for a model may say nothing, and then its reply may have the real one.
-    names = [name for name in (body["model"], (reply or {}).get("model", "")) if "claude" in name]
+    names = [name for name in (body["model"], (reply or {}).get("model", "")) if "claude" in name.lower()]
     if not names:
         return None
     logged.body, logged.model, logged.reply = encode(body), names[0], encode(reply) if reply else logged.reply

@@ -24,7 +24,8 @@ _READ_SHARE = "input read from cache"  # the one measure of which more is better
 _FAILED_CONVERSATIONS = "failed conversations"
 _FAILURES = (_FAILED_CONVERSATIONS, "failed requests")
 _CLIENT_LEFT = 499  # the status of a reply that its user interrupted
-_MANY_FAILURES = 0.05  # of conversations
+_RETRIED = (408, 409, 429, *range(500, 600))  # the statuses after which the SDKs send a request again
+_MANY_FAILURES = 0.05
 # Enough traffic makes any difference certain. One gets no verdict if it is under this amount, or under this share.
 _TRIFLES: dict[Unit, float] = {"usd": 0, "share": 0.001, "ms": 50, "rate": 0.01}
 _TRIFLING_SHARE = 0.02
@@ -74,6 +75,8 @@ class Sample:
         self._searching: dict[str, _Searching] = defaultdict(_Searching)
         self.defers = False
         self.failures: dict[str, tuple[int, str | None]] = {}  # of each conversation whose last request failed
+        # A first request that met an overload is no conversation, since its retry is given another id.
+        self.begun: set[str] = set()
 
     @property
     def requests(self) -> int:
@@ -81,7 +84,7 @@ class Sample:
 
     @property
     def failed_share(self) -> float:
-        return len(self.failures) / max(1, len(self.conversations))
+        return len(self.failures) / max(1, len(self.begun))
 
     def add(self, step: Finished) -> None:
         if not step.model:  # The request was unreadable, so it was never dealt to an arm.
@@ -95,9 +98,11 @@ class Sample:
             self._task.add(step.task_ms, place)
             self._searching[step.conversation].add(step)
             self.defers |= step.deferred_tools > 0
+            if step.status not in _RETRIED:
+                self.begun.add(step.conversation)
             if step.answered or step.status == _CLIENT_LEFT:
                 self.failures.pop(step.conversation, None)
-            else:
+            elif step.conversation in self.begun:
                 self.failures[step.conversation] = step.status, step.error
 
     def _column(self, name: str) -> intervals.Numbers:
@@ -105,12 +110,13 @@ class Sample:
 
     def estimates(self, *, with_searches: bool) -> Iterator[tuple[str, Unit, Estimate]]:
         requests, calls = self._column("requests"), self._column("tools.calls")
+        begun = np.array([each in self.begun for each in self.conversations], dtype=float)
         priced = (self._column("unpriced") == 0).astype(float)
         cost = self._column("cost_usd") * priced
         failed = np.array([each in self.failures for each in self.conversations], dtype=float)
-        yield _FAILED_CONVERSATIONS, "share", intervals.share(failed, np.ones(len(failed)))
+        yield _FAILED_CONVERSATIONS, "share", intervals.share(failed, begun)
         yield "failed requests", "share", intervals.share(self._column("failed"), requests)
-        yield _COST, "usd", intervals.mean(cost, priced)
+        yield _COST, "usd", intervals.mean(cost * begun, priced * begun)
         yield "cost per request", "usd", intervals.mean(cost, requests * priced)
         yield _READ_SHARE, "share", intervals.share(self._column("read"), self._column("prompt"))
         yield from self._first_output.estimates("first output")
@@ -149,7 +155,7 @@ class Comparison(NamedTuple):
 
 
 def compare(first: tuple[str, Sample], second: tuple[str, Sample]) -> Comparison:
-    sides = [Side(name, len(each.conversations), each.requests) for name, each in (first, second)]
+    sides = [Side(name, len(each.begun), each.requests) for name, each in (first, second)]
     first, second = zip(_short_names(first[0], second[0]), (first[1], second[1]), strict=True)
     lines, defers = {}, first[1].defers or second[1].defers
     ones, others = (sample.estimates(with_searches=defers) for _, sample in (first, second))
@@ -158,15 +164,17 @@ def compare(first: tuple[str, Sample], second: tuple[str, Sample]) -> Comparison
         lines[measure] = Line(measure, unit, one, other, gap, _verdict(measure, unit, one, gap))
 
     failures = lines[_FAILED_CONVERSATIONS]
-    fail_unevenly = failures.verdict in _CLEAR and abs(failures.difference.value or 0) >= _MANY_FAILURES
     many_fail = max(failures.first.value or 0, failures.second.value or 0) >= _MANY_FAILURES
     notes = []
     if many_fail or failures.verdict in _CLEAR:
         summary = _summary_of_failures(first, second)
         notes += [*_commonest_failure(*first), *_commonest_failure(*second)]
+    elif _differ_widely(requests := lines["failed requests"]):
+        one, other = requests.first.value, requests.second.value
+        summary = f"{one:.0%} of the requests failed in {first[0]}, and {other:.0%} in {second[0]}."
     else:
         summary = _summary(first[0], second[0], lines)
-    if fail_unevenly:
+    if _differ_widely(failures):
         notes.append("A conversation that fails stops early, so the other measures cannot be compared.")
         lines |= {
             name: line._replace(verdict="not comparable") for name, line in lines.items() if name not in _FAILURES
@@ -174,11 +182,15 @@ def compare(first: tuple[str, Sample], second: tuple[str, Sample]) -> Comparison
 
     for name, sample in (first, second):
         totals = sample.conversations.values()
-        if len(totals) < MIN_CONVERSATIONS:
-            notes.append(f"Too little data: {name} has {len(totals)} of the {MIN_CONVERSATIONS} conversations needed.")
+        if (count := len(sample.begun)) < MIN_CONVERSATIONS:
+            notes.append(f"Too little data: {name} has {count} of the {MIN_CONVERSATIONS} conversations needed.")
         if unpriced := sum(each.unpriced > 0 for each in totals):
             notes.append(f"{name}: {unpriced:,} conversations used an unpriced model, and are left out of the costs.")
     return Comparison(sides[0], sides[1], [*lines.values()], notes, summary)
+
+
+def _differ_widely(failures: Line) -> bool:
+    return failures.verdict in _CLEAR and abs(failures.difference.value or 0) >= _MANY_FAILURES
 
 
 def _short_names(first: str, second: str) -> tuple[str, str]:
@@ -216,8 +228,8 @@ def _summary(first: str, second: str, lines: dict[str, Line]) -> str:
 def _summary_of_failures(*sides: tuple[str, Sample]) -> str:
     (name, most), (other_name, fewest) = sorted(sides, key=lambda side: -side[1].failed_share)
     return (
-        f"{len(most.failures):,} of {len(most.conversations):,} conversations failed in {name}, "
-        f"and {len(fewest.failures):,} of {len(fewest.conversations):,} in {other_name}."
+        f"{len(most.failures):,} of {len(most.begun):,} conversations failed in {name}, "
+        f"and {len(fewest.failures):,} of {len(fewest.begun):,} in {other_name}."
     )
 
 
