@@ -68,6 +68,7 @@ class Model(Capabilities, frozen=True, kw_only=True):
     bytes_per_token: float = 4.1  # its tokenizer's average, for estimates
     default_effort: str | None = None  # stating this effort is the same as stating none
     prefix_check: Literal["none", "conditional", "enforced"] = "none"  # whether stale thinking is a 400
+    signs_tool_order: bool = False  # thinking becomes stale when the same tools come in another order
     forced_tool_choice: bool = False  # it takes a `tool_choice` of "any" or "tool"
     keeps_earlier_thinking: bool = False  # thinking stays in the prompt after new user input
     later_system_overrides: bool = False  # a system message outranks a contrary system prompt
@@ -106,6 +107,7 @@ class Platform(Capabilities, frozen=True, kw_only=True):
     telemetry_name: str = "anthropic"  # `gen_ai.provider.name`, as the SDK gives it
     counts_deferred_tools: bool = True  # its count_tokens accepts `defer_loading`
     takes_only_markers: bool = False  # keepwarm may move markers and order tools, but change no block
+    joins_text_blocks: bool = True  # it puts nothing between adjacent text blocks, so a text may be split
     marks_unknown_models: bool = True  # false where it also serves other makers' models, which refuse markers
     takes_refreshes: bool = True  # a request may ask for no output, as keep-alive's do
     aws_service: str = ""  # the name that a SigV4 signature is made for

@@ -87,7 +87,9 @@ def ways_to_split(inputs: Inputs, form: Form) -> list[frozenset[int]]:
     is_fixed = form.repeats or form.action == "passed" or inputs.purpose != "messages" or inputs.state_was_lost
     if is_fixed or inputs.replays_bound_thinking(form.state.stripped):
         return [own]
-    if inputs.profile.platform.takes_only_markers or not (inputs.may_sign and inputs.may_place_markers):
+    platform = inputs.profile.platform
+    takes_splits = platform.joins_text_blocks and not platform.takes_only_markers
+    if not (takes_splits and inputs.may_sign and inputs.may_place_markers):
         return [NO_TEXT]
     if inputs.thinking_is_at_stake:
         # With its state lost, a request is tried again just once, so there is only one way in which it can be split.

@@ -74,7 +74,8 @@ def begin(inputs: Inputs, wanted: Offering, action: Action, reason: Reason | Non
         betas.append(EFFORT_BETA)
     lasting = _lasting(inputs)
     split, split_sections = _blocks(inputs, lasting["stripped"])
-    head = inputs.recent_head or request.tools.loaded
+    may_reorder = not inputs.profile.model.signs_tool_order
+    head = inputs.recent_head if inputs.recent_head and may_reorder else request.tools.loaded
     state = State(
         head,
         (),

@@ -49,8 +49,10 @@ def _is_rewritten(inputs: Inputs, state: State) -> bool:
         return True
     if state.system.form != request.system.form:
         return True
+    as_signed = list if inputs.profile.model.signs_tool_order else set
     has_other_tools = state.in_prompt.keys != request.tools.in_prompt.keys and (
-        {tool.digest for tool in state.in_prompt.tools} != {tool.digest for tool in request.tools.loaded}
+        as_signed(tool.digest for tool in state.in_prompt.tools)
+        != as_signed(tool.digest for tool in request.tools.loaded)
     )
     named = {event.name for _, event in request.events}
     has_stand_ins = bool(named) and any(t.name in named and t != request.tools.by_name.get(t.name) for t in state.tools)
