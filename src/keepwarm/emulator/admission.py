@@ -10,6 +10,7 @@ from keepwarm.emulator.call import ApiError, Submission
 from keepwarm.emulator.offer import OfferedTools
 from keepwarm.emulator.parameters import check_markers, check_parameters
 from keepwarm.emulator.signatures import Binding
+from keepwarm.emulator.transcript import with_separators
 from keepwarm.emulator.turns import check_turns, governing_effort
 
 
@@ -29,11 +30,14 @@ def admit(call: Submission, listings: Mapping[str, list[Json]]) -> Admitted:
     if rules.ignores_system_messages:
         messages = [message for message in call.request["messages"] if message["role"] != "system"]
         call = structs.replace(call, request={**call.request, "messages": messages})
+    if not rules.collapses_tool_runs:
+        platform = structs.replace(call.profile.platform, collapses_tool_runs=False)
+        call = structs.replace(call, profile=structs.replace(call.profile, platform=platform))
     check_parameters(call)
     check_turns(call)
     effort = governing_effort(call)
     offer = OfferedTools(call, listings)
-    reading = Reading(call.request, call.profile, offer.listings)
+    reading = Reading(with_separators(call.request, rules.text_block_separator), call.profile, offer.listings)
     check_markers(call, reading)
     binding = Binding(call, reading, offer.listings)
     applied_edits = apply_edits(reading)
@@ -56,7 +60,9 @@ def prompt_of(call: Submission, reading: Reading) -> Prompt:
         and not (rules.tool_changes_keep_cache if block.kind in TOOL_CHANGE_KINDS else rules.system_messages_keep_cache)
     ]
     prompt = lay_out(reading, call.betas, preamble=preamble, salt=b"".join(hoisted))
-    if rules.honours_1h:
-        return prompt
+    return prompt if rules.honours_1h else for_five_minutes(prompt)
+
+
+def for_five_minutes(prompt: Prompt) -> Prompt:
     shortened = [structs.replace(position, ttl=position.ttl and "5m") for position in prompt.positions]
     return structs.replace(prompt, positions=shortened)

@@ -1,6 +1,7 @@
 """The emulator's HTTP paths, without the sockets."""
 
 import re
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime, timedelta
@@ -87,6 +88,8 @@ class Emulator(Service):
 
         def answer(request: httpx2.Request) -> httpx2.Response:
             response = self.handle(request.method, request.url.raw_path.decode(), request.headers, request.content)
+            if response.pause_seconds:
+                time.sleep(response.pause_seconds)
             return httpx2.Response(response.status, headers=response.headers, stream=httpx2.ByteStream(response.body))
 
         return httpx2.MockTransport(answer)
@@ -166,10 +169,13 @@ class Emulator(Service):
         if request.get("stream"):
             first_pass = entry.passes[0].as_reported() if len(entry.passes) > 1 else {}
             events = wire.events(entry.reply, first_pass, reply.failure())
-            if not route.bedrock:
-                return wire.stream_response(events, reply.headers)
-            chunks = aws.stream_frames(events, entry.reply, reply.failure(), is_converse=is_converse)
-            return wire.respond(chunks, frames.CONTENT_TYPE, headers=reply.headers)
+            if route.bedrock:
+                chunks = aws.stream_frames(events, entry.reply, reply.failure(), is_converse=is_converse)
+                response = wire.respond(chunks, frames.CONTENT_TYPE, headers=reply.headers)
+            else:
+                response = wire.stream_response(events, reply.headers)
+            response.pause_seconds = self.rules.first_token_seconds
+            return response
         return wire.json_response(aws.converse_reply(entry.reply) if is_converse else entry.reply, reply.headers)
 
     def _run_batch(self, entry: Exchange, workspace: Workspace, path: str) -> Json:

@@ -8,6 +8,7 @@ from msgspec import Struct, field
 from keepwarm.api.prompt import Json, blocks_of
 from keepwarm.emulator.admission import Admitted
 from keepwarm.emulator.call import ApiError, new_id
+from keepwarm.emulator.heeding import skips_thinking, words_to_sign_with
 from keepwarm.emulator.search import SEARCH_TOOLS, search_result
 from keepwarm.emulator.shapes import check_block
 
@@ -59,11 +60,11 @@ def plain_reply(admitted: Admitted) -> Reply:
     request = admitted.call.request
     config, choice = request.get("thinking") or {}, request.get("tool_choice") or {}
     thinking = None
-    if config.get("type") in ("enabled", "adaptive"):
+    if config.get("type") in ("enabled", "adaptive") and not skips_thinking(admitted):
         thinking = "" if config.get("display") == "omitted" else "A short answer will do."
     if choice.get("type") in ("any", "tool"):
         return Reply.tool_use(choice.get("name") or next(iter(admitted.offer.tools)))
-    return Reply.text("This is an emulated reply.", thinking=thinking)
+    return Reply.text(" ".join(["This is an emulated reply.", *words_to_sign_with(admitted)]), thinking=thinking)
 
 
 def complete(reply: Reply, admitted: Admitted, opening: list[Json]) -> tuple[list[Json], str]:

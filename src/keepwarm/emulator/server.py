@@ -43,6 +43,8 @@ def _application(emulator: Api) -> web.Application:
         stream = web.StreamResponse(status=answer.status, headers=answer.headers)
         with suppress(ConnectionError):
             await stream.prepare(request)
+            if answer.pause_seconds:
+                await asyncio.sleep(answer.pause_seconds)
             for chunk in answer.chunks:
                 await stream.write(chunk)
         return stream

@@ -8,13 +8,13 @@ from contextlib import suppress
 
 from msgspec import Struct, field, structs
 
-from keepwarm.api.cache import PromptCache
 from keepwarm.api.profiles import DEFAULT_FALLBACKS, Profiles
 from keepwarm.api.prompt import BINDING_BETA, Json, digest_of
 from keepwarm.api.usage import Usage
 from keepwarm.emulator import billing, transcript, wire
 from keepwarm.emulator.admission import Admitted, admit
 from keepwarm.emulator.billing import Iteration
+from keepwarm.emulator.caching import UpstreamCache
 from keepwarm.emulator.call import ApiError, Exchange, Submission, new_id
 from keepwarm.emulator.diagnostics import Diagnostics
 from keepwarm.emulator.replies import Reply, complete, plain_reply
@@ -27,7 +27,7 @@ from keepwarm.emulator.threads import Threads
 class Workspace(Struct):
     """What one credential can see."""
 
-    cache: PromptCache = field(default_factory=PromptCache)
+    cache: UpstreamCache
     threads: Threads = field(default_factory=Threads)
     diagnostics: Diagnostics = field(default_factory=Diagnostics)
     batches: dict[str, tuple[Json, list[Json]]] = field(default_factory=dict)
@@ -42,7 +42,7 @@ class Service:
         self._advanced = 0.0
         self._lock = threading.Lock()
         self._script: deque[Reply] = deque()
-        self._workspaces: defaultdict[str, Workspace] = defaultdict(Workspace)
+        self._workspaces: defaultdict[str, Workspace] = defaultdict(lambda: Workspace(UpstreamCache(self.rules)))
 
     @property
     def now(self) -> float:
@@ -105,6 +105,7 @@ class Service:
             raise ApiError("max_tokens: Field required")
         started = self.now
         attempts = self._admit(request, entry, workspace, batch=batch)
+        pause = self.rules.first_token_seconds if request.get("stream") else 0
         opening: list[Json] = []
         iterations: list[Iteration] = []
         for admitted, following in zip(attempts, [*attempts[1:], None], strict=True):
@@ -119,7 +120,7 @@ class Service:
             content, stop_reason = ([], "max_tokens") if prewarms else complete(reply, admitted, opening)
             prompts, outputs = zip(*billing.passes(admitted, content), strict=True)
             with self._lock:  # The response begins here, and only now can others read what it writes.
-                own = [workspace.cache.write(prompts[0], found, started)]
+                own = [workspace.cache.write(prompts[0], found, started, after_seconds=pause)]
                 own += [workspace.cache.bill(prompt, started) for prompt in prompts[1:]]
             own = [structs.replace(usage, output=output) for usage, output in zip(own, outputs, strict=True)]
             model = admitted.call.request["model"]

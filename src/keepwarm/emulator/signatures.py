@@ -72,7 +72,7 @@ class Binding:
     def _read_request(self) -> SignedReading:
         """Follow the request to its end. One with nothing signed in it is read only if its reply has to be signed."""
         signed = self._signed = SignedReading(self._call.request, self._call.profile, self._listings)
-        self._tools, self._system = signed.tools_digest, signed.system_digest
+        self._tools, self._system = signed.tools_digest(self._call.rules), signed.system_digest(self._call.rules)
         blocks = signed.blocks
         summarized = max((i for i, b in enumerate(blocks) if b.kind == "compaction" and b.shown), default=0)
         for block, billed in zip(blocks[summarized:], self._reading.blocks[summarized:], strict=True):

@@ -4,7 +4,8 @@ from typing import Any
 
 from xxhash import xxh3_128_digest
 
-from keepwarm.api.prompt import Block, Json, Reading, blocks_of, tool_key
+from keepwarm.api.prompt import TOOL_CHANGE_KINDS, Block, Json, Reading, blocks_of, tool_key
+from keepwarm.emulator.rules import Rules
 
 _TOOL_DEFAULTS = {
     "description": "",
@@ -22,15 +23,21 @@ def is_blank(source: Json) -> bool:
 class SignedReading(Reading):
     """The same blocks as a `Reading`, with digests that are blind to outer white space and to stated defaults."""
 
-    @property
-    def tools_digest(self) -> bytes:
+    def tools_digest(self, rules: Rules) -> bytes:
         """The tools count as a set. A deferred one counts only where a message names it."""
-        return xxh3_128_digest(b"".join(sorted(block.digest for block in self._segment("tools"))))
+        digests = [block.digest for block in self._segment("tools")]
+        if not rules.tool_order_binds_thinking:
+            digests.sort()
+        if not rules.tool_changes_keep_thinking:
+            digests += [block.digest for block in self.blocks if block.kind in TOOL_CHANGE_KINDS]
+        return xxh3_128_digest(b"".join(digests))
 
-    @property
-    def system_digest(self) -> bytes:
+    def system_digest(self, rules: Rules) -> bytes:
         """The system prompt counts block by block, so splitting a block is a change."""
-        return xxh3_128_digest(b"".join(block.digest for block in self._segment("system")))
+        blocks = self._segment("system")
+        if not rules.system_messages_keep_thinking:
+            blocks += [block for block in self.blocks if block.role == "system" and block.kind not in TOOL_CHANGE_KINDS]
+        return xxh3_128_digest(b"".join(block.digest for block in blocks))
 
     def _segment(self, segment: str) -> list[Block]:
         return [block for block in self.blocks if block.segment == segment and not is_blank(block.source)]

@@ -1,9 +1,9 @@
 """The text that the model reads. Adjacent text blocks are joined with nothing, so a lost line break shows."""
 
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from keepwarm.api.prompt import Reading
+from keepwarm.api.prompt import Json, Reading, blocks_of
 
 
 class Passage(NamedTuple):
@@ -12,6 +12,22 @@ class Passage(NamedTuple):
     message: int  # its index in `messages`
     role: str
     text: str
+
+
+def with_separators(request: Json, separator: str) -> Json:
+    """The request as an upstream reads it that puts `separator` between adjacent text blocks."""
+    if not separator:
+        return request
+
+    def separated(content: str | list[Json] | None) -> list[Json]:
+        blocks = blocks_of(content)
+        return blocks[:1] + [
+            block | {"text": separator + block["text"]} if before["type"] == block["type"] == "text" else block
+            for before, block in pairwise(blocks)
+        ]
+
+    messages = [message | {"content": separated(message["content"])} for message in request["messages"]]
+    return request | {"system": separated(request.get("system")), "messages": messages}
 
 
 def system_text(reading: Reading) -> str:

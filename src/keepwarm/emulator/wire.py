@@ -24,6 +24,7 @@ class Response(Struct):
     status: int
     headers: dict[str, str]
     chunks: list[bytes]  # one for each event of a stream
+    pause_seconds: float = 0  # between the headers and the first chunk
 
     @property
     def body(self) -> bytes:
