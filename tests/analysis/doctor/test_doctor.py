@@ -1,41 +1,22 @@
 """The command against emulators with different rules. What it offers is loaded, and then put to work."""
 
-import json
-
 import pytest
 from click.testing import CliRunner
 
 import keepwarm
-from keepwarm.analysis.doctor.trials import HEAD_WORD, LATE_WORD
+from keepwarm.analysis.doctor.examination import plan_trials
+from keepwarm.analysis.doctor.trials import HEAD_WORD, LATE_WORD, Subject, tool
 from keepwarm.cli import main
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.settings import load_profiles, load_settings
+from tests.analysis.doctor.support import KNOWN, doctor, report, results, with_result
 from tests.clients.support import gateway
 from tests.emulator.talk import BY_REFERENCE, INLINE, without_search
 from tests.middleware.agent import MODEL, TOOLS, Agent, assert_kept_warm, connect
+from tests.support import world as worlds
 
-KNOWN = ("--platform", "anthropic")
 TURN_SCOPED = "mid-conversation-system-clear-at-2026-08-21"
-
-
-@pytest.fixture(autouse=True)
-def _in_an_empty_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-
-def doctor(emulator, *arguments, path="", **options):
-    with emulator.serve() as url:
-        return CliRunner().invoke(main, ["doctor", "--upstream", url + path, *arguments], **options)
-
-
-def report(emulator, *arguments, **options):
-    result = doctor(emulator, "--yes", "--json", *arguments, **options)
-    assert result.exit_code == 0, result.output
-    return json.loads(result.stdout)
-
-
-def results(data, form, placeholder):
-    return {t["step"]: t["result"] for t in data["trials"] if (t["form"], t["placeholder"]) == (form, placeholder)}
+CHANGES = ("plain", "inline", "by reference", "turn-scoped")
 
 
 def loaded(data, tmp_path, **flags):
@@ -62,16 +43,39 @@ def test_a_sound_upstream_needs_no_overrides_and_costs_less_than_was_said():
     assert float(result.stdout.split("This cost $")[1][:6]) < float(result.stderr.split("about $")[1][:4])
 
 
+@pytest.mark.parametrize(
+    ("platform", "model"), [("anthropic", MODEL), ("bedrock-invoke", f"us.anthropic.{MODEL}"), ("vertex", MODEL)]
+)
+def test_the_price_on_the_default_model_is_under_a_dollar(platform, model):
+    result = doctor(Emulator(platform), "--platform", platform, "--model", model, "--wait", input="n\n")
+    assert 0 < float(result.stderr.split("about $")[1][:4]) < 1
+
+
+def test_each_failure_is_printed_with_its_setting():
+    shown = " ".join(doctor(Emulator(honours_1h=False), *KNOWN, "--yes").stdout.split())
+    assert 'fails A one-hour marker writes a one-hour entry. To be safe here, set: ttl = "5m"' in shown
+
+
+def test_a_model_that_says_nothing_to_the_point_proves_nothing():
+    emulator = Emulator()
+    emulator.responder = lambda _: Reply.text("Hello.")
+    data = report(emulator, *KNOWN)
+    assert {"later_text_overrides", "text_after_results", "thinking_and_placeholder"} <= with_result(data, "unclear")
+    assert data["overrides"] == ""
+
+
 def test_each_route_is_tried_as_keepwarm_sends_it_with_the_real_usage():
     emulator = Emulator()
     data = report(emulator, *KNOWN)
     assert [(t["cache_read_tokens"], t["cache_write_tokens"]) for t in data["trials"]] == [
-        (entry.usage.read, entry.usage.written) for entry in emulator.requests
+        (entry.usage.read, entry.usage.written) if entry.usage else (0, 0) for entry in emulator.requests
     ]
     changes = ["add", "redefine", "remove", "deferred load", "system text"]
     assert [results(data, "inline", True)[step] for step in changes] == ["kept"] * 5
     assert [results(data, "inline", False)[step] for step in changes] == ["missed"] * 4 + ["kept"]
     for trial, entry in zip(data["trials"], emulator.requests, strict=True):
+        if trial["form"] not in CHANGES:
+            continue
         betas = {"plain": set(), "inline": {INLINE}, "by reference": {BY_REFERENCE}, "turn-scoped": {TURN_SCOPED}}
         assert entry.betas == betas[trial["form"]]
         assert (b"keepwarm_placeholder" in entry.raw) == trial["placeholder"]
@@ -79,9 +83,27 @@ def test_each_route_is_tried_as_keepwarm_sends_it_with_the_real_usage():
         assert (entry.body["messages"][-1]["role"] == "system") == carried
 
 
+@pytest.mark.parametrize(("platform", "form"), [("anthropic", "inline"), ("vertex", "by reference")])
+def test_the_trials_of_tool_changes_are_written_as_keepwarm_writes_them(platform, form, tmp_path):
+    profile = load_profiles().get(MODEL, platform)
+    planned = plan_trials(Subject(MODEL, profile, "nonce"))
+    trials = {t.step: t for t in planned if t.conversation == (form, True)}
+    find, spare = tool("find"), tool("spare")
+    wanted = {"add": [find, spare, tool("extra")], "redefine": [find, tool("spare", "a refund")], "remove": [find]}
+    with worlds.World(tmp_path, platform=platform) as world:
+        for step in wanted.keys() & trials.keys():
+            agent = worlds.Agent(world, [find, spare], key=step)
+            agent.turn(worlds.text("OK."))
+            agent.tools = wanted[step]
+            sent, trial = agent.send(worlds.text("OK.")), trials[step]
+            assert [*map(worlds.unmarked, sent.inserted)] == trial.body["messages"][-1:]
+            assert worlds.unmarked({"content": sent.wire["tools"]})["content"] == trial.body["tools"]
+            assert sent.seen.betas >= set(trial.betas)
+
+
 def test_where_no_placeholder_is_needed_every_route_keeps_the_cache():
     data = report(Emulator(deferred_preamble=False), *KNOWN)
-    assert {trial["result"] for trial in data["trials"]} == {"written", "kept"}
+    assert {trial["result"] for trial in data["trials"] if trial["form"] in CHANGES} == {"written", "kept"}
 
 
 @pytest.mark.parametrize(
@@ -128,7 +150,7 @@ def test_the_workarounds_are_tried_and_turned_off_where_they_fail():
     emulator, model = Emulator(), ("--model", "claude-sonnet-4-6")
     data = report(emulator, *KNOWN, *model)
     assert results(data, "invented result", True)["add"] == results(data, "tagged text", False)["system text"] == "kept"
-    assert "extra" in emulator.requests[-4].offered
+    assert any("extra" in entry.offered and b"load_doctor" in entry.raw for entry in emulator.requests)
     deaf = without_search()
     deaf.responder = lambda _: Reply.text(HEAD_WORD)
     offered = report(deaf, *KNOWN, *model)["overrides"]
@@ -145,6 +167,7 @@ def test_with_the_overrides_an_unknown_model_on_an_unknown_upstream_keeps_its_ca
     data = report(emulator, "--model", name)
     assert data["cost_usd"] is None
     assert loaded(data, tmp_path) == (True, True, True, "safe")
+    assert 'prefix_check = "enforced"' in data["overrides"]
     emulator.reset()
     emulator.responder = lambda _: Reply.tool_use("a", thinking="Hm.")
     client = connect(emulator, keepwarm.Middleware(state=tmp_path / "state.db"), base_url=data["upstream"])
@@ -154,7 +177,10 @@ def test_with_the_overrides_an_unknown_model_on_an_unknown_upstream_keeps_its_ca
 
 def test_an_upstream_that_caches_nothing_proves_nothing():
     data = report(Emulator(profiles=load_profiles({MODEL: {"min_cacheable_tokens": 10**6}})), *KNOWN)
-    assert ({trial["result"] for trial in data["trials"]}, data["overrides"]) == ({"uncached"}, "")
+    assert ({trial["result"] for trial in data["trials"] if trial["form"] in CHANGES}, data["overrides"]) == (
+        {"uncached"},
+        "",
+    )
 
 
 @pytest.mark.parametrize(

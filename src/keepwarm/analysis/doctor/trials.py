@@ -1,159 +1,130 @@
-"""The doctor's requests. The reconciler writes them, under a profile that allows whatever is being tried."""
+"""One request of the doctor's, its answer, and the pieces from which the experiments write them."""
 
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
 
-from msgspec import structs
+from msgspec import Struct, field
 
-from keepwarm.api.codec import decode, encode
-from keepwarm.api.profiles import TURN_SCOPED_BETA, Capabilities, Profile
-from keepwarm.api.request import Reader
-from keepwarm.api.tools import PLACEHOLDER
-from keepwarm.api.usage import Usage, cost_usd, terms_of, total_usd
-from keepwarm.cost.reconcile import reconcile
-from keepwarm.features.workarounds import wording
-from keepwarm.rewrite.inputs import Inputs, Plan
-from keepwarm.rewrite.state import Parent
+from keepwarm.api.profiles import Profile
+from keepwarm.api.prompt import THINKING_KINDS, Json
+from keepwarm.api.usage import Usage
 
-# A plain trial has no beta and no placeholder.
-Form = Literal["plain", "inline", "by reference", "turn-scoped", "invented result", "tagged text"]
-TrialStep = Literal[
-    "first request", "no change", "add", "redefine", "remove", "deferred load", "system text", "cleared"
+# The conversation that a trial belongs to. A plain one has no beta and no placeholder.
+Form = Literal[
+    "markers",
+    "plain",
+    "inline",
+    "by reference",
+    "turn-scoped",
+    "effort",
+    "invented result",
+    "tagged text",
+    "thinking",
+    "after a question",
+    "after tool results",
+    "split text",
+    "fan-out",
+    "one hour",
 ]
-
-_CHANGES: dict[Form, tuple[TrialStep, ...]] = {
-    "plain": ("system text", "deferred load"),
-    "inline": ("add", "redefine", "remove", "deferred load", "system text"),
-    "by reference": ("add", "remove"),
-    "turn-scoped": ("system text", "cleared"),
-    "invented result": ("add",),
-    "tagged text": ("system text",),
-}
-_NATIVE_TOOL_CHANGES = ("inline", "by reference")
-WITH_THE_PLACEHOLDER = (*_NATIVE_TOOL_CHANGES, "invented result")
+Verdict = Literal[
+    "written",
+    "kept",
+    "accepted",
+    "thought",
+    "heeded",
+    "same",
+    "expired",
+    "missed",
+    "ignored",
+    "refused",
+    "unthinking",
+    "differs",
+    "uncached",
+    "unclear",
+]
+FIRST, UNCHANGED = "first request", "no change"
 HEAD_WORD, LATE_WORD = "heron", "walrus"  # A reply with only the first shows that the model missed the second.
+HEAD_RULE = f"Sign every reply with the word {HEAD_WORD}."
+ADDED_RULE = f"Also sign every reply with the word {LATE_WORD}."
+UNREAD_REPLY_TOKENS = 16
+READ_REPLY_TOKENS = 400  # The model may think before it answers.
+MARKER = {"type": "ephemeral"}
 _LARGEST_CACHE_MINIMUM = 4096
-_HIDDEN_TOKENS = 800  # the API's own tool prompt, at its longest
-_FEWEST_BYTES_PER_TOKEN = 2.5
 
 
-@dataclass(frozen=True, slots=True)
-class Trial:
+class Trial(Struct, frozen=True):
     form: Form
-    placeholder: bool
-    step: TrialStep
-    body: dict[str, Any]
-    betas: tuple[str, ...]
+    step: str
+    body: Json  # without the model
+    betas: tuple[str, ...] = ()
+    placeholder: bool = False  # Its conversation began with the placeholder tool.
+    is_control: bool = False  # It shows that the trials beside it could have come out the other way.
+    repeat: int = 0  # Where the model's own choice is judged, the same trial is sent several times.
+    echoes: bool = False  # Its second message is the reply to its conversation's first request.
+    wait_seconds: float = 0  # before it is sent
+
+    @property
+    def conversation(self) -> tuple[Form, bool]:
+        return self.form, self.placeholder
 
 
-def plan_trials(model: str, profile: Profile, nonce: str) -> list[Trial]:
-    """Each form opens a conversation, and each change is a fork of it. `nonce` keeps earlier runs' entries away."""
-    minimum = profile.model.min_cacheable_tokens if profile.known else _LARGEST_CACHE_MINIMUM
-    padding = "This text only fills the cache. " * (minimum // 6)
-    trials = []
-    for form, changes in _CHANGES.items():
-        if not _is_worth_trying(profile, form):
-            continue
-        allowing = _allowing(profile, form)
-        for placeholder in (True, False) if form in _NATIVE_TOOL_CHANGES else (form in WITH_THE_PLACEHOLDER,):
-            system = f"Check {nonce}, {form}, {placeholder}.\n\n{padding}\n\nOne code word is {HEAD_WORD}."
-            system = f"{wording.ANNOUNCEMENT}\n\n{system}" if form == "tagged text" else system
-            parent = None
-            steps: tuple[TrialStep, ...] = ("first request", "no change", *changes)
-            for step in steps:
-                request = Reader().read(encode({"model": model} | _wanted(step, system)))
-                plan = reconcile(Inputs(request, parent, allowing))
-                parent = parent or Parent(plan.turn, echo=1, trusted=True, bypassed=False, age=0, usage=None)
-                betas = (TURN_SCOPED_BETA,) if form == "turn-scoped" else plan.betas
-                trials.append(Trial(form, placeholder, step, _body(plan, form, placeholder, step), betas))
-    return trials
+class TrialAnswer(Struct, frozen=True):
+    usage: Usage = field(default_factory=Usage)
+    content: list[Json] = field(default_factory=list)
+    refusal: str | None = None  # the message of a 400
+    cost_usd: float | None = 0.0
+
+    @property
+    def has_thinking(self) -> bool:
+        return any(block["type"] in THINKING_KINDS for block in self.content)
+
+    def says(self, word: str) -> bool:
+        return any(word in block["text"].lower() for block in self.content if block["type"] == "text")
 
 
-def _is_worth_trying(profile: Profile, form: Form) -> bool:
-    """A workaround is for a model that lacks the real thing, or is known to do as well without it."""
-    if form == "invented result":
-        return not profile.model.tool_changes_by_reference
-    return form != "tagged text" or profile.model.tagged_system_text or not profile.model.system_messages
+class TrialResult(Struct, frozen=True):
+    trial: Trial
+    answer: TrialAnswer
+    verdict: Verdict
 
 
-def most_usd(trials: list[Trial], profile: Profile, upstream: str) -> float | None:
-    """An estimate of the worst case: every prompt is written to the cache, and every reply is as long as allowed."""
-    costs = [cost_usd(most_tokens(trial), profile.model, terms_of(profile, {}, upstream)) for trial in trials]
-    return total_usd(costs)
+Earlier = Mapping[str, TrialResult]  # the results so far in one conversation, by their steps
 
 
-def most_tokens(trial: Trial) -> Usage:
-    prompt = round(len(encode(trial.body)) / _FEWEST_BYTES_PER_TOKEN) + _HIDDEN_TOKENS
-    return Usage(write_5m=prompt, output=trial.body["max_tokens"])
+class Subject(NamedTuple):
+    """What a run examines."""
+
+    model: str
+    profile: Profile
+    nonce: str  # It keeps the cache entries of earlier runs away.
+    waits: bool = False  # There is time to see a five-minute entry expire.
+
+    def cacheable_text(self, name: str) -> str:
+        """It is long enough to be cached, and shares no entry with a text of another name."""
+        minimum = self.profile.model.min_cacheable_tokens if self.profile.known else _LARGEST_CACHE_MINIMUM
+        return f"Check {self.nonce}, {name}.\n\n" + "This text only fills the cache. " * (minimum // 6)
 
 
-def _allowing(profile: Profile, form: Form) -> Profile:
-    can = Capabilities(
-        system_messages=True,
-        tool_changes_by_reference=form in _NATIVE_TOOL_CHANGES,
-        inline_tool_definitions=form == "inline",
-        tool_search=True,
-    )
-    return structs.replace(profile, can=can)
+def text(words: str) -> Json:
+    return {"type": "text", "text": words}
 
 
-def _body(plan: Plan, form: Form, placeholder: bool, step: TrialStep) -> dict[str, Any]:
-    body: dict[str, Any] = decode(plan.body)
-    tools = [tool for tool in body["tools"] if tool["name"] != PLACEHOLDER.name]
-    if step in ("system text", "cleared"):
-        # Written here, since the reconciler would restate the first code word too, or find a rebase cheaper.
-        body["messages"] += _system_text(form, step)
-    elif (form, step) == ("invented result", "add"):
-        tools[-1]["defer_loading"] = True
-        body["messages"] += map(decode, wording.invented_exchange("load_doctor", [tools[-1]["name"]]))
-    return body | {"tools": [*tools, *[decode(PLACEHOLDER.definition)] * placeholder]}
+def message(role: str, *blocks: Json | str) -> Json:
+    return {"role": role, "content": [text(block) if isinstance(block, str) else block for block in blocks]}
 
 
-def _system_text(form: Form, step: TrialStep) -> list[dict[str, Any]]:
-    said = f"Another code word is {LATE_WORD}."
-    if form == "tagged text":
-        return [decode(wording.tagged_message([said]))]
-    if form != "turn-scoped":
-        return [{"role": "system", "content": [_text(said)]}]
-    # It is longer than the turns that follow, so the prompt shrinks once it is cleared.
-    scoped = {"role": "system", "content": [_text(said + " This text is for one turn." * 20)]}
-    later = [{"role": role, "content": [_text("OK.")]} for role in ("assistant", "user")]
-    return [scoped | {"clear_at": "next_user_message"}, *later * (step == "cleared")]
-
-
-def _tool(name: str, subject: str = "an order") -> dict[str, Any]:
+def tool(name: str, subject: str = "an order") -> Json:
     schema = {"type": "object", "properties": {"query": {"type": "string", "description": "What to look for."}}}
     return {"name": name, "description": f"Finds {subject} by its number or its customer.", "input_schema": schema}
 
 
-def _text(text: str) -> dict[str, Any]:
-    return {"type": "text", "text": text}
+def definition_of(added: Json) -> Json:
+    return {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": added}}
 
 
-def _wanted(step: TrialStep, system: str) -> dict[str, Any]:
-    """The request as an application would send it."""
-    tools = [_tool("find"), _tool("spare")]
-    said = [_text("OK.")]
-    # Each fork gets its own digit, so that none can read what another wrote, and all are equally long.
-    question = "Call no tool. List every code word that you have been given, and say nothing else."
-    asked = [_text(f"{get_args(TrialStep).index(step)}. {question}")]
-    match step:
-        case "add":
-            tools.append(_tool("extra"))
-        case "redefine":
-            tools[1] = _tool("spare", "a refund")
-        case "remove":
-            tools.pop()
-        case "deferred load":
-            tools.append(_tool("extra") | {"defer_loading": True})
-            said = [{"type": "tool_use", "id": "toolu_doctor", "name": "find", "input": {}}]
-            reference = {"type": "tool_reference", "tool_name": "extra"}
-            asked = [{"type": "tool_result", "tool_use_id": "toolu_doctor", "content": [reference]}]
-    turns = [("user", [_text("Say OK.")]), ("assistant", said), ("user", asked)][: 1 if step == "first request" else 3]
-    turns[-1][1][-1]["cache_control"] = {"type": "ephemeral"}
-    return {
-        "max_tokens": 500 if step == "system text" else 16,  # That reply is read, and the model may think first.
-        "system": system,
-        "tools": tools,
-        "messages": [{"role": role, "content": content} for role, content in turns],
-    }
+def tool_exchange(*results: str | list[Json]) -> list[Json]:
+    """The model calls the tool `find` once for each of these results, and gets them."""
+    by_id = {f"toolu_doctor_{number}": result for number, result in enumerate(results)}
+    calls = [{"type": "tool_use", "id": name, "name": "find", "input": {}} for name in by_id]
+    answers = [{"type": "tool_result", "tool_use_id": name, "content": result} for name, result in by_id.items()]
+    return [message("assistant", *calls), message("user", *answers)]
