@@ -21,6 +21,7 @@ from keepwarm.api.tools import Tool, ToolEvent, ToolList, read_marked_tool
 
 _T = TypeVar("_T")
 _DIGEST_BYTES = 8
+_thinking_of = attrgetter("thinking")
 _DEFAULT_COMPACTION_TOKENS = 150_000
 _fields = msgspec.json.Decoder(dict[str, list[Raw] | dict[str, Raw] | str | int | float | bool | None]).decode
 
@@ -252,7 +253,8 @@ class Request:
         return next((message.new_input for message in earlier if message.role != "system"), False)
 
     def replays_thinking(self, stripped: frozenset[int] = frozenset(), start: int = 0) -> bool:
-        return any(m.thinking and m.thinking[-1] not in stripped for m in reversed(self.messages[start:]))
+        thoughts = filter(None, map(_thinking_of, reversed(self.messages[start:])))
+        return any(thinking[-1] not in stripped for thinking in thoughts)
 
 
 class Reader:

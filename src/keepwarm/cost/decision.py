@@ -14,14 +14,13 @@ from keepwarm.cost.forecast import MOST_REFRESHES, SMALLEST_REFRESHED_TOKENS, Ra
 from keepwarm.cost.markers import Marking, as_before, choose_markers
 from keepwarm.cost.pricing import Pricing, points_of
 from keepwarm.cost.sightings import Recall, Sighting, recall
-from keepwarm.cost.survey import Candidate, Snapshot, Survey
+from keepwarm.cost.survey import Candidate, Snapshot, Survey, most_requests_to_come
 from keepwarm.rewrite.inputs import Inputs
 from keepwarm.rewrite.reasons import Reason, Why
 
 # In uncached tokens, what a rebase or a split must gain. Sizes are estimates, and each changes what the model gets.
 _LEAST_GAIN = 250
 _LEAST_SHARE = 0.1  # of the price of a request that is too small to gain so much
-_MOST_REQUESTS_TO_COME = 30
 
 
 class Choices(Struct, frozen=True):
@@ -208,8 +207,7 @@ def _why_rebase(survey: Survey, snapshot: Snapshot, carried: Decision, rebased: 
 
     caches_messages = any(m.section == MESSAGES for m in (*carried.markers, *message_markers(inputs.request)))
     requests_to_come = forecast.returns_to_come(Seen(in_head=False, is_shared=False, is_frequent=False), lifetime)
-    # One conversation that has not ended yet is little evidence that it will go on for long.
-    requests_to_come = min(requests_to_come, max(_MOST_REQUESTS_TO_COME, inputs.depth / 2))
+    requests_to_come = min(requests_to_come, most_requests_to_come(inputs))
     dead_weight = survey.overhead * (rates.read if caches_messages else 1) * requests_to_come
     carrying = price_now(carried.layout, warm, carried.recall) + dead_weight
     gain = carrying - price_now(rebased_layout, rebased_warm, rebased.recall)

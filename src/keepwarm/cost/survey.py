@@ -9,16 +9,18 @@ from keepwarm.api.markers import MESSAGES, Marker, lifetime, message_markers
 from keepwarm.api.tools import Tool
 from keepwarm.cost import places
 from keepwarm.cost.cache_map import Entry, Run, World, entry_keys
-from keepwarm.cost.forecast import Forecast
-from keepwarm.cost.sightings import Outline, Sighting
+from keepwarm.cost.classes import between
+from keepwarm.cost.forecast import Forecast, Rates
+from keepwarm.cost.sightings import Outline, Sighting, read_sighting
 from keepwarm.rewrite import candidates, wire
 from keepwarm.rewrite.delta import Delta
 from keepwarm.rewrite.forms import Form, begin
 from keepwarm.rewrite.inputs import Inputs, Rebase
 from keepwarm.rewrite.limits import check_limits
 from keepwarm.rewrite.offering import Offering, wanted_by
+from keepwarm.rewrite.state import Parent
 
-_NEGLIGIBLE_TOKENS = 1000  # Less dead weight than this is never worth a miss.
+_MOST_REQUESTS_TO_COME = 30
 
 
 class Snapshot(NamedTuple):
@@ -93,10 +95,32 @@ def survey(inputs: Inputs, world: World = "wire") -> Survey:
             check_limits(inputs, parent, form.state, overhead)
     except Rebase as rebase:
         return surveyed._replace(default=_lay_out(inputs, delta, begin(inputs, wanted, "rebased", rebase.reason)))
-    is_worth_pricing = form.carried or not parent.warm or delta.edited_at is not None or overhead >= _NEGLIGIBLE_TOKENS
-    if not (is_worth_pricing and candidates.may_rebase(inputs, form)):
+    if not (candidates.may_rebase(inputs, form) and _a_rebase_could_gain(inputs, parent, delta, default, overhead)):
         return surveyed._replace(overhead=overhead)
     return surveyed._replace(overhead=overhead, rebased=_lay_out(inputs, delta, begin(inputs, wanted, "rebased", None)))
+
+
+def most_requests_to_come(inputs: Inputs) -> float:
+    """One conversation that has not ended yet is little evidence that it will go on for long."""
+    return max(_MOST_REQUESTS_TO_COME, inputs.depth / 2)
+
+
+def _a_rebase_could_gain(inputs: Inputs, parent: Parent, delta: Delta, carried: Candidate, overhead: int) -> bool:
+    """Laying out a second form takes time. It is spared where the most it saves is less than the least it costs."""
+    trace, layout, state = parent.turn.trace, carried.layout, carried.form.state
+    if not (parent.warm and trace.entries and trace.sighting) or delta.edited_at is not None:
+        return True
+    # Up to the first insertion, the client's own request may still be the one that is cached.
+    has_the_same_head = candidates.has_the_clients_head(inputs.request, state)
+    parting = (MESSAGES, state.insertions[0].at - 1, INSERTED) if has_the_same_head else layout.end_of_head
+    cached = layout.tokens_at((MESSAGES, min(trace.entries[-1].message, layout.end[1]), INSERTED))
+    history = between(read_sighting(trace.sighting).stretches, round(layout.tokens_at(parting)), round(cached))
+    rewritten = sum([stretch.tokens for stretch in history if not stretch.kind.is_shared])
+
+    rates = Rates.of(inputs.profile.model)
+    said_now = layout.tokens - cached if carried.form.carried else 0
+    most_saved = said_now * rates.write_long + overhead * rates.read * most_requests_to_come(inputs)
+    return most_saved > rewritten * (rates.write_short - rates.read)
 
 
 def _lay_out(inputs: Inputs, delta: Delta, form: Form) -> Candidate:

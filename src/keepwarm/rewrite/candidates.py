@@ -1,13 +1,14 @@
 """Which forms of a request are faithful: the one that is sent by default, and whether others may take its place."""
 
 from keepwarm.api.markers import MESSAGES, SYSTEM
+from keepwarm.api.request import Request
 from keepwarm.api.system import BOUNDARY
 from keepwarm.rewrite.forms import Form, adopt, begin, extend, repeat
 from keepwarm.rewrite.inputs import Inputs, Rebase
 from keepwarm.rewrite.offering import Offering
 from keepwarm.rewrite.reasons import Why
 from keepwarm.rewrite.signing import has_the_same_signed_head
-from keepwarm.rewrite.state import ALL_TEXT, NO_TEXT, Parent
+from keepwarm.rewrite.state import ALL_TEXT, NO_TEXT, Parent, State
 
 
 def default_form(inputs: Inputs, wanted: Offering) -> Form:
@@ -70,10 +71,13 @@ def _is_free_to_prepare(inputs: Inputs, parent: Parent, form: Form) -> bool:
     request, state = inputs.request, form.state
     if not (parent.turn.trace.could_not_change_tools and inputs.profile.can.tool_changes_by_reference):
         return False
-    has_the_clients_head = (state.in_prompt.tools, state.system.form) == (request.tools.loaded, request.system.form)
-    has_the_clients_head &= state.split is not None or BOUNDARY not in request.system.text
+    would_be_divided = state.split is None and BOUNDARY in request.system.text
     has_something_to_keep = state.prepared or state.insertions or form.keeps_thinking or form.repeats
-    return has_the_clients_head and not has_something_to_keep
+    return has_the_clients_head(request, state) and not (would_be_divided or has_something_to_keep)
+
+
+def has_the_clients_head(request: Request, state: State) -> bool:
+    return (state.in_prompt.tools, state.system.form) == (request.tools.loaded, request.system.form)
 
 
 def may_rebase(inputs: Inputs, form: Form) -> bool:
