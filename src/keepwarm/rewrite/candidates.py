@@ -85,6 +85,17 @@ def may_rebase(inputs: Inputs, form: Form) -> bool:
     return inputs.purpose == "messages" and not (form.keeps_thinking or form.repeats)
 
 
+def _has_changed_what_is_signed(inputs: Inputs) -> bool:
+    """Whether this client has itself changed its head, now or earlier, and so is no agent that changes nothing."""
+    parent, request = inputs.parent, inputs.request
+    if parent is None or parent.kinship != "conversation":
+        return False
+    if parent.turn.trace.altered:
+        return True
+    has_changed = parent.turn.trace.system_form != request.system.form
+    return has_changed and not has_the_same_signed_head(request, parent.turn.state)
+
+
 def ways_to_split(inputs: Inputs, form: Form) -> list[frozenset[int]]:
     """The sets of sections whose long texts may be split. The first is the form's own."""
     own = form.state.split_sections
@@ -93,7 +104,8 @@ def ways_to_split(inputs: Inputs, form: Form) -> list[frozenset[int]]:
         return [own]
     platform = inputs.profile.platform
     takes_splits = platform.joins_text_blocks and not platform.takes_only_markers
-    if not (takes_splits and inputs.may_sign and inputs.may_place_markers):
+    may_sign = inputs.may_sign or _has_changed_what_is_signed(inputs)
+    if not (takes_splits and may_sign and inputs.may_place_markers):
         return [NO_TEXT]
     if inputs.thinking_is_at_stake:
         # With its state lost, a request is tried again just once, so there is only one way in which it can be split.
