@@ -138,6 +138,15 @@ def test_an_application_that_begins_to_think_late_keeps_its_thinking(worlds, ask
     assert thoughts_read(deployment.turn(agent, way)) == 1
 
 
+def test_an_agent_whose_first_replies_had_no_thinking_can_still_go_direct(worlds):
+    deployment = Deployment(worlds)
+    for number in range(13):
+        agent = Agent(None, system=named(f"user {number}"), thinking=number == 12)
+        for _ in range(2):
+            agent.take(deployment.turn(agent, "keepwarm"))
+    assert thoughts_read(deployment.turn(agent, "direct")) == 2
+
+
 def _without_a_default(agent):
     del agent.tools[0]["strict"]
 

@@ -63,6 +63,7 @@ class Answered(NamedTuple):
     had_thinking: bool
     replayed_thinking: bool  # in the request
     later_passes_gained: float = 0  # from any marker, if server tools ran
+    had_tool_results: bool = False
 
 
 Event = Sent | Returned | Dropped | Answered
@@ -75,13 +76,14 @@ class Counts(Struct, array_like=True):
     enough_thought_at: float = 0  # when there had been _THOUGHTFUL_REPLIES
     replays_thinking: bool = False
     later_passes_gain: float = 0  # on average, of late
+    runs_tool_loops: bool = False
 
-    def leaves_thinking_behind(self, now: float, *, asks_for_thinking: bool) -> bool:
+    def leaves_thinking_behind(self, now: float, *, expects_thinking: bool) -> bool:
         """Whether the application has been seen not to send thinking back."""
         if self.replays_thinking:
             return False
         if not self.thoughtful_replies:
-            return self.replies >= _PLAIN_REPLIES and not asks_for_thinking
+            return self.replies >= _PLAIN_REPLIES and not expects_thinking
         return self.thoughtful_replies >= _THOUGHTFUL_REPLIES and now - self.enough_thought_at >= SHORT
 
     def add(self, event: Event) -> None:
@@ -103,6 +105,7 @@ class Counts(Struct, array_like=True):
             self.replies, _PLAIN_REPLIES
         )
         self.replays_thinking |= reply.replayed_thinking
+        self.runs_tool_loops |= reply.had_tool_results
         self.thoughtful_replies += reply.had_thinking
         if reply.had_thinking and self.thoughtful_replies == _THOUGHTFUL_REPLIES:
             self.enough_thought_at = reply.at

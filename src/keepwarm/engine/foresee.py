@@ -12,7 +12,9 @@ from keepwarm.stage.values import Exchange, Intent
 def foresee(services: Services, intent: Intent) -> Intent:
     inputs = intent.inputs
     counts = services.learning.counts(inputs.app, inputs.now)
-    if counts.leaves_thinking_behind(inputs.now, asks_for_thinking=inputs.request.asks_for_thinking):
+    # A tool loop sends its replies back whole, so it will most likely send thinking back as soon as it gets some.
+    expects_thinking = inputs.request.asks_for_thinking or (inputs.request.thinks and counts.runs_tool_loops)
+    if counts.leaves_thinking_behind(inputs.now, expects_thinking=expects_thinking):
         return structs.replace(intent, inputs=structs.replace(inputs, leaves_thinking_behind=True))
     return intent
 
@@ -35,6 +37,8 @@ def events_of(exchange: Exchange) -> dict[int, list[Event]]:
         if exchange.later_passes_gained > 0:  # The server sent it again by itself.
             own.append(Returned(stretch.kind, sighting.at, tokens, 0))
     # A request that asks for thinking may get some at any time, even if this reply had none.
-    may_think = exchange.reply.has_thinking or inputs.request.asks_for_thinking
-    own.append(Answered(inputs.now, may_think, inputs.request.replays_thinking(), exchange.later_passes_gained))
+    request = inputs.request
+    may_think = exchange.reply.has_thinking or request.asks_for_thinking
+    has_results = bool(request.messages[request.end - 1].results)
+    own.append(Answered(inputs.now, may_think, request.replays_thinking(), exchange.later_passes_gained, has_results))
     return by_app | {intent.owner.credential: [event for events in by_app.values() for event in events]}
