@@ -152,6 +152,22 @@ def test_a_shared_head_is_refreshed_once(worlds, words):
     assert ask(5).usage.read == head > 9000
 
 
+@pytest.mark.parametrize("via", ["gateway", "middleware"])
+@pytest.mark.parametrize("words", [10, 3000])
+def test_a_customer_pays_for_its_own_refreshes_and_for_none_of_a_shared_head(worlds, via, words):
+    world = worlds(keep_alive=True, via=via)
+    for number in range(5):
+        agent = Agent(world, markers="system last", stream=False, billing_policy={"bill_to": "user_profile"})
+        agent.headers = {"Anthropic-User-Profile-Id": f"customer {number}"}
+        agent.messages = [{"role": "user", "content": f"{number} {prose('question', words)}"}]
+        agent.turn()
+    assert len({row.user_id for row in world.ledger.rows()} - {0}) == 5
+    idle(world, 400)
+    sent = world.emulator.requests[5:]
+    billed = [(entry.headers.get("anthropic-user-profile-id"), "billing_policy" in entry.body) for entry in sent]
+    assert sorted(billed) == ([(None, False)] if words == 10 else [(f"customer {n}", True) for n in range(5)])
+
+
 def test_a_side_request_does_not_end_it_but_another_replicas_request_does(worlds):
     world = worlds(keep_alive=True)
     agent, first_replica = Agent(world), world.engine.keep_alive

@@ -73,11 +73,27 @@ def test_a_short_chat_may_gain_tools_but_a_removal_rebases(world):
     assert third.action == "rebased" and b'"x"' not in json.dumps([t["name"] for t in third.wire["tools"]]).encode()
 
 
+def test_a_stock_reply_after_the_real_one_does_not_hide_the_parent(world):
+    def ask(files, history, question):
+        context = [{"role": "user", "content": files}, {"role": "assistant", "content": "Ok."}]
+        messages = [*history, *context, {"role": "user", "content": question}]
+        return world.post({"model": "claude-opus-5", "max_tokens": 200, "messages": messages})
+
+    world.emulator.responder = lambda _: Reply.text(prose("a reply of some length", 60))
+    first = ask("The files.", [], "Fix it.")
+    history = [{"role": "user", "content": "Fix it."}, {"role": "assistant", "content": first.reply["content"]}]
+    assert ask("The files, changed.", history, "And now?").conversation == first.conversation
+
+
 def test_a_strong_clue_proves_the_rest_of_a_chat(world):
     agent = Agent(world, thinking=False)
     agent.turn()
     agent.turn(text("Sure."))
-    assert with_secret_tool_removed(agent, text("OK.")).action == "carried"
+    agent.tools.append(tool("secret"))
+    agent.turn(LONG)  # Enough follows the addition that going back to the first head would cost more.
+    agent.turn(text("OK."))
+    agent.tools.pop()
+    assert agent.turn(text("OK.")).action == "carried"
 
 
 def test_a_long_reply_given_to_two_conversations_proves_nothing(world):

@@ -37,6 +37,7 @@ def head_alone(wire: bytes, system_blocks: int | None, control: bytes) -> bytes:
         last = max(index for index, tool in enumerate(tools) if not read_tool(tool).deferred)
         tools[last] = with_marker(tools[last], control)
     fields |= {"tools": [*map(Raw, tools)], "system": [*map(Raw, system)], "cache_control": None}
+    fields |= {"billing_policy": None, "metadata": None}  # It serves all users, so it is in the name of none.
     fields["messages"] = [{"role": "user", "content": "."}]
     return restore_surrogates(encode({key: value for key, value in fields.items() if value not in (None, [])}))
 

@@ -78,7 +78,7 @@ class Counts(Struct, array_like=True):
     later_passes_gain: float = 0  # on average, of late
     runs_tool_loops: bool = False
 
-    def leaves_thinking_behind(self, now: float, *, expects_thinking: bool) -> bool:
+    def leaves_thinking_behind(self, now: float, *, expects_thinking: bool = False) -> bool:
         """Whether the application has been seen not to send thinking back."""
         if self.replays_thinking:
             return False

@@ -110,7 +110,7 @@ def _recording(exchange: Exchange, settings: Settings) -> Recording | None:
         "wire_betas": exchange.wire.betas,
         "late_betas": call.late_betas,
         "fallbacks": call.fallbacks,
-        "names_user": call.user is not None,
+        "names_user": bool(call.user or call.customer),
         "settings": {name: getattr(settings, name) for name in _SHAPING_SETTINGS},
     }
     if exchange.intent:

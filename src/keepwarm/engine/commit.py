@@ -52,9 +52,9 @@ def as_it_came(services: Services, call: Call, reason: str, *, stored: bool) -> 
     try:
         if row:
             row.labels = write_labels(call.labels(services.settings.default_labels))
-            if call.user:
+            if user := call.user or call.customer:
                 services.note_upstream(secret := services.secret_for(call.upstream))
-                row.user_id = user_hash(secret, call.user)
+                row.user_id = user_hash(secret, user)
             services.ledger.begin(row, None, ())
     except StoreBusy:
         raise

@@ -15,6 +15,7 @@ from keepwarm.gateway.signing import SigningUpstream
 from keepwarm.gateway.store_work import StoreWork, flushed
 from keepwarm.gateway.upstream import NETWORK_ERRORS, Upstream, unreachable
 from keepwarm.settings import Settings
+from keepwarm.stage.call import CUSTOMER_HEADER
 from keepwarm.stage.transport import Send
 from keepwarm.store.ledger import CLIENT_HUNG_UP
 
@@ -109,11 +110,14 @@ class Forwarding(Transport):
         return 503 if isinstance(error, MemoryError) else 500 if isinstance(error, Exception) else CLIENT_HUNG_UP
 
     def for_refreshes(self) -> Send:
-        shared, headers = self._shared, self._headers
+        shared, own_headers = self._shared, self._headers
         target = without_a_stream(self._target.replace(":streamRaw", ":raw"))
 
         async def send(wire: Wire) -> Whole:
+            headers = own_headers.copy()
             headers.popall("content-encoding", None)
+            if wire.is_for_all_users:
+                headers.popall(CUSTOMER_HEADER, None)
             headers["accept"] = "application/json"
             async with await shared.upstream.send("POST", target, headers, wire.body, decompress=True) as http:
                 body = await Arriving(http, shared.upstream).read()

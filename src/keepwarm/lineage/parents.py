@@ -40,8 +40,11 @@ class Owner:
     user: int  # 0 without a user id
 
     @classmethod
-    def of(cls, secret: bytes, credential: int, request: Request, user: str | None) -> "Owner":
-        return cls(secret, credential, user_hash(secret, user or request.user))
+    def of(
+        cls, secret: bytes, credential: int, request: Request, user: str | None, customer: str | None = None
+    ) -> "Owner":
+        """A `customer`, who is billed, may be a whole firm, and so counts only where no one person is named."""
+        return cls(secret, credential, user_hash(secret, user or request.user or customer))
 
     @property
     def name(self) -> str:
@@ -166,6 +169,7 @@ def find_parent(
     if token and (match := search.by_strong_clue(fingerprint(str(token).encode()), request.end)):
         return match
     look_alike = None  # It had the same messages but got another reply, so a strong clue further back knows better.
+    is_newest = True
     for count, position in enumerate(islice(_assistant_turns(request), _MAX_TURNS_SEARCHED)):
         message = request.messages[position]
         for clue in dict.fromkeys((*message.clues[:-3:-1], *message.thinking[-1:], *message.clues[:1])):
@@ -177,8 +181,12 @@ def find_parent(
             if match.kinship == "conversation" or match.candidate.reply in (message.reply, None):
                 return match
             look_alike = match
-        elif count == 0 and not message.clues and (match := search.by_newest_turns(position)):
-            return match
+        elif is_newest and not message.clues and (match := search.by_newest_turns(position)):
+            if count == 0:
+                return match
+            look_alike = match
+        # A client may put a stock reply of its own, such as "Ok.", after the real one.
+        is_newest &= message.tokens < _DISTINCTIVE_TOKENS and not message.clues
     if look_alike:
         return look_alike
     for position in _before_a_long_gap(request):

@@ -133,6 +133,14 @@ def rewritten(request: APIRequest, body: bytes, betas: tuple[str, ...], as_bytes
     return changed
 
 
+def without_header(request: APIRequest, name: str) -> APIRequest:
+    """In any spelling, and whether the call or the client has set it."""
+    headers = {each: value for each, value in request.headers.items() if each.lower() != name}
+    changed = copy.copy(request)
+    changed.options = request.options.model_copy(update={"headers": {**headers, name: omit}})
+    return changed
+
+
 def as_refresh(request: APIRequest) -> APIRequest:
     """The request's address and headers, without its body."""
     bare = copy.copy(request)

@@ -15,6 +15,7 @@ from keepwarm.cost.forecast import REFRESH_LEAD_SECONDS
 from keepwarm.engine import Transport, Whole, Wire
 from keepwarm.middleware import sdk
 from keepwarm.middleware.threads import in_thread
+from keepwarm.stage.call import CUSTOMER_HEADER
 from keepwarm.stage.transport import Response, Send
 
 _T = TypeVar("_T")
@@ -62,7 +63,8 @@ class SyncChain(Transport):
 
         def send(wire: Wire) -> Whole:
             check_open()
-            return post(sdk.rewritten(bare, wire.body, wire.betas, as_bytes))
+            request = sdk.without_header(bare, CUSTOMER_HEADER) if wire.is_for_all_users else bare
+            return post(sdk.rewritten(request, wire.body, wire.betas, as_bytes))
 
         return send
 

@@ -18,6 +18,7 @@ from keepwarm.store.ledger import Row
 Endpoint = Literal["messages", "count", "batch"]
 SIDE_REQUEST_HEADER = "keepwarm-side-request"
 USER_HEADER = "keepwarm-user"
+CUSTOMER_HEADER = "anthropic-user-profile-id"
 FLUSH_HEADER = "keepwarm-flush"
 LABELS_HEADER = "keepwarm-labels"
 
@@ -92,6 +93,11 @@ class Call:
     @property
     def user(self) -> str | None:
         return self.headers.get(USER_HEADER, "").strip() or None
+
+    @property
+    def customer(self) -> str | None:
+        """The end customer, whom the API can bill for the request."""
+        return self.headers.get(CUSTOMER_HEADER, "").strip() or None
 
     def labels(self, defaults: dict[str, str]) -> dict[str, str]:
         header = self.headers.get(LABELS_HEADER)

@@ -27,7 +27,7 @@ def read(services: Services, call: Call, body: bytes) -> Intent:
         purpose=call.endpoint,
         now=now,
     )
-    owner = Owner.of(services.secret_for(call.upstream), credential, request, call.user)
+    owner = Owner.of(services.secret_for(call.upstream), credential, request, call.user, call.customer)
     return Intent(call, inputs, owner, call.new_conversation)
 
 

@@ -27,6 +27,7 @@ class Wire(NamedTuple):
 
     pieces: Pieces
     betas: tuple[str, ...]
+    is_for_all_users: bool = False  # It goes without the header that names the caller's customer.
 
     @property
     def body(self) -> bytes:

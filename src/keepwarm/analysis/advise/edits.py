@@ -16,7 +16,7 @@ _MARKER = {"type": "ephemeral"}
 
 
 def names_its_user(past: Past) -> bool:
-    return bool(past.call.user or past.request.user)
+    return bool(past.call.user or past.call.customer or past.request.user)
 
 
 def edited_calls(past: Sequence[Past], *, named: bool, with_boundary: bool) -> dict[Past, Call]:

@@ -25,6 +25,7 @@ class Idle:
     is_head: bool
     kind: PrefixClass  # of most of what expiry would lose
     tokens_at_risk: int
+    head_tokens: int  # those of them that are in a head which no other conversation had sent yet
     call: Call  # with the wire's betas, and no body
     send: Send
     body: bytes

@@ -60,6 +60,7 @@ class _Stake(NamedTuple):
     lifetime: int
     kind: PrefixClass
     tokens_at_risk: int
+    head_tokens: int = 0
 
 
 class _Late(Exception):
@@ -86,7 +87,9 @@ def conversation_of(exchange: Exchange, send: Send, settings: Settings) -> Idle 
     # The last entry holds the whole prompt, so it does not matter if one at the head expires sooner.
     lifetime = SHORT if usage.write_5m else [row.lifetime, *exchange.renewable.values()][-1]
     kind = max(own, key=lambda stretch: stretch.tokens).kind
-    return _idle(exchange, send, settings, _Stake(exchange.wire.body, usage, lifetime, kind, at_risk), is_head=False)
+    in_head = min(at_risk, round(scale * sum(stretch.tokens for stretch in own if stretch.kind.in_head)))
+    stake = _Stake(exchange.wire.body, usage, lifetime, kind, at_risk, in_head)
+    return _idle(exchange, send, settings, stake, is_head=False)
 
 
 def head_of(exchange: Exchange, send: Send, settings: Settings, held: Idle | None) -> Idle | None:
@@ -122,6 +125,7 @@ def _idle(exchange: Exchange, send: Send, settings: Settings, stake: _Stake, *, 
         return None
     row = structs.replace(row, trace=None)
     renews = structs.replace(row, lifetime=stake.lifetime, id=0 if is_head else row.id)
+    renews.user_id = 0 if is_head else row.user_id
     headers = {"anthropic-beta": ",".join(exchange.wire.betas)}
     return Idle(
         row=row,
@@ -183,7 +187,7 @@ def send(services: Services, run: Run, idle: Idle, body: bytes, pace: Pace) -> O
     def in_time(wire: Wire) -> Whole:
         if idle.expires - services.clock() < pace.margin:
             raise _Late  # The store kept it waiting.
-        return idle.send(wire)
+        return idle.send(wire._replace(is_for_all_users=idle.is_head))
 
     try:
         driver, _ = run(replace(idle.call, body=as_refresh(body)), in_time)

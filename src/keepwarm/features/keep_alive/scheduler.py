@@ -106,6 +106,10 @@ class KeepAlive:
         """In the order to send them: those near their expiry by value, then any that must start early."""
         with self._changed:
             soon = [i for i in self.held.by_key.values() if i.expires - now <= EARLIEST_SECONDS and not i.is_claimed]
+            for idle in soon:
+                if idle.head_tokens and idle.row.head in self.held.by_key:  # Its head has since become a shared one.
+                    idle.tokens_at_risk -= idle.head_tokens
+                    idle.head_tokens, idle.appraised_at = 0, -inf
             self._paused_until = {whose: until for whose, until in self._paused_until.items() if until > now}
         lead = self._pace.lead
         if len(soon) <= MOST_AT_ONCE:
