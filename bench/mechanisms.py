@@ -10,9 +10,10 @@ from bench.applications.parts import DataAbsent
 from bench.fleet import select
 from keepwarm.cost import pricing, sightings
 from keepwarm.cost.forecast import Forecast
-from keepwarm.engine import fan_out, respell
+from keepwarm.engine import fan_out
 from keepwarm.rewrite import candidates
 from keepwarm.stage.learning import Learning
+from keepwarm.store.spellings import Spellings
 
 WORTH_KEEPING = 1.01  # on at least one workload
 
@@ -39,7 +40,7 @@ SWITCHES = {
     "sharing the price of a write": patch.object(pricing, "Point", unshared),
     "rebasing by price": patch.object(candidates, "may_rebase", lambda *_: False),
     "the fan-out wait": patch.object(fan_out, "cold_prefixes", lambda *_: {}),
-    "the first spelling": patch.object(respell, "fingerprint", lambda _: 0),
+    "the first spelling": patch.object(Spellings, "of", lambda *_: {}),
 }
 
 
