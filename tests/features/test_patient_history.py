@@ -277,16 +277,17 @@ def test_text_goes_soon_after_the_cache(world, tmp_path, markers, lifetime, by):
     assert not on_disk(tmp_path, "xyzzy")
 
 
-def test_much_text_is_copied_less_often_and_never_in_a_request(world, monkeypatch):
+def test_much_text_is_scrubbed_less_often_and_never_in_a_request(world, monkeypatch):
     database, scrubs = world.ledger.database, []
     holding(world)
     monkeypatch.setattr(world.engine.histories, "_text_bytes", lambda: 2**30)
-    monkeypatch.setattr(database, "scrub", lambda thorough: scrubs.append("log") or True)
+    monkeypatch.setattr(database, "file_bytes", lambda: 2**30)
+    monkeypatch.setattr(database, "scrub", lambda thorough=True: scrubs.append("file" if thorough else "log") or True)
     monkeypatch.setattr(database, "rebuild", scrubs.append)
     for wait, in_a_request in [(400, False), (20, False), (600, True), (20, False), (600, False)]:
         world.advance(wait)
         world.engine.histories.sweep(world.now, in_a_request=in_a_request)
-    assert scrubs == ["log", "history_messages", "log"]
+    assert scrubs == ["log", "file"]
 
 
 def test_text_lasts_while_keep_alive_renews_the_cache(tmp_path):

@@ -14,7 +14,7 @@ import pytest
 
 from keepwarm.engine import background
 from keepwarm.errors import StoreError
-from keepwarm.store import retention, sqlite
+from keepwarm.store import retention, sqlite, strays
 from keepwarm.store.database import open_database
 from keepwarm.store.histories import Histories
 from keepwarm.store.ledger import Ledger, Row
@@ -100,8 +100,10 @@ def test_forgotten_text_leaves_the_files(make_world, tmp_path, monkeypatch):
     assert not any(data in left for (data,) in compressed)
 
 
-def test_no_copy_stays_behind_where_a_row_used_to_be(tmp_path):
+@pytest.mark.parametrize("small_bytes", [2**30, 0], ids=["small", "large"])
+def test_no_copy_stays_behind_where_a_row_used_to_be(tmp_path, monkeypatch, small_bytes):
     """Rows that grow, and then go out of order, make SQLite move their neighbours between pages."""
+    monkeypatch.setattr(sqlite, "_SMALL_BYTES", small_bytes)
     with closing(open_database(str(tmp_path / "state.db"))) as database:
         ledger, chance = Ledger(database), random.Random(1)
         rows = [Row(conversation=f"c{n}", started=0) for n in range(4000)]
@@ -114,7 +116,8 @@ def test_no_copy_stays_behind_where_a_row_used_to_be(tmp_path):
         chance.shuffle(order := [*range(4000)])
         for start in range(0, 3000, 20):
             retention._delete(database, [f"c{n}" for n in order[start : start + 20]], 1)
-        assert database.scrub()
+        assert database.scrub(thorough=False) and canaries(tmp_path) > set(order[3000:])
+        assert retention.scrub(database)
         assert canaries(tmp_path) == set(order[3000:])
 
 
@@ -132,19 +135,18 @@ def test_no_copy_of_a_patient_history_stays_behind(tmp_path):
         assert database.rows("SELECT COUNT(*) FROM history_messages") == [(len(kept),)]
 
 
-def test_retention_rebuilds_a_large_file_only_in_a_lull(make_world, monkeypatch):
+def test_a_busy_store_is_scrubbed_once_even_if_the_process_that_deleted_was_killed(make_world, monkeypatch):
     world, scrubs = make_world(retention_days=1), []
     for age in (2 * 86400, 0):
         world.now = time.time() - age
         Agent(world).turn()
+    assert retention.expire(world.ledger.database, time.time() - 86400) == 1
     monkeypatch.setattr(world.ledger.database, "file_bytes", lambda: 2**30)
     monkeypatch.setattr(world.ledger.database, "scrub", lambda thorough: scrubs.append(thorough) or True)
-    monkeypatch.setattr(background, "_LOOK_EVERY_SECONDS", 0)
-    housekeeping = background.Housekeeping(world.engine, lambda: math.inf)
-    for wait in (0, 600, 1500, 1500):
-        world.advance(wait)
-        housekeeping.run_due()
-    assert scrubs == [False, True]
+    monkeypatch.setattr(retention, "claim", lambda *_: True)
+    for _ in range(2):
+        background.Housekeeping(world.engine, lambda: math.inf).run_due()
+    assert scrubs == [True, False]
 
 
 WRITER = """
@@ -161,15 +163,18 @@ print(sum(len(row.reason) + len(row.error or "") for row in rows))
 """
 
 
-def test_scrubbing_beside_another_process_that_writes_harms_nothing(tmp_path):
-    scrubs = 0
+def test_scrubbing_beside_another_process_that_writes_harms_nothing(tmp_path, monkeypatch):
+    monkeypatch.setattr(sqlite, "_SMALL_BYTES", 2**20)
+    monkeypatch.setattr(sqlite, "_PAGES_AT_ONCE", 20)
+    cleared, clear = [], strays.Pages.clear
+    monkeypatch.setattr(strays.Pages, "clear", lambda pages, numbers: cleared.append(clear(pages, numbers)))
     with closing(open_database(path := str(tmp_path / "state.db"))) as database:
         with subprocess.Popen([sys.executable, "-c", WRITER, path], stdout=subprocess.PIPE) as writer:
             while writer.poll() is None:
-                scrubs += database.scrub()
-                time.sleep(0.2)
+                database.scrub()
+                time.sleep(0.02)
             written = int(writer.stdout.read())
-        assert scrubs and database.rows("PRAGMA integrity_check") == [("ok",)]
+        assert cleared and database.rows("PRAGMA integrity_check") == [("ok",)]
         assert sum(len(row.reason) + len(row.error or "") for row in Ledger(database).rows()) == written
 
 

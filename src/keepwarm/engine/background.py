@@ -55,7 +55,6 @@ class Housekeeping:
         self._engine, self._count = engine, count
         self._next_count, self._counted_until = 0.0, 0.0
         self._next_look, self._scrubbed = 0.0, True
-        self._left_copies = False  # whether unused space may still hold what retention has deleted
 
     def run_due(self) -> None:
         self._engine.catch_up()
@@ -120,8 +119,4 @@ class Housekeeping:
             if count:
                 log.info("Retention deleted %d idle conversations.", count)
             self._scrubbed = False
-            self._left_copies |= count > 0
-        thorough = self._left_copies and retention.may_rebuild(database, self._engine.clock())
-        if thorough or not self._scrubbed:
-            self._left_copies &= not thorough  # A rebuild that fails for want of space is not tried each minute.
-            self._scrubbed = database.scrub(thorough=thorough)
+        self._scrubbed = self._scrubbed or retention.scrub(database)

@@ -116,14 +116,14 @@ class Database(ABC):
         """Put every commit so far on the disk."""
 
     def file_bytes(self) -> int:
-        """What a thorough scrub has to copy."""
+        """What a thorough scrub has to read."""
         return 0
 
     def scrub(self, *, thorough: bool = True) -> bool:
         """Clear deleted rows out of the files, if they are keepwarm's own. False if a reader was in the way.
 
-        Copies of rows that had been moved can outlast their deletion. A thorough scrub clears those too, by
-        rebuilding the file, and writers wait until it is done.
+        Copies of rows that had been moved can outlast their deletion. A thorough scrub clears those too. It reads
+        the whole file, but writers wait only for moments.
         """
         return True
 

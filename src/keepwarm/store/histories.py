@@ -8,7 +8,7 @@ from keepwarm.store.database import Connection, Database, slots
 SWEEP_EVERY_SECONDS = 20
 _AT_ONCE = 500
 _SMALL_BYTES = 8 * 2**20
-_REBUILT_BYTES_A_SECOND = 2 * 2**20
+_SCRUBBED_BYTES_A_SECOND = 2 * 2**20
 _EXPIRED = "SELECT conversation FROM histories WHERE expires <= ?"
 _KEEP_UNTIL = """INSERT INTO histories (conversation, expires) VALUES (?, ?)
     ON CONFLICT (conversation) DO UPDATE SET expires = excluded.expires"""
@@ -68,15 +68,20 @@ class Histories:
         self._scrub(now, in_a_request=in_a_request)
 
     def _scrub(self, now: float, *, in_a_request: bool) -> None:
-        """Rebuilding the table copies all its text, so a large one is rebuilt less often, and never in a request."""
+        """A small table is rebuilt at once. A large one would hold up requests, so the whole file is scrubbed instead.
+
+        That takes long, so it is done less often the larger the file is, and never in a request.
+        """
         if self._left_copies:
             self._left_copies, self._in_the_log = False, True
             self._strays_since = min(self._strays_since, now)
         if self._strays_since < math.inf:
             waited = 0 if in_a_request else abs(now - self._strays_since)
-            if self._text_bytes() <= _SMALL_BYTES + waited * _REBUILT_BYTES_A_SECOND:
+            if self._text_bytes() <= _SMALL_BYTES:
                 self._database.rebuild("history_messages")
                 self._in_the_log, self._strays_since = True, math.inf
+            elif self._database.file_bytes() < waited * _SCRUBBED_BYTES_A_SECOND and self._database.scrub():
+                self._in_the_log, self._strays_since = False, math.inf
         if self._in_the_log:
             self._in_the_log = not self._database.scrub(thorough=False)
 

@@ -10,7 +10,7 @@ from keepwarm.store.database import Database, in_turns, slots
 
 _ROWS_AT_ONCE = 500
 _CONVERSATIONS_AT_ONCE = 50
-_SMALL_BYTES = 32 * 2**20
+_UNSCRUBBED = "unscrubbed"  # the row of `chores` that is there from a deletion until a thorough scrub
 _KEEP = "keep "  # begins the name of a row of `chores` that says when some process last had that retention
 _NOTE = "INSERT INTO chores (name, began) VALUES (?, ?) ON CONFLICT (name) DO UPDATE SET began = excluded.began"
 _NOTED_EVERY_SECONDS = 3600
@@ -63,11 +63,15 @@ def claim(database: Database, now: float, every: float) -> bool:
         return connection.execute(f"UPDATE chores SET began = ? WHERE {due}", (now, now, every)).rowcount > 0
 
 
-def may_rebuild(database: Database, now: float) -> bool:
-    """Whether a thorough scrub is unlikely to hold up a request. The larger the file, the longer the lull it needs."""
-    newest = database.rows("SELECT MAX(started) FROM requests WHERE started <= ?", (now,))[0][0] or 0
-    quiet_minutes = (now - newest) / 60
-    return database.file_bytes() <= _SMALL_BYTES * (1 + quiet_minutes)
+def scrub(database: Database) -> bool:
+    """Clear what has expired out of the files, even if the process that deleted it was killed. False if not all is."""
+    owed = database.rows("SELECT began FROM chores WHERE name = ?", (_UNSCRUBBED,))
+    if not database.scrub(thorough=bool(owed)):
+        return False
+    if owed:
+        with database.transaction() as connection:
+            connection.execute("DELETE FROM chores WHERE name = ? AND began = ?", (_UNSCRUBBED, owed[0][0]))
+    return True
 
 
 def _with_old_requests(database: Database, before: float) -> Iterator[str]:
@@ -100,4 +104,5 @@ def _delete(database: Database, conversations: Sequence[str], idle_since: float)
             histories.delete(connection, idle)
             database.lock(connection, blobs.LOCK)
             blobs.release(connection, [conversation.encode() for conversation in idle])
+            connection.execute(_NOTE, (_UNSCRUBBED, time.time()))
     return idle

@@ -6,11 +6,13 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
 
 from keepwarm import forks
 from keepwarm.errors import StoreBusy, StoreError
+from keepwarm.store import strays
 from keepwarm.store.database import BUSY_SECONDS, IDENTITY, Connection, Database
 from keepwarm.store.pool import Pool
 
@@ -18,6 +20,11 @@ _MOMENT = 0.01  # seconds; longer than another worker's ordinary commit
 _FLUSH_SECONDS = 0.1  # less than any model takes to answer
 _LOG_BYTES = 16 * 2**20  # a longer write-ahead log is moved into the file
 _PAGE_BYTES = 2048  # of a new store. A request changes a few bytes of twenty pages, and each is logged whole.
+_SMALL_BYTES = 32 * 2**20  # VACUUM holds up writers for less than half a second
+_PAGES_AT_ONCE = 1000
+_WRITERS_TURN_SECONDS = 0.03
+_COUNT_A_SCRUB = """INSERT INTO chores (name, began) VALUES ('scrub', 1)
+    ON CONFLICT (name) DO UPDATE SET began = began + 1"""
 _INSTRUCTIONS_BETWEEN_SIGNALS = 100_000
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _sync = getattr(os, "fdatasync", os.fsync)
@@ -212,10 +219,47 @@ class SQLite(Database):
 
     def scrub(self, *, thorough: bool = True) -> bool:
         """`secure_delete` overwrites deleted rows and freed pages, but not the space that a moved row has left."""
-        if thorough:
+        try:
+            has_no_strays = not thorough or self._clear_strays()
+            return has_no_strays and self._empty_the_log()
+        except OSError as error:
+            raise StoreError(f"The store {self.name} failed: {error}") from error
+
+    def _clear_strays(self) -> bool:
+        query = "SELECT page_count, page_size, auto_vacuum FROM pragma_page_count, pragma_page_size, pragma_auto_vacuum"
+        count, size, has_pointer_maps = self.rows(query)[0]
+        has_unclear_pages = count > strays.MAX_PAGES or has_pointer_maps  # Others could be taken for those of b-trees.
+        if count * size <= _SMALL_BYTES or has_unclear_pages:
             self._check_file()
             self.rows("VACUUM")
-        return self._empty_the_log()
+            return True
+        if not self._empty_the_log():  # Only the file is searched.
+            return False
+        with forks.held_off():
+            pages = strays.Pages(self._path, size)
+        found = pages.with_strays()
+        while numbers := [*islice(found, _PAGES_AT_ONCE)]:
+            deadline = time.monotonic() + BUSY_SECONDS
+            while not self._clear_pages(pages, numbers):
+                if time.monotonic() > deadline:
+                    return False
+                time.sleep(10 * _MOMENT)
+            pages.flush()
+            time.sleep(_WRITERS_TURN_SECONDS)
+        return True
+
+    def _clear_pages(self, pages: strays.Pages, numbers: list[int]) -> bool:
+        """False if a reader keeps newer forms of pages in the log."""
+        with self._lend(self._pool) as mover, closing(self._connect()) as holder, holder:
+            holder.execute("BEGIN IMMEDIATE")
+            self._check_file()
+            is_busy, logged, moved = mover.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()[0]
+            if is_busy or moved < logged:
+                return False
+            pages.clear(numbers)
+            # A commit makes every connection drop the pages that it has cached, and might have written back.
+            holder.execute(_COUNT_A_SCRUB)
+        return True
 
     def rebuild(self, table: str) -> None:
         with self.transaction() as connection:
