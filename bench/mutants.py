@@ -164,8 +164,8 @@ MUTANTS = [
     Mutant(
         "prices: thinking is given up to save money",
         "rewrite/forms.py",
-        "bound = form.keeps_thinking =",
-        "bound =",
+        "keeps_thinking=keeps_thinking,",
+        "keeps_thinking=False,",
         TOOLS,
     ),
     Mutant(

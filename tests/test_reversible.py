@@ -92,6 +92,17 @@ def test_the_property_fails_if_keepwarm_may_change_what_is_signed(worlds, monkey
     assert any(play(worlds, seed) for seed in range(8))
 
 
+@pytest.mark.parametrize(("model", "reversible"), [(OPUS, True), (OPUS, False), ("claude-sonnet-4-6", True)])
+def test_an_unchanged_agent_keeps_its_cache_though_each_request_meets_a_new_store(worlds, model, reversible):
+    deployment, agent = Deployment(worlds, reversible=reversible), Agent(None, system=RULES * 15, model=model)
+    agent.messages[0]["content"] = RULES * 3
+    before = None
+    for _ in range(6):
+        result = deployment.turn(agent, "lost store")
+        assert len(result.attempts) == 1 and (before is None or result.hits(before))
+        agent.take(before := result)
+
+
 def test_users_whose_names_end_the_prompt_can_go_direct(worlds):
     deployment = Deployment(worlds)
     agents = [Agent(None, system=named(f"user {n}")) for n in range(20)]
