@@ -66,10 +66,10 @@ def within_a_day(database: Database, selection: Selection, since: float, until: 
     return [(Kind(day, *row[:4]), Sums(*row[4:])) for row in database.rows(query, (since, until, *values))]
 
 
-def hourly(database: Database, selection: Selection, since: float) -> list[tuple[int, Sums]]:
-    """By the hour since 1970, from the requests that the ledger still has."""
+def by_period(database: Database, selection: Selection, since: float, seconds: int) -> list[tuple[int, Sums]]:
+    """By the number of periods of that length since 1970, from the requests that the ledger still has."""
     where, values = conditions(selection, of_requests=True)
-    query = f"""SELECT CAST(started AS BIGINT) / 3600, {_SUMS_OF_REQUESTS}
+    query = f"""SELECT CAST(started AS BIGINT) / {seconds:d}, {_SUMS_OF_REQUESTS}
         FROM requests LEFT JOIN misses ON request = id WHERE started >= ? AND status IS NOT NULL
         AND {where} GROUP BY 1"""
     return [(row[0], Sums(*row[1:])) for row in database.rows(query, (since, *values))]

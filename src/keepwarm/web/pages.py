@@ -162,7 +162,7 @@ class Pages:
         days = [(kind.day, sums) for kind, sums in self._totals(selection, "day")[0]]
         requests = sum(sums.requests for _, sums in days)
         if days and max(days)[0] - min(days)[0] < _HOURLY_DAYS and requests <= _HOURLY_REQUESTS:
-            hours = spending.hourly(self._database, selection, min(days)[0] * DAY_SECONDS)
+            hours = spending.by_period(self._database, selection, min(days)[0] * DAY_SECONDS, HOUR_SECONDS)
             if sum(sums.requests for _, sums in hours) >= requests:  # None has been forgotten.
                 return Chart.of(hours, HOUR_SECONDS)
         return Chart.of(days)
