@@ -10,6 +10,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 
 from keepwarm.analysis.figures import dollars
+from keepwarm.store.retention import forget
 from keepwarm.web import jobs, pages
 from keepwarm.web.chart import Chart, round_ticks
 from tests.support.site import Agent, keepwarm, tool
@@ -56,6 +57,17 @@ def test_a_bar_opens_its_day_and_then_its_hour(week, read):
     )
 
 
+def test_a_chart_spans_the_chosen_period_and_a_short_one_is_drawn_by_the_minute(site, read):
+    agent = Agent(site).call(seconds=600).call(seconds=600)
+    assert "Dollars per minute" in read("/") and read.html.count('<rect class="spent"') == 2
+    assert "on 1 request from 2026-12-31 01:00 to 2026-12-31 01:01" in follow(read, r'<a href="([^"]*)" tabindex="-1">')
+    assert re.search("Dollars per hour.*Dec 30 01:00", read("/", **{"from": "24h"}))
+    assert re.search("Dollars per day.*Dec 24", read("/", **{"from": "7d"}))
+    assert "on 2 requests" in read("/", **{"from": "99999999d", "to": "9999-12-30"})
+    forget(site.database, agent.conversation)
+    assert "Dollars per day" in read("/")
+
+
 def test_axes_have_round_figures_that_take_in_the_data():
     assert round_ticks(0, 1.6) == [0, 0.5, 1, 1.5, 2] and round_ticks(-3, 40) == [-10, 0, 10, 20, 30, 40]
     chart = Chart("day", [], round_ticks(-0.001, 0.004))
@@ -72,6 +84,11 @@ def test_tables_sort_both_ways(week, read):
     cheapest_first = follow(read, r'href="([^"]*)">spent<')
     assert sorted(week, key=cheapest_first.index) == sorted(week, key=dearest_first.index)[::-1]
     assert sorted(week, key=read("/conversations", order="-recent").index) == [*week]
+
+
+def test_a_filter_in_force_can_be_taken_off_by_itself(week, read):
+    assert "on 6 requests in the last 7 days" in read("/", label="team=risk", **{"from": "7d"})
+    assert "on 10 requests over all time" in follow(read, r'href="([^"]*)" title="Remove this filter"')
 
 
 def test_bad_input_keeps_the_form_and_gets_a_hint(week, read):
@@ -97,6 +114,7 @@ def test_a_changed_tool_is_shown_whole_and_leads_to_its_version(site, read):
     for path in ("/misses", "/conversation"):
         page = read(path, id=agent.conversation)
         assert page.count(long + "Never guess.") == 1 and '"required"' in page and "<mark>" in read.html
+        assert "tool search changed at description, input_schema" in page
     assert "search v2" in follow(read, r'href="([^"]*)">Open this version')
 
 
@@ -112,6 +130,45 @@ def test_repeated_misses_and_changes_are_grouped(site, read):
     assert history.count("new description") == 1 and "5 conversations" in history
 
 
+def test_edits_of_one_line_are_a_group_whatever_they_say(site, read):
+    agent = Agent(site, words=6000)
+    rules = agent.system
+    for name in ("Ann", "Bob", "Cy", "Di"):
+        agent.system = f"The customer is {name}.\n{rules}"
+        agent.call()
+    page = read("/misses")
+    assert "3 misses in 1 conversation" in page and read.html.count('class="cause group"') == 1
+    assert "lost to 3 misses" in follow(read, r'href="([^"]*)">The system prompt changed')
+
+
+def test_failed_calls_and_the_history_sort(site, read):
+    agent = Agent(site)
+    for name in ("search", "read", "search"):
+        agent.call(name, fails=True)
+    agent.answer()
+
+    def tools(path, order):
+        return re.findall(r"(search|read) v1", read(path, order=order).rpartition("History")[2])
+
+    assert tools("/calls", "when") == ["search", "read", "search"]
+    assert tools("/calls", "tool") == ["read", "search", "search"] == tools("/calls", "-tool")[::-1]
+    assert tools("/tools", "tool") == ["read", "search"] == tools("/tools", "-tool")[::-1]
+
+
+def test_the_pages_use_no_codes_and_credit_keepwarm_only_with_what_it_did(site, read):
+    for holdout in (0, 100):
+        site.restart(holdout=holdout)
+        agent = Agent(site, words=6000, cache_control=None).call()
+        agent.system += " Always."
+        agent.tools["refund"] = tool("refund")
+        agent.call()
+        assert ("keepwarm marked" in read("/conversation", id=agent.conversation)) == (not holdout)
+        for path in ("/", "/misses", "/conversations", "/conversation", "/tools", "/pilot"):
+            assert not re.findall(
+                r"\b(?:system|tool|history|no)_(?:changed|added|marker)", read(path, id=agent.conversation)
+            )
+
+
 def test_the_tools_page_follows_its_filters_and_links_a_failed_call_to_its_request(site, read):
     for app in ("shop", "bank"):
         site.restart(labels=f"app={app}", policy={"rules": [{"name": "wipe*", "action": "hold"}]})
@@ -120,6 +177,7 @@ def test_the_tools_page_follows_its_filters_and_links_a_failed_call_to_its_reque
         agent.call(f"{app}_pay").call(f"{app}_pay", fails=True).answer()
     page = read("/tools", label="app=bank")
     assert "wipe_bank" in page and "wipe_shop" not in page and "shop_pay" not in page
+    assert "1 tool change waits" in read("/", label="app=bank") and "2 tool changes wait" in read("/")
     assert "follow only the app label" not in page and "follow only the app label" in read("/tools", model=OLDER)
     assert "No tool call failed" in read("/calls", model=OLDER)
     read("/calls", label="app=bank")
@@ -150,6 +208,14 @@ def test_the_advice_is_the_commands_with_the_text_to_paste(site, read):
     pasted = unescape(re.search('<pre class="copy">(.*?)</pre>', read.html, re.DOTALL)[1])
     assert tomllib.loads(pasted) == first["settings"] != {} and "keepwarm.toml" in read.html
     assert "follows only the label filter" in read("/", arm="keepwarm") and "follows only" not in read("/")
+
+
+def test_advice_that_is_behind_the_ledger_says_that_it_is_a_sample(site, read, monkeypatch):
+    monkeypatch.setattr(jobs, "_RESTS", 1e9)
+    agent = Agent(site).call().call()
+    assert "This is what keepwarm advise says of 2 requests" in read("/")
+    agent.call()
+    assert re.search("spent on 3 requests.*from a sample of 2 recent requests", read("/"))
 
 
 def test_the_figures_do_not_wait_for_the_advice(site, week, read, monkeypatch):

@@ -146,7 +146,7 @@ def test_a_session_works_on_every_replica_until_its_token_is_revoked_or_it_logs_
     assert "HttpOnly" in cookie and "SameSite=Lax" in cookie and ALICE not in cookie and "Secure" not in cookie
     replica.cookies = client.cookies
     assert replica.get("/tools").url.path == "/tools"
-    replica.dashboard.take_tokens_from(Settings())
+    replica.dashboard.reload(Settings())
     assert replica.get("/tools").url.path == "/login"
     client.post("/logout", data=fields_of(client.get("/tools"), "/logout"))
     assert client.get("/tools").url.path == "/login"

@@ -127,12 +127,28 @@ def test_the_overview_opens_on_the_money_and_its_form_filters(week, page):
     page.wait_for_selector("meta[http-equiv=refresh]", state="detached")
     assert all(is_in_view(page, card) for card in page.locator(".card").all())
     assert page.locator(".spend rect.spent").count() == 6
-    page.get_by_label("label").fill("team=support")
+    page.get_by_label("Label").fill("team=support")
     page.locator("[name=model]").select_option(OLDER)
     page.get_by_role("button", name="Apply").click()
     assert "on 20 requests" in page.inner_text("h1")
     page.get_by_role("link", name="Conversations", exact=True).click()
     assert "5 conversations" in page.inner_text(".pages")
+
+
+def test_a_range_a_bar_and_a_heading_can_be_clicked_and_a_command_copied(week, page):
+    page.goto(week[0] + "/conversations")
+    page.get_by_role("link", name="requests").click()
+    assert week[1] in page.locator("tbody tr").first.inner_text()
+    page.get_by_role("link", name="Overview").click()
+    page.wait_for_selector("meta[http-equiv=refresh]", state="detached")
+    page.locator(".spend a").nth(1).click()
+    assert "on 8 requests on 2027-01-01" in " ".join(page.inner_text("h1").split())
+    page.get_by_role("link", name="All time").click()
+    page.wait_for_selector("meta[http-equiv=refresh]", state="detached")
+    page.get_by_role("link", name="1 tool change waits").click()
+    page.wait_for_selector("meta[http-equiv=refresh]", state="detached")
+    page.locator(".held .copy").click()
+    assert page.evaluate("getSelection().toString()").startswith("keepwarm tools approve wipe 1")
 
 
 def test_a_long_run_is_seen_at_a_glance_and_a_linked_request_is_marked(week, page):

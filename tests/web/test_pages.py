@@ -166,7 +166,7 @@ def test_the_overview_leads_with_the_advice(site, read):
         agent.tools[agent.conversation] = tool(agent.conversation)
         agent.call().answer()
     first = advise_ledger(site.ledger, site.settings, budget=THOROUGH).first
-    assert f"Do this first: {first.title[:15]}" in read("/").partition("Dollars per hour")[0]
+    assert f"Do this first: {first.title[:15]}" in read("/").partition("Dollars per")[0]
 
 
 def test_figures_are_tidy():

@@ -30,9 +30,9 @@ def whole_change(database: Database, before: Version | None, after: Version) -> 
     return _with_nothing_hidden(lines)
 
 
-def whole_difference(old: Tool, new: Tool, labels: tuple[str, str]) -> str:
+def whole_difference(old: Tool | None, new: Tool, labels: tuple[str, str]) -> str:
     """The same for two definitions that need not be in a store."""
-    return "\n".join(_with_nothing_hidden(_unified((_lines_of(old), _lines_of(new)), labels)))
+    return "\n".join(_with_nothing_hidden(_unified((_lines_of(old) if old else [], _lines_of(new)), labels)))
 
 
 def _unified(texts: tuple[list[str], list[str]], labels: tuple[str, str]) -> list[str]:

@@ -38,10 +38,10 @@ def command(host: str, port: int, state: str | None, config: str | None) -> None
 
         def reload(*_: object) -> None:
             try:
-                dashboard.take_tokens_from(load_settings(config, state=state))
-                log.warning("Read the tokens again.")
+                dashboard.reload(load_settings(config, state=state))
+                log.warning("Read the settings again.")
             except KeepwarmError as error:
-                log.error("The tokens stay as they were. %s", error)
+                log.error("The settings stay as they were. %s", error)
 
         async def main() -> None:
             async with serving(dashboard, listener):

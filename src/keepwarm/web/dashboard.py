@@ -38,14 +38,18 @@ _READ_ONLY = "The dashboard is read-only. To decide from here, add a [tokens.NAM
 
 class Dashboard:
     def __init__(self, ledger: Ledger, settings: Settings, config: Path | None = None) -> None:
-        self._ledger, self._settings = ledger, settings
+        self._ledger, self._settings, self._config = ledger, settings, config
         self._has_login = access.has_operators(settings)
         self._pages = Pages(ledger, settings, config)
         self._pages.page("/absent", {})  # Compiling the templates would take half of the first page's time.
 
-    def take_tokens_from(self, settings: Settings) -> None:
-        """Whether there is a login is settled at the start, so that revoking the last operator lets nobody in."""
+    def reload(self, settings: Settings) -> None:
+        """The tokens and the advice follow the new settings.
+
+        Whether there is a login is settled at the start, so that revoking the last operator lets nobody in.
+        """
         self._settings = settings
+        self._pages = Pages(self._ledger, settings, self._config)
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._answer])

@@ -10,6 +10,7 @@ from markupsafe import Markup, escape
 from keepwarm.text import printable
 
 _WORD = re.compile(r"\w+|[^\w\n]|\n")
+_MARKED_INDENT = re.compile(r"^<mark>( +)(?=[^ <])", re.MULTILINE)
 _FILE_HEADER = re.compile(r"^--- (.*)\n\+\+\+ (.*)$", re.MULTILINE)
 _KINDS = {"+": "plus", "-": "minus"}
 _MOST_COMPARED = 2000  # words. Matching takes quadratic time, so a longer stretch that differs is marked as a whole.
@@ -64,4 +65,4 @@ def _marked(words: Sequence[str], changed: set[int]) -> list[Markup]:
     for is_changed, run in groupby(enumerate(words), lambda each: each[0] in changed and each[1] != "\n"):
         text = escape("".join(word for _, word in run))
         parts.append(Markup("<mark>{}</mark>").format(text) if is_changed else text)
-    return Markup().join(parts).split("\n")
+    return Markup(_MARKED_INDENT.sub(r"\1<mark>", "".join(parts))).split("\n")

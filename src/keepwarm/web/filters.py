@@ -59,6 +59,14 @@ def period_of(filters: Mapping[str, str]) -> str:
     return " ".join(ends) + " (UTC)" * has_a_date if ends else "over all time"
 
 
+def ends_of(selection: Selection, now: float) -> list[float]:
+    """The first and last moments of the period, for an axis. It has none in the future, or before 1970."""
+    if selection.since is None:
+        return []
+    last = now if selection.until is None else selection.until - 0.001
+    return [min(max(moment, 0), now) for moment in (selection.since, last)]
+
+
 def moves_with_the_clock(filters: Mapping[str, str]) -> bool:
     return any(_AGE.fullmatch(filters.get(name, "")) for name in ("from", "to"))
 

@@ -20,14 +20,8 @@ class Fix(NamedTuple):
     why: str = ""  # keepwarm could not prevent the miss
 
 
-_HELD_OUT = Fix(
-    "Nothing to change. This conversation is held out for comparison, and keepwarm would have prevented the miss.",
-    "`holdout` sets the share of such conversations",
-    "A smaller holdout needs a longer pilot.",
-)
-_HELD_OUT_ANYWAY = _HELD_OUT._replace(
-    action="Nothing to set. This conversation is held out for comparison, so no setting of keepwarm's applies to it."
-)
+_HELD_OUT = Fix("None is needed. The conversation is held out for comparison, and keepwarm would have kept its cache.")
+_HELD_OUT_ANYWAY = Fix("None is needed. The conversation is held out for comparison, so no setting applies to it.")
 _OBSERVED = Fix(
     "Stop observing, and keepwarm prevents this miss.",
     "leave out `--observe`, or set `observe = false`",
@@ -84,4 +78,13 @@ def fix_for(miss: Miss, row: Row | None, model: Model) -> Fix:
         return _HELD_OUT_ANYWAY
     if fix is None or not (was_rebased or miss.cause not in _PREVENTED):
         return Fix(miss.fix)
-    return fix._replace(why=row.reason if was_rebased else "")
+    return fix._replace(why=reason_of(row) if was_rebased else "")
+
+
+def reason_of(row: Row) -> str:
+    """Without the note on the markers that ends it, which the request's own page gives by itself."""
+    reason = row.reason
+    for change in row.change_list:
+        if change.kind == "markers":
+            reason = reason.replace(f"; {change.detail}", "")
+    return reason

@@ -30,6 +30,7 @@ from keepwarm.text import printable, shorten
 from keepwarm.web.chart import Chart, round_ticks
 from keepwarm.web.diffs import marked_lines
 from keepwarm.web.filters import RANGES
+from keepwarm.web.fixes import reason_of
 from keepwarm.web.misses import Misses, ShownMiss, grouped
 from keepwarm.web.overview import EXAMPLES, Overview, cells_of, spender_of
 from keepwarm.web.sorting import Sorting
@@ -73,6 +74,7 @@ _CHANGE_NAMES = {
     "rollback": "rolled back",
     "": "a decision",
 }
+_ACTORS = {"client": "a request", "code": "the toolbox's code", "mcp": "the MCP server", "operator": "operator"}
 CAUSE_NAMES = {
     "refused": "The API refused the request",
     "rebased": "keepwarm chose to rebuild the cache",
@@ -123,6 +125,12 @@ def _change(kinds: str) -> str:
     return ", ".join(_CHANGE_NAMES.get(kind, kind) for kind in kinds.split(","))
 
 
+def _actor(by: str) -> str:
+    """Who made a change in the tool log, in words."""
+    kind, _, name = by.partition(":")
+    return f"{_ACTORS[kind]} {name}".strip() if kind in _ACTORS else by
+
+
 def _counted(count: int, one: str, many: str = "") -> str:
     return f"{count:,} {one if count == 1 else many or one + 's'}"
 
@@ -139,6 +147,7 @@ def _templates() -> Environment:
         auto_reload=False,
     )
     templates.filters |= {
+        "actor": _actor,
         "cause": lambda cause: CAUSE_NAMES.get(cause, cause),
         "change": _change,
         "counted": _counted,
@@ -149,6 +158,7 @@ def _templates() -> Environment:
         "marked_lines": marked_lines,
         "moment": _moment,
         "prose": _prose,
+        "reason": reason_of,
         "toml": lambda settings: "\n".join(toml_lines(settings)),
         "uncut": _uncut,
     }
@@ -180,6 +190,9 @@ class _Anchors:
         """A file has no filters."""
 
     period = narrowed
+
+    def of_arm(self, arm: str) -> None:
+        """A file has no filters."""
 
     def sorted_by(self, key: str) -> None:
         """A file's tables have one order."""

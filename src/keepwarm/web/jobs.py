@@ -61,6 +61,11 @@ class Adviser:
         self._basis = (-1, 0.0)  # of the last advice: the newest request, and when something was last forgotten
         self._rest_until = 0.0
 
+    @property
+    def newest_row(self) -> int:
+        """The last that the ledger had when the advice was begun."""
+        return self._basis[0]
+
     def latest(self, patience: float) -> tuple[Advice | None, str]:
         """With the problem, if there is one. It waits only if there is no advice yet."""
         forgotten = queries.last_forgetting(self._database)

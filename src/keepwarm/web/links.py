@@ -36,11 +36,18 @@ class Links:
         labels = ",".join(filter(None, [self.filters.get("label"), f"{name}={value}"]))
         return self.view("overview", label=labels) if name else self.view("overview", model=value)
 
+    def of_arm(self, arm: str) -> str:
+        return self.view("overview", arm=arm)
+
     def period(self, first: str, last: str) -> str:
         return self.view("overview", **{"from": first, "to": last})
 
     def misses(self, arm: str, cause: str) -> str:
         return self.view("misses", arm=arm, cause=cause)
+
+    def without(self, name: str) -> str:
+        """This page, with one filter taken off."""
+        return self.here(**{name: ""})
 
     def version(self, digest: str, app: str | None = None) -> str:
         return self.view("tool", digest=digest, app=app)

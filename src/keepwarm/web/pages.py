@@ -23,22 +23,24 @@ from keepwarm.settings import Settings
 from keepwarm.store import queries, spending, versions
 from keepwarm.store.ledger import Ledger
 from keepwarm.store.spending import Order, Selection
+from keepwarm.store.totals import Sums
 from keepwarm.text import printable
 from keepwarm.web import filters
-from keepwarm.web.chart import HOUR_SECONDS, Chart
+from keepwarm.web.chart import HOUR_SECONDS, MINUTE_SECONDS, Chart, extent
 from keepwarm.web.html import render
 from keepwarm.web.jobs import Adviser, Job, Measured, Measurer
 from keepwarm.web.links import Links
 from keepwarm.web.misses import Misses, ShownMiss
-from keepwarm.web.overview import EXAMPLES, Cells, Overview
+from keepwarm.web.overview import EXAMPLES, Cells, Overview, summed
 from keepwarm.web.sorting import Sorting
 from keepwarm.web.timeline import PAGE, Timelines
 
 PATIENCE_SECONDS = 0.5
 _ADVICE_SECONDS = 20  # how long the reload that fetches the advice waits for it
 _SMALL_LEDGER = 2000  # rows. On a larger one, the advice would not be ready within the patience.
-_LISTED, _MISSES, _CALLS = 100, 200, 20  # on one page
-_HOURLY_DAYS, _HOURLY_REQUESTS = 3, 100_000  # Hours are summed from the requests themselves.
+_LISTED, _MISSES, _CALLS = 100, 200, 10  # on one page
+_FEW_COLUMNS = 3  # A chart with no more than this is drawn by a shorter period.
+_MOST_SUMMED = 100_000  # requests. Hours and minutes have no totals, so they are summed from the requests.
 _CHECKED, _CHECKED_ROWS = 10, 200  # The newest conversations are checked for warnings, by their first requests.
 _SUGGESTED = 200  # labels or models in the filter's lists
 _NOT_FOR_THE_PILOT = ("arm", "cause")
@@ -60,7 +62,7 @@ _ANONYMOUS = Visit()
 class Advised(NamedTuple):
     advice: Advice | None  # None while it is worked out
     problem: str
-    is_a_sample: bool  # The ledger has more rows than were read for it.
+    is_a_sample: bool  # The ledger has rows, older or newer, that were not read for it.
 
 
 class Pages:
@@ -147,6 +149,7 @@ class Pages:
             "worst": spending.spenders(self._database, selection, spending.worst(self._database, selection, 5)),
             "caveats": gaps + caveats(overview.total),
             "warnings": self._warnings(selection),
+            "held": len(versions.held(self._database, selection.labels.get("app", ""))),
             "config": self._config,
             # The template asks for it last, since a thread at work slows the rest.
             "get_advice": partial(self._advice, selection, awaits_advice),
@@ -156,16 +159,23 @@ class Pages:
         first, last = queries.id_range(self._database)
         adviser: Adviser = self._advising(tuple(sorted(selection.labels.items())))
         patience = _ADVICE_SECONDS if is_awaited else PATIENCE_SECONDS if last - first < _SMALL_LEDGER else 0
-        return Advised(*adviser.latest(patience), is_a_sample=last - first >= NEWEST)
+        advice, problem = adviser.latest(patience)
+        return Advised(advice, problem, is_a_sample=last - first >= NEWEST or adviser.newest_row < last)
 
     def _chart(self, selection: Selection) -> Chart | None:
-        days = [(kind.day, sums) for kind, sums in self._totals(selection, "day")[0]]
-        requests = sum(sums.requests for _, sums in days)
-        if days and max(days)[0] - min(days)[0] < _HOURLY_DAYS and requests <= _HOURLY_REQUESTS:
-            hours = spending.by_period(self._database, selection, min(days)[0] * DAY_SECONDS, HOUR_SECONDS)
-            if sum(sums.requests for _, sums in hours) >= requests:  # None has been forgotten.
-                return Chart.of(hours, HOUR_SECONDS)
-        return Chart.of(days)
+        """By day. A few days are shown by the hour, and a few hours by the minute."""
+        timed = [(kind.day, sums) for kind, sums in self._totals(selection, "day")[0]]
+        requests = sum(sums.requests for _, sums in timed)
+        seconds, ends = DAY_SECONDS, filters.ends_of(selection, self._clock())
+        for shorter in (HOUR_SECONDS, MINUTE_SECONDS) if 0 < requests <= _MOST_SUMMED else ():
+            first, last = extent(timed, seconds, ends)
+            if last - first >= _FEW_COLUMNS:
+                break
+            finer = spending.by_period(self._database, selection, first * seconds, shorter)
+            if sum(sums.requests for _, sums in finer) < requests:  # Some have been forgotten.
+                break
+            timed, seconds = finer, shorter
+        return Chart.of(timed, seconds, ends)
 
     def _warnings(self, selection: Selection) -> list[Notice]:
         found: dict[tuple[str, str], Notice] = {}
@@ -194,9 +204,10 @@ class Pages:
         count = spending.misses_kept(self._database, selection)
         paging = _paging(page, count, _MISSES)
         shown = self._dearest(selection, _MISSES, (paging["page"] - 1) * _MISSES)
-        gone = sum(sums.misses for _, sums in self._totals(selection)[0]) - count
-        usd = money_format(max([0, *(each.miss.cost_usd or 0 for each in shown)]))
-        return {"shown": shown, "usd": usd, "gone": gone, **paging}
+        causes = summed((kind.cause, sums) for kind, sums in self._totals(selection, "cause")[0] if kind.cause)
+        total = Sums.of(causes.values())
+        usd = money_format(total.lost_usd)
+        return {"shown": shown, "causes": causes, "total": total, "usd": usd, "gone": total.misses - count, **paging}
 
     def _conversation(self, name: str, page: int) -> dict[str, Any]:
         """A toolbox's id, as in the history of tools, opens the ledger's conversation."""
@@ -228,7 +239,9 @@ class Pages:
 
 def _sorting(view: str, query: Mapping[str, str]) -> Sorting:
     sorting = Sorting.read(query.get("order", ""))
-    return Sorting("lost") if view == "conversations" and sorting.key not in get_args(Order) else sorting
+    if view == "conversations" and sorting.key not in get_args(Order):
+        return Sorting("lost")
+    return Sorting("lost") if view == "misses" and not sorting.key else sorting
 
 
 def _paging(asked: int, count: int, size: int) -> dict[str, int]:

@@ -11,14 +11,13 @@ from keepwarm.analysis.explain.differences import tool_finding
 from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest
 from keepwarm.analysis.tool_changes import whole_difference
 from keepwarm.api.profiles import Profiles
-from keepwarm.api.tool_edits import changed_fields
 from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
 from keepwarm.rewrite.state import Change
 from keepwarm.store import versions
 from keepwarm.store.ledger import Ledger, Row
 from keepwarm.store.spending import Spender
-from keepwarm.web.misses import Misses, ShownMiss
+from keepwarm.web.misses import Misses, ShownMiss, changed_at
 from keepwarm.web.overview import cells_of, spender_of
 
 PAGE = 200  # requests
@@ -39,6 +38,7 @@ _OWN_CHANGES = {
     "state_lost": "keepwarm had no record of this conversation",
     "route_rejected": "the API refused keepwarm's form of the request",
 }
+_ONLY_IF_REWRITTEN = {"markers", "tool_restated", "deferral", "history_held", "history_cut", "respelled"}
 Happening = Literal["miss", "failure", "policy", "change", "tool error"]
 
 
@@ -61,6 +61,7 @@ class Bar(NamedTuple):
     miss: ShownMiss | None
     failure: str
     changes: list[Told]
+    more_changes: int
     tool_errors: list[tuple[str, str]]  # among the results that it brought: the tool, and the version that was called
     failed_calls: list[tuple[str, str]]  # the same, among the calls in its reply
 
@@ -143,12 +144,13 @@ class Timelines:
         known: dict[str, Tool],
     ) -> Bar:
         row = rows.get(step.row or 0)
-        policy_first = sorted(step.changes, key=lambda change: change.kind != "policy")
+        policy_first = sorted(_changes_made(step, row), key=lambda change: change.kind != "policy")
         changes = [self._tell(change, known) for change in policy_first[:_MAX_CHANGES]]
         errors = [*self._errors(row, rows.get(row.parent or 0))] if row else []
         failed = [*self._errors(next_rows[row.id], row)] if row and row.id in next_rows else []
         miss = self._misses.show(step.miss, row) if step.miss else None
-        return Bar(number, step, step.usage or Usage(), row, miss, _failure(step, row), changes, errors, failed)
+        more = len(policy_first) - len(changes)
+        return Bar(number, step, step.usage or Usage(), row, miss, _failure(step, row), changes, more, errors, failed)
 
     def _label(self, tool: Tool) -> str:
         if tool.digest not in self._labels:
@@ -160,14 +162,17 @@ class Timelines:
         old, new = known.get(change.old), known.get(change.new)
         comes_or_goes = change.kind in ("tool_added", "tool_removed")
         if (comes_or_goes or (old and new)) and (finding := tool_finding(old, new)):
-            if not (old and new):
-                return Told(finding.detail, change.outcome, finding.diff, change.new)
+            if new is None:
+                return Told(finding.detail, change.outcome, finding.diff)
+            if old is None:
+                diff = whole_difference(None, new, ("nothing", self._label(new)))
+                return Told(finding.detail, change.outcome, diff, new.digest)
             labels = self._label(old), self._label(new)
-            text = finding.detail if old.digest == new.digest else f"tool {new.name} changed at {_fields(old, new)}"
+            text = finding.detail if old.digest == new.digest else changed_at(old, new)
             diff = whole_difference(old, new, labels) or finding.diff
             return Told(f"{text} ({' to '.join(labels)})", change.outcome, diff, new.digest)
         if change.kind == "markers":
-            return Told(f"For the cache, keepwarm {change.detail}.", "", "")
+            return Told(f"Cache markers: keepwarm {change.detail}.", "", "")
         if change.kind == "policy":
             return Told(change.detail, "policy", "")
         words = _OWN_CHANGES.get(change.kind, change.kind.replace("_", " ")) + (
@@ -190,8 +195,10 @@ class Timelines:
         return Stretch(bars, None if step.tools is None else len(step.tools), shown)
 
 
-def _fields(old: Tool, new: Tool) -> str:
-    return ", ".join(sorted(changed_fields(old, new))) or "the type of a value"
+def _changes_made(step: ExplainedRequest, row: Row | None) -> list[Change]:
+    """For a request that it left untouched, the ledger also has what keepwarm would have done."""
+    is_untouched = row is not None and row.arm != "keepwarm"
+    return [change for change in step.changes if not (is_untouched and change.kind in _ONLY_IF_REWRITTEN)]
 
 
 def _failed_tools(row: Row) -> list[str]:
@@ -211,8 +218,8 @@ def _happening(step: ExplainedRequest, row: Row | None) -> Happening | None:
         return "miss"
     if _failure(step, row):
         return "failure"
-    if any(change.kind != "markers" for change in step.changes):
-        return "policy" if any(change.kind == "policy" for change in step.changes) else "change"
+    if kinds := {change.kind for change in _changes_made(step, row)} - {"markers"}:
+        return "policy" if "policy" in kinds else "change"
     return "tool error" if row and _failed_tools(row) else None
 
 
@@ -223,7 +230,7 @@ def _notability(column: Column) -> int:
 def _events(bar: Bar) -> Iterator[Event]:
     changes = [change.text for change in bar.changes if change.outcome not in ("policy", "")]
     if bar.miss:
-        yield Event(bar.number, "miss", bar.miss.miss.detail, bar.miss.miss.cost_usd)
+        yield Event(bar.number, "miss", bar.miss.detail, bar.miss.miss.cost_usd)
     elif changes:
         yield Event(bar.number, "change", changes[0] + f", and {len(changes) - 1} more" * (len(changes) > 1), None)
     if bar.failure:
