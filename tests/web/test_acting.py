@@ -222,7 +222,7 @@ def test_the_figures_do_not_wait_for_the_advice(site, week, read, monkeypatch):
     may_finish, advise = threading.Event(), jobs.advise_ledger
     monkeypatch.setattr(jobs, "advise_ledger", lambda *given, **named: may_finish.wait(30) and advise(*given, **named))
     monkeypatch.setattr(pages, "_SMALL_LEDGER", 10)
-    monkeypatch.setattr(pages, "NEWEST", 10)
+    monkeypatch.setattr(jobs, "NEWEST", 10)
     assert re.search("spent on 28 requests.*Working out the advice.*Dollars per day", read("/"))
     may_finish.set()
     assert "The advice is from a sample" in follow(read, 'content="1; url=([^"]*)"') and 'refresh"' not in read.html

@@ -13,6 +13,7 @@ import pytest
 
 from keepwarm.settings import Settings, Token
 from keepwarm.store import versions
+from keepwarm.web import jobs
 from keepwarm.web.dashboard import Dashboard, serving
 from keepwarm.web.diffs import marked_lines
 from tests.support.site import Agent, keepwarm, tool
@@ -96,6 +97,14 @@ def test_an_operator_reads_approves_and_rolls_back_and_the_log_has_their_name(si
     assert "Rolled back to search v1" in page.text and "Eve" not in offered(agent)
     decided = [(each.outcome, each.reason) for each in versions.history(site.database) if each.by == "operator:alice"]
     assert decided == [("approved", "Eve audits"), ("rolled back", "She left"), ("restored", "She left")]
+
+
+def test_a_page_with_a_form_does_not_reload_while_it_waits_for_the_measures(site, agent, connect, monkeypatch):
+    monkeypatch.setattr(jobs.Job, "latest", lambda job, patience: None)
+    client = connect()
+    page = log_in(client).text
+    assert "Reload to see them" in page and 'http-equiv="refresh"' not in page
+    assert 'http-equiv="refresh"' in client.get("/pilot").text
 
 
 def test_a_decision_is_about_what_was_shown(site, agent, connect):

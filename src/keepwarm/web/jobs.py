@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
-from keepwarm.analysis.advise import THOROUGH, Advice, advise_ledger
+from keepwarm.analysis.advise import NEWEST, QUICK, THOROUGH, Advice, advise_ledger
 from keepwarm.analysis.pilot.compare import Comparison
 from keepwarm.analysis.pilot.reading import Pilot, has_labels
 from keepwarm.analysis.pilot.steps import Finished, Follower
@@ -15,6 +15,7 @@ from keepwarm.analysis.pilot.tables import Table, tables
 from keepwarm.errors import StoreError
 from keepwarm.settings import Settings
 from keepwarm.store import queries
+from keepwarm.store.database import Database
 from keepwarm.store.ledger import Ledger
 from keepwarm.store.spending import Selection
 
@@ -52,11 +53,17 @@ class Job(Generic[_T]):
             self.problem = "keepwarm could not read the ledger. Its terminal has the details."
 
 
+def is_sampled(database: Database) -> bool:
+    """Whether the ledger has more rows than are read for the advice."""
+    first, last = queries.id_range(database)
+    return last - first >= NEWEST
+
+
 class Adviser:
-    """The advice takes some seconds on any ledger. It rehearses as much as `keepwarm advise` does."""
+    """The advice takes some seconds on any ledger. Unless it is a sample anyway, it is that of `keepwarm advise`."""
 
     def __init__(self, ledger: Ledger, settings: Settings, labels: Mapping[str, str]) -> None:
-        self._advise = partial(advise_ledger, ledger, settings, labels=labels, budget=THOROUGH)
+        self._advise = partial(advise_ledger, ledger, settings, labels=labels)
         self._database, self._job = ledger.database, Job(self._work)
         self._basis = (-1, 0.0)  # of the last advice: the newest request, and when something was last forgotten
         self._rest_until = 0.0
@@ -77,7 +84,7 @@ class Adviser:
 
     def _work(self) -> Advice:
         began, basis = time.monotonic(), (queries.id_range(self._database)[1], queries.last_forgetting(self._database))
-        self._job.result = advice = self._advise()
+        self._job.result = advice = self._advise(budget=QUICK if is_sampled(self._database) else THOROUGH)
         self._basis, self._rest_until = basis, began + _RESTS * (time.monotonic() - began)
         return advice
 

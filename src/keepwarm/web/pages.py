@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
-from keepwarm.analysis.advise import NEWEST, Advice
+from keepwarm.analysis.advise import Advice
 from keepwarm.analysis.explain.ledger import explain_conversation
 from keepwarm.analysis.explain.report import Notice
 from keepwarm.analysis.figures import money_format
@@ -28,7 +28,7 @@ from keepwarm.text import printable
 from keepwarm.web import filters
 from keepwarm.web.chart import HOUR_SECONDS, MINUTE_SECONDS, Chart, extent
 from keepwarm.web.html import render
-from keepwarm.web.jobs import Adviser, Job, Measured, Measurer
+from keepwarm.web.jobs import Adviser, Job, Measured, Measurer, is_sampled
 from keepwarm.web.links import Links
 from keepwarm.web.misses import Misses, ShownMiss
 from keepwarm.web.overview import EXAMPLES, Cells, Overview, summed
@@ -160,7 +160,7 @@ class Pages:
         adviser: Adviser = self._advising(tuple(sorted(selection.labels.items())))
         patience = _ADVICE_SECONDS if is_awaited else PATIENCE_SECONDS if last - first < _SMALL_LEDGER else 0
         advice, problem = adviser.latest(patience)
-        return Advised(advice, problem, is_a_sample=last - first >= NEWEST or adviser.newest_row < last)
+        return Advised(advice, problem, is_a_sample=is_sampled(self._database) or adviser.newest_row < last)
 
     def _chart(self, selection: Selection) -> Chart | None:
         """By day. A few days are shown by the hour, and a few hours by the minute."""
