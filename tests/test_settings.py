@@ -1,11 +1,13 @@
 import hashlib
 import socket
 import sys
+import tomllib
 
 import pytest
 
 from keepwarm.errors import SettingsError
-from keepwarm.settings import load_settings
+from keepwarm.settings import Settings, load_settings
+from tests.test_docs import ROOT, fenced
 
 PAY, ALICE = (hashlib.sha256(token).hexdigest() for token in (b"pay-token", b"alice-token"))
 
@@ -141,3 +143,8 @@ def test_a_token_names_its_holder(file):
     assert holder_of("alice-token") == ("alice", {}, True)
     assert holder_of("shared") == ("", {}, False)
     assert [holder_of(wrong) for wrong in ("", "other", PAY, "caf\udce9")] == [None] * 4
+
+
+def test_the_manual_has_an_example_of_every_setting():
+    examples = fenced(ROOT / "docs" / "settings.md", "toml")
+    assert {key for example in examples for key in tomllib.loads(example)} == set(Settings.__struct_fields__)
