@@ -75,7 +75,8 @@ class _Load:
             self._turn(agent, chance, "altered")
 
     def _agent(self, chance):
-        return Agent(None, system=SYSTEM, metadata={"user_id": str(chance.getrandbits(40))})
+        names_its_user = chance.random() < 0.5
+        return Agent(None, system=SYSTEM, metadata={"user_id": str(chance.getrandbits(40))} if names_its_user else {})
 
     def _turn(self, agent, chance, kind):
         time.sleep(self._pause)

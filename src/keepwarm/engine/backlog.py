@@ -16,12 +16,17 @@ from keepwarm.stage.values import Exchange, Unstored
 
 CATCH_UP_SECONDS = 3  # how long after the store's return another worker may need to write its backlog
 _MAX_BYTES = 64 * 2**20
+_BYTES_BESIDE_THE_BODY = 8 * 2**10  # its headers, and what was seen of its reply
 
 
 class Answered(NamedTuple):
     request: Unstored
     clues: tuple[int, ...]  # the strong clues of its reply; the first is its key
     with_its_reply: Callable[[Exchange], Exchange]
+
+    @property
+    def size(self) -> int:
+        return len(self.request.call.body) + _BYTES_BESIDE_THE_BODY
 
 
 class OthersAreCatchingUp(Exception):
@@ -53,7 +58,7 @@ class Backlog:
             self._remove(entry.clues[0])
             self._entries[entry.clues[0]] = entry
             self._by_clue |= dict.fromkeys(entry.clues, entry)
-            self._bytes += len(entry.request.call.body)
+            self._bytes += entry.size
             while self._bytes > _MAX_BYTES:
                 self._remove(next(iter(self._entries)))
 
@@ -96,6 +101,6 @@ class Backlog:
 
     def _remove(self, key: int | None) -> None:
         if key is not None and (entry := self._entries.pop(key, None)):
-            self._bytes -= len(entry.request.call.body)
+            self._bytes -= entry.size
             for clue in entry.clues:
                 self._by_clue.pop(clue, None)
