@@ -13,8 +13,11 @@ from keepwarm.analysis.pilot import steps
 from keepwarm.analysis.spend import counter_of
 from keepwarm.analysis.spend.bookkeeper import Bookkeeper
 from keepwarm.analysis.spend.losses import losses_among
+from keepwarm.analysis.spend.usage import Usage
+from keepwarm.cli.usage import _as_text
 from keepwarm.emulator import Reply
 from keepwarm.engine.background import Housekeeping
+from keepwarm.store.totals import Sums
 from tests.store.conftest import cluster, state  # noqa: F401
 from tests.store.support import dump
 from tests.store.test_released import RELEASED
@@ -177,3 +180,8 @@ def test_a_grouping_that_no_request_has_is_explained(site):
     assert "keeps no totals by user" in by_user.stderr
     assert "None of these requests has the label taem" in by_typo.stderr
     assert by_team.stderr == "" and "pay" in by_team.stdout
+
+
+def test_a_negative_saving_has_its_sign_before_the_dollar():
+    sums = Sums(requests=1, cost_usd=2, saved_usd=-0.04)
+    assert " -$0.04 " in _as_text(Usage(["team"], [(("pay",), sums)], []))
