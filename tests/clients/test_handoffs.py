@@ -36,7 +36,7 @@ def test_each_agent_has_its_own_role_and_tools_and_keeps_the_thinking_and_the_ca
     assert len(log) == len(agents) * example.CUSTOMERS
     for number, (entry, agent) in enumerate(zip(log, agents * example.CUSTOMERS, strict=True)):
         assert {*entry.offered} == {tool.name for tool in example.TOOLS[agent]}
-        assert re.findall(r"You are the (\w+) agent", str(entry.body))[-1] == agent
+        assert re.findall(r"You are the (\w+) agent", str([entry.body["system"], entry.body["messages"]]))[-1] == agent
         replies = [message["content"] for message in entry.body["messages"] if message["role"] == "assistant"]
         assert [content[0]["type"] for content in replies] == ["thinking"] * (number % len(agents))
         if replies:
