@@ -36,7 +36,7 @@ SWITCHES = {
     "counting a dropped stretch at once": patch.object(sightings, "_dropped", lambda *_: []),
     "one-hour entries": patch("keepwarm.cost.forecast.Worth.best_lifetime", lambda *_: 300),
     "splitting text": patch.object(candidates, "ways_to_split", own_way_only),
-    "spare markers": patch.object(pricing, "_PAST_A_POINT", 1),
+    "spare markers": patch.object(pricing, "PAST_A_POINT", 1),
     "sharing the price of a write": patch.object(pricing, "Point", unshared),
     "rebasing by price": patch.object(candidates, "may_rebase", lambda *_: False),
     "the fan-out wait": patch.object(fan_out, "cold_prefixes", lambda *_: {}),

@@ -7,6 +7,7 @@ from keepwarm.api.limits import LONG, SHORT
 from keepwarm.cost.classes import New, Seen
 from keepwarm.cost.counts import Answered, Counts, Dropped, Returned, Sent
 from keepwarm.cost.forecast import Forecast, Rates
+from tests.support.workloads import Site, manual, says
 
 TAIL = New(in_head=False, occasion="later", order=0, is_last=True, belief="likely")
 HISTORY = Seen(in_head=False, is_shared=False, is_frequent=True)
@@ -88,3 +89,14 @@ def test_an_application_leaves_thinking_behind_only_on_evidence_and_until_it_sen
     assert not thoughtful.leaves_thinking_behind(SHORT - 1) and thoughtful.leaves_thinking_behind(SHORT)
     thoughtful.add(Answered(SHORT, had_thinking=True, replayed_thinking=True))
     assert not thoughtful.leaves_thinking_behind(LONG)
+
+
+def test_the_worked_example_of_the_architecture_page():
+    with Site() as site:
+        thousands = []
+        for number in range(10):
+            site.ask(manual("app", 100), [says(number, 1200)])
+            usage = site.last.usage
+            thousands.append(tuple(round(tokens / 1000) for tokens in (usage.read, usage.written, usage.input)))
+            site.wait(60)
+    assert thousands == [(0, 11, 0), *[(9, 2, 0)] * 6, *[(9, 0, 2)] * 3]

@@ -38,7 +38,6 @@ class Seen(Struct, frozen=True, array_like=True, tag=1, gc=False):
 
 
 PrefixClass = New | Seen
-LAST_ORDER = 3
 
 
 def after_a_return(before: PrefixClass, *, by_another: bool = False) -> Seen:

@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from msgspec import Struct, field
 
-from keepwarm.api.limits import LONG, SHORT
+from keepwarm.api.limits import SHORT
 from keepwarm.cost.classes import PrefixClass
+from keepwarm.cost.tuning import INTERVAL_ENDS
 
-# A return is counted in the first interval that it falls in. The later ones matter only to keep-alive.
-INTERVAL_ENDS = (SHORT, 600, 1400, 2400, LONG, 2 * LONG, 4 * LONG, 8 * LONG, 16 * LONG)
 KEPT_SECONDS = 14 * 86400
 
 # An application is taken not to send thinking back after so many replies that had none, or else once so many that

@@ -10,17 +10,14 @@ from keepwarm.api.limits import LONG, MAX_MARKERS, SHORT
 from keepwarm.api.markers import MESSAGES, Marker, message_markers
 from keepwarm.cost.cache_map import View, Warm
 from keepwarm.cost.classes import New, Seen, between
-from keepwarm.cost.forecast import MOST_REFRESHES, SMALLEST_REFRESHED_TOKENS, Rates
+from keepwarm.cost.forecast import MOST_REFRESHES, Rates
 from keepwarm.cost.markers import Marking, as_before, choose_markers
 from keepwarm.cost.pricing import Pricing, points_of
 from keepwarm.cost.sightings import Recall, Sighting, recall
 from keepwarm.cost.survey import Candidate, Snapshot, Survey, most_requests_to_come
+from keepwarm.cost.tuning import LEAST_GAIN, LEAST_SHARE, SMALLEST_REFRESHED_TOKENS
 from keepwarm.rewrite.inputs import Inputs
 from keepwarm.rewrite.reasons import Reason, Why
-
-# In uncached tokens, what a rebase or a split must gain. Sizes are estimates, and each changes what the model gets.
-_LEAST_GAIN = 250
-_LEAST_SHARE = 0.1  # of the price of a request that is too small to gain so much
 
 
 class Choices(Struct, frozen=True):
@@ -136,7 +133,7 @@ def _mark(survey: Survey, snapshot: Snapshot, known: _Known, recorded: Choices |
             pricing = Pricing(view, points, rates, snapshot.forecast.price_of_any_marker)
             marking = choose_markers(inputs, view.layout, pricing, candidate.theirs, recalled.sighting.scale)
             changed_sections = view.layout.split_sections ^ usual.layout.split_sections
-            options.append((marking.price + _LEAST_GAIN * len(changed_sections), view, marking))
+            options.append((marking.price + LEAST_GAIN * len(changed_sections), view, marking))
     _, view, marking = min(options, key=lambda option: option[0])
     return Decision(candidate, recalled, view, marking.markers, view.read_by(marking.markers))
 
@@ -213,7 +210,7 @@ def _why_rebase(survey: Survey, snapshot: Snapshot, carried: Decision, rebased: 
     dead_weight = survey.overhead * (rates.read if caches_messages else 1) * requests_to_come
     carrying = price_now(carried.layout, warm, carried.recall) + dead_weight
     gain = carrying - price_now(rebased_layout, rebased_warm, rebased.recall)
-    if gain <= min(_LEAST_GAIN, _LEAST_SHARE * carrying):
+    if gain <= min(LEAST_GAIN, LEAST_SHARE * carrying):
         return None
     if not warm.lifetime:
         return Why.cold_cache()

@@ -9,21 +9,21 @@ from typing import NamedTuple
 from keepwarm.api.limits import LONG, SHORT
 from keepwarm.api.profiles import Model, Profile
 from keepwarm.cost.classes import New, PrefixClass, after_a_return
-from keepwarm.cost.counts import INTERVAL_ENDS, Cohort, Counts
+from keepwarm.cost.counts import Cohort, Counts
+from keepwarm.cost.tuning import (
+    AFTER_A_PAUSE,
+    INTERVAL_ENDS,
+    LIKELY,
+    MEMORY_SENDINGS,
+    MOST_RETURNS,
+    PATIENCE,
+    PRIOR_PAUSES,
+    PRIOR_SENDINGS,
+    UNLIKELY,
+)
 
 REFRESH_LEAD_SECONDS = 30  # how long before expiry a refresh is due
 MOST_REFRESHES = 48  # in one idle spell
-SMALLEST_REFRESHED_TOKENS = 2000  # A prompt with less to lose is not worth a request.
-
-# With no evidence: the chance of a return within five minutes, and then in each later interval, given none before.
-# The later ones are about those of people who code, and fall just short of paying for an hour's entry.
-_LIKELY, _UNLIKELY = 0.8, 0.15
-_AFTER_A_PAUSE = (0.13, 0.15, 0.02, 0.01, 0.02, 0.01, 0.01, 0.01)
-_PRIOR_SENDINGS, _PRIOR_PAUSES = 2, 4  # how many observations a prior counts as
-_MEMORY_SENDINGS = 100  # Older evidence is not read once there is this much.
-# Text whose interval has only partly passed counts as this power of that part, since it may well come back yet.
-_PATIENCE = 3
-_MOST_RETURNS = 100
 
 
 class Rates(NamedTuple):
@@ -116,7 +116,7 @@ class Forecast:
     def chances(self, kind: PrefixClass, tokens: float = 0, horizon: float = LONG) -> Chances:
         """Small stretches say little about a large one, so the prior weighs more the more `tokens` are at stake."""
         is_unlikely = isinstance(kind, New) and kind.belief == "unlikely"
-        usual = (_UNLIKELY if is_unlikely else _LIKELY, *_AFTER_A_PAUSE)[: bisect_right(INTERVAL_ENDS, horizon)]
+        usual = (UNLIKELY if is_unlikely else LIKELY, *AFTER_A_PAUSE)[: bisect_right(INTERVAL_ENDS, horizon)]
         of_account = [self._update(self._account, kind, index, prior, tokens) for index, prior in enumerate(usual)]
         soon = self._update(self._own, kind, 0, of_account[0], tokens)
         # An application that pauses less often than the rest of its account is that much less like it after a pause.
@@ -131,7 +131,7 @@ class Forecast:
         key = counts is self._own, kind, interval
         if (evidence := self._evidence.get(key)) is None:
             evidence = self._evidence[key] = _weigh(cohorts, interval, self._now)
-        weight = max(tokens, evidence.usual_tokens) * (_PRIOR_PAUSES if interval else _PRIOR_SENDINGS)
+        weight = max(tokens, evidence.usual_tokens) * (PRIOR_PAUSES if interval else PRIOR_SENDINGS)
         return (evidence.returned + weight * prior) / (evidence.at_risk + weight)
 
     @property
@@ -148,7 +148,7 @@ class Forecast:
         if (returns := self._returns.get((kind, lifetime))) is None:
             chance, successor = 1 - self.chances(kind).still_away(lifetime), after_a_return(kind)
             if successor == kind:
-                returns = chance / max(1 - chance, 1 / _MOST_RETURNS)
+                returns = chance / max(1 - chance, 1 / MOST_RETURNS)
             else:
                 returns = chance * (1 + self.returns_to_come(successor, lifetime))
             self._returns[kind, lifetime] = returns
@@ -202,11 +202,11 @@ def _weigh(cohorts: list[Cohort], interval: int, now: float) -> _Evidence:
     returned = at_risk = 0.0
     for cohort in (*reversed(cohorts[:finished]), *cohorts[finished:]):
         age = now - (cohort.first + cohort.last) / 2
-        passed = min(max(age - start, 0) / (end - start), 1) ** _PATIENCE
+        passed = min(max(age - start, 0) / (end - start), 1) ** PATIENCE
         away = max(0, cohort.sent - sum(cohort.returned))
         dropped = min(cohort.dropped, away)
         returned += cohort.returned[interval]
         at_risk += sum(cohort.returned[interval:]) + dropped + (away - dropped) * passed
-        if at_risk >= _MEMORY_SENDINGS * usual_tokens:
+        if at_risk >= MEMORY_SENDINGS * usual_tokens:
             break
     return _Evidence(returned, at_risk, usual_tokens)

@@ -10,11 +10,8 @@ from keepwarm.api.markers import CONTROLS, MESSAGES, Marker, is_misplaced
 from keepwarm.cost.cache_map import View
 from keepwarm.cost.forecast import Rates, Worth
 from keepwarm.cost.pricing import Chosen, Pricing
+from keepwarm.cost.tuning import GAIN_TO_ADD, GAIN_TO_DROP, NEAR_THE_MINIMUM
 from keepwarm.rewrite.inputs import Inputs
-
-# In uncached tokens, what it must gain to add a marker, and to take away one of the client's.
-_TO_ADD, _TO_DROP = 10, 30
-_NEAR_THE_MINIMUM = 0.85  # A marker on too short a prefix does no harm, and sizes are estimates.
 
 
 class Marking(NamedTuple):
@@ -82,7 +79,7 @@ def _slot(inputs: Inputs, layout: Layout, at: At, markers: Sequence[Marker], sca
     if theirs and inputs.options.markers == "keep":
         return Slot(theirs, is_possible=True, is_required=True)
     # With any marker, the server also caches between the passes of its own tools, which can be far longer.
-    is_long_enough = layout.is_cacheable(at, _NEAR_THE_MINIMUM / scale) or inputs.may_run_server_tools
+    is_long_enough = layout.is_cacheable(at, NEAR_THE_MINIMUM / scale) or inputs.may_run_server_tools
     does_no_harm = bool(theirs) and not is_long_enough and len(markers) <= MAX_MARKERS
     return Slot(theirs, is_possible=is_long_enough or bool(theirs), is_required=does_no_harm)
 
@@ -115,7 +112,7 @@ def _cheapest(pricing: Pricing, slots: Sequence[Slot], hour_through: int) -> tup
         return {index: LONG if index <= hour_through else SHORT for index in indexes}
 
     def price(indexes: set[int]) -> float:
-        fees = sum([-_TO_DROP if slots[index].theirs else _TO_ADD for index in indexes])
+        fees = sum([-GAIN_TO_DROP if slots[index].theirs else GAIN_TO_ADD for index in indexes])
         return pricing.price(with_lifetimes(indexes)) + fees
 
     required = {index for index, slot in enumerate(slots) if slot.is_required}

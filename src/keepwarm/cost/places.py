@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 from keepwarm.api.layout import INSERTED, NOWHERE, At, Layout
 from keepwarm.api.limits import LOOKBACK
 from keepwarm.api.markers import MESSAGES, SYSTEM
+from keepwarm.cost.tuning import CLOSE_PLACES
 from keepwarm.rewrite.delta import Delta
 from keepwarm.rewrite.inputs import Inputs
 from keepwarm.rewrite.state import Parent, State
 
 _MOST_AT_EACH_END = 128  # of a long history that has to be looked through
-_CLOSE = 4  # places at each end of new text, all of which are remembered
 
 
 def seams(layout: Layout, state: State) -> set[At]:
@@ -33,7 +33,7 @@ def of_a_steady_request(inputs: Inputs, layout: Layout, *, may_split: bool) -> s
     assert inputs.parent
     messages, parents_end = layout.request.messages, inputs.parent.turn.trace.end
     added = messages[parents_end:]
-    if not (0 < len(added) <= _CLOSE and added[-1].role == "user") or inputs.side_request:
+    if not (0 < len(added) <= CLOSE_PLACES and added[-1].role == "user") or inputs.side_request:
         return None
     if may_split and any(block.splits for message in added for block in message.blocks):
         return None
@@ -88,5 +88,5 @@ def spread(places: Sequence[At]) -> Iterator[At]:
     """
     for index, at in enumerate(places):
         distance = min(index, len(places) - 1 - index)
-        if distance < _CLOSE or distance.bit_count() == 1:
+        if distance < CLOSE_PLACES or distance.bit_count() == 1:
             yield at

@@ -10,9 +10,7 @@ from keepwarm.cost.cache_map import View
 from keepwarm.cost.classes import between
 from keepwarm.cost.forecast import Forecast, Rates, Worth
 from keepwarm.cost.sightings import Sighting
-
-# The next request may always part from this one at a point, so an entry loses a little for each that it is past.
-_PAST_A_POINT = 0.99
+from keepwarm.cost.tuning import PAST_A_POINT
 
 Chosen = Mapping[int, int]  # the lifetime of the marker at each point, by the point's index
 
@@ -80,7 +78,7 @@ class Pricing:
                 best_long, others = max(best_long, point.worth_at_end.long), point.others
             elif lifetime:
                 best_short, others = max(best_short, point.worth_at_end.short), point.others
-            nearness = 1 if lifetime else nearness * _PAST_A_POINT
+            nearness = 1 if lifetime else nearness * PAST_A_POINT
             saving = nearness * max(min(point.worth.short, best_short), min(point.worth.long, best_long))
             # A shared entry is written once for all who will read it, so each bears a part of what it costs extra.
             as_a_read = rates.read - point.worth.short

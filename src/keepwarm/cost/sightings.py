@@ -8,9 +8,10 @@ from msgspec import Struct, msgpack
 from keepwarm.api.codec import fingerprint
 from keepwarm.api.layout import NOWHERE, At, Layout
 from keepwarm.api.markers import MESSAGES
-from keepwarm.cost.classes import LAST_ORDER, Belief, New, Occasion, Stretch, after_a_return, between, joined
+from keepwarm.cost.classes import Belief, New, Occasion, Stretch, after_a_return, between, joined
 from keepwarm.cost.counts import Dropped, Returned
 from keepwarm.cost.places import spread
+from keepwarm.cost.tuning import LAST_ORDER
 from keepwarm.rewrite.delta import Delta
 from keepwarm.rewrite.inputs import Inputs
 

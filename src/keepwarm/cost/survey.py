@@ -12,6 +12,7 @@ from keepwarm.cost.cache_map import Entry, Run, World, entry_keys
 from keepwarm.cost.classes import between
 from keepwarm.cost.forecast import Forecast, Rates
 from keepwarm.cost.sightings import Outline, Sighting, read_sighting
+from keepwarm.cost.tuning import MOST_REQUESTS_TO_COME
 from keepwarm.rewrite import candidates, wire
 from keepwarm.rewrite.delta import Delta
 from keepwarm.rewrite.forms import Form, begin
@@ -19,8 +20,6 @@ from keepwarm.rewrite.inputs import Inputs, Rebase
 from keepwarm.rewrite.limits import check_limits
 from keepwarm.rewrite.offering import Offering, wanted_by
 from keepwarm.rewrite.state import Parent
-
-_MOST_REQUESTS_TO_COME = 30
 
 
 class Snapshot(NamedTuple):
@@ -102,7 +101,7 @@ def survey(inputs: Inputs, world: World = "wire") -> Survey:
 
 def most_requests_to_come(inputs: Inputs) -> float:
     """One conversation that has not ended yet is little evidence that it will go on for long."""
-    return max(_MOST_REQUESTS_TO_COME, inputs.depth / 2)
+    return max(MOST_REQUESTS_TO_COME, inputs.depth / 2)
 
 
 def _a_rebase_could_gain(inputs: Inputs, parent: Parent, delta: Delta, carried: Candidate, overhead: int) -> bool:

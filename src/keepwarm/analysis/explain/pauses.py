@@ -9,7 +9,8 @@ from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedReq
 from keepwarm.api.limits import LONG, SHORT
 from keepwarm.api.profiles import Prices, Profiles
 from keepwarm.api.usage import Usage, prices_for
-from keepwarm.cost.forecast import MOST_REFRESHES, REFRESH_LEAD_SECONDS, SMALLEST_REFRESHED_TOKENS
+from keepwarm.cost.forecast import MOST_REFRESHES, REFRESH_LEAD_SECONDS
+from keepwarm.cost.tuning import SMALLEST_REFRESHED_TOKENS
 
 _INTERVAL = SHORT - REFRESH_LEAD_SECONDS
 _HARMLESS = ("carried", "waiting", "applied")  # outcomes of a change that leave the cache as it is

@@ -18,11 +18,11 @@ from keepwarm.cost.classes import PrefixClass, Stretch, between
 from keepwarm.cost.forecast import (
     MOST_REFRESHES,
     REFRESH_LEAD_SECONDS,
-    SMALLEST_REFRESHED_TOKENS,
     Forecast,
     Rates,
     best_watch,
 )
+from keepwarm.cost.tuning import SMALLEST_REFRESHED_TOKENS
 from keepwarm.features.keep_alive.held import Idle
 from keepwarm.features.keep_alive.pacing import Pace
 from keepwarm.settings import Settings
