@@ -10,7 +10,7 @@ USUAL = [
     "cost",
     "history",
     "idle",
-    "advise",
+    "agreement",
     "gateway",
     "middleware",
     "bedrock",

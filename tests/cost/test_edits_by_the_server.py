@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.advise import log_to
+from bench.following import log_to
 from keepwarm.analysis.explain.sources import opened
 from keepwarm.emulator import Reply
 from tests.support.workloads import Site, manual, run, says

@@ -59,7 +59,7 @@ def test_the_metrics_and_explain_count_altered_conversations_for_a_day(world, ca
     with_a_carried_tool(Agent(world, key="three", thinking=False))
     assert gauge() == "keepwarm_altered_conversations 2.0"
     print_report(explain_ledger(world.ledger, world.settings.profiles), 5)
-    assert "whose thinking needs keepwarm: 2." in capsys.readouterr().out
+    assert "keepwarm has altered 2 conversations" in capsys.readouterr().out
     world.advance(25 * 3600)
     assert gauge() == "keepwarm_altered_conversations 0.0"
 

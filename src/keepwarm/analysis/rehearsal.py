@@ -85,8 +85,10 @@ class Rehearsal:
 
     def send(self, call: Call, now: float, upstream: Send) -> Exchange:
         keep_alive = self.engine.keep_alive
-        while keep_alive and keep_alive.held.by_key and self._now + _TICK_SECONDS < now:
-            self._now += _TICK_SECONDS
+        # The ticks are on the clock's own round numbers, so that busy traffic does not put them off.
+        tick = (self._now // _TICK_SECONDS + 1) * _TICK_SECONDS
+        while keep_alive and keep_alive.held.by_key and tick <= now:
+            self._now, tick = tick, tick + _TICK_SECONDS
             keep_alive.refresh_due()
         self._now = now
         return run_blocking(self.engine, call, upstream)[0].exchange

@@ -56,8 +56,8 @@ def command(
 ) -> None:
     """Explain every cache miss, in dollars.
 
-    A PATH is a Claude Code transcript, a request log, a HAR file, a VCR cassette, a request body, or a folder of these.
-    With none, keepwarm's ledger is read.
+    A PATH is a session of Claude Code, pi or opencode, a log of requests (also LiteLLM's or Bedrock's), a HAR file,
+    a VCR cassette, a request body, or a folder of these. With none, keepwarm's ledger is read.
 
     \b
     Examples:

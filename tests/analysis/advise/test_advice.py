@@ -8,7 +8,8 @@ from functools import partial
 
 import pytest
 
-from bench.advise import advised, bill
+from bench.agreement import Case, promises
+from bench.workload import Workload
 from keepwarm.analysis.advise import advise
 from keepwarm.analysis.advise.sample import Budget
 from keepwarm.analysis.explain.sources import opened
@@ -18,7 +19,7 @@ from tests.analysis.advise import workloads
 from tests.analysis.advise.workloads import played, run, take_the_advice
 from tests.analysis.explain.samples import Session, lines
 from tests.support.workloads import screenshots
-from tests.support.world import OPUS, World, prose
+from tests.support.world import World, prose
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +46,7 @@ def test_the_settings_save_what_was_promised(tmp_path, workload, source, expecte
     advice, settings, before, after = take_the_advice(workload, tmp_path, source)
     assert settings.keys() == expected
     assert advice["saves_usd"] > 0.1 * before
-    assert advice["saves_usd"] == pytest.approx(before - after, abs=0.15 * before)
+    assert advice["saves_usd"] == pytest.approx(before - after, rel=0.2)
     for item in (item for item in advice["advice"] if item["kind"] == "setting"):
         assert item["changes_what_the_model_sees"] == bool(item["settings"].keys() - {"observe", "keep_alive"})
 
@@ -61,10 +62,12 @@ def test_healthy_traffic_gets_no_advice(tmp_path, source):
     assert "Nothing to change" in run("advise", path)
 
 
-def test_blanked_screenshots_are_priced_without_their_text():
-    before, advice, settings, _ = advised(screenshots(2, every=3), OPUS, 1, "ledger")
-    assert advice["saves_usd"] == pytest.approx(before - bill(screenshots(2, every=3), OPUS, 1, settings), rel=0.3)
-    assert settings == {"history": "patient"}
+def test_blanked_screenshots_are_priced_without_their_text(tmp_path):
+    case = Case(Workload("screenshots", screenshots(2, every=3)), tmp_path, size=1)
+    advice = case.advice("ledger")
+    [(_, promised, saved)] = promises(case, "ledger", advice)
+    assert promised == pytest.approx(saved, rel=0.2)
+    assert advice.settings == {"history": "patient"}
 
 
 @pytest.mark.parametrize("workload", [workloads.summarises, workloads.renames_its_calls])

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from bench.following import log_to
 from bench.hard_cases import refreshed_token
 from bench.metering import MeteredSite
 from keepwarm.analysis.advise import advise_ledger
@@ -187,4 +188,55 @@ def test_a_large_loss_never_sits_beside_nothing_to_change(bill):
 
     bill("run", comes_back_daily)
     printed = run("advise", "run/state.db")
-    assert "Nothing to change" not in printed and "expired" in printed
+    assert "Nothing to change" not in printed and "idle for" in printed
+
+
+def test_keep_alive_is_priced_truly_beside_traffic_that_never_pauses(bill, caplog):
+    def pauses_beside_a_job(world):
+        agent = workloads.chat(world, "ann")
+        agent.messages[0]["content"] += prose("document", 12_000)
+        for turn in range(4):
+            agent.turn(content=prose(turn, 50))
+            for step in range(40 * (turn < 3)):
+                workloads.wait(world, 10)
+                world.post({"model": OPUS, "max_tokens": 9, "messages": [{"role": "user", "content": f"{step}?"}]})
+
+    saved = bill("before", pauses_beside_a_job) - bill("after", pauses_beside_a_job, keep_alive=True)
+    [item] = as_json("advise", "before/state.db")["advice"]
+    assert (item["code"], item["saves_usd"]) == ("keep_alive", pytest.approx(saved, rel=0.2))
+    assert "falling behind" not in caplog.text
+
+
+def test_a_client_that_drops_its_thinking_at_a_change_is_promised_no_cache(bill):
+    def switches_mode(world):
+        agent = workloads.chat(world, "ann", thinking=True, system=f"{workloads.RULES}\nMode: 0")
+        for turn in range(1, 13):
+            workloads.talk(agent, 1500)
+            if turn % 3 == 0:
+                agent.system = f"{workloads.RULES}\nMode: {turn}"
+                for reply in agent.messages[1::2]:
+                    reply["content"] = [block for block in reply["content"] if block["type"] != "thinking"]
+
+    saved = bill("before", switches_mode) - bill("after", switches_mode, volatile=("^Mode:.*",))
+    advice = as_json("advise", "before/state.db")
+    assert advice["saves_usd"] <= saved + 0.02 * advice["cost_usd"]
+
+
+def test_a_step_that_costs_money_by_itself_says_so():
+    with MeteredSite(OPUS, 1, observe=True) as site, open("log.jsonl", "w") as log:
+        log_to(log, site.worlds[0])
+        refreshed_token(site)
+    assert [item["code"] for item in as_json("advise", "log.jsonl")["advice"]] == ["name_the_user", "act"]
+    assert "By itself it would have cost" in run("advise", "log.jsonl")
+
+
+def test_the_boundary_line_is_tried_on_a_log_with_a_thread_that_sends_no_system_prompt(bill):
+    bill("run", workloads.hands_off, "direct")
+    with open("run/log.jsonl") as log:
+        first = json.loads(next(log))
+    begun = first["request"]["body"] | {"thread": {"type": "create"}}
+    continued = {"model": OPUS, "thread": {"type": "continue"}, "messages": [{"role": "user", "content": "And?"}]}
+    with open("run/log.jsonl", "a") as log:
+        for body in (begun, continued):
+            print(json.dumps(first | {"request": {"body": body}}), file=log)
+    assert "boundary_line" in [item["code"] for item in as_json("advise", "run/log.jsonl")["advice"]]

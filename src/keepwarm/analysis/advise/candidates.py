@@ -3,9 +3,11 @@
 import glob
 from collections.abc import Iterator, Sequence
 
-from keepwarm.analysis.advise.items import Item, setting
+from msgspec import structs
+
+from keepwarm.analysis.advise.items import KEEP_ALIVE, Item, setting
 from keepwarm.analysis.advise.patterns import Edit, find_patterns
-from keepwarm.analysis.advise.signs import evidence, has_many_tools, keep_alive
+from keepwarm.analysis.advise.signs import evidence, has_many_tools, misses_from
 from keepwarm.analysis.explain.differences import system_edit
 from keepwarm.analysis.explain.misses import TOOL_CAUSES
 from keepwarm.analysis.explain.report import Report
@@ -15,13 +17,15 @@ from keepwarm.rewrite.clocks import Times
 from keepwarm.settings import Settings
 
 _DEFAULTS = {"ttl": "auto", "markers": "auto"}
+_EDITED = "after an edit of the history"
 SPLITS = Item(
     kind="application",
+    code="own_block",
     title="Put the text that differs between requests in a block of its own, so that the text before it is cached.",
-    detail="This is the price of the safe default, reversible = true. keepwarm does not split a block that thinking is "
-    "signed over, so it cannot cache only the front of one. There are three ways to get it back: begin a new block "
-    f"where the text differs, which keepwarm then only has to mark; in a system prompt, put a {BOUNDARY} line "
-    "there; or set reversible = false, which is the one that was priced.",
+    detail="This is the price of the safe default, reversible = true, under which keepwarm does not split your blocks "
+    "and so cannot cache only the front of one. There are three ways to get it back. You can begin a new block where "
+    f"the text differs. In a system prompt, you can put a {BOUNDARY} line there. Or you can set reversible = false, "
+    "which is the way that was priced.",
     catch="After either of the last two, running conversations need keepwarm to keep their thinking.",
     settings={"reversible": False},
 )
@@ -35,21 +39,17 @@ def settings_to_try(report: Report, past: Sequence[Past], settings: Settings) ->
     for name, value in pinned.items() if report.misses else ():
         detail = f'Your settings have {name} = "{getattr(settings, name)}".'
         yield setting(f'Go back to the default, {name} = "{value}".', detail, **{name: value})
-    if not settings.keep_alive and evidence(report, "expired"):
-        yield keep_alive(report)
+    if not settings.keep_alive and (detail := evidence(misses_from(report, "expired"), "after a pause")):
+        yield structs.replace(KEEP_ALIVE, detail=detail)
     has_edits = any(map(_edits_its_prompt, past))
-    system_misses = evidence(report, "system_changed", "rebased", *TOOL_CAUSES) if has_edits else ""
+    system_misses = _head_misses(report) if has_edits else ""
     declaring = _volatile(system_misses, past, settings) if system_misses else None
     if declaring:
         yield declaring
-    if settings.history != "patient" and (detail := evidence(report, "history_changed")):
+    if settings.history != "patient" and (detail := evidence(misses_from(report, "history_changed"), _EDITED)):
         catch = "The model sees what your client has trimmed for a few more turns, and keepwarm stores message text."
         yield setting('Set history = "patient".', detail, catch, history="patient")
-    if (
-        any(map(_lacks_a_way_to_carry, past))
-        and not settings.workarounds
-        and (detail := evidence(report, "system_changed", *TOOL_CAUSES))
-    ):
+    if not settings.workarounds and any(map(_lacks_a_way_to_carry, past)) and (detail := _head_misses(report)):
         catch = "Changes reach the model in forms that are not the API's own: an invented result, or a tag in a turn."
         yield setting("Set workarounds = true.", detail, catch, workarounds=True)
         if declaring:
@@ -73,12 +73,20 @@ def boundary_line(report: Report, past: Sequence[Past]) -> Item | None:
     edit = system_edit(first.parent.request.system.text, first.request.system.text)
     return Item(
         kind="application",
+        code="boundary_line",
+        place=edit.name,
         title=f"Put a {BOUNDARY} line before the part of the system prompt that changes.",
-        detail=f"{evidence(report, 'system_changed', 'rebased', *TOOL_CAUSES)} In the first edit, {edit.detail}",
+        detail=f"{_head_misses(report)} In the first edit, {edit.detail}",
         diff=edit.diff,
         catch="The model gets the new text after that line in a later message, and still sees the earlier text.",
         changes_what_the_model_sees=True,
     )
+
+
+def _head_misses(report: Report) -> str:
+    """A miss that comes with a change of tools is blamed on the tools, though the prompt may have forced it."""
+    misses = misses_from(report, "system_changed", "rebased", *TOOL_CAUSES)
+    return evidence(misses, "after a change of the tools or the system prompt")
 
 
 def _edits_its_prompt(past: Past) -> bool:
@@ -96,7 +104,7 @@ def _defer_what_changes(report: Report, past: Sequence[Past]) -> Item | None:
     for each in past:
         if each.parent and each.profile.can.tool_search and not each.profile.can.tool_changes_by_reference:
             names |= {tool.name for tool in set(each.request.tools.loaded) ^ set(each.parent.request.tools.loaded)}
-    if not (names and (detail := evidence(report, *TOOL_CAUSES))):
+    if not (names and (detail := evidence(misses_from(report, *TOOL_CAUSES), "after a change of tools"))):
         return None
     catch = "The model sees only the names of these tools, and must search for one before it calls it."
     return setting("Defer the tools that change.", detail, catch, defer=tuple(sorted(map(glob.escape, names))))
@@ -111,7 +119,7 @@ def _volatile(misses: str, past: Sequence[Past], settings: Settings) -> Item | N
     found = find_patterns(edits, settings.volatile)
     if not found.covered:
         return None
-    detail = f"{misses} This covers {found.covered:,} of the {found.checked:,} edits of the prompt that were checked."
+    detail = f"{misses} The pattern covers {found.covered:,} of the {found.checked:,} edits that were checked."
     catch = "The model gets that part's new text in a later message, and may still see an earlier text."
     title = "Declare what changes in the system prompt as volatile."
     return setting(title, detail, catch, volatile=(*settings.volatile, *found.patterns))

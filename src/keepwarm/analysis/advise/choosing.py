@@ -7,14 +7,23 @@ from msgspec import structs
 
 from keepwarm.analysis.advise import candidates
 from keepwarm.analysis.advise.edits import names_its_user
-from keepwarm.analysis.advise.items import NAME_THE_USER, Item, is_worthwhile
+from keepwarm.analysis.advise.items import LEAST_SHARE, NAME_THE_USER, Item, is_worthwhile
 from keepwarm.analysis.advise.signs import may_gain_from_splits
 from keepwarm.analysis.advise.trials import Proposal, Result, Trials, would_save_usd
+from keepwarm.analysis.explain.misses import TOOL_CAUSES
 from keepwarm.analysis.explain.report import Cause, Report
 from keepwarm.settings import Settings
 
 _NEED_A_NAME = {"volatile", "history", "instructions"}  # These keep text that may be one user's own.
 _NEARLY = 0.8
+# A miss that comes with a change of tools is blamed on the tools, though the prompt may have forced it.
+_OF_THE_HEAD: tuple[Cause, ...] = ("system_changed", *TOOL_CAUSES)
+_OF_ANY_CHANGE: tuple[Cause, ...] = ("rebased", "no_marker")  # keepwarm gave up the cache for it, or never wrote one
+_CURES: dict[str, tuple[Cause, ...]] = {
+    "history": ("history_changed",),
+    "name_the_user": (*_OF_THE_HEAD, "history_changed"),
+    **dict.fromkeys(("volatile", "workarounds", "instructions", "boundary_line"), _OF_THE_HEAD),
+}
 
 
 class Choice:
@@ -41,10 +50,11 @@ class Choice:
 
     def _try_settings(self) -> list[Item]:
         """Gives those that did not pay."""
-        passed_over = []
+        passed_over: list[Item] = []
         for candidate in candidates.settings_to_try(self._report, self._trials.past, self._settings):
-            is_moot = candidate.settings == {"instructions": "supersede"} and not self._loses_to_system_text
-            if is_moot or candidate.settings.items() <= self._taken.settings.items():
+            adds = candidate.settings.items() - self._taken.settings.items()
+            was_tried = any(adds == other.settings.items() for other in passed_over)
+            if not adds or was_tried or not self._may_pay(candidate, self._best):
                 continue
             if not self._take(*self._priced(candidate, self._taken)):
                 passed_over.append(candidate)
@@ -52,7 +62,11 @@ class Choice:
 
     def _try_changes(self, passed_over: list[Item]) -> None:
         """The mildest is taken, unless another saves clearly more."""
-        options = [self._priced(item, proposal) for item, proposal in self._changes(passed_over)]
+        options: list[tuple[Item, Proposal, Result]] = []
+        for item, proposal in self._changes(passed_over):
+            cheapest = min([self._best, *(result for _, _, result in options)], key=lambda result: result.input_usd)
+            if self._may_pay(item, cheapest):
+                options.append(self._priced(item, proposal))
         most = max((item.saves_usd for item, _, _ in options), default=0)
         for item, proposal, result in options:
             if item.saves_usd >= _NEARLY * most and self._take(item, proposal, result):
@@ -65,16 +79,12 @@ class Choice:
         if lacks_names:
             yield NAME_THE_USER, named
         then = [(item, named) for item in passed_over if lacks_names and item.settings.keys() & _NEED_A_NAME]
-        if self._loses_to_system_text and (item := candidates.boundary_line(self._report, self._trials.past)):
+        if item := candidates.boundary_line(self._report, self._trials.past):
             then.append((item, named._replace(with_boundary=True)))
         # A pattern needs no change of the prompt, and the boundary line leaves less old text in view than the rest.
         then.sort(key=lambda pair: ("volatile" not in pair[0].settings, not pair[1].with_boundary))
         for item, proposal in then:
-            title, detail = f"{NAME_THE_USER.title} Then: {item.title}", f"{item.detail} {NAME_THE_USER.detail}"
-            yield (
-                structs.replace(item, kind="application", title=title, detail=detail) if lacks_names else item,
-                proposal,
-            )
+            yield _after_naming_the_user(item) if lacks_names else item, proposal
 
     def _try_splits(self) -> None:
         if not may_gain_from_splits(self._report, self._settings):
@@ -94,11 +104,12 @@ class Choice:
             if self._settings.profiles.get(step.model).model.binds_thinking
         )
 
-    @property
-    def _loses_to_system_text(self) -> bool:
-        """A miss that comes with a change of tools is blamed on the tools, though the prompt may have forced it."""
-        causes: tuple[Cause, ...] = ("system_changed", "tool_added", "tool_removed", "tool_changed", "no_marker")
-        return any(cause in self._best.lost_usd for cause in causes)
+    def _may_pay(self, item: Item, after: Result) -> bool:
+        """A rehearsal takes seconds, and a cure cannot save more than is still lost to what it cures."""
+        if item.code not in _CURES:
+            return True
+        left = sum(after.lost_usd.get(cause, 0) for cause in (*_CURES[item.code], *_OF_ANY_CHANGE))
+        return left > LEAST_SHARE * (self._report.cost_usd or 0)
 
     def _priced(self, item: Item, proposal: Proposal) -> tuple[Item, Proposal, Result]:
         proposal = proposal._replace(settings={**proposal.settings, **item.settings})
@@ -112,3 +123,9 @@ class Choice:
         self.items.append(item)
         self._taken, self._best = proposal, result
         return True
+
+
+def _after_naming_the_user(item: Item) -> Item:
+    title = f"{NAME_THE_USER.title} Then {item.title[0].lower()}{item.title[1:]}"
+    detail = f"{item.detail} {NAME_THE_USER.detail}"
+    return structs.replace(item, kind="application", title=title, detail=detail, needs_named_users=True)

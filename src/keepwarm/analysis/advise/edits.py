@@ -59,9 +59,9 @@ def _common_start(texts: set[str]) -> str:
 
 def _with_a_boundary(past: Past, offset: int) -> bytes:
     """`offset` counts in `System.text`, where two line breaks stand between blocks."""
-    if BOUNDARY in past.request.system.text or not past.request.system.text:
-        return past.call.body
     body = decode(past.call.body)
+    if BOUNDARY in past.request.system.text or not body.get("system"):
+        return past.call.body
     body["system"] = blocks_of(body["system"])
     for block in body["system"][bool(past.request.billing) :]:
         text = block["text"]

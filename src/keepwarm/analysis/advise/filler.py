@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from keepwarm.analysis.explain.ledger import outlines_of, trace_of
+from keepwarm.analysis.explain.ledger import differing_messages, outlines_of, trace_of
 from keepwarm.analysis.explain.sharing import text_tokens
 from keepwarm.api.messages import outline_has_image
 from keepwarm.api.profiles import Profile
@@ -66,7 +66,9 @@ def history_of(row: Row, size: int, read: int, parent: History | None) -> Histor
         )
     has_image = outline_has_image(outlines_of(trace).get(trace.end - 1, b""))
     size -= MEDIA_TOKENS * has_image
-    if "history_changed" in changes:
+    # Thinking that is left out is no change to the planner, but the cache is lost from there on.
+    lost_its_thinking = "respelled" not in changes and bool(differing_messages(trace_of(parent.row), trace))
+    if "history_changed" in changes or lost_its_thinking:
         kept, usual_step = _edited(parent, row, size, read), parent.usual_step
     else:
         kept, usual_step = parent.messages, size - _tokens(parent.messages)
@@ -81,7 +83,7 @@ def _edited(parent: History, row: Row, size: int, read: int) -> list[Filler]:
     trace, parent_trace = trace_of(row), trace_of(parent.row)
     kept, end = [*parent.messages], parent_trace.end
     before, after = outlines_of(parent_trace), outlines_of(trace)
-    differing = [index for index in before if after.get(index, before[index]) != before[index]]
+    differing = differing_messages(parent_trace, trace)
     # These count from the end, since the filler of a long history has fewer messages.
     places = {index - end + len(kept): index for index in differing if index - end + len(kept) >= 0}
     unread = [at for at, total in enumerate(accumulate(_tokens([each]) for each in kept)) if total > read]

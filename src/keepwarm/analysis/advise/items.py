@@ -4,12 +4,13 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from keepwarm.analysis.explain.report import Report
+from keepwarm.analysis.explain.report import Report, cost_of
 from keepwarm.analysis.figures import dollars
 
 # A smaller saving is within the error of the estimate, and is not worth anyone's time.
 LEAST_SHARE = 0.03
 _LEAST_SHARE_IF_NOTICED = 0.05  # A change to what the model sees has to be tested, too.
+_TRIFLE = 0.001  # of the bill
 LARGE_SHARE = 0.1  # A loss of this much of the bill is always accounted for.
 
 # Where a saving comes from: all the requests were sent again with the change, some of them were, or none.
@@ -25,6 +26,7 @@ class Item(Struct, frozen=True, kw_only=True):
     """One thing to change."""
 
     kind: Literal["setting", "application"]
+    code: str  # for programs; docs/advise.md lists them
     title: str  # what to do, in one sentence
     saves_usd: float = 0  # on the traffic that was read
     basis: Basis = "estimate"
@@ -32,6 +34,8 @@ class Item(Struct, frozen=True, kw_only=True):
     changes_what_the_model_sees: bool = False
     catch: str = ""  # what to know before doing it
     settings: dict[str, Any] = {}  # for keepwarm.toml
+    needs_named_users: bool = False  # and the requests do not name them yet
+    place: str = ""  # the line of the system prompt, or the message, that it is about
     diff: str = ""  # lines that begin with "- " or "+ "
 
     @property
@@ -47,8 +51,19 @@ class Item(Struct, frozen=True, kw_only=True):
 
 NAME_THE_USER = Item(
     kind="application",
+    code="name_the_user",
+    needs_named_users=True,
     title="Name the user in the keepwarm-user header.",
-    detail="Without a name, keepwarm cannot tell one person's changes from another person's request, and rebases.",
+    detail="Without a name, keepwarm cannot tell one person's change from another person's request, so it has to give "
+    "up the cache.",
+)
+KEEP_ALIVE = Item(
+    kind="setting",
+    code="keep_alive",
+    title="Set keep_alive = true.",
+    detail="",
+    catch="keepwarm sends requests of its own to refresh idle conversations, and holds them in memory until then.",
+    settings={"keep_alive": True},
 )
 
 
@@ -71,7 +86,7 @@ class Advice(Struct, frozen=True, kw_only=True):
             requests=report.requests,
             cost_usd=report.cost_usd,
             rehearsed_requests=rehearsed_requests,
-            lost_usd=sum(total.cost_usd or 0 for total in report.causes),
+            lost_usd=cost_of(report.misses),
             two_markers_usd=two_markers_usd,
         )
 
@@ -101,9 +116,10 @@ class Advice(Struct, frozen=True, kw_only=True):
     def two_markers_note(self) -> str:
         if self.two_markers_usd is None:
             return ""
+        is_a_trifle = self.two_markers_usd < _TRIFLE * (self.cost_usd or 0)
         return (
             "Without keepwarm, two plain markers (one on the system prompt, and a top-level cache_control) would give "
-            f"about {dollars(self.two_markers_usd)} of keepwarm's saving."
+            f"{'none' if is_a_trifle else f'about {dollars(self.two_markers_usd)}'} of keepwarm's saving."
         )
 
 
@@ -111,6 +127,7 @@ def setting(title: str, detail: str, catch: str = "", **settings: object) -> Ite
     """A catch is what changes for the model."""
     return Item(
         kind="setting",
+        code=[*settings][-1],
         title=title,
         detail=detail,
         catch=catch,

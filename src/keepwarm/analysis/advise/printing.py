@@ -9,7 +9,7 @@ from rich.text import Text
 
 from keepwarm.analysis.advise.items import Advice, Item
 from keepwarm.analysis.explain.terminal import diff_lines, plain
-from keepwarm.analysis.figures import dollars
+from keepwarm.analysis.figures import counted, dollars
 from keepwarm.text import printable
 
 _INDENT = "   "
@@ -18,7 +18,7 @@ _INDENT = "   "
 def print_advice(advice: Advice) -> None:
     console = Console(highlight=False, soft_wrap=True)
     width = max(20, console.width - len(_INDENT))
-    console.print(plain(f"{advice.requests:,} requests cost {dollars(advice.cost_usd)}.", "bold"), end="\n\n")
+    console.print(plain(f"{counted(advice.requests, 'request')} cost {dollars(advice.cost_usd)}.", "bold"), end="\n\n")
     for number, item in enumerate(advice.advice, 1):
         console.print(plain(f"{number}. {item.title}", "bold"))
         effect_style = "yellow" if item.changes_what_the_model_sees else ""
@@ -33,12 +33,12 @@ def print_advice(advice: Advice) -> None:
         console.print()
     if not advice.advice:
         console.print(advice.why_none)
-    elif any(item.kind == "setting" for item in advice.advice):
-        console.print(f"The settings together save about {dollars(advice.saves_usd)}. --toml prints them.")
+    elif advice.settings:
+        console.print(f"Together the settings would have saved about {dollars(advice.saves_usd)}. --toml prints them.")
     if advice.two_markers_note:
         console.print(advice.two_markers_note)
     if advice.rehearsed_requests:
-        console.print(f"Settings were priced on {advice.rehearsed_requests:,} of the requests, with an emulated cache.")
+        console.print(f"Changes were tried on {advice.rehearsed_requests:,} of the requests, with an emulated cache.")
 
 
 def as_toml(advice: Advice, existing: str, platform: str | None = None) -> str:
@@ -84,9 +84,12 @@ def _as_toml(value: Any) -> tomlkit.items.Item:
 
 
 def _saving(item: Item, advice: Advice) -> str:
-    if not (item.saves_usd > 0 and advice.cost_usd):
+    if not (item.saves_usd and advice.cost_usd):
         return "No saving is counted for it."
-    return f"Saves about {dollars(item.saves_usd)}, {item.saves_usd / advice.cost_usd:.0%} of the bill{item.caveat}."
+    if item.saves_usd < 0:
+        return f"By itself it would have cost about {dollars(-item.saves_usd)} more, but the other advice needs it."
+    share = f"{item.saves_usd / advice.cost_usd:.0%} of the bill"
+    return f"It would have saved about {dollars(item.saves_usd)}, or {share}{item.caveat}."
 
 
 def _effect(item: Item) -> str:

@@ -23,7 +23,8 @@ def groups(report: Report, budget: Budget) -> list[tuple[list[ExplainedConversat
     steps = [step for conversation in conversations for step in conversation.steps if step.usage]
     if len(_first([steps], budget)) == len(steps):
         return [(conversations, budget)]
-    causes = [each.cause for each in report.causes[:_MOST_CAUSES]]
+    # keepwarm learns how long users pause, so a group that was chosen for its expiries would teach it wrongly.
+    causes = [each.cause for each in report.causes if each.cause != "expired"][:_MOST_CAUSES]
     by_cause: defaultdict[Cause | None, list[ExplainedConversation]] = defaultdict(list)
     for conversation in conversations:
         losses = Counter[Cause | None]({None: 0})

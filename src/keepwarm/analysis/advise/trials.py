@@ -98,10 +98,7 @@ class Trials:
 
 
 def would_save_usd(conversation: ExplainedConversation, step: ExplainedRequest) -> float:
-    """If keepwarm acted on it. A holdout is meant to go untouched, and a subscription's requests always do."""
-    return (
-        0 if conversation.arm in ("keepwarm", "holdout") or conversation.is_on_a_subscription else step.saved_usd or 0
-    )
+    return (step.saved_usd or 0) if conversation.awaits_keepwarm else 0
 
 
 def _recall(source: Source, settings: Settings, steps: list[ExplainedRequest]) -> list[Past]:

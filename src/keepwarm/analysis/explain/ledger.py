@@ -96,6 +96,12 @@ def outlines_of(trace: Trace) -> dict[int, bytes]:
     return dict(enumerate(parts, trace.end - len(parts)))
 
 
+def differing_messages(before: Trace, after: Trace) -> list[int]:
+    """The indexes of the outlined messages that both requests have, in different forms."""
+    old, new = outlines_of(before), outlines_of(after)
+    return [index for index in old if new.get(index, old[index]) != old[index]]
+
+
 def own_deferred_tools(turn: Turn) -> list[Tool]:
     """Those that the client deferred itself."""
     deferred = {tool.name: tool for tool in (*turn.state.deferred, *turn.declared) if tool.deferred}
@@ -139,13 +145,11 @@ class Explainer:
             else:
                 if only is None or row.id in only:
                     step.miss = self._miss(row, paid, newest, renewed) if row.parent else self._first_miss(row, paid)
-                if step.miss and row.action == "rebased":
-                    step.miss.reason = row.reason_code
+                if step.miss:
+                    note_the_rebase(step.miss, row, self._profiles.get(row.model).model)
                 newest = row
             self._earlier[row.id] = row, paid
             result.steps.append(step)
-        if saved := [row.saved_usd for row in rows if row.saved_usd is not None]:
-            result.saved_usd = sum(saved)
         if turn := self._turn(rows[0]):
             parameters = turn.state.parameters
             asks_for_an_hour = parameters.get("markers", "").startswith("1h")
@@ -192,7 +196,7 @@ class Explainer:
         ):
             record.abandoned_head = sharing.head_tokens(old.offered, old.state.system.text, profile)
         findings = [*self._findings(parent, row), *findings]
-        findings = findings or [*_unrecorded(outlines_of(self._trace(parent)), outlines_of(self._trace(row)))]
+        findings = findings or [*_unrecorded(self._trace(parent), self._trace(row))]
         record.findings = [*findings, *_made_by_the_server(row, profile.model, new, self._trace(parent))]
         return diagnose(record)
 
@@ -292,7 +296,7 @@ class Explainer:
         before, after = self._turn(parent), self._turn(row)
         live = row.arm == "keepwarm"
         if cut := chosen_cut(parent, row):
-            yield Finding("rebased", cut.detail, fix="Nothing to change: keepwarm made many cuts at once.")
+            yield Finding("rebased", cut.detail, fix="keepwarm made all the trims that it had held back.")
         for change in row.change_list:
             finding = _describe(change, before, after)
             if change.kind == "respelled" and not live:
@@ -304,9 +308,6 @@ class Explainer:
                 detail = f"{finding.detail}; keepwarm carried it, yet the cache missed"
                 fix = "Run `keepwarm doctor` to see which changes this upstream can take."
                 finding = structs.replace(finding, detail=detail, fix=fix, weak=True, inferred=True)
-            elif change.outcome == "rebased":
-                fix = f"keepwarm {'had' if live else 'too would have'} to rebase: {why_rebased(row)}."
-                finding = structs.replace(finding, fix=fix)
             elif change.outcome == "forwarded" and change.kind.startswith("tool_"):
                 # The client appended this change itself, so it should have kept the cache.
                 finding = structs.replace(finding, weak=True, inferred=True)
@@ -316,7 +317,7 @@ class Explainer:
             was_chosen = self._trace(row).is_by_price
             was_forced = any(change.outcome == "rebased" for change in row.change_list) and not was_chosen
             was_forced |= parent.model != row.model
-            yield Finding("rebased", f"keepwarm rebased: {why_rebased(row)}", weak=was_forced)
+            yield Finding("rebased", f"keepwarm rebased: {_why_rebased(row)}", weak=was_forced)
 
 
 def _seen_tokens(row: Row, trace: Trace, paid: Bill) -> int:
@@ -333,7 +334,18 @@ def _seen_tokens(row: Row, trace: Trace, paid: Bill) -> int:
     return max(ends, default=0) * paid.first.prompt // max(1, trace.estimated_tokens)
 
 
-def why_rebased(row: Row) -> str:
+def note_the_rebase(miss: Miss, row: Row, model: Model) -> None:
+    """The usual fix for a change of tools or prompt says that keepwarm carries it, which is untrue after a rebase."""
+    if row.action != "rebased":
+        return
+    miss.reason = row.reason_code
+    if miss.cause in (*TOOL_CAUSES, "system_changed") and not miss.topic:
+        for_older_models = "" if model.system_messages else f"{miss.fix} "
+        could_not = "could not keep the cache" if row.arm == "keepwarm" else "would not have kept the cache either"
+        miss.fix = f"{for_older_models}keepwarm {could_not}, because {_why_rebased(row)}."
+
+
+def _why_rebased(row: Row) -> str:
     """The stored reason also says what was done to the markers, which caused no miss."""
     reason = row.reason
     for change in row.change_list:
@@ -351,12 +363,13 @@ def _dropped(row: Row) -> str:
     return next((c.detail for c in row.change_list if (c.kind, c.name) == ("markers", LAST_MARKER_DROPPED)), "")
 
 
-def _unrecorded(before: dict[int, bytes], after: dict[int, bytes]) -> Iterator[Finding]:
+def _unrecorded(before: Trace, after: Trace) -> Iterator[Finding]:
     """What the cache minds, though it is no change in what the request says."""
-    if before and any(map(outline_has_image, before.values())) != any(map(outline_has_image, after.values())):
+    had_images, has_images = (any(map(outline_has_image, outlines_of(each).values())) for each in (before, after))
+    if before.outline and had_images != has_images:
         fix = "The API loses the cached messages when the first image comes or the last one goes. It happens once."
         yield Finding("parameter_changed", "images came or went", inferred=True, fix=fix, weak=True)
-    elif others := [index for index in before if after.get(index, before[index]) != before[index]]:
+    elif others := differing_messages(before, after):
         detail = f"message {others[0]} came back in another form, such as without its thinking"
         yield Finding("history_changed", detail, inferred=True, weak=True)
 
@@ -380,7 +393,7 @@ def _describe(change: Change, before: Turn | None, after: Turn | None) -> Findin
         fix = "Keep the prompt and the history as they were when the model thought, and stay on one model and account."
         return Finding("history_changed", detail, fix=fix, weak=True)
     if change.kind == "thinking_stripped":
-        return Finding("rebased", detail, fix="Nothing to change: it happens once, after a rebase.", weak=True)
+        return Finding("rebased", detail, fix="It happens only once, after a rebase.", weak=True)
     cause = next((cause for cause in CAUSES if cause == change.kind), None)
     if cause is None:
         return None

@@ -26,7 +26,7 @@ _API_REASONS: dict[str | None, tuple[Cause, ...]] = {
 }
 FIXES: dict[Cause, str] = {
     "refused": "Send back thinking and tool references with the prompt that they came with, and at most four markers.",
-    "rebased": "Nothing to change: keepwarm chose this miss, because it was cheaper than carrying on.",
+    "rebased": "keepwarm chose this miss, because it expected keeping the cache to cost more.",
     "model_changed": "Each model has its own cache. Switch at the start of a task, or give the work to a subagent.",
     "compaction": "Compaction rewrites the history once. Do it between tasks, and keep tools and system as they are.",
     "tool_added": "Run behind keepwarm, which appends a new tool; or declare it from the start with defer_loading.",
@@ -56,9 +56,7 @@ _FIXES_ON_OLDER_MODELS: dict[Cause, str] = FIXES | {
     "system_changed": "Keep the system prompt fixed, and put what changes in a user turn.",
 }
 _STILL_LEARNING = "keepwarm marks a history once it expects it to be read again. A marker of your own says so at once."
-_LOST_A_BET = (
-    'Nothing to change: most such writes of this application go unread. markers = "keep" always pays for them.'
-)
+_LOST_A_BET = 'In this application most such writes are never read. To pay for them all the same, set markers = "keep".'
 _REFUSALS: dict[str | None, tuple[str, str]] = {
     "refused_thinking": (
         "thinking that no longer fits the prompt before it",

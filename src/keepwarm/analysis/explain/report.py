@@ -1,7 +1,7 @@
 """The result of `explain`, whatever the source. Every string in it may hold untrusted text."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
 from typing import Any, Literal
 
@@ -78,7 +78,7 @@ class ExplainedRequest(Struct, array_like=True, gc=False):
     row: int | None = None  # its id in the ledger
     emulated: bool = False
     labels: dict[str, str] | None = None
-    saved_usd: float | None = None  # see `ExplainedConversation.saved_usd`
+    saved_usd: float | None = None  # an estimate: what keepwarm saved, or outside its own arm would have
 
     def has_labels(self, wanted: Mapping[str, str]) -> bool:
         return wanted.items() <= (self.labels or {}).items()
@@ -109,7 +109,6 @@ class ExplainedConversation(Struct):
     warnings: list[Notice] = field(default_factory=list)
     arm: str | None = None  # in the ledger
     refreshes: list[ExplainedRequest] = field(default_factory=list)  # keep-alive calls: they cost, but are not requests
-    saved_usd: float | None = None  # an estimate: what keepwarm saved, or outside its own arm would have
     leaves_the_lifetime_to_keepwarm: bool = False  # so any one-hour entries were keepwarm's choice
     defers_its_tools: bool = False  # The client does, without keepwarm.
     is_on_a_subscription: bool = False  # so keepwarm only ever observes it
@@ -119,19 +118,17 @@ class ExplainedConversation(Struct):
         return [step.miss for step in self.steps if step.miss]
 
     @property
-    def usage(self) -> Usage:
-        return _total([step.usage for step in self.steps + self.refreshes if step.usage])
-
-    @property
-    def unpriced(self) -> list[str]:
-        """The model of each request that has no price."""
-        return [step.model for step in self.steps if step.usage and step.cost_usd is None]
-
-    @property
     def cost_usd(self) -> float | None:
-        """The cost of the priced requests, or None if only unpriced ones cost anything."""
-        priced = sum([step.cost_usd for step in self.steps + self.refreshes if step.cost_usd], 0.0)
-        return priced or (None if self.unpriced else 0.0)
+        return _cost(self.steps + self.refreshes)
+
+    @property
+    def saved_usd(self) -> float | None:
+        return _known_total([step.saved_usd for step in self.steps + self.refreshes])
+
+    @property
+    def awaits_keepwarm(self) -> bool:
+        """Whether keepwarm could act on it and did not. A holdout and a subscription are meant to go untouched."""
+        return self.arm in (None, "observe") and not self.is_on_a_subscription
 
     @property
     def labels(self) -> dict[str, str]:
@@ -145,8 +142,7 @@ class ExplainedConversation(Struct):
 
     def only(self, labels: Mapping[str, str]) -> "ExplainedConversation":
         steps, refreshes = ([step for step in each if step.has_labels(labels)] for each in (self.steps, self.refreshes))
-        saved = [step.saved_usd for step in steps + refreshes if step.saved_usd is not None]
-        return structs.replace(self, steps=steps, refreshes=refreshes, saved_usd=sum(saved) if saved else None)
+        return structs.replace(self, steps=steps, refreshes=refreshes)
 
 
 class CauseTotal(Struct):
@@ -213,22 +209,23 @@ class Report(Struct):
         unpriced = Counter([step.model for step in steps if step.cost_usd is None and step.usage])
         misses = sorted([step.miss for step in steps if step.miss], key=_dearest_first)
         warnings = {(w.kind, w.detail): w for c in reversed(conversations) for w in reversed(c.warnings)}
-        saved = [c.saved_usd for c in conversations if c.saved_usd is not None and c.arm == "keepwarm"]
-        would_save = [c.saved_usd for c in conversations if c.saved_usd is not None and c.arm != "keepwarm"]
         return cls(
             requests=sum(len(conversation.steps) for conversation in conversations),
             usage=_total([step.usage for step in steps if step.usage]),
-            cost_usd=priced_total([step.cost_usd for step in steps if step.usage or step.cost_usd is not None]),
+            cost_usd=_cost(steps),
             misses=misses,
             causes=_by_cause(misses),
             warnings=[*_unpriced_warnings(unpriced), *reversed(warnings.values())],
             conversations=conversations,
             unpriced=dict(unpriced),
             emulated_requests=sum(map(attrgetter("emulated"), steps)),
-            saved_usd=sum(saved) if saved else None,
-            would_save_usd=sum(would_save) if would_save else None,
+            saved_usd=_known_total([each.saved_usd for each in conversations if each.arm == "keepwarm"]),
+            would_save_usd=_known_total([each.saved_usd for each in conversations if each.arm != "keepwarm"]),
             labels=_by_label(conversations),
         )
+
+    def missed_steps(self) -> Iterator[tuple[ExplainedRequest, Miss]]:
+        return ((step, step.miss) for each in self.conversations for step in each.steps if step.miss)
 
     def only(self, labels: Mapping[str, str]) -> "Report":
         """The requests that have all of these labels. They were explained among the others, whose cache they share."""
@@ -256,10 +253,19 @@ class Report(Struct):
         return totals | dict(to_builtins(rest)) | {"damaged_lines": sum(damage.count for damage in self.damaged)}
 
 
-def priced_total(costs: list[float | None]) -> float | None:
-    """The sum of the costs that are known, or None if all are unknown."""
-    known = [cost for cost in costs if cost is not None]
-    return sum(known, 0.0) if known or not costs else None
+def cost_of(misses: Iterable[Miss]) -> float:
+    return sum((miss.cost_usd or 0 for miss in misses), 0.0)
+
+
+def _known_total(amounts: list[float | None]) -> float | None:
+    known = [amount for amount in amounts if amount is not None]
+    return sum(known, 0.0) if known else None
+
+
+def _cost(steps: list[ExplainedRequest]) -> float | None:
+    """Of the priced requests. It is None if all that were answered are unpriced."""
+    costs = [step.cost_usd for step in steps if step.usage or step.cost_usd is not None]
+    return _known_total(costs) if costs else 0.0
 
 
 def _total(usages: list[Usage]) -> Usage:

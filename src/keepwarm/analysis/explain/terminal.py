@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from keepwarm.analysis.explain.report import Damage, Miss, PauseCosts, Report
-from keepwarm.analysis.figures import dollars
+from keepwarm.analysis.figures import counted, dollars
 from keepwarm.analysis.terminal import grid, numbers
 from keepwarm.text import printable, shorten
 
@@ -24,26 +24,21 @@ def diff_lines(diff: str) -> list[Text]:
     return [plain(line, "red" if line.startswith("-") else "green") for line in diff.split("\n") if line]
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
-
-
 def print_report(report: Report, top: int, advice: str = "", on_the_saving: str = "") -> None:
     console, usage = Console(highlight=False, soft_wrap=True), report.usage
     if advice:
         console.print(plain(f"First: {advice}", "bold cyan"))
         console.print("`keepwarm advise` has the rest.\n")
-    sizes = f"{_count(report.requests, 'request')} in {_count(len(report.conversations), 'conversation')}"
+    sizes = f"{counted(report.requests, 'request')} in {counted(len(report.conversations), 'conversation')}"
     console.print(plain(f"{sizes}: {dollars(report.cost_usd)}", "bold"))
-    share = f" ({usage.read / usage.prompt:.1%} of input)" if usage.prompt else ""
+    share = f" ({usage.read / usage.prompt:.1%})" if usage.prompt else ""
     console.print(
-        f"Tokens: {usage.read:,} read{share}, {usage.written:,} written, "
-        f"{usage.input:,} uncached, {usage.output:,} output"
+        f"Of the input tokens, {usage.read:,}{share} were read from the cache, {usage.written:,} were written to it "
+        f"and {usage.input:,} were not cached. The output was {counted(usage.output, 'token')}."
     )
     if report.emulated_requests:
-        console.print(
-            f"No usage was logged for {_count(report.emulated_requests, 'request')}: those figures are emulated."
-        )
+        unbilled = counted(report.emulated_requests, "request")
+        console.print(f"No usage was logged for {unbilled}, so those figures are emulated.")
     console.print()
     if report.misses:
         table = grid("cause", *numbers("misses", "tokens lost", "cost"))
@@ -60,14 +55,17 @@ def print_report(report: Report, top: int, advice: str = "", on_the_saving: str 
     for miss in report.misses[:top]:
         _print_miss(console, miss)
     if len(report.misses) > top:
-        console.print(f"{len(report.misses) - top:,} cheaper ones are not shown. Use --top N or --json.\n")
+        console.print(f"That is {top:,} of the {len(report.misses):,} misses. --top N or --json shows more.\n")
     if report.pauses and (report.pauses.pauses or report.pauses.lost_usd):
         _print_pauses(console, report.pauses)
     _print_savings(console, report)
     if on_the_saving:
         console.print(on_the_saving)
     if (altered := report.altered_conversations) is not None:
-        console.print(f"Altered conversations of the last day, whose thinking needs keepwarm: {altered:,}.")
+        console.print(
+            f"keepwarm has altered {counted(altered, 'conversation')} of the last day. "
+            "Any thinking in an altered conversation stays valid only through keepwarm."
+        )
     notes = [f"Warning: {warning.detail.rstrip('.')}. {warning.fix}" for warning in report.warnings]
     damage = [*map(_skipped_lines, report.damaged)]
     skipped = [f"Skipped {path}: it holds no API calls in a known format." for path in report.skipped_files]
@@ -79,7 +77,7 @@ def print_report(report: Report, top: int, advice: str = "", on_the_saving: str 
 
 
 def _skipped_lines(damage: Damage) -> str:
-    lines = _count(damage.count, "line" if damage.reason else "damaged line")
+    lines = counted(damage.count, "line" if damage.reason else "damaged line")
     return (
         f"Skipped {lines} in {damage.path}, first at line {damage.first_line}{damage.reason and ': '}{damage.reason}."
     )
@@ -106,10 +104,10 @@ def _print_miss(console: Console, miss: Miss) -> None:
 
 
 def _print_pauses(console: Console, costs: PauseCosts) -> None:
-    pauses = f"{_count(costs.pauses, 'pause')} of 5 minutes or more ({costs.over_an_hour:,} over an hour)"
+    pauses = f"{counted(costs.pauses, 'pause')} of 5 minutes or more ({costs.over_an_hour:,} over an hour)"
     console.print(f"{pauses} cost {dollars(costs.lost_usd)} in expired entries and refreshes.")
     how = f"up to {costs.refreshes} a pause" if costs.refreshes else "no refresh would have paid"
-    table = grid("the whole bill, estimated", *numbers("cost"))
+    table = grid("the whole bill, estimated in hindsight", *numbers("cost"))
     table.add_row("as it was", dollars(costs.actual_usd))
     table.add_row("with 5-minute entries", dollars(costs.five_minutes_usd))
     table.add_row("with 1-hour entries", dollars(costs.one_hour_usd))
@@ -119,11 +117,9 @@ def _print_pauses(console: Console, costs: PauseCosts) -> None:
 
 
 def _print_savings(console: Console, report: Report) -> None:
-    if report.saved_usd is not None:
-        console.print(f"keepwarm saved an estimated {dollars(report.saved_usd)}.")
-    if report.would_save_usd is not None:
-        verb = "saved" if report.would_save_usd >= 0 else "added"
-        console.print(f"keepwarm would have {verb} an estimated {dollars(abs(report.would_save_usd))}.")
+    for mood, saving in (("", report.saved_usd), ("would have ", report.would_save_usd)):
+        if saving is not None:
+            console.print(f"keepwarm {mood}{'saved' if saving >= 0 else 'added'} an estimated {dollars(abs(saving))}.")
 
 
 def print_what_if(what_if: "WhatIf") -> None:

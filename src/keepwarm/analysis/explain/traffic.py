@@ -14,11 +14,10 @@ from msgspec import structs
 from keepwarm.analysis.explain import hazards
 from keepwarm.analysis.explain.billing import LoggedUsage, read_logged_usage
 from keepwarm.analysis.explain.echoes import Echo, find_echoes, has_another_head
-from keepwarm.analysis.explain.ledger import Explainer, why_rebased
+from keepwarm.analysis.explain.ledger import Explainer, note_the_rebase
 from keepwarm.analysis.explain.logs import Logged
 from keepwarm.analysis.explain.misses import (
     CLEARED_BY_THE_SERVER,
-    TOOL_CAUSES,
     Finding,
     Record,
     as_changes,
@@ -79,7 +78,6 @@ class Traffic:
                 self._explain_run(f"run {number}", run, Observer(self._settings, store))
         for conversation in self.conversations:
             conversation.number_misses()
-            conversation.saved_usd = sum(step.saved_usd or 0 for step in conversation.steps)
             conversation.warnings += hazards.repeated_compaction(conversation)
 
     def _damaged(self, logged: Logged) -> None:
@@ -113,6 +111,10 @@ class Traffic:
         dead_ends = {index for index, sent in enumerate(run) if sent.failed or sent.side}
         compacted = {index for index, sent in enumerate(run) if _COMPACTED in sent.logged.headers}
         echoes = find_echoes([sent.request for sent in run], dead_ends, compacted)
+        echoes = [
+            echo if echo and _may_answer(sent, run[echo.parent], echo) else None
+            for sent, echo in zip(run, echoes, strict=True)
+        ]
         is_pair_of_files = len(run) == 2 and run[0].logged.source != run[1].logged.source
         if is_pair_of_files and run[0].logged.bare:
             # The user named two bodies in order to compare them, however little they share.
@@ -213,11 +215,8 @@ class Traffic:
         miss = step.miss = diagnose(record)
         if sent.paid.first.read >= before.paid.last.cached:
             before.read_at = sent.logged.started
-        if miss and row.action == "rebased" and miss.cause in (*TOOL_CAUSES, "system_changed"):
-            # The usual fix says that keepwarm carries the change. The one for older models does not, so it stays.
-            own = "" if sent.profile.model.system_messages else f"{miss.fix} "
-            miss.fix = f"{own}keepwarm too would have to rebase: {why_rebased(row)}."
-            miss.reason = row.reason_code
+        if miss:
+            note_the_rebase(miss, row, sent.profile.model)
 
     def _file(self, sent: _Sent, step: ExplainedRequest, before: _Sent | None) -> ExplainedConversation:
         """A side request that echoes a conversation is kept out of it, but a request that follows it is not."""
@@ -235,6 +234,15 @@ class Traffic:
         sent.conversation = home or conversation
         conversation.steps.append(step)
         return conversation
+
+
+def _may_answer(sent: _Sent, earlier: _Sent, echo: Echo) -> bool:
+    """Sessions that open with the same examples resemble each other. A logged reply of text tells them apart."""
+    request, tap = sent.request, earlier.tap
+    if echo.turn < 0 or not tap.has_content or tap.clues or tap.reply is None:
+        return True
+    extends_it = request.prefix(echo.turn) == earlier.request.prefix(earlier.request.end)
+    return extends_it or request.compacted_at >= 0 or any(message.reply == tap.reply for message in request.messages)
 
 
 def _runs(logs: list[list[_Sent]]) -> list[list[_Sent]]:
