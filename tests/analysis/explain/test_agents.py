@@ -151,3 +151,8 @@ def test_other_makers_sessions_are_refused_by_name(cli, tmp_path, text, name, pa
     (tmp_path / "session.json").write_text(text)
     result = cli(path)
     assert result.exit_code == 1 and f"session.json is a {name} session" in result.stderr
+
+
+def test_the_output_of_opencode_run_is_refused_with_what_to_use_instead(cli, tmp_path):
+    (tmp_path / "run.json").write_text(lines([{"type": "step_start", "sessionID": "ses_1", "part": {}}]))
+    assert "`opencode export`" in cli("run.json").stderr

@@ -21,7 +21,9 @@ from keepwarm.analysis.explain.values import BAD_JSON, repaired
 from keepwarm.api.codec import decode, encode, fields_of, items_of
 from keepwarm.errors import KeepwarmError
 
-Format = Literal["Claude Code", "pi", "opencode", "requests", "ledger", "Gemini CLI", "Codex", "empty", "unknown"]
+Format = Literal[
+    "Claude Code", "pi", "opencode", "requests", "ledger", "Gemini CLI", "Codex", "opencode run", "empty", "unknown"
+]
 DAMAGED = b"?"  # No reader takes this record, so it is counted as damage.
 # A name of six digits is one that CloudWatch gives to an export.
 _LOG_NAME = re.compile(r"(\.(jsonl|ndjson|(?<!\.meta\.)json|har|jsonl\.record|ya?ml)(\.gz)?|^\d{6}\.gz|^opencode\.db)$")
@@ -80,6 +82,8 @@ def _format_of_record(record: Any) -> Format | None:
             return "pi"
         case {"sessionID": _, "role": _} | {"info": {"sessionID": _, "role": _}}:
             return "opencode"
+        case {"sessionID": _, "part": _}:
+            return "opencode run"
         case {"type": _} if record.keys() & _TRANSCRIPT_KEYS:
             return "Claude Code"
         case {"timestamp": _, "message": str(event)} if '"modelId"' in event:

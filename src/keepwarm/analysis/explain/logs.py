@@ -84,7 +84,7 @@ def _read_record(record: bytes) -> Logged | None:
     if record.startswith(b"["):  # CloudWatch's query results list each row's fields.
         record = encode({each["field"]: each["value"] for each in decode(record)})
     fields = fields_of(record)
-    if "call_type" in fields and "messages" in fields:
+    if "messages" in fields and fields.keys() & {"call_type", "model_parameters", "proxy_server_request"}:
         return _read_litellm(fields)
     if "modelId" in fields and "input" in fields:
         return _read_invocation(fields)

@@ -31,6 +31,7 @@ _UNREADABLE: dict[Format, str] = {
     "unknown": "is of no known format, or is cut off",
     "Gemini CLI": "is a Gemini CLI session, which has no calls to Claude",
     "Codex": "is a Codex session, which has no calls to Claude",
+    "opencode run": "is the output of `opencode run`, which names no model. Use that of `opencode export`",
 }
 Progress = Callable[[int, int], None]  # bytes done, of how many
 
