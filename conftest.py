@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 SHARED_DATA = Path(__file__).parent.parent / "shared" / "data"
+MEMORY = "/dev/shm"
 CLOSED_PORT = "http://127.0.0.1:9"
 
 # Without shrinking, which takes minutes over whole conversations.
@@ -24,6 +26,12 @@ for name in list(os.environ):
         ("ANTHROPIC_", "CLAUDE_", "KEEPWARM_", "AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_", "XDG_", "OTEL_")
     ) or name in ("K_SERVICE", "FUNCTIONS_WORKER_RUNTIME", "VERCEL"):
         del os.environ[name]
+# Tests make thousands of stores, and waiting for a disk to flush each would double their time.
+if os.access(MEMORY, os.W_OK) and shutil.disk_usage(MEMORY).free > 2**32 and "TMPDIR" not in os.environ:
+    os.environ["TMPDIR"] = tempfile.tempdir = MEMORY
+# Nor should each of the many child processes compile the package again.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
 _home = tempfile.TemporaryDirectory(prefix="keepwarm-home-", ignore_cleanup_errors=True)
 os.environ.update(
     HOME=_home.name,
@@ -57,10 +65,10 @@ sys.addaudithook(_loopback_only)
 
 
 @pytest.fixture(autouse=True)
-def _fresh_home(tmp_path_factory, monkeypatch):
-    home = tmp_path_factory.mktemp("home")
-    monkeypatch.setenv("HOME", str(home))
-    monkeypatch.setenv("USERPROFILE", str(home))
+def _fresh_home(monkeypatch):
+    home = tempfile.mkdtemp(dir=_home.name)
+    monkeypatch.setenv("HOME", home)
+    monkeypatch.setenv("USERPROFILE", home)
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,7 @@ import os
 import re
 import tomllib
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from urllib.parse import urlsplit
@@ -197,13 +197,19 @@ def load_profiles(
     models: dict[str, dict[str, Any]] | None = None, platforms: dict[str, dict[str, Any]] | None = None
 ) -> Profiles:
     """The shipped facts, with overrides. `like = "MODEL"` starts a new entry from an existing one."""
-    facts = _read_toml(Path(__file__).with_name("profiles.toml"))
+    facts = msgspec.json.decode(_shipped_facts())
     for name, entry in (models or {}).items():
         _list_beside_its_like(name, entry.get("like"), facts)
     return Profiles(
         _overridden(facts["models"], models or {}, Model, "models"),
         _overridden(facts["platforms"], platforms or {}, Platform, "platforms"),
     )
+
+
+@cache
+def _shipped_facts() -> bytes:
+    """As JSON, from which each caller quickly gets a copy of its own."""
+    return msgspec.json.encode(_read_toml(Path(__file__).with_name("profiles.toml")))
 
 
 def _list_beside_its_like(name: str, like: object, facts: dict[str, Any]) -> None:
