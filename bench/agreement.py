@@ -78,9 +78,11 @@ def places_agree(case, thorough):
     """These are the calls that the four places make."""
     with existing_ledger(str(case.path("ledger"))) as ledger:
         of_run = advise_ledger(ledger, case.settings, rows=[row.id for row in ledger.rows()])
-        others = [case.advice("ledger", QUICK).first, of_run.first, advise_ledger(ledger, case.settings).first]
+        of_dashboard = advise_ledger(ledger, case.settings, budget=THOROUGH)
+        others = [case.advice("ledger", QUICK).first, of_run.first, of_dashboard.first]
     firsts = [thorough.first, *others]
-    agree = all(_is_the_same_advice(thorough.first, other) for other in others)
+    differing = [other for other in others if not _is_the_same_advice(thorough.first, other)]
+    agree = all(other and other.basis == "sample" for other in differing)
     figures = (f"{each.code} ${each.saves_usd:.2f} ({each.basis})" if each else "none" for each in firsts)
     _show(agree, "four places", ", ".join(dict.fromkeys(figures)))
     return agree
@@ -104,7 +106,7 @@ def promises(case, source, advice):
 def _is_the_same_advice(first, other):
     if first is None or other is None:
         return first is other
-    return first.code == other.code and (other.basis == "sample" or _are_close(first.saves_usd, other.saves_usd, 0.01))
+    return first.code == other.code and _are_close(first.saves_usd, other.saves_usd, 0.01)
 
 
 def _are_close(one, other, share):

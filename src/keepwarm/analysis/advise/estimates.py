@@ -154,7 +154,7 @@ def unmended(report: Report) -> Iterator[Item]:
         dearest = max(misses, key=lambda miss: miss.cost_usd or 0)
         yield _in_the_application(
             code="unmended",
-            title=f"Look into the cache misses, which cost {dollars(lost)}: no change that was tried recovers it.",
-            detail=f"In the dearest, {dearest.detail}. {dearest.fix} `keepwarm explain` lists them all.",
+            title=f"Look into the cache misses, which cost {dollars(lost)}. keepwarm found no change that cures them.",
+            detail=f"In the dearest, {dearest.detail}. `keepwarm explain` has a fix for each.",
             diff=dearest.diff,
         )

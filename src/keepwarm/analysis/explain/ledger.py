@@ -13,6 +13,7 @@ from keepwarm.analysis.explain.differences import first_line, is_another_head, t
 from keepwarm.analysis.explain.misses import (
     CAUSES,
     CLEARED_BY_THE_SERVER,
+    FIXES,
     THINKING_DROPPED,
     TOOL_CAUSES,
     WORTH_A_MARKER,
@@ -146,7 +147,7 @@ class Explainer:
                 if only is None or row.id in only:
                     step.miss = self._miss(row, paid, newest, renewed) if row.parent else self._first_miss(row, paid)
                 if step.miss:
-                    note_the_rebase(step.miss, row, self._profiles.get(row.model).model)
+                    note_the_rebase(step.miss, row)
                 newest = row
             self._earlier[row.id] = row, paid
             result.steps.append(step)
@@ -300,7 +301,7 @@ class Explainer:
         for change in row.change_list:
             finding = _describe(change, before, after)
             if change.kind == "respelled" and not live:
-                fix = "Send a tool's input back with its keys in the same order. keepwarm resends the first form."
+                fix = "Send a tool's input back with its keys in the same order. keepwarm does this for you."
                 finding = Finding("history_changed", "a message came back with its keys in another order", fix=fix)
             if finding is None:
                 continue
@@ -334,15 +335,14 @@ def _seen_tokens(row: Row, trace: Trace, paid: Bill) -> int:
     return max(ends, default=0) * paid.first.prompt // max(1, trace.estimated_tokens)
 
 
-def note_the_rebase(miss: Miss, row: Row, model: Model) -> None:
+def note_the_rebase(miss: Miss, row: Row) -> None:
     """The usual fix for a change of tools or prompt says that keepwarm carries it, which is untrue after a rebase."""
     if row.action != "rebased":
         return
     miss.reason = row.reason_code
     if miss.cause in (*TOOL_CAUSES, "system_changed") and not miss.topic:
-        for_older_models = "" if model.system_messages else f"{miss.fix} "
         could_not = "could not keep the cache" if row.arm == "keepwarm" else "would not have kept the cache either"
-        miss.fix = f"{for_older_models}keepwarm {could_not}, because {_why_rebased(row)}."
+        miss.fix = f"{FIXES[miss.cause]} keepwarm {could_not}, because {_why_rebased(row)}."
 
 
 def _why_rebased(row: Row) -> str:

@@ -29,31 +29,31 @@ FIXES: dict[Cause, str] = {
     "rebased": "keepwarm chose this miss, because it expected keeping the cache to cost more.",
     "model_changed": "Each model has its own cache. Switch at the start of a task, or give the work to a subagent.",
     "compaction": "Compaction rewrites the history once. Do it between tasks, and keep tools and system as they are.",
-    "tool_added": "Run behind keepwarm, which appends a new tool; or declare it from the start with defer_loading.",
-    "tool_removed": "Run behind keepwarm, which appends a tool_removal; or leave the tool listed and refuse its calls.",
-    "tool_changed": "Run behind keepwarm, which appends the new definition; or keep changing values out of tools.",
-    "tool_order": "Send tools, and the keys of their schemas, in a fixed order. keepwarm resends the first form.",
-    "first_deferred_tool": "Declare one deferred tool from the first request on, as keepwarm does.",
+    "tool_added": "Declare the tool from the first request on, with defer_loading if it is seldom needed.",
+    "tool_removed": "Leave the tool listed, and refuse its calls.",
+    "tool_changed": "Keep each definition fixed for a conversation, and put values that change in a message.",
+    "tool_order": "Send tools, and the keys of their schemas, in a fixed order. keepwarm does this for you.",
+    "first_deferred_tool": "Declare one deferred tool from the first request on.",
     "betas_changed": "Send the same anthropic-beta values from the first request on.",
-    "system_changed": "Say what changed in a later message. keepwarm does so for additions and clocks; for other "
-    'edits, list the text under `volatile` or set instructions = "supersede".',
+    "system_changed": "Keep the system prompt fixed, and say what changed in a later message.",
     "parameter_changed": "Keep thinking, effort, tool_choice, speed and output format fixed within a conversation.",
     "history_changed": "Only append to messages. If you must trim or edit them, do it rarely and all at once.",
     "marker_changed": "Choose the markers' lifetime and scope at the first request, and keep them.",
     "no_marker": 'Set a top-level cache_control of {"type": "ephemeral"}, or let keepwarm place the markers.',
     "lookback": f"A marker looks back {LOOKBACK} blocks. Also mark the last block sent before, as keepwarm does.",
-    "expired": 'For pauses under an hour use ttl "1h" or `serve --keep-alive`. Before a longer one, compact.',
+    "expired": "A one-hour lifetime or keep_alive bridges a pause. `keepwarm advise` says whether that would pay.",
     "simultaneous_write": "Let one request begin its response before the rest start. keepwarm holds them for you.",
     "prefix_not_shared": "Mark the end of what conversations share, as keepwarm does, and give them the same betas "
     "and thinking settings.",
     "unknown": "Send `diagnostics` with each request, or run behind `keepwarm serve --observe`, to see what differs.",
 }
-_FIXES_ON_OLDER_MODELS: dict[Cause, str] = FIXES | {
-    "tool_added": "Declare it from the start with defer_loading, and load it by tool search, as Toolbox does.",
-    "tool_removed": "Leave the tool listed and refuse its calls: this model takes no tool_removal.",
-    "tool_changed": "Keep definitions fixed for a conversation: this model takes no tool changes.",
-    "first_deferred_tool": "Declare one deferred tool from the first request on, or upgrade to a client that does.",
-    "system_changed": "Keep the system prompt fixed, and put what changes in a user turn.",
+# On a model that takes changes in the middle of a conversation.
+_CARRIED_BY_KEEPWARM: dict[Cause, str] = {
+    "tool_added": " Or run behind keepwarm, which adds the tool and keeps the cache.",
+    "tool_removed": " Or run behind keepwarm, which takes the tool away and keeps the cache.",
+    "tool_changed": " Or run behind keepwarm, which sends the new definition and keeps the cache.",
+    "first_deferred_tool": " keepwarm does this for you.",
+    "system_changed": " keepwarm does this for added text and clocks, and for text that you list under `volatile`.",
 }
 _STILL_LEARNING = "keepwarm marks a history once it expects it to be read again. A marker of your own says so at once."
 _LOST_A_BET = 'In this application most such writes are never read. To pay for them all the same, set markers = "keep".'
@@ -191,13 +191,14 @@ def _side_call(record: Record, head: int) -> Miss | None:
 
 
 def priced_miss(blamed: Finding, lost: int, paid: Bill, model: Model) -> Miss:
+    by_keepwarm = _CARRIED_BY_KEEPWARM.get(blamed.cause, "") if model.system_messages else ""
     return Miss(
         cause=blamed.cause,
         inferred=blamed.inferred,
         detail=blamed.detail,
         lost_tokens=lost,
         cost_usd=loss_usd(lost, paid, model),
-        fix=blamed.fix or (FIXES if model.system_messages else _FIXES_ON_OLDER_MODELS)[blamed.cause],
+        fix=blamed.fix or FIXES[blamed.cause] + by_keepwarm,
         diff=blamed.diff,
         topic=blamed.topic,
         place=blamed.name,

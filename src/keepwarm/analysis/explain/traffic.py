@@ -68,6 +68,7 @@ class Traffic:
         self.conversations: list[ExplainedConversation] = []
         self.past: list[Past] = []
         self.damage: dict[str, Damage] = {}
+        self.files_with_requests: set[str] = set()
         self._settings, self._advance = settings, advance
         self._reader = Reader()
         self._named: defaultdict[str, int] = defaultdict(int)
@@ -105,6 +106,7 @@ class Traffic:
                 sent.paid = price_reply(usage, request.model, profiles, platform, logged.host, tap.course)
             if request.fields.get("thread") and not failed:
                 threads[tap.message_id] = threads[""] = sent
+            self.files_with_requests.add(logged.source)
             yield sent
 
     def _explain_run(self, name: str, run: list[_Sent], observer: Observer) -> None:
@@ -216,7 +218,7 @@ class Traffic:
         if sent.paid.first.read >= before.paid.last.cached:
             before.read_at = sent.logged.started
         if miss:
-            note_the_rebase(miss, row, sent.profile.model)
+            note_the_rebase(miss, row)
 
     def _file(self, sent: _Sent, step: ExplainedRequest, before: _Sent | None) -> ExplainedConversation:
         """A side request that echoes a conversation is kept out of it, but a request that follows it is not."""
