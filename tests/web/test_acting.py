@@ -205,6 +205,7 @@ def test_the_advice_is_the_commands_with_the_text_to_paste(site, read):
             agent.call()
     first = json.loads(keepwarm("advise", "--json", "--state", site.state).stdout)["advice"][0]
     assert f"Would have saved about {dollars(first['saves_usd'])}" in read("/").partition("Dollars per")[0]
+    assert "system_changed" not in read("/")
     pasted = unescape(re.search('<pre class="copy">(.*?)</pre>', read.html, re.DOTALL)[1])
     assert tomllib.loads(pasted) == first["settings"] != {} and "keepwarm.toml" in read.html
     assert "follows only the label filter" in read("/", arm="keepwarm") and "follows only" not in read("/")
