@@ -21,7 +21,8 @@ def test_every_report_reads_postgresql(cluster, monkeypatch):  # noqa: F811
         assert total(metrics.render(), "requests_total") == 7
         assert replay(site, agent)["identical"] == 7
         compared = keepwarm("compare", site.state, "--json").output
-        cost = json.loads(compared)["measures"][0]["second"]["value"]
+        measures = {each["measure"]: each for each in json.loads(compared)["measures"]}
+        cost = measures["cost per conversation"]["second"]["value"]
         assert cost == pytest.approx(sum(row.cost_usd for row in site.ledger.rows())) and PASSWORD not in compared
         monkeypatch.setattr(pages, "PATIENCE_SECONDS", 30)
         live, query = pages.Pages(site.ledger, site.settings), {"id": agent.conversation, "search": "CLAUDE"}
