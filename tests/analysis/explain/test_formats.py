@@ -380,3 +380,8 @@ def test_the_manuals_example(explain):
     page = (Path(__file__).parents[3] / "docs" / "formats.md").read_text(encoding="utf-8")
     report = explain(re.search(r"```json\n(.*\n)", page)[1])
     assert (report["requests"], report["input_tokens"], report["output_tokens"]) == (1, 9, 12)
+
+
+def test_a_file_that_only_continues_anothers_conversation_is_not_called_skipped(explain, log):
+    report = explain(lines(log[:2]), lines(log[2:]))
+    assert (len(report["conversations"]), report["skipped_files"]) == (1, [])

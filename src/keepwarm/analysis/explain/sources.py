@@ -119,13 +119,12 @@ def _explain(
     if files["requests"]:
         traffic = _explain_logs(files["requests"], settings, advance)
         logged, damage = traffic.conversations, {name: each for name, each in traffic.damage.items() if each.count}
-        read = {conversation.source for conversation in logged}
         for path in files["requests"]:
             name, found_nothing = printable(str(path)), not (logged or conversations)
             if found_nothing and named[path]:
                 why = f" {_first_fault(damage[name])}" if name in damage else ""
                 raise KeepwarmError(f"{name} holds no request to the Messages API.{why} {_KNOWN}.")
-            skipped += [path] * (name not in read and name not in damage)
+            skipped += [path] * (name not in traffic.files_with_requests and name not in damage)
         sources += [Source("requests", Report.of(logged), past=traffic.past)] if logged else []
         damaged += damage.values()
     sources += [_explain_store(str(path), settings, stack, None) for path in files["ledger"]]

@@ -170,8 +170,8 @@ def compare(first: tuple[str, Sample], second: tuple[str, Sample]) -> Comparison
         summary = _summary_of_failures(first, second)
         notes += [*_commonest_failure(*first), *_commonest_failure(*second)]
     elif _differ_widely(requests := lines["failed requests"]):
-        one, other = requests.first.value, requests.second.value
-        summary = f"{one:.0%} of the requests failed in {first[0]}, and {other:.0%} in {second[0]}."
+        shares = requests.first.value, requests.second.value
+        summary = f"{shares[0]:.0%} of the requests failed in {first[0]}, and {shares[1]:.0%} in {second[0]}."
     else:
         summary = _summary(first[0], second[0], lines)
     if _differ_widely(failures):
