@@ -15,7 +15,7 @@ from keepwarm.engine.stages import AFTER_THE_REPLY, BEFORE_SENDING
 from keepwarm.policy.governor import read_policy
 from keepwarm.rewrite.inputs import Action
 from keepwarm.settings import Settings, load_settings
-from keepwarm.store.database import MIGRATIONS
+from keepwarm.store.base import MIGRATIONS
 from tests.support.world import Agent, World, prose, text
 
 ROOT = Path(__file__).parent.parent

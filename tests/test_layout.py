@@ -73,7 +73,6 @@ def test_no_modules_import_each_other_in_a_circle():
         froms = [node for node in ast.walk(ast.parse(path.read_bytes())) if isinstance(node, ast.ImportFrom)]
         named = {node.module for node in froms} | {f"{n.module}.{alias.name}" for n in froms for alias in n.names}
         graph[name] = named & names.keys()
-    del graph["keepwarm.store.database"]  # It opens whichever of its subclasses a location names.
     assert "keepwarm.cost.survey" in graph["keepwarm.cost.decision"]
     graphlib.TopologicalSorter(graph).prepare()
 
@@ -124,4 +123,4 @@ def test_sql_is_only_in_the_store():
 
 def test_explaining_transcripts_loads_neither_the_planner_nor_the_store():
     loaded = loaded_by("import keepwarm.analysis.advise, keepwarm.analysis.explain.terminal")
-    assert not loaded & {"keepwarm.rewrite.inputs", "keepwarm.store.database"}
+    assert not loaded & {"keepwarm.rewrite.inputs", "keepwarm.store.base"}

@@ -10,7 +10,8 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from keepwarm.store import database, sqlite
+from keepwarm.errors import StoreError
+from keepwarm.store import base, sqlite
 from keepwarm.store.database import open_database
 from tests.faults.drills import FULL_REPLY
 from tests.gateway.support import Served, until
@@ -118,11 +119,11 @@ def test_the_store_fails_while_a_reply_is_on_its_way(short_waits, make_gateway, 
 
 
 def test_callers_do_not_queue_up_behind_a_store_that_hangs(short_waits, tmp_path, monkeypatch):
-    monkeypatch.setattr(database, "BUSY_SECONDS", 0.05)
-    monkeypatch.setattr(database, "_SHED_SECONDS", 1000)
+    monkeypatch.setattr(base, "BUSY_SECONDS", 0.05)
+    monkeypatch.setattr(base, "_SHED_SECONDS", 1000)
     with closing(open_database(state := str(tmp_path / "state.db"))) as store, locked(state):
         for why in ("database is locked", "is not answering"):
-            with pytest.raises(database.StoreError, match=why), store.transaction():
+            with pytest.raises(StoreError, match=why), store.transaction():
                 pass
 
 
@@ -161,7 +162,7 @@ def test_a_database_without_an_encoding(make_gateway, cluster):
 
 
 def test_a_database_that_cannot_hold_all_text_is_refused(cluster):
-    with pytest.raises(database.StoreError, match="encoding LATIN1"):
+    with pytest.raises(StoreError, match="encoding LATIN1"):
         open_database(cluster.url(cluster.new_database("LATIN1")))
 
 

@@ -8,21 +8,20 @@ import pytest
 from keepwarm.errors import KeepwarmError
 from keepwarm.policy.governor import Governor
 from keepwarm.settings import Settings
-from keepwarm.store import database as databases
 from keepwarm.store import versions
+from keepwarm.store.database import open_database
 from tests.policy.test_review import Client, tool
 from tests.store.conftest import cluster, state  # noqa: F401
+from tests.support.formats import as_release_with_format
 
 ROWS = Path(__file__).with_name("decided-in-format-2.sql").read_text().splitlines()[1:]
 
 
-def test_versions_and_decisions_survive(state, monkeypatch):  # noqa: F811
-    with monkeypatch.context() as patch:
-        patch.setattr(databases, "MIGRATIONS", databases.MIGRATIONS[:2])
-        with closing(databases.open_database(state)) as old, old.transaction() as connection:
-            for row in ROWS:
-                connection.execute(row)
-    with closing(databases.open_database(state)) as database:
+def test_versions_and_decisions_survive(state):  # noqa: F811
+    with as_release_with_format(2), closing(open_database(state)) as old, old.transaction() as connection:
+        for row in ROWS:
+            connection.execute(row)
+    with closing(open_database(state)) as database:
         statuses = {}
         for each in versions.versions(database):
             statuses.setdefault(each.name, []).append(each.status)

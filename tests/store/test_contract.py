@@ -11,7 +11,8 @@ from click.testing import CliRunner
 from keepwarm.cli import main
 from keepwarm.errors import StoreError
 from keepwarm.store import retention, versions
-from keepwarm.store.database import MIGRATIONS, open_database
+from keepwarm.store.base import MIGRATIONS
+from keepwarm.store.database import open_database
 from keepwarm.store.ledger import Ledger, Row
 from tests.store.support import TABLES, counts, dump
 from tests.support.editors import Editor, from_a_database, window

@@ -12,13 +12,13 @@ import pytest
 
 from keepwarm.policy.governor import Governor
 from keepwarm.settings import Settings
-from keepwarm.store import database as databases
-from keepwarm.store import sqlite, versions
-from keepwarm.store.database import MIGRATIONS, open_database
+from keepwarm.store import base, sqlite, versions
+from keepwarm.store.database import open_database
 from keepwarm.store.versions import pruning
 from tests.policy.test_review import V1, V2, Client, tool
 from tests.store.support import counts
 from tests.store.test_released import RELEASED, restore
+from tests.support.formats import as_release_with_format
 from tests.support.world import Agent, World
 
 TOOLS = [tool(f"t{n}") for n in range(50)]
@@ -121,7 +121,7 @@ def test_new_and_changed_tools_take_a_few_round_trips_under_the_lock(database):
 
 def test_pruning_holds_the_lock_for_short_batches(database, monkeypatch):
     monkeypatch.setattr(pruning, "_AT_ONCE", 5)
-    monkeypatch.setattr(databases, "_TURN_SECONDS", 0)
+    monkeypatch.setattr(base, "_TURN_SECONDS", 0)
     governor = Governor(database, Settings())
     for user in range(1, 40):
         Client(governor, f"a-{user}", f"c{user}").send(V1, tool("pay", f"For user {user}."))
@@ -171,25 +171,25 @@ def test_no_request_reads_the_rows_of_other_users(tmp_path, steps, app):
     assert work_beside(2000) <= 1.1 * work_beside(20)
 
 
-def format_2_with_redefinitions(state, users, monkeypatch):
+def format_2_with_redefinitions(state, users):
     """Half the users went from a common definition to one of their own, and half the other way."""
-    with monkeypatch.context() as patch:
-        patch.setattr(databases, "MIGRATIONS", MIGRATIONS[:2])
-        with closing(open_database(state)) as old, old.patiently(60), old.transaction() as connection:
-            ids = count(1)
-            for user in range(users + 1):
-                connection.execute("INSERT INTO tool_versions VALUES (?, 't', ?, '{}', 0)", (f"d{user}", user + 1))
-            for user in range(1, users + 1):
-                digests = ["d0", f"d{user}"][:: 1 if user % 2 else -1]
-                for digest, kinds in zip(digests, ["declare", "description"], strict=True):
-                    connection.execute("INSERT INTO tool_owners VALUES (?, ?, 1, '', '', 0)", (digest, f"a-{user:x}"))
-                    entry = "INSERT INTO tool_log VALUES (?, 0, 't', ?, ?, 'allowed', 'client', '', ?)"
-                    connection.execute(entry, (next(ids), digest, kinds, f"c{user}"))
+    with as_release_with_format(2):
+        old = open_database(state)
+    with closing(old), old.patiently(60), old.transaction() as connection:
+        ids = count(1)
+        for user in range(users + 1):
+            connection.execute("INSERT INTO tool_versions VALUES (?, 't', ?, '{}', 0)", (f"d{user}", user + 1))
+        for user in range(1, users + 1):
+            digests = ["d0", f"d{user}"][:: 1 if user % 2 else -1]
+            for digest, kinds in zip(digests, ["declare", "description"], strict=True):
+                connection.execute("INSERT INTO tool_owners VALUES (?, ?, 1, '', '', 0)", (digest, f"a-{user:x}"))
+                entry = "INSERT INTO tool_log VALUES (?, 0, 't', ?, ?, 'allowed', 'client', '', ?)"
+                connection.execute(entry, (next(ids), digest, kinds, f"c{user}"))
 
 
-def test_an_upgrade_is_linear_and_logged(tmp_path, monkeypatch, steps, caplog):
+def test_an_upgrade_is_linear_and_logged(tmp_path, steps, caplog):
     def work_for(users):
-        format_2_with_redefinitions(state := str(tmp_path / f"{users}.db"), users, monkeypatch)
+        format_2_with_redefinitions(state := str(tmp_path / f"{users}.db"), users)
         began = steps()
         with closing(open_database(state)) as database:
             assert database.rows("SELECT COUNT(*) FROM tool_log WHERE replaces <> ''") == [(users,)]
@@ -200,14 +200,13 @@ def test_an_upgrade_is_linear_and_logged(tmp_path, monkeypatch, steps, caplog):
 
 
 def test_an_upgrade_waits_for_one_that_was_cut_short(state, monkeypatch, caplog):
-    format_2_with_redefinitions(state, 2, monkeypatch)
+    format_2_with_redefinitions(state, 2)
     monkeypatch.setattr(sqlite, "BUSY_SECONDS", 0.05)
     if state.startswith("postgresql:"):
         monkeypatch.setattr(
             "keepwarm.store.postgres._SETTINGS", "SELECT set_config('lock_timeout', '50', ? = ''), ?, ?, ?"
         )
-    with monkeypatch.context() as patch:
-        patch.setattr(databases, "MIGRATIONS", MIGRATIONS[:2])
+    with as_release_with_format(2):
         other = open_database(state)
     restart = threading.Thread(target=lambda: open_database(state).close())
     with closing(other), caplog.at_level(logging.WARNING), other.transaction(exclusive=True) as connection:
@@ -219,13 +218,13 @@ def test_an_upgrade_waits_for_one_that_was_cut_short(state, monkeypatch, caplog)
     assert "waiting for a lock" in caplog.text and "Upgraded the store" in caplog.text
 
 
-def test_no_request_reads_the_recent_rows_of_an_earlier_release(tmp_path, steps, monkeypatch):
+def test_no_request_reads_the_recent_rows_of_an_earlier_release(tmp_path, steps):
     """Those of format 2 name no application, so a query for an application's rows could take in every one."""
 
     def work_beside(rows):
         folder, dump = tmp_path / str(rows), RELEASED / "format-2.sql"
         folder.mkdir()
-        restore(dump, state := str(folder / "state.db"), monkeypatch)
+        restore(dump, state := str(folder / "state.db"))
         with closing(sqlite3.connect(state)) as old, old:
             columns = ", ".join(name for _, name, *_ in old.execute("PRAGMA table_info(requests)") if name != "id")
             copies = columns.replace("conversation", "'old' || ?", 1)

@@ -10,23 +10,23 @@ import pytest
 from keepwarm.api.tools import PLACEHOLDER
 from keepwarm.engine import Call, Engine
 from keepwarm.settings import Settings
-from keepwarm.store import database as databases
 from keepwarm.store import versions
 from keepwarm.store.database import open_database
+from tests.support.formats import as_release_with_format
 from tests.support.paused import Paused
 from tests.support.world import without_markers
 
 RELEASED = Path(__file__).with_name("released")
 
 
-def restore(dump, state, monkeypatch):
+def restore(dump, state):
     """The dump is SQLite's. For PostgreSQL, its rows are copied into the tables of that release."""
     is_postgres = state.startswith("postgresql:")
-    with closing(sqlite3.connect(":memory:" if is_postgres else state)) as source, monkeypatch.context() as patch:
+    version = int(dump.stem.removeprefix("format-"))
+    with closing(sqlite3.connect(":memory:" if is_postgres else state)) as source, as_release_with_format(version):
         source.executescript(dump.read_text())
         if not is_postgres:
             return
-        patch.setattr(databases, "MIGRATIONS", databases.MIGRATIONS[: int(dump.stem.removeprefix("format-"))])
         tables = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%' ORDER BY rowid"
         with closing(open_database(state)) as database, database.transaction(checked=False) as target:
             for (table,) in source.execute(tables).fetchall():
@@ -36,10 +36,10 @@ def restore(dump, state, monkeypatch):
             target.execute("SELECT setval(pg_get_serial_sequence('requests', 'id'), MAX(id)) FROM requests")
 
 
-def test_a_conversation_of_format_2_goes_on_as_it_would_have(state, monkeypatch):
+def test_a_conversation_of_format_2_goes_on_as_it_would_have(state):
     dump = RELEASED / "format-2.sql"
     expected = json.loads(dump.with_suffix(".json").read_text())
-    restore(dump, state, monkeypatch)
+    restore(dump, state)
     with closing(open_database(state)) as database:
         engine = Engine(Settings(), database, lambda: expected["now"])
         rows = [*engine.ledger.rows()]
@@ -76,7 +76,7 @@ def test_conversations_of_format_10_go_on_with_their_thinking(state, monkeypatch
     """Each has the wire that was last `sent`, over which its newest thought was signed, and its `next` request."""
     dump = RELEASED / "format-10.sql"
     stored = json.loads(dump.with_suffix(".json").read_text())
-    restore(dump, state, monkeypatch)
+    restore(dump, state)
     now = stored["now"] + (86400 if later == "with a cold cache" else 1)
     with closing(open_database(state)) as database:
         engine = Engine(Settings(), database, lambda: now)

@@ -16,17 +16,17 @@ from click.testing import CliRunner
 
 from keepwarm.cli import main
 from keepwarm.errors import StoreError
-from keepwarm.store import database as databases
-from keepwarm.store import retention, upgrading
-from keepwarm.store.database import MIGRATIONS, connect_to, open_database
-from keepwarm.store.sqlite import SQLite
+from keepwarm.store import base, retention, upgrading
+from keepwarm.store.base import MIGRATIONS
+from keepwarm.store.database import connect_to, open_database
+from tests.support.formats import as_release_with_format
 from tests.support.world import Agent, tool
 
 RELEASED_FORMAT = 10
 NEWER_RELEASE = """
 import pathlib, sys
 from keepwarm.cli import main
-from keepwarm.store.database import MIGRATIONS
+from keepwarm.store.base import MIGRATIONS
 MIGRATIONS.append(pathlib.Path(sys.argv.pop(1)))
 main()
 """
@@ -39,12 +39,11 @@ def _quick_looks(monkeypatch):
 
 
 @pytest.fixture
-def old_state(request, state, monkeypatch):
+def old_state(request, state):
     if state.startswith("postgresql:"):  # A session of 0.1.0 counts for every schema of its database.
         cluster = request.getfixturevalue("cluster")
         state = cluster.url(cluster.new_database())
-    with monkeypatch.context() as patch:
-        patch.setattr(databases, "MIGRATIONS", MIGRATIONS[:RELEASED_FORMAT])
+    with as_release_with_format(RELEASED_FORMAT):
         open_database(state).close()
     return state
 
@@ -144,7 +143,7 @@ def test_this_release_keeps_running_while_the_next_one_migrates(make_world, stat
     agent.turn()
     agent.tools.append(tool("new"))
     before = agent.turn()
-    tables = [name for name in schema(tmp_path / "now.db", MIGRATIONS) if not name.startswith("keepwarm_")]
+    tables = [name for name in schema(tmp_path / "now.db", len(MIGRATIONS)) if not name.startswith("keepwarm_")]
     additions = "".join(f"ALTER TABLE {table} ADD COLUMN later TEXT NOT NULL DEFAULT '';\n" for table in tables)
     additions += "CREATE TABLE later (x INTEGER);\nCREATE INDEX requests_later ON requests (later);\n"
 
@@ -174,10 +173,9 @@ def test_a_release_that_is_too_old_for_the_format_stops(state):
             database.verify()
 
 
-def schema(path, migrations):
+def schema(path, version):
     """By table: its columns, and its unique indexes."""
-    with closing(SQLite(path)) as database:
-        upgrading.create(database, migrations)
+    with as_release_with_format(version), closing(open_database(str(path))) as database:
         tables = database.rows("SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE 'sqlite%'")
         columns = 'SELECT name, type, "notnull" AND dflt_value IS NULL FROM pragma_table_info(?)'
         unique = 'SELECT name FROM pragma_index_list(?) WHERE "unique"'
@@ -186,13 +184,13 @@ def schema(path, migrations):
 
 @pytest.mark.parametrize("version", range(upgrading.OLDEST_COMPATIBLE_FORMAT, len(MIGRATIONS)))
 def test_later_migrations_only_add_what_an_older_release_can_ignore(tmp_path, version):
-    now = schema(tmp_path / "now.db", MIGRATIONS)
-    for table, (columns, unique) in schema(tmp_path / "then.db", MIGRATIONS[:version]).items():
+    now = schema(tmp_path / "now.db", len(MIGRATIONS))
+    for table, (columns, unique) in schema(tmp_path / "then.db", version).items():
         assert (columns <= now[table][0], unique) == (True, now[table][1]), table
         assert [name for name, _, is_required in now[table][0] - columns if is_required] == [], table
 
 
 def test_every_insert_names_its_columns_so_that_a_later_release_can_add_one():
-    sources = Path(databases.__file__).parent.rglob("*.py")
+    sources = Path(base.__file__).parent.rglob("*.py")
     unnamed = re.compile(r"INSERT INTO (?!\{table\} SELECT \* FROM rebuilding)\S+\s+(?:VALUES|SELECT)")
     assert [found for path in sources for found in unnamed.findall(path.read_text(encoding="utf-8"))] == []

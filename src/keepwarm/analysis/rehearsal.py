@@ -29,7 +29,8 @@ from keepwarm.engine.telemetry import report_span
 from keepwarm.settings import Settings
 from keepwarm.stage.services import Services
 from keepwarm.stage.transport import Send
-from keepwarm.store.database import Database
+from keepwarm.store import upgrading
+from keepwarm.store.base import Database
 from keepwarm.store.sqlite import SQLite
 
 _TICK_SECONDS = 10  # how often keep-alive looks at the clock
@@ -58,7 +59,7 @@ class _Scratch(SQLite):
 @contextmanager
 def temporary_store() -> Iterator[Database]:
     with TemporaryDirectory(prefix="keepwarm-") as folder, closing(_Scratch(Path(folder, "state.db"))) as store:
-        store.migrate()
+        upgrading.make_ready(store)
         yield store
 
 

@@ -12,7 +12,7 @@ from keepwarm.errors import KeepwarmError
 from keepwarm.labels import stored_labels
 from keepwarm.lineage.parents import Owner
 from keepwarm.store import calls, chats, users, versions
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.ledger import Ledger, Row
 from keepwarm.store.spending import Selection
 from keepwarm.text import printable

@@ -6,7 +6,7 @@ import unicodedata
 
 from keepwarm.api.tools import Tool
 from keepwarm.store import versions
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.versions import Version
 
 # Letters, marks and a symbol that count as printable, but that are drawn as nothing or as a space.

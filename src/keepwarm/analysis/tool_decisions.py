@@ -9,7 +9,7 @@ from keepwarm.analysis.tool_changes import compared_with, definition_lines, whol
 from keepwarm.api.codec import encode
 from keepwarm.errors import KeepwarmError
 from keepwarm.store import users, versions
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.versions import LogEntry, Version
 from keepwarm.store.versions.owners import TOOLBOX_OWNER, is_named_user
 

@@ -6,7 +6,7 @@ from keepwarm.analysis.tool_changes import compared_with, whole_change
 from keepwarm.analysis.tool_decisions import Proposal, proposal_of
 from keepwarm.policy.governor import approval_command
 from keepwarm.store import versions
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.versions import LogEntry, Repeats
 
 _MAX_HELD, _MAX_LOG = 50, 100

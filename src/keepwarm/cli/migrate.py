@@ -5,7 +5,7 @@ import click
 from keepwarm.cli import options
 
 if TYPE_CHECKING:
-    from keepwarm.store.database import Database
+    from keepwarm.store.base import Database
 
 _INTERRUPTED = 130
 
@@ -27,7 +27,9 @@ def command(state: str | None, config: str | None) -> None:
     from contextlib import closing
 
     from keepwarm.settings import load_settings
-    from keepwarm.store.database import MIGRATIONS, connect_to
+    from keepwarm.store import upgrading
+    from keepwarm.store.base import MIGRATIONS
+    from keepwarm.store.database import connect_to
 
     with closing(connect_to(load_settings(config, state=state).state)) as database:
         before = database.stored_version()
@@ -35,7 +37,7 @@ def command(state: str | None, config: str | None) -> None:
             click.echo(f"The store {database.name} has format {before}. There is nothing to do.")
             return
         if not before:
-            database.migrate()
+            upgrading.make_ready(database)
             click.echo(f"Created the store {database.name}, with format {len(MIGRATIONS)}.")
             return
         # If the process simply died, a database server would go on with the statement, and keep its locks.
@@ -53,7 +55,7 @@ def _upgrade(database: "Database", before: int) -> None:
     import time
 
     from keepwarm.store import upgrading
-    from keepwarm.store.database import MIGRATIONS
+    from keepwarm.store.base import MIGRATIONS
 
     def show(step: upgrading.Step, done: int, total: int) -> None:
         click.echo(
@@ -64,5 +66,5 @@ def _upgrade(database: "Database", before: int) -> None:
     if before < upgrading.OLDEST_COMPATIBLE_FORMAT:
         click.echo("keepwarm 0.1.0 cannot use it afterwards, so replace any process that still runs that.", err=True)
     began = time.monotonic()
-    upgrading.upgrade(database, MIGRATIONS, show)
+    upgrading.upgrade(database, show)
     click.echo(f"Upgraded the store to format {len(MIGRATIONS)} in {time.monotonic() - began:.1f} s.")

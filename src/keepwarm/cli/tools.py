@@ -19,7 +19,8 @@ from keepwarm.cli.progress import progress
 from keepwarm.errors import KeepwarmError
 from keepwarm.settings import load_settings
 from keepwarm.store import versions
-from keepwarm.store.database import Database, open_database
+from keepwarm.store.base import Database
+from keepwarm.store.database import open_database
 from keepwarm.text import printable
 
 _Output = tuple[Any, Iterable[str]]  # as JSON, and as lines of text

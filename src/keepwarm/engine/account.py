@@ -14,7 +14,7 @@ from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.settings import Settings
 from keepwarm.stage.services import Services
 from keepwarm.stage.values import Exchange
-from keepwarm.store.database import Connection
+from keepwarm.store.base import Connection
 from keepwarm.store.ledger import Recording, Row
 
 log = logging.getLogger("keepwarm")

@@ -12,7 +12,7 @@ from keepwarm.engine.engine import Engine
 from keepwarm.errors import StoreError
 from keepwarm.settings import Settings
 from keepwarm.store import prefixes, retention, sightings
-from keepwarm.store.database import CHORE_SECONDS
+from keepwarm.store.base import CHORE_SECONDS
 from keepwarm.store.histories import SWEEP_EVERY_SECONDS
 
 log = logging.getLogger("keepwarm")

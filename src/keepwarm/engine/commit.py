@@ -15,7 +15,7 @@ from keepwarm.rewrite.inputs import Plan
 from keepwarm.stage.call import Call
 from keepwarm.stage.services import Services
 from keepwarm.stage.values import Exchange, Intent, Wire
-from keepwarm.store.database import Connection
+from keepwarm.store.base import Connection
 from keepwarm.store.ledger import Row
 from keepwarm.text import printable, shorten
 

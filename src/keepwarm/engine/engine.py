@@ -28,7 +28,7 @@ from keepwarm.settings import Settings
 from keepwarm.stage.call import Call, Refusal
 from keepwarm.stage.read import read
 from keepwarm.stage.values import Exchange, Intent, Wire
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 
 log = logging.getLogger("keepwarm")
 

@@ -24,7 +24,7 @@ from keepwarm.gateway.transport import Forwarding, Shared
 from keepwarm.gateway.upstream import end_to_end
 from keepwarm.settings import Holder
 from keepwarm.stage.call import Endpoint
-from keepwarm.store.database import BUSY_SECONDS
+from keepwarm.store.base import BUSY_SECONDS
 from keepwarm.store.ledger import CLIENT_HUNG_UP
 from keepwarm.text import printable
 

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from keepwarm.errors import StoreBusy, StoreError
-from keepwarm.store.database import BUSY_SECONDS, Database
+from keepwarm.store.base import BUSY_SECONDS, Database
 
 log = logging.getLogger("keepwarm")
 _T = TypeVar("_T")

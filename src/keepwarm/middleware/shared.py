@@ -12,7 +12,8 @@ from keepwarm.analysis.spend import counter_of
 from keepwarm.api.codec import encode
 from keepwarm.engine import Engine, background
 from keepwarm.settings import Settings
-from keepwarm.store.database import Database, open_database
+from keepwarm.store.base import Database
+from keepwarm.store.database import open_database
 
 Clock = Callable[[], float]
 

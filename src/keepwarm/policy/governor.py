@@ -15,7 +15,7 @@ from keepwarm.policy.resolver import MOST_CACHED, Resolver
 from keepwarm.policy.rules import ALLOWED, Policy, ProposedChange, Rule, Ruling, differences
 from keepwarm.settings import Settings, convert
 from keepwarm.store import versions
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.versions import VersionEvent
 from keepwarm.store.versions.owners import Asker
 from keepwarm.store.versions.terms import Kind

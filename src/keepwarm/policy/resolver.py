@@ -8,7 +8,7 @@ from keepwarm.api.memo import Memo
 from keepwarm.api.tools import Tool
 from keepwarm.policy.rules import Policy, ProposedChange, Ruling
 from keepwarm.store import versions
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.versions.owners import Asker
 from keepwarm.store.versions.terms import Kind
 

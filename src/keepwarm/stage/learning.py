@@ -12,7 +12,7 @@ from keepwarm.api.memo import Memo
 from keepwarm.cost.counts import Answered, Counts, Event
 from keepwarm.cost.forecast import Forecast
 from keepwarm.store import sightings
-from keepwarm.store.database import Connection, Database
+from keepwarm.store.base import Connection, Database
 
 _APPLICATIONS = 4000  # whose counts are kept in memory
 _STALE_SECONDS = 10

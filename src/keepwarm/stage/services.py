@@ -17,7 +17,7 @@ from keepwarm.rewrite.routes import RouteHealth
 from keepwarm.settings import Settings
 from keepwarm.stage.learning import Learning
 from keepwarm.store import users
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.histories import Histories
 from keepwarm.store.ledger import Ledger
 from keepwarm.store.spellings import Spellings

@@ -7,7 +7,7 @@ from hashlib import blake2b, sha256
 from typing import Any
 
 from keepwarm.errors import StoreError
-from keepwarm.store.database import Connection, slots
+from keepwarm.store.base import Connection, slots
 
 DIGEST_BYTES = 32
 LOCK = "blobs"  # shared around `put`, exclusive around `release`

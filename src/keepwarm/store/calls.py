@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from keepwarm.api.codec import encode
-from keepwarm.store.database import Database, slots
+from keepwarm.store.base import Database, slots
 from keepwarm.store.spending import Selection, conditions
 
 _BATCH = 200

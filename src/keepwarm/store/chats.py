@@ -2,7 +2,7 @@
 
 import time
 
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.versions.owners import IS_CONVERSATION
 
 

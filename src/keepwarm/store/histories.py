@@ -3,7 +3,7 @@
 import math
 from collections.abc import Collection, Sequence
 
-from keepwarm.store.database import Connection, Database, slots
+from keepwarm.store.base import Connection, Database, slots
 
 SWEEP_EVERY_SECONDS = 20
 _AT_ONCE = 500

@@ -16,8 +16,8 @@ from keepwarm.errors import StoreError
 from keepwarm.lineage.parents import MAX_CANDIDATES, Candidate, Clue
 from keepwarm.rewrite.state import Change, Trace, Turn, read_trace
 from keepwarm.store import blobs
+from keepwarm.store.base import Connection, Database
 from keepwarm.store.blobs import Node
-from keepwarm.store.database import Connection, Database
 from keepwarm.store.turns import Turns
 
 Arm = Literal["keepwarm", "holdout", "observe"]

@@ -1,7 +1,7 @@
 """The requests that came just before one, in the same workspace. They show what it could have read."""
 
 from keepwarm.api.limits import LIFETIME_SECONDS
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.ledger import COLUMNS, Row
 
 _BEFORE = f"""

@@ -20,7 +20,7 @@ from psycopg.conninfo import conninfo_to_dict
 
 from keepwarm import forks
 from keepwarm.errors import StoreError, StoreUnreachable
-from keepwarm.store.database import BUSY_SECONDS, EXCLUSIVE, IDENTITY, Connection, Cursor, Database
+from keepwarm.store.base import BUSY_SECONDS, EXCLUSIVE, IDENTITY, Connection, Cursor, Database
 
 log = logging.getLogger("keepwarm")
 _DEFAULTS = {
@@ -140,8 +140,8 @@ class Postgres(Database):
     def _disown(self, connection: "_Session") -> None:
         self._inherited.append(connection)  # closing it would end the parent's session
 
-    def migrate(self, *, create: bool = True) -> None:
-        super().migrate(create=create)
+    def begin_use(self) -> None:
+        super().begin_use()
         with self.reading() as connection:
             if isinstance(connection, _Session) and not connection.is_pooled:
                 connection.execute(_STAY)
@@ -155,7 +155,7 @@ class Postgres(Database):
         connection.execute(_GIVE_WAY)
         yield
 
-    def _check_suitable(self, *, is_new: bool) -> None:
+    def check_suitable(self, *, is_new: bool) -> None:
         encoding = self.rows("SHOW server_encoding")[0][0]
         if encoding in _WHOLE_ENCODINGS:
             return

@@ -6,7 +6,7 @@ from typing import Any
 
 from keepwarm.api.limits import LONG
 from keepwarm.cost.cache_map import Entry
-from keepwarm.store.database import Connection, Database
+from keepwarm.store.base import Connection, Database
 
 _FIND = "SELECT digest, expires, since, note FROM prefixes WHERE digest IN ({})"
 _BATCH = 8  # A query has a multiple of this many slots, so that few distinct statements are prepared.

@@ -6,7 +6,8 @@ from itertools import islice
 from typing import Any
 
 from keepwarm.api.limits import DAY_SECONDS
-from keepwarm.store.database import Database, numbers, open_database, slots
+from keepwarm.store.base import Database, numbers, slots
+from keepwarm.store.database import open_database
 from keepwarm.store.ledger import Ledger, Row
 
 # Measures read plain tuples of these columns, since making a `Row` of each request would take most of their time.

@@ -1,7 +1,7 @@
 """What keep-alive must know of the other processes: what has gone on there, and what they have spent."""
 
 from keepwarm.api.limits import DAY_SECONDS
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.ledger import Row
 
 

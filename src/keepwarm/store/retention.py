@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.store import blobs, histories, totals, versions
-from keepwarm.store.database import Database, in_turns, slots
+from keepwarm.store.base import Database, in_turns, slots
 
 _ROWS_AT_ONCE = 500
 _CONVERSATIONS_AT_ONCE = 50

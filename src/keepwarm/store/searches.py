@@ -6,7 +6,7 @@ from msgspec import msgpack
 from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.errors import StoreError
 from keepwarm.rewrite.deferral_state import Hidden
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 
 # An application's favourite tools are chosen again when it has had so many conversations, and from then on once a day.
 MILESTONES = (4, 16, 64, 256)

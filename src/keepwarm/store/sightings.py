@@ -7,7 +7,7 @@ from msgspec import DecodeError, msgpack
 from keepwarm.cost.counts import KEPT_SECONDS, Counts, Event
 from keepwarm.cost.sightings import Sighting, read_sighting
 from keepwarm.cost.tuning import INTERVAL_ENDS
-from keepwarm.store.database import Connection, Database
+from keepwarm.store.base import Connection, Database
 from keepwarm.store.prefixes import Digests, delete_older
 
 _FIND = "SELECT digest, sighting FROM sightings WHERE digest IN ({})"

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from keepwarm.api.memo import Memo
 from keepwarm.rewrite.state import read_trace
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 
 _SINCE = "SELECT id, trace FROM requests WHERE conversation = ? AND id > ? AND trace IS NOT NULL ORDER BY id"
 _MEMORY_BYTES = 16 * 2**20

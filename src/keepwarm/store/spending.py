@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.labels import write_labels
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.totals import OF_A_REQUEST, Kind, Sums
 
 Order = Literal["lost", "cost", "recent", "misses", "requests", "read"]

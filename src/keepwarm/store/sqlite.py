@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 from keepwarm import forks
 from keepwarm.errors import StoreBusy, StoreError
 from keepwarm.store import strays
-from keepwarm.store.database import BUSY_SECONDS, IDENTITY, Connection, Database
+from keepwarm.store.base import BUSY_SECONDS, IDENTITY, Connection, Database
 from keepwarm.store.pool import Pool
 
 _MOMENT = 0.01  # seconds; longer than another worker's ordinary commit

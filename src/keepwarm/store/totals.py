@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from keepwarm.api.codec import encode
 from keepwarm.labels import stored_labels, write_labels
-from keepwarm.store.database import Connection, Database, numbers, slots
+from keepwarm.store.base import Connection, Database, numbers, slots
 
 LOCK = "totals"  # held to add to a conversation's sums, and to delete them
 

@@ -13,8 +13,8 @@ from keepwarm.api.tools import Tool, read_tool
 from keepwarm.rewrite.deferral_state import Deferral
 from keepwarm.rewrite.state import Insertion, Patch, Route, State
 from keepwarm.store import blobs
+from keepwarm.store.base import Database
 from keepwarm.store.blobs import Node, branch, leaf, sequence
-from keepwarm.store.database import Database
 
 Tools = tuple[Tool, ...]
 _LINES_PER_LEAF = 32

@@ -7,14 +7,11 @@ All pending migrations run in one transaction, so an upgrade that is cut short l
 import logging
 import random
 import time
-from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
 
 from keepwarm.errors import StoreError
-
-if TYPE_CHECKING:
-    from keepwarm.store.database import Connection, Database
+from keepwarm.store.base import MIGRATIONS, Connection, Database
 
 log = logging.getLogger("keepwarm")
 # A release whose own format is this or later can go on using a store that this one has upgraded. Raise it only to drop
@@ -38,23 +35,35 @@ class Step(NamedTuple):
 Progress = Callable[[Step, int, int], None]  # the step that now begins, how many are done, and how many there are
 
 
-def create(database: "Database", migrations: Sequence[Path]) -> None:
+def make_ready(database: Database) -> None:
+    """Creates or upgrades the store as needed. An older store that another process is using is an error."""
+    done = database.stored_version()
+    database.check_suitable(is_new=not done)
+    if not done:
+        _create(database)
+        done = database.stored_version()  # A process of another release may have been first.
+    if done < len(MIGRATIONS):
+        _upgrade_if_alone(database)
+    database.begin_use()
+
+
+def _create(database: Database) -> None:
     """Processes that start together on an empty store may all call this."""
     with database.transaction(exclusive=True) as connection:
         if not database.version(connection):
-            _apply(database, connection, migrations, lambda *_: None)
+            _apply(database, connection, lambda *_: None)
 
 
-def upgrade_if_alone(database: "Database", migrations: Sequence[Path]) -> None:
+def _upgrade_if_alone(database: Database) -> None:
     """Processes that start together see each other at first, so each lets go of the store and looks again at random."""
     for _ in range(_LOOKS):
-        done = _once_unlocked(database, lambda connection: database.version(connection))
-        if done >= len(migrations):
+        done = _once_unlocked(database, database.version)
+        if done >= len(MIGRATIONS):
             return
         if not database.is_used_by_others():
-            log.warning("Upgrading the store %s from format %d to %d.", database.name, done, len(migrations))
+            log.warning("Upgrading the store %s from format %d to %d.", database.name, done, len(MIGRATIONS))
             began = time.monotonic()
-            upgrade(database, migrations, lambda *_: None)
+            upgrade(database, lambda *_: None)
             log.warning("Upgraded the store in %.1f s.", time.monotonic() - began)
             return
         database.close()
@@ -62,29 +71,21 @@ def upgrade_if_alone(database: "Database", migrations: Sequence[Path]) -> None:
     stops = " keepwarm 0.1.0 cannot use the store after that." if done < OLDEST_COMPATIBLE_FORMAT else ""
     raise StoreError(
         f"The store {database.name} has format {done} and another process is using it, so it was left untouched. "
-        f"This release needs format {len(migrations)}. Use that process's release, or run `keepwarm migrate` with the "
+        f"This release needs format {len(MIGRATIONS)}. Use that process's release, or run `keepwarm migrate` with the "
         f"same --state.{stops}"
     )
 
 
-def upgrade(database: "Database", migrations: Sequence[Path], progress: Progress) -> None:
-    def apply(connection: "Connection") -> None:
+def upgrade(database: Database, progress: Progress) -> None:
+    def apply(connection: Connection) -> None:
         with database.changing_format(connection):
-            _apply(database, connection, migrations, progress)
+            _apply(database, connection, progress)
 
     _once_unlocked(database, apply)
     database.flush()
 
 
-def can_go_on(database: "Database", connection: "Connection", version: int, own_version: int) -> bool:
-    """Whether the newer release that upgraded the store to `version` said that this one can still use it."""
-    if not database.has_table(connection, "keepwarm_compatibility"):
-        return False
-    query = "SELECT 1 FROM keepwarm_compatibility WHERE version = ? AND oldest <= ?"
-    return bool(connection.execute(query, (version, own_version)).fetchall())
-
-
-def _once_unlocked(database: "Database", work: "Callable[[Connection], _T]") -> _T:
+def _once_unlocked(database: Database, work: Callable[[Connection], _T]) -> _T:
     """It waits for another process's upgrade, or for the server to roll back one that was killed."""
     deadline = time.monotonic() + _LONGEST_SECONDS
     while True:
@@ -98,8 +99,8 @@ def _once_unlocked(database: "Database", work: "Callable[[Connection], _T]") -> 
             time.sleep(_RETRY_SECONDS)
 
 
-def _apply(database: "Database", connection: "Connection", migrations: Sequence[Path], progress: Progress) -> None:
-    steps = _steps(migrations, database.version(connection), database.dialect)
+def _apply(database: Database, connection: Connection, progress: Progress) -> None:
+    steps = _steps(database.version(connection), database.dialect)
     connection.execute("CREATE TABLE IF NOT EXISTS keepwarm_schema (version INTEGER PRIMARY KEY)")
     connection.execute(
         "CREATE TABLE IF NOT EXISTS keepwarm_compatibility (version INTEGER PRIMARY KEY, oldest INTEGER NOT NULL)"
@@ -111,12 +112,12 @@ def _apply(database: "Database", connection: "Connection", migrations: Sequence[
             connection.execute("INSERT INTO keepwarm_schema (version) VALUES (?)", (step.version,))
     if steps:
         note = "INSERT INTO keepwarm_compatibility (version, oldest) VALUES (?, ?)"
-        connection.execute(note, (len(migrations), OLDEST_COMPATIBLE_FORMAT))
+        connection.execute(note, (len(MIGRATIONS), OLDEST_COMPATIBLE_FORMAT))
 
 
-def _steps(migrations: Sequence[Path], done: int, dialect: dict[str, str]) -> list[Step]:
+def _steps(done: int, dialect: dict[str, str]) -> list[Step]:
     steps = []
-    for version, path in enumerate(migrations[done:], start=done + 1):
+    for version, path in enumerate(MIGRATIONS[done:], start=done + 1):
         script = path.read_text(encoding="utf-8").format_map(dialect)
         statements = [*filter(str.strip, script.split(";\n"))]
         steps += [Step(version, sql, place == len(statements)) for place, sql in enumerate(statements, start=1)]

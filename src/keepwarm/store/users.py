@@ -3,7 +3,7 @@
 from collections.abc import Collection
 
 from keepwarm.store import blobs, versions
-from keepwarm.store.database import Database, slots
+from keepwarm.store.base import Database, slots
 from keepwarm.store.versions.owners import IS_CONVERSATION, IS_SET
 
 _UPSTREAM = "upstream "  # begins the name of a row of `secrets`

@@ -9,7 +9,7 @@ from msgspec import Meta, Struct
 
 from keepwarm.analysis.tool_decisions import Verb, decide_as_shown, proposal_of
 from keepwarm.store import versions
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.text import printable
 from keepwarm.web.access import OPERATOR, Denied
 from keepwarm.web.forms import MAX_REASON

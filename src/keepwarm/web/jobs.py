@@ -15,7 +15,7 @@ from keepwarm.analysis.pilot.tables import Table, tables
 from keepwarm.errors import StoreError
 from keepwarm.settings import Settings
 from keepwarm.store import queries
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.ledger import Ledger
 from keepwarm.store.spending import Selection
 

@@ -13,7 +13,7 @@ from keepwarm.api.usage import Usage
 from keepwarm.engine import Exchange, Whole
 from keepwarm.settings import Settings
 from keepwarm.stage.services import Services
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 
 # A log does not say when a response began. None begins sooner than the first of these, and few later than the second.
 _SOONEST_SECONDS, _LATEST_SECONDS = 0.5, 30

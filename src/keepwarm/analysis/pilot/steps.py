@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.store import queries
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 
 _BATCH = 500  # Small batches never keep a gateway's event loop waiting for the interpreter.
 _LINKS = 50_000

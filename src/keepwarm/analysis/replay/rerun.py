@@ -21,7 +21,7 @@ from keepwarm.stage.call import FLUSH_HEADER, SIDE_REQUEST_HEADER, USER_HEADER
 from keepwarm.stage.services import Services
 from keepwarm.stage.transport import Send
 from keepwarm.store import queries
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.ledger import Arm, Row
 from keepwarm.store.prefixes import Prefixes
 from keepwarm.store.turns import Turns

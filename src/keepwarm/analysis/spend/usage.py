@@ -13,7 +13,7 @@ from keepwarm.api.limits import DAY_SECONDS
 from keepwarm.errors import KeepwarmError
 from keepwarm.labels import BadLabels, read_labels, stored_labels
 from keepwarm.store import spending
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.spending import Selection
 from keepwarm.store.totals import Kind, Sums
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable
 from functools import cache, partial
 
 from keepwarm.errors import KeepwarmError
-from keepwarm.store.database import Connection, Database
+from keepwarm.store.base import Connection, Database
 from keepwarm.store.versions.owners import Asker
 from keepwarm.store.versions.reading import (
     Version,

@@ -7,7 +7,7 @@ short batch at a time.
 from collections.abc import Sequence
 
 from keepwarm.store import blobs
-from keepwarm.store.database import Connection, Database, in_turns, slots
+from keepwarm.store.base import Connection, Database, in_turns, slots
 from keepwarm.store.versions.owners import IS_CONVERSATION, IS_SET, IS_TOOLBOX
 from keepwarm.store.versions.recording import outdate_caches
 

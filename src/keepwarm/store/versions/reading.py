@@ -9,7 +9,7 @@ from msgspec import Struct
 from keepwarm.api.tools import Tool, read_tool
 from keepwarm.errors import KeepwarmError
 from keepwarm.store import blobs
-from keepwarm.store.database import Database
+from keepwarm.store.base import Database
 from keepwarm.store.versions.owners import IN_RANGE, IS_TOOLBOX, Asker
 from keepwarm.store.versions.sets import IS_MEMBER
 from keepwarm.store.versions.terms import KINDS, Decision, Kind

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from keepwarm.api.tools import Tool
-from keepwarm.store.database import Connection, Cursor, Database
+from keepwarm.store.base import Connection, Cursor, Database
 from keepwarm.store.versions import succession
 from keepwarm.store.versions.owners import CONVERSATION_OWNER, IS_CONVERSATION, IS_TOOLBOX, TOOLBOX_OWNER, Asker
 from keepwarm.store.versions.reading import label

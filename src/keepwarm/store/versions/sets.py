@@ -8,7 +8,7 @@ import time
 from collections.abc import Sequence
 from hashlib import sha256
 
-from keepwarm.store.database import EXCLUSIVE, Database, slots
+from keepwarm.store.base import EXCLUSIVE, Database, slots
 from keepwarm.store.versions.owners import IN_RANGE, IS_CONVERSATION, IS_SET, SET_OWNER, Asker
 from keepwarm.store.versions.terms import RENEW_SECONDS
 

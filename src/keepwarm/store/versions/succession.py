@@ -5,7 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from keepwarm.api.tools import Tool, read_tool
-from keepwarm.store.database import Connection, Cursor, Database
+from keepwarm.store.base import Connection, Cursor, Database
 from keepwarm.store.versions import sets
 from keepwarm.store.versions.owners import (
     EVERYONE,
