@@ -240,3 +240,18 @@ def test_the_boundary_line_is_tried_on_a_log_with_a_thread_that_sends_no_system_
         for body in (begun, continued):
             print(json.dumps(first | {"request": {"body": body}}), file=log)
     assert "boundary_line" in [item["code"] for item in as_json("advise", "run/log.jsonl")["advice"]]
+
+
+def test_a_setting_is_not_credited_with_the_misses_of_the_holdout(tmp_path):
+    def half_held_out(world):
+        for percent in (100, 0):
+            world.settings.holdout = percent
+            workloads.retrieves(world)
+            world.advance(7200)
+
+    bills = []
+    for name, settings in (("before", {}), ("after", {"volatile": ("(?s)# Memories.*",)})):
+        with played(half_held_out, tmp_path / name, **settings) as world:
+            bills.append(world.cost())
+            assert {row.arm for row in world.ledger.rows()} == {"holdout", "keepwarm"}
+    assert as_json("advise", "before/state.db")["saves_usd"] == pytest.approx(bills[0] - bills[1], rel=0.2)

@@ -52,7 +52,7 @@ def advise(
             found, in_force = _on_transcripts(report, settings), settings
         else:
             in_force = _in_force(report, settings)
-            found = _on_requests(source, in_force, budget, advance)
+            found = _on_requests(_without_the_holdout(source), in_force, budget, advance)
         for item in _with_estimates(found, report, in_force):
             earlier = merged.get(key := (item.title, *item.settings.items()))
             merged[key] = structs.replace(item, saves_usd=item.saves_usd + (earlier.saves_usd if earlier else 0))
@@ -78,6 +78,12 @@ def _without_past_observing(source: Source) -> Source:
     over = {app for app, last in last_observed.items() if min(acted_on.get(app) or [-1]) >= last}
     current = [each for each in conversations if each.arm != "observe" or each.labels.get("app") not in over]
     return source._replace(report=Report.of(current)) if over else source
+
+
+def _without_the_holdout(source: Source) -> Source:
+    """No setting applies to it, so none may be credited with its misses."""
+    others = [each for each in source.report.conversations if each.arm != "holdout"]
+    return source._replace(report=Report.of(others)) if len(others) < len(source.report.conversations) else source
 
 
 def _in_force(report: Report, settings: Settings) -> Settings:

@@ -42,7 +42,7 @@ class Choice:
         if not any(each.is_filler for each in self._trials.past):
             return self._best.lost_usd
         unmet = defaultdict[Cause, float](float)
-        for conversation in (each for each in self._report.conversations if each.arm != "holdout"):
+        for conversation in self._report.conversations:
             for step in conversation.steps:
                 if step.miss and step.miss.cause not in self._as_it_is.lost_usd:
                     unmet[step.miss.cause] += (step.miss.cost_usd or 0) - would_save_usd(conversation, step)
@@ -100,7 +100,7 @@ class Choice:
             max(0, (step.miss.cost_usd or 0) - would_save_usd(conversation, step))
             for conversation in self._report.conversations
             for step in conversation.steps
-            if step.miss and step.miss.topic == "messages_shared" and conversation.arm != "holdout"
+            if step.miss and step.miss.topic == "messages_shared"
             if self._settings.profiles.get(step.model).model.binds_thinking
         )
 
