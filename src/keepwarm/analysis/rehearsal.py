@@ -47,6 +47,7 @@ class Past:
     reply: bytes  # a message as JSON or as server-sent events, or empty if none is known
     step: ExplainedRequest
     parent: "Past | None" = None
+    app: int = 0  # as in the ledger
     leaves_thinking_behind: bool = False  # as keepwarm had learnt of its application by then
     is_filler: bool = False  # Its messages only stand in for the real ones.
 

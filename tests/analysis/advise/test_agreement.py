@@ -43,6 +43,7 @@ def as_json(command, path):
 def test_the_safe_default_is_priced_with_the_three_ways_to_get_it_back(bill):
     before = bill("before", workloads.name_at_the_end)
     [item] = as_json("advise", "before/state.db")["advice"]
+    assert "only for the first requests" not in item["title"]
     assert all(way in item["detail"] for way in ("a new block", BOUNDARY, "reversible = false"))
     assert tomllib.loads(run("advise", "before/state.db", "--toml")) == {}  # Giving up a promise is never automatic.
     ways = [
@@ -60,6 +61,20 @@ def test_the_safe_default_is_priced_for_user_text_too(bill, record, basis):
     [item] = as_json("advise", "before/state.db")["advice"]
     assert (item["settings"], item["basis"]) == ({"reversible": False}, basis)
     assert item["saves_usd"] == pytest.approx(before - bill("after", workloads.rubric, reversible=False), rel=0.2)
+
+
+@pytest.mark.parametrize("source", ["state.db", "log.jsonl"])
+def test_the_price_of_the_safe_default_is_said_to_end_once_keepwarm_splits_by_itself(bill, source):
+    def grades(world):
+        rubric = "\n".join(prose(line, 40) for line in range(60))
+        for number in range(14):
+            essay = {"role": "user", "content": f"{rubric}\n{prose(('essay', number), 60)}"}
+            world.post({"model": OPUS, "max_tokens": 9, "system": "You grade essays.", "messages": [essay]}, headers={})
+            world.advance(5)
+
+    bill("run", grades)
+    [item] = [item for item in as_json("advise", f"run/{source}")["advice"] if item["code"] == "own_block"]
+    assert "only for the first requests" in item["title"]
 
 
 def test_handoffs_are_told_to_name_the_user_and_use_the_boundary_line(bill):

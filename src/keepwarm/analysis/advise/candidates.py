@@ -18,7 +18,7 @@ from keepwarm.settings import Settings
 
 _DEFAULTS = {"ttl": "auto", "markers": "auto"}
 _EDITED = "after an edit of the history"
-SPLITS = Item(
+_OWN_BLOCK = Item(
     kind="application",
     code="own_block",
     title="Put the text that differs between requests in a block of its own, so that the text before it is cached.",
@@ -63,6 +63,15 @@ def settings_to_try(report: Report, past: Sequence[Past], settings: Settings) ->
     if settings.instructions != "supersede" and system_misses:
         catch = "The model sees each earlier system prompt as well as the one that replaces it."
         yield setting('Set instructions = "supersede".', system_misses, catch, instructions="supersede")
+
+
+def own_block(past: Sequence[Past]) -> Item:
+    newest_firsts = {each.app: each for each in past if each.parent is None}
+    if not all(each.leaves_thinking_behind for each in newest_firsts.values()):
+        return _OWN_BLOCK
+    title = f"{_OWN_BLOCK.title} This matters only for the first requests on a new store."
+    learnt = "Your application sends no thinking back, and once keepwarm has seen that, it splits the text by itself."
+    return structs.replace(_OWN_BLOCK, title=title, detail=f"{_OWN_BLOCK.detail} {learnt}")
 
 
 def boundary_line(report: Report, past: Sequence[Past]) -> Item | None:

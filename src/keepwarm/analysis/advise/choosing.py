@@ -89,7 +89,7 @@ class Choice:
     def _try_splits(self) -> None:
         if not may_gain_from_splits(self._report, self._settings):
             return
-        item, proposal, result = self._priced(candidates.SPLITS, self._taken)
+        item, proposal, result = self._priced(candidates.own_block(self._trials.past), self._taken)
         # Filler has no text in common, so what real messages shared is priced from their misses.
         if all(each.is_filler for each in self._trials.past) and (shared_usd := self._lost_in_shared_messages()):
             item = structs.replace(item, saves_usd=item.saves_usd + shared_usd, basis="estimate")

@@ -56,6 +56,7 @@ def recall(steps: Sequence[ExplainedRequest], ledger: Ledger, settings: Settings
         except Unreadable:
             continue
         past = made[row.id] = Past(call, request, profile, row.started, reply, by_row[row.id], made.get(row.parent))
+        past.app = row.app
         past.is_filler = not isinstance(stored, recorded.Recorded)
         past.leaves_thinking_behind = bool(turn.state.split_sections)  # Nothing else would have allowed a split.
     return sorted(made.values(), key=lambda past: past.started)

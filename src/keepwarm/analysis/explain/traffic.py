@@ -162,6 +162,7 @@ class Traffic:
             row, inputs = exchange.row, exchange.intent and exchange.intent.inputs
             found = inputs and inputs.parent
             assert row
+            past.app = row.app
             past.leaves_thinking_behind = bool(inputs and inputs.leaves_thinking_behind)
             by_reply[sent.tap.message_id] = by_row[row.id] = index
             if found and row.parent in by_row and found.echo >= (echo.turn if echo else 0):
