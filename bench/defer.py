@@ -75,7 +75,7 @@ class Replaying(Transport):
 
 def events_of(*content):
     message = {"id": "msg", "content": content, "stop_reason": "end_turn", "usage": {"input_tokens": 1}}
-    return wire.stream_response(wire.events(message, {}, None), {}, binary=False).chunks
+    return wire.stream_response(wire.events(message, {}, None), {}).chunks
 
 
 def timed(world, body, events):
