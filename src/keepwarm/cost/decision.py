@@ -11,7 +11,7 @@ from keepwarm.api.markers import MESSAGES, Marker, message_markers
 from keepwarm.cost.cache_map import View, Warm
 from keepwarm.cost.classes import New, Seen, between
 from keepwarm.cost.forecast import MOST_REFRESHES, Rates
-from keepwarm.cost.markers import Marking, as_before, choose_markers
+from keepwarm.cost.markers import Marking, as_before, asks_for_an_hour, choose_markers
 from keepwarm.cost.pricing import Pricing, points_of
 from keepwarm.cost.sightings import Recall, Sighting, recall
 from keepwarm.cost.survey import Candidate, Snapshot, Survey, most_requests_to_come
@@ -115,6 +115,9 @@ def _mark(survey: Survey, snapshot: Snapshot, known: _Known, recorded: Choices |
         return Decision(candidate, recalled, views[0], fixed, views[0].read_by(fixed))
 
     rates = _rates(inputs, snapshot, candidate.layout.tokens * recalled.sighting.scale)
+    if inputs.options.ttl == "1h" or asks_for_an_hour(inputs, candidate.theirs):
+        # Later requests will have no cheaper write to choose either, so an entry saves them all the more.
+        rates = rates._replace(write_short=rates.write_long)
     if candidate.is_steady:
         new = [stretch for stretch in recalled.sighting.stretches if isinstance(stretch.kind, New)]
         worths = [snapshot.forecast.worth(each.kind, rates, each.tokens * recalled.sighting.scale) for each in new]

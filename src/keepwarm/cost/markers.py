@@ -70,6 +70,12 @@ def as_before(
     return markers if is_legal and is_alike and layout.reaches(end, warm.at) else None
 
 
+def asks_for_an_hour(inputs: Inputs, theirs: Iterable[Marker]) -> bool:
+    """Whether the client has a one-hour marker on its newest turn."""
+    newest = (MESSAGES, inputs.request.end - 1)
+    return any(marker.is_long and (marker.section, marker.entry) >= newest for marker in theirs)
+
+
 def _slot(inputs: Inputs, layout: Layout, at: At, markers: Sequence[Marker], scale: float) -> Slot:
     if not layout.can_take_a_marker(at):
         return Slot([], is_possible=False, is_required=False)
@@ -92,7 +98,7 @@ def _ends_of_the_hour(inputs: Inputs, pricing: Pricing, slots: Sequence[Slot]) -
         return not marker.is_long and not (ttl == "auto" and is_open(marker))
 
     least = max((index for index, slot in enumerate(slots) if any(m.is_long for m in slot.theirs)), default=-1)
-    if any(marker.is_long and marker.entry >= inputs.request.end - 1 for slot in slots[-2:] for marker in slot.theirs):
+    if asks_for_an_hour(inputs, [marker for slot in slots for marker in slot.theirs]):
         least = len(slots) - 1  # The client will ask for an hour again, which cannot be built on a shorter entry.
     most = next((index for index, slot in enumerate(slots) if any(map(stays_short, slot.theirs))), len(slots)) - 1
     yield max(least, most) if ttl == "1h" else least
