@@ -10,7 +10,7 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from io import TextIOWrapper
-from itertools import chain, islice
+from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, Literal
 
@@ -38,6 +38,7 @@ _TIME_IN_FRONT = re.compile(rb"^\d{4}-\d\d-\d\dT\S+ (?=\{)")
 _OPENCODE_MESSAGES = (
     "SELECT CAST(json_set(data, '$.id', id, '$.sessionID', session_id) AS BLOB) FROM message ORDER BY time_created, id"
 )
+_SQLITE = b"SQLite format 3\0"
 _GZIP = b"\x1f\x8b"
 _BOM = b"\xef\xbb\xbf"
 _split_documents = msgspec.json.Decoder(Raw).decode_lines
@@ -59,17 +60,19 @@ def _walk(folder: Path) -> list[Path]:
         raise error
 
     names = (Path(root, name) for root, _, files in os.walk(folder, onerror=refuse) for name in files)
-    return sorted(path for path in names if _LOG_NAME.search(path.name.lower()) and path.is_file())
+    logs = (path for path in names if _LOG_NAME.search(path.name.lower()) and path.is_file())
+    return sorted(logs, key=lambda path: path.parts)
 
 
 def format_of(path: Path) -> Format:
-    result: Format = "ledger" if _is_sqlite(path) else "empty"
+    result: Format = "empty"
     for record in islice(filter(bytes.strip, records(path)), _RECORDS_TO_SNIFF):
         result = "unknown"
         with suppress(*BAD_JSON):
             if known := _format_of_record(decode(repaired(record))):
                 return known
-    return result
+    with path.open("rb") as file:
+        return "ledger" if file.read(len(_SQLITE)) == _SQLITE else result
 
 
 def _format_of_record(record: Any) -> Format | None:
@@ -95,24 +98,25 @@ def _format_of_record(record: Any) -> Format | None:
 
 def records(path: Path) -> Iterable[bytes]:
     """The lines of JSON Lines, blank ones too; or the items of anything else that holds a list."""
-    if _is_sqlite(path):
-        return _opencode_messages(path)
-    opening = [*islice(filter(bytes.strip, _lines(path)), 4)]
+    ahead, lines = tee(_lines(path))
+    opening = [*islice(filter(bytes.strip, ahead), 4)]
     first = opening[0].strip() if opening else b""
+    if first.startswith(_SQLITE):
+        return _opencode_messages(path)
     if _CASSETTE.search(b"".join(line[:200] for line in opening)):
-        return _interactions(b"".join(_lines(path)))
+        return _interactions(b"".join(lines))
     if _TIME_IN_FRONT.match(first):
-        return (_TIME_IN_FRONT.sub(b"", line) for line in _lines(path))
+        return (_TIME_IN_FRONT.sub(b"", line) for line in lines)
     if b"@message" in first[:200].replace(b'"', b"").split(b","):
         csv.field_size_limit(2**30)
-        return map(encode, csv.DictReader(line.decode(errors="replace") for line in _lines(path)))
+        return map(encode, csv.DictReader(line.decode(errors="replace") for line in lines))
     spans_lines = not first.endswith(b"}")
     opens_document = first.startswith(b"{") and (spans_lines or _OPENS_A_WRAPPER.search(first[:200]))
     if opens_document or first.startswith(b"["):
         with suppress(*BAD_JSON):  # Otherwise it is JSON Lines whose first line is damaged.
             documents = _split_documents(repaired(b"".join(_lines(path))))
             return [bytes(item) for document in documents for item in _items(document)]
-    return _lines(path)
+    return lines
 
 
 def _items(document: Raw) -> list[Raw]:
@@ -140,11 +144,6 @@ def _interactions(cassette: bytes) -> list[bytes]:
         return [*map(encode, read.get("interactions") or read.get("http_interactions") or ())]
     except (yaml.YAMLError, AttributeError, TypeError, *BAD_JSON):
         return [DAMAGED]
-
-
-def _is_sqlite(path: Path) -> bool:
-    with path.open("rb", buffering=0) as file:
-        return file.read(16) == b"SQLite format 3\0"
 
 
 def _opencode_messages(database: Path) -> Iterator[bytes]:
