@@ -1,12 +1,13 @@
 """The sessions of pi and opencode. Each entry is rewritten as the rows that Claude Code would have logged for it."""
 
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from keepwarm.analysis.explain.files import DAMAGED
 from keepwarm.analysis.explain.values import MALFORMED_RECORD, repaired
 from keepwarm.api.codec import decode, encode
-from keepwarm.api.prompt import Json
 
+Json = dict[str, Any]  # The one in `api.prompt` is slow to import.
 Dialect = Callable[[Json], Iterator[Json]]
 _COMPACTED = {"type": "system", "subtype": "compact_boundary"}
 
