@@ -103,11 +103,12 @@ def _in_force(report: Report, settings: Settings) -> Settings:
 
 def _on_requests(source: Source, settings: Settings, budget: Budget, advance: Callable[[], None]) -> _Found:
     """A ledger or a request log, which can be rehearsed."""
+    from keepwarm.analysis.advise.candidates import unknown_upstream
     from keepwarm.analysis.advise.choosing import Choice
     from keepwarm.analysis.advise.trials import Trials
 
     report, acting = source.report, None
-    if source.ledger and (item := estimates.unknown_upstream(report)):
+    if source.ledger and (item := unknown_upstream(report)):
         return _Found(None, [item], {})
     if waiting := [each for each in report.conversations if each.awaits_keepwarm]:
         acting = structs.replace(_RUN_BEHIND, saves_usd=sum(each.saved_usd or 0 for each in waiting))

@@ -10,10 +10,11 @@ from keepwarm.analysis.advise.patterns import Edit, find_patterns
 from keepwarm.analysis.advise.signs import evidence, has_many_tools, misses_from
 from keepwarm.analysis.explain.differences import system_edit
 from keepwarm.analysis.explain.misses import TOOL_CAUSES
-from keepwarm.analysis.explain.report import Report
+from keepwarm.analysis.explain.report import Report, cost_of
 from keepwarm.analysis.rehearsal import Past
 from keepwarm.api.system import BOUNDARY
 from keepwarm.rewrite.clocks import Times
+from keepwarm.rewrite.reasons import Why
 from keepwarm.settings import Settings
 
 _DEFAULTS = {"ttl": "auto", "markers": "auto"}
@@ -29,6 +30,15 @@ _OWN_BLOCK = Item(
     catch="After either of the last two, running conversations need keepwarm to keep their thinking.",
     settings={"reversible": False},
 )
+
+
+def unknown_upstream(report: Report) -> Item | None:
+    """keepwarm adds nothing for an upstream that it does not know, so no other setting would help."""
+    if not (misses := [miss for miss in report.misses if miss.reason == Why.unknown_platform.name]):
+        return None
+    title = "Tell keepwarm which platform its upstream leads to, with --platform."
+    detail = evidence(misses, "on an upstream that keepwarm does not know")
+    return Item(kind="application", code="platform", title=title, saves_usd=cost_of(misses), detail=detail)
 
 
 def settings_to_try(report: Report, past: Sequence[Past], settings: Settings) -> Iterator[Item]:

@@ -11,7 +11,6 @@ from keepwarm.analysis.explain.report import Cause, Miss, Report, cost_of
 from keepwarm.analysis.figures import counted, dollars
 from keepwarm.api.limits import LONG
 from keepwarm.api.system import BOUNDARY
-from keepwarm.rewrite.reasons import Why
 from keepwarm.settings import Settings
 from keepwarm.text import shorten
 
@@ -116,15 +115,6 @@ def shorter_lifetime(report: Report) -> Iterator[Item]:
             detail=f"With {counted(report.pauses.pauses, 'pause')} of 5 minutes or more, the dearer writes do not pay.",
             catch="keepwarm keeps a lifetime that the client states, and chooses one where it states none.",
         )
-
-
-def unknown_upstream(report: Report) -> Item | None:
-    """keepwarm adds nothing for an upstream that it does not know, so no other setting would help."""
-    if not (misses := [miss for miss in report.misses if miss.reason == Why.unknown_platform.name]):
-        return None
-    title = "Tell keepwarm which platform its upstream leads to, with --platform."
-    detail = evidence(misses, "on an upstream that keepwarm does not know")
-    return _in_the_application(code="platform", title=title, saves_usd=cost_of(misses), detail=detail, catch=_AT_MOST)
 
 
 def failures(report: Report, settings: Settings, *, is_acting: bool) -> Iterator[Item]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from keepwarm.analysis.explain.ledger import differing_messages, outlines_of, trace_of
+from keepwarm.analysis.explain.rows import differing_messages, outlines_of, trace_of
 from keepwarm.analysis.explain.sharing import text_tokens
 from keepwarm.api.messages import outline_has_image
 from keepwarm.api.profiles import Profile

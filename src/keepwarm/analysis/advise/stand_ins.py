@@ -10,8 +10,8 @@ from typing import Any
 from msgspec import Raw
 
 from keepwarm.analysis.advise.filler import Filler, History, history_of, reply_to
-from keepwarm.analysis.explain.ledger import own_deferred_tools, trace_of, turn_reader
 from keepwarm.analysis.explain.report import ExplainedRequest
+from keepwarm.analysis.explain.rows import own_deferred_tools, trace_of, turn_reader
 from keepwarm.analysis.explain.sharing import head_tokens
 from keepwarm.analysis.rehearsal import Past
 from keepwarm.analysis.replay import recorded

@@ -2,20 +2,16 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 
 from msgspec import json, structs
 
 from keepwarm.analysis.explain import hazards, sharing
 from keepwarm.analysis.explain.billing import loss_usd
-from keepwarm.analysis.explain.differences import first_line, is_another_head, tool_finding
+from keepwarm.analysis.explain.changes import Stored, dropped_marker, findings_between, note_the_rebase
+from keepwarm.analysis.explain.differences import is_another_head
 from keepwarm.analysis.explain.misses import (
-    CAUSES,
-    CLEARED_BY_THE_SERVER,
-    FIXES,
-    THINKING_DROPPED,
-    TOOL_CAUSES,
     WORTH_A_MARKER,
     Finding,
     Record,
@@ -26,25 +22,20 @@ from keepwarm.analysis.explain.misses import (
 )
 from keepwarm.analysis.explain.pauses import price_pauses
 from keepwarm.analysis.explain.report import ExplainedConversation, ExplainedRequest, Miss, Report
+from keepwarm.analysis.explain.rows import own_deferred_tools, trace_of, turn_reader
 from keepwarm.api.bill import Bill, Pass, price_passes, read_passes
 from keepwarm.api.limits import LIFETIME_SECONDS
-from keepwarm.api.messages import outline_has_image
-from keepwarm.api.profiles import Model, Profiles
-from keepwarm.api.tools import Tool
+from keepwarm.api.profiles import Profile, Profiles
 from keepwarm.cost.classes import Seen
 from keepwarm.cost.sightings import read_sighting
-from keepwarm.features.patient.patience import CHOSEN
-from keepwarm.lineage.parents import Candidate
-from keepwarm.rewrite.changes import LAST_MARKER_DROPPED
 from keepwarm.rewrite.reasons import Why
-from keepwarm.rewrite.state import Change, Trace, Turn, read_trace
+from keepwarm.rewrite.state import Trace, Turn
 from keepwarm.stage.call import Call
 from keepwarm.store.ledger import CLEARED, Ledger, Row
 from keepwarm.store.neighbours import just_before
 from keepwarm.store.queries import live_altered_conversations, rows_by_id
 
 _LEARNING = 2  # keepwarm marks a prefix once it has seen that several conversations share it.
-_OUTLINE_BYTES = 3
 _read_labels = lru_cache(maxsize=1024)(json.Decoder(dict[str, str]).decode)
 _NOT_RECOGNISED = Finding(
     "rebased",
@@ -85,38 +76,6 @@ def misses_among(wanted: set[int], rows: Iterable[Row], ledger: Ledger, profiles
         by_conversation[row.conversation].append(row)
     steps = [step for some in by_conversation.values() for step in explainer.conversation(some, wanted).steps]
     return {step.row: step.miss for step in steps if step.miss and step.row and step.row in wanted}
-
-
-def trace_of(row: Row) -> Trace:
-    return read_trace(row.trace) if row.trace else Trace()
-
-
-def outlines_of(trace: Trace) -> dict[int, bytes]:
-    """Of its newest messages, by index. Each tells a message's kind, and whether it is the same as another."""
-    parts = [trace.outline[at : at + _OUTLINE_BYTES] for at in range(0, len(trace.outline), _OUTLINE_BYTES)]
-    return dict(enumerate(parts, trace.end - len(parts)))
-
-
-def differing_messages(before: Trace, after: Trace) -> list[int]:
-    """The indexes of the outlined messages that both requests have, in different forms."""
-    old, new = outlines_of(before), outlines_of(after)
-    return [index for index in old if new.get(index, old[index]) != old[index]]
-
-
-def own_deferred_tools(turn: Turn) -> list[Tool]:
-    """Those that the client deferred itself."""
-    deferred = {tool.name: tool for tool in (*turn.state.deferred, *turn.declared) if tool.deferred}
-    return [] if turn.state.deferral else [*deferred.values()]
-
-
-def turn_reader(ledger: Ledger) -> Callable[[Row], Turn | None]:
-    """Gives a row's state and tools. Most rows share them with the one before, so a few are kept."""
-
-    @lru_cache(maxsize=256)
-    def load(state: bytes, tools: bytes) -> Turn:
-        return ledger.turn(Candidate(0, "", 0, 0, "", 0, Trace(), state, tools, None, None, True, True))
-
-    return lambda row: load(row.state, row.tools) if row.state and row.tools else None
 
 
 class Explainer:
@@ -180,25 +139,25 @@ class Explainer:
         if newest and newest.id > parent.id and (newest.read_tokens or 0) >= before.last.cached:
             warm_at = max(warm_at, newest.started)  # A rewind finds its entry renewed by what went on from it.
         profile, is_live = self._profiles.get(row.model), row.arm == "keepwarm"
-        record = Record(paid, profile.model, before.last, row.started - warm_at, self._lifetime(parent), [])
-        record.api_reason, record.by_keepwarm = None if row.miss_reason == CLEARED else row.miss_reason, is_live
-        record.summed = any(each.kind == "sum" for each in before.passes)
-        if record.summed and row.reread_tokens is None and not is_live:
+        old, new = (Stored(each, self._turn(each), self._trace(each)) for each in (parent, row))
+        is_summed = any(each.kind == "sum" for each in before.passes)
+        if is_summed and row.reread_tokens is None and not is_live:
             findings.append(Finding("no_marker", "no marker on the messages reads what the server cached"))
-        if is_live and before.last.input >= WORTH_A_MARKER:
-            record.ended_in_passing_text, record.dropped_marker = bool(self._trace(parent).parts), _dropped(parent)
-        old, new = self._turn(parent), self._turn(row)
-        has_no_tools = new is not None and not new.offered
-        if (
-            old
-            and new
-            and has_no_tools
-            and is_another_head(len(old.offered), old.state.system.text, 0, new.state.system.text)
-        ):
-            record.abandoned_head = sharing.head_tokens(old.offered, old.state.system.text, profile)
-        findings = [*self._findings(parent, row), *findings]
-        findings = findings or [*_unrecorded(self._trace(parent), self._trace(row))]
-        record.findings = [*findings, *_made_by_the_server(row, profile.model, new, self._trace(parent))]
+        left_text_uncached = is_live and before.last.input >= WORTH_A_MARKER
+        record = Record(
+            paid=paid,
+            model=profile.model,
+            before=before.last,
+            idle=row.started - warm_at,
+            lifetime=self._lifetime(parent),
+            findings=findings_between(old, new, profile.model, findings),
+            api_reason=None if row.miss_reason == CLEARED else row.miss_reason,
+            summed=is_summed,
+            by_keepwarm=is_live,
+            ended_in_passing_text=left_text_uncached and bool(old.trace.parts),
+            dropped_marker=dropped_marker(parent) if left_text_uncached else "",
+            abandoned_head=_abandoned_head(old.turn, new.turn, profile),
+        )
         return diagnose(record)
 
     def _parent(self, row: Row) -> tuple[Row | None, Bill | None]:
@@ -293,32 +252,13 @@ class Explainer:
         if rows[0].action == "passed" and not rows[0].state:
             result.warnings.append(hazards.unread(result.id, rows[0].reason))
 
-    def _findings(self, parent: Row, row: Row) -> Iterator[Finding]:
-        before, after = self._turn(parent), self._turn(row)
-        live = row.arm == "keepwarm"
-        if cut := chosen_cut(parent, row):
-            yield Finding("rebased", cut.detail, fix="keepwarm made all the trims that it had held back.")
-        for change in row.change_list:
-            finding = _describe(change, before, after)
-            if change.kind == "respelled" and not live:
-                fix = "Send a tool's input back with its keys in the same order. keepwarm does this for you."
-                finding = Finding("history_changed", "a message came back with its keys in another order", fix=fix)
-            if finding is None:
-                continue
-            if live and change.outcome in ("carried", "waiting"):
-                detail = f"{finding.detail}; keepwarm carried it, yet the cache missed"
-                fix = "Run `keepwarm doctor` to see which changes this upstream can take."
-                finding = structs.replace(finding, detail=detail, fix=fix, weak=True, inferred=True)
-            elif change.outcome == "forwarded" and change.kind.startswith("tool_"):
-                # The client appended this change itself, so it should have kept the cache.
-                finding = structs.replace(finding, weak=True, inferred=True)
-            yield finding
-        if live and row.action == "rebased":
-            # A rebase that the client's change forced is blamed on that change.
-            was_chosen = self._trace(row).is_by_price
-            was_forced = any(change.outcome == "rebased" for change in row.change_list) and not was_chosen
-            was_forced |= parent.model != row.model
-            yield Finding("rebased", f"keepwarm rebased: {_why_rebased(row)}", weak=was_forced)
+
+def _abandoned_head(old: Turn | None, new: Turn | None, profile: Profile) -> int | None:
+    """The tokens of the tools and prompt that a side call went without. It is None for any other request."""
+    if not (old and new) or new.offered:
+        return None
+    is_a_side_call = is_another_head(len(old.offered), old.state.system.text, 0, new.state.system.text)
+    return sharing.head_tokens(old.offered, old.state.system.text, profile) if is_a_side_call else None
 
 
 def _seen_tokens(row: Row, trace: Trace, paid: Bill) -> int:
@@ -333,83 +273,3 @@ def _seen_tokens(row: Row, trace: Trace, paid: Bill) -> int:
         if stretch.kind.is_frequent or stretch.end >= sharing.MOSTLY * trace.estimated_tokens
     ]
     return max(ends, default=0) * paid.first.prompt // max(1, trace.estimated_tokens)
-
-
-def note_the_rebase(miss: Miss, row: Row) -> None:
-    """The usual fix for a change of tools or prompt says that keepwarm carries it, which is untrue after a rebase."""
-    if row.action != "rebased":
-        return
-    miss.reason = row.reason_code
-    if miss.cause in (*TOOL_CAUSES, "system_changed") and not miss.topic:
-        could_not = "could not keep the cache" if row.arm == "keepwarm" else "would not have kept the cache either"
-        miss.fix = f"{FIXES[miss.cause]} keepwarm {could_not}, because {_why_rebased(row)}."
-
-
-def _why_rebased(row: Row) -> str:
-    """The stored reason also says what was done to the markers, which caused no miss."""
-    reason = row.reason
-    for change in row.change_list:
-        reason = reason.replace(f"; {change.detail}", "") if change.kind == "markers" else reason
-    return reason
-
-
-def chosen_cut(parent: Row, row: Row) -> Change | None:
-    """The note on a request at which patient history let through the cuts that it had held back."""
-    cut = next((each for each in row.change_list if (each.kind, each.name) == ("history_cut", CHOSEN)), None)
-    return cut if cut and any(each.kind == "history_held" for each in parent.change_list) else None
-
-
-def _dropped(row: Row) -> str:
-    return next((c.detail for c in row.change_list if (c.kind, c.name) == ("markers", LAST_MARKER_DROPPED)), "")
-
-
-def _unrecorded(before: Trace, after: Trace) -> Iterator[Finding]:
-    """What the cache minds, though it is no change in what the request says."""
-    had_images, has_images = (any(map(outline_has_image, outlines_of(each).values())) for each in (before, after))
-    if before.outline and had_images != has_images:
-        fix = "The API loses the cached messages when the first image comes or the last one goes. It happens once."
-        yield Finding("parameter_changed", "images came or went", inferred=True, fix=fix, weak=True)
-    elif others := differing_messages(before, after):
-        detail = f"message {others[0]} came back in another form, such as without its thinking"
-        yield Finding("history_changed", detail, inferred=True, weak=True)
-
-
-def _made_by_the_server(row: Row, model: Model, turn: Turn | None, before: Trace) -> Iterator[Finding]:
-    """Edits of the history that no request shows."""
-    if row.miss_reason == CLEARED:
-        yield CLEARED_BY_THE_SERVER
-    thinks = turn is not None and turn.state.parameters.get("thinking", "disabled") != "disabled"
-    if thinks and row.new_input and not model.keeps_earlier_thinking:
-        yield structs.replace(THINKING_DROPPED, inferred=True, weak=True)
-    if before.ends_in_a_prefill or any(spot.message >= before.end for spot in before.entries):
-        detail = "the last marker was on a prefill, which came back as part of the reply"
-        fix = "Also mark the block before the prefill, as keepwarm does."
-        yield Finding("history_changed", detail, inferred=True, fix=fix, weak=True)
-
-
-def _describe(change: Change, before: Turn | None, after: Turn | None) -> Finding | None:
-    name, detail = change.name, change.detail
-    if change.kind == "thinking_stripped" and change.outcome == "forwarded":
-        fix = "Keep the prompt and the history as they were when the model thought, and stay on one model and account."
-        return Finding("history_changed", detail, fix=fix, weak=True)
-    if change.kind == "thinking_stripped":
-        return Finding("rebased", detail, fix="It happens only once, after a rebase.", weak=True)
-    cause = next((cause for cause in CAUSES if cause == change.kind), None)
-    if cause is None:
-        return None
-    if cause == "first_deferred_tool":
-        return Finding(cause, f"{name} is the first deferred tool", name=name)
-    if cause in TOOL_CAUSES:
-        old, new = (
-            next((t for t in turn.offered if t.name == name), None) if turn else None for turn in (before, after)
-        )
-        return tool_finding(old, new) or Finding(cause, "the tools, or their keys, are in another order")
-    if cause == "system_changed":
-        return Finding(cause, f"system {name} changed: {first_line(detail)}" if name else "system changed", detail)
-    if cause == "marker_changed" and detail.endswith("-> unset"):
-        return Finding("no_marker", "the request has no marker, so it reads nothing")
-    if cause == "marker_changed" and (detail.startswith("unset") or detail == "1h -> 5m"):
-        return None
-    if cause == "compaction":
-        return Finding(cause, "the history was compacted")
-    return Finding(cause, f"{name} changed: {detail}" if name else f"the history changed {detail}", name=name)

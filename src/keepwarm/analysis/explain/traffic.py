@@ -13,8 +13,9 @@ from msgspec import structs
 
 from keepwarm.analysis.explain import hazards
 from keepwarm.analysis.explain.billing import LoggedUsage, read_logged_usage
+from keepwarm.analysis.explain.changes import note_the_rebase
 from keepwarm.analysis.explain.echoes import Echo, find_echoes, has_another_head
-from keepwarm.analysis.explain.ledger import Explainer, note_the_rebase
+from keepwarm.analysis.explain.ledger import Explainer
 from keepwarm.analysis.explain.logs import Logged
 from keepwarm.analysis.explain.misses import (
     CLEARED_BY_THE_SERVER,
@@ -110,17 +111,7 @@ class Traffic:
             yield sent
 
     def _explain_run(self, name: str, run: list[_Sent], observer: Observer) -> None:
-        dead_ends = {index for index, sent in enumerate(run) if sent.failed or sent.side}
-        compacted = {index for index, sent in enumerate(run) if _COMPACTED in sent.logged.headers}
-        echoes = find_echoes([sent.request for sent in run], dead_ends, compacted)
-        echoes = [
-            echo if echo and _may_answer(sent, run[echo.parent], echo) else None
-            for sent, echo in zip(run, echoes, strict=True)
-        ]
-        is_pair_of_files = len(run) == 2 and run[0].logged.source != run[1].logged.source
-        if is_pair_of_files and run[0].logged.bare:
-            # The user named two bodies in order to compare them, however little they share.
-            echoes[1] = echoes[1] or Echo(0, -1)
+        echoes = _echoes_in(run)
         replies = {
             echo.parent: bytes(sent.request.history[echo.turn])
             for sent, echo in zip(reversed(run), reversed(echoes), strict=True)
@@ -237,6 +228,21 @@ class Traffic:
         sent.conversation = home or conversation
         conversation.steps.append(step)
         return conversation
+
+
+def _echoes_in(run: list[_Sent]) -> list[Echo | None]:
+    dead_ends = {index for index, sent in enumerate(run) if sent.failed or sent.side}
+    compacted = {index for index, sent in enumerate(run) if _COMPACTED in sent.logged.headers}
+    echoes = find_echoes([sent.request for sent in run], dead_ends, compacted)
+    echoes = [
+        echo if echo and _may_answer(sent, run[echo.parent], echo) else None
+        for sent, echo in zip(run, echoes, strict=True)
+    ]
+    is_pair_of_files = len(run) == 2 and run[0].logged.source != run[1].logged.source
+    if is_pair_of_files and run[0].logged.bare:
+        # The user named two bodies in order to compare them, however little they share.
+        echoes[1] = echoes[1] or Echo(0, -1)
+    return echoes
 
 
 def _may_answer(sent: _Sent, earlier: _Sent, echo: Echo) -> bool:

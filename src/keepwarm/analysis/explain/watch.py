@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from keepwarm.analysis.explain.changes import chosen_cut
 from keepwarm.analysis.explain.hazards import line_with_an_id
-from keepwarm.analysis.explain.ledger import chosen_cut
 from keepwarm.analysis.explain.logs import Logged
 from keepwarm.analysis.explain.misses import CAUSES, FIXES, WORTH_A_MARKER, Finding
 from keepwarm.analysis.explain.report import ExplainedRequest
