@@ -6,9 +6,11 @@ from functools import partial
 
 import pytest
 
+from bench.agreement import Case
 from bench.following import log_to
 from bench.hard_cases import refreshed_token
 from bench.metering import MeteredSite
+from bench.workload import Workload
 from keepwarm.analysis.advise import advise_ledger
 from keepwarm.analysis.advise.advisor import advise
 from keepwarm.analysis.advise.sample import Budget
@@ -17,7 +19,8 @@ from keepwarm.api.system import BOUNDARY
 from keepwarm.settings import Settings
 from tests.analysis.advise import workloads
 from tests.analysis.advise.workloads import played, run
-from tests.support.world import OPUS, prose, text, tool
+from tests.support.workloads import retrieval
+from tests.support.world import MARK, OPUS, prose, text, tool
 
 
 @pytest.fixture(autouse=True)
@@ -270,3 +273,25 @@ def test_a_setting_is_not_credited_with_the_misses_of_the_holdout(tmp_path):
             bills.append(world.cost())
             assert {row.arm for row in world.ledger.rows()} == {"holdout", "keepwarm"}
     assert as_json("advise", "before/state.db")["saves_usd"] == pytest.approx(bills[0] - bills[1], rel=0.2)
+
+
+@pytest.mark.parametrize("source", ["state.db", "log.jsonl"])
+def test_chats_that_open_with_the_same_examples_are_not_one_edited_conversation(bill, source):
+    def asks_after_examples(world):
+        examples = [{"role": role, "content": prose(n, 600)} for n, role in enumerate(["user", "assistant"] * 2)]
+        for number in range(4):
+            notes = [
+                {"role": "user", "content": prose(("notes", number), 900)},
+                {"role": "assistant", "content": "Ok."},
+            ]
+            messages = [*examples, *notes * number, {"role": "user", "content": f"Question {number}?"}]
+            world.post({"model": OPUS, "max_tokens": 9, "cache_control": MARK, "messages": messages}, headers={})
+
+    bill("run", asks_after_examples, observe=True)
+    report = as_json("explain", f"run/{source}")
+    assert "history_changed" not in [total["cause"] for total in report["causes"]]
+
+
+def test_a_change_that_keepwarm_would_carry_is_not_left_to_the_application(tmp_path):
+    case = Case(Workload("retrieval", retrieval()), tmp_path, size=1)
+    assert [item.code for item in case.advice("observed").advice] == ["act"]

@@ -44,7 +44,8 @@ class Choice:
         unmet = defaultdict[Cause, float](float)
         for conversation in self._report.conversations:
             for step in conversation.steps:
-                if step.miss and step.miss.cause not in self._as_it_is.lost_usd:
+                would_be_carried = any(change.outcome == "carried" for change in step.changes)
+                if step.miss and step.miss.cause not in self._as_it_is.lost_usd and not would_be_carried:
                     unmet[step.miss.cause] += (step.miss.cost_usd or 0) - would_save_usd(conversation, step)
         return self._best.lost_usd | unmet
 
