@@ -185,3 +185,20 @@ def test_deferral_and_splitting_together_keep_the_thinking_on_a_new_store(worlds
     for agent in agents:
         agent.take(deployment.turn(agent, "keepwarm"))
     assert [thoughts_read(deployment.turn(agent, "unshared worker")) for agent in agents] == [1] * 6
+
+
+@pytest.mark.parametrize("user", [None, "clinic"])
+@pytest.mark.parametrize(("question", "stock_reply"), [("Read the rules.", "OK"), ("File note 1.", "Sure.")])
+@pytest.mark.parametrize(("lines", "tools"), [("", 4), ("\nThe patient is Bo.", 3)], ids=["a tool", "a line"])
+def test_a_stock_reply_does_not_make_another_head_look_like_a_change(worlds, user, question, stock_reply, lines, tools):
+    world, metadata = worlds(), user and {"user_id": user}
+    for number in range(2):
+        other = Agent(world, system=RULES, thinking=False, metadata=metadata)
+        other.messages = [{"role": "user", "content": f"File note {number}."}]
+        other.turn(text("OK"))
+    agent = Agent(world, tools, RULES + lines, metadata=metadata)
+    said = [("user", question), ("assistant", stock_reply), ("user", "Go on.")]
+    agent.messages = [{"role": role, "content": words} for role, words in said]
+    agent.turn()
+    agent.world = worlds(emulator=world.emulator, via="direct")
+    assert thoughts_read(agent.turn()) == 1

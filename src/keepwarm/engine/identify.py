@@ -41,6 +41,7 @@ def identify(services: Services, intent: Intent) -> Intent:
         usage=candidate.usage,
         kinship=match.kinship,
         proof=match.proof,
+        is_a_guess=match.is_a_guess,
     )
     if not (owner.user or (cannot_name_its_user and candidate.user)):
         withdraws_text = not keeps_text(inputs.request, found.candidate, index.turn(found.candidate), inputs.now)

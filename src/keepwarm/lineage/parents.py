@@ -121,6 +121,7 @@ class Match(Struct, frozen=True):
     kinship: Kinship  # Sharing a conversation id does not always mean sharing its state.
     bypassed: bool
     proof: int
+    is_a_guess: bool  # see `Parent`
 
 
 class _Likeness(NamedTuple):
@@ -233,6 +234,7 @@ class _Search:
     any_user: bool
     expects_trims: bool
     _withdrawals: dict[tuple[bytes, bytes], bool] = field(default_factory=dict)
+    _found_by_a_strong_clue: set[int] = field(default_factory=set)
 
     def by_strong_clue(self, clue: int, position: int) -> Match | None:
         key = self.owner.strong(clue)
@@ -242,6 +244,7 @@ class _Search:
         if not found:
             return None
         candidate = max(found, key=self._rank(None)) if len(found) > 1 else found[0]
+        self._found_by_a_strong_clue.add(candidate.id)
         ours = self._same_owner(candidate) or self._same_user(candidate)
         if ours and not self.owner.user and self._continued_by_another(candidate):
             # A history that two requests go on from may be shared, and its clues with it.
@@ -386,7 +389,14 @@ class _Search:
     def _match(self, candidate: Candidate, position: int, *, trusted: bool, same: bool, proof: int = 0) -> Match:
         bypassed = self.request.replays_thinking(start=position + 1)
         kinship: Kinship = "conversation" if same else "owner" if self._same_owner(candidate) else "stranger"
-        return Match(candidate, position, trusted, kinship, bypassed, proof if trusted else 0)
+        is_a_guess = not (trusted or self._holds_its_reply(candidate, position))
+        return Match(candidate, position, trusted, kinship, bypassed, proof if trusted else 0, is_a_guess)
+
+    def _holds_its_reply(self, candidate: Candidate, position: int) -> bool:
+        """Whether this history has a strong clue of the candidate's, or else all of its messages and then its reply."""
+        if candidate.id in self._found_by_a_strong_clue or self._shows(candidate.trace.proof):
+            return True
+        return candidate.reply in (self.request.messages[position].reply, None) and self._opens_with(candidate)
 
     def _prefix_before(self, position: int) -> int:
         while position and self.request.messages[position - 1].role == "assistant":

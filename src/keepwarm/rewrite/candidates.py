@@ -32,6 +32,8 @@ def default_form(inputs: Inputs, wanted: Offering) -> Form:
             raise Rebase(Why.server_uncountable())
     except Rebase as rebase:
         return begin(inputs, wanted, "rebased", rebase.reason, rebase.quote)
+    if _would_sign_on_a_guess(inputs, parent, form):
+        return begin(inputs, wanted, "rebased", Why.unproven())
     if _would_be_the_first_to_sign(inputs, parent, form):
         return begin(inputs, wanted, "rebased", Why.unsigned_change())
     return begin(inputs, wanted, form.action, None) if _is_free_to_prepare(inputs, parent, form) else form
@@ -56,6 +58,14 @@ def _first_form(inputs: Inputs, wanted: Offering) -> Form:
     if inputs.force_rebase:
         return begin(inputs, wanted, "rebased", inputs.force_rebase)
     return begin(inputs, wanted, "new", Why.first_request())
+
+
+def _would_sign_on_a_guess(inputs: Inputs, parent: Parent, form: Form) -> bool:
+    """If the guess is wrong, what looks like a change is the unchanged head of another conversation."""
+    is_tied_anyway = inputs.may_sign or inputs.sent_forms or form.state.split
+    if not parent.is_a_guess or is_tied_anyway:
+        return False
+    return bool(form.state.insertions) or not has_the_same_signed_head(inputs.request, form.state)
 
 
 def _would_be_the_first_to_sign(inputs: Inputs, parent: Parent, form: Form) -> bool:
@@ -88,7 +98,7 @@ def may_rebase(inputs: Inputs, form: Form) -> bool:
 def _has_changed_what_is_signed(inputs: Inputs) -> bool:
     """Whether this client has itself changed its head, now or earlier, and so is no agent that changes nothing."""
     parent, request = inputs.parent, inputs.request
-    if parent is None or parent.kinship != "conversation":
+    if parent is None or parent.kinship != "conversation" or parent.is_a_guess:
         return False
     if parent.turn.trace.altered:
         return True

@@ -181,6 +181,7 @@ class Parent(Struct, frozen=True):
     kinship: Kinship = "conversation"
     proof: int = 0  # see `Trace.proof`
     unnamed: Unnamed | None = None  # None if the user is named
+    is_a_guess: bool = False  # The two only resemble each other, as they do if both hold a stock reply.
 
     def times(self, now: float) -> tuple[float, float]:
         """When the system text in force was last sent, and now."""
