@@ -47,6 +47,13 @@ def test_observe_finishes_a_conversation_that_asked_to_be_altered(worlds, way):
     assert [thoughts_read(agent.turn(text("Done."))) for _ in range(2)] == [1, 2]
 
 
+@pytest.mark.parametrize("setting", [{"observe": True}, {"holdout": 100}], ids=str)
+def test_an_altered_conversation_is_finished_under_a_new_token_too(worlds, world, agent, setting):
+    with_a_carried_tool(agent)
+    agent.world, agent.key = worlds(emulator=world.emulator, state=world.settings.state, **setting), "refreshed"
+    assert [thoughts_read(agent.turn()) for _ in range(2)] == [3, 4]
+
+
 def test_the_metrics_and_explain_count_altered_conversations_for_a_day(world, capsys):
     def gauge():
         page = Metrics(world.ledger, world.settings.profiles, lambda: world.now).render().decode()

@@ -9,8 +9,10 @@ from keepwarm.store.ledger import Arm
 
 
 def choose_arm(settings: Settings, call: Call, match: Match | None) -> Arm:
+    if match and _must_be_finished(match):
+        return "keepwarm"
     if is_only_observed(settings, call):
-        return "keepwarm" if match and _must_be_finished(match) else "observe"
+        return "observe"
     if match and match.kinship != "stranger":
         is_held_out = match.candidate.arm == "holdout"
     else:
@@ -24,7 +26,10 @@ def is_only_observed(settings: Settings, call: Call) -> bool:
 
 
 def _must_be_finished(match: Match) -> bool:
-    """Its thinking is signed over what keepwarm sent, so the client's own request would be refused."""
+    """Its thinking is signed over what keepwarm sent, so the client's own request would be refused.
+
+    That is so under a new credential too. What it may then inherit is for the planner to say.
+    """
     parent = match.candidate
-    continues_it = match.kinship == "conversation" and not match.bypassed
+    continues_it = (match.kinship == "conversation" or not match.is_a_guess) and not match.bypassed
     return continues_it and parent.arm == "keepwarm" and parent.trace.altered
