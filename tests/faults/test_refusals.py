@@ -15,6 +15,7 @@ from tests.support.world import OPUS, Agent, prose, text, tool
 ELSEWHERE = [
     "Connection error while communicating with MCP server. The server may be unavailable or unresponsive.",
     "mcp_servers.0: MCP server 'docs' returned an error while listing tools",
+    "The tools of one of the mcp_servers could not be listed",
     "messages.4.content.0.image.source: Unable to download the file. Please verify the URL and try again.",
     "Your credit balance is too low to access the Anthropic API.",
     "You have reached your specified workspace API usage limits.",

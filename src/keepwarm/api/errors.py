@@ -47,7 +47,7 @@ _ABOUT_THE_WHOLE = re.compile(
 )
 # These are about the account, or about something that the upstream could not reach. Many of them pass.
 _FROM_ELSEWHERE = re.compile(
-    r"MCP server|connect(?:ion|ing)|timed? ?out|temporar|try again later|(?:download|fetch)(?:ing)? |robots\.txt"
+    r"MCP[ _]server|connect(?:ion|ing)|timed? ?out|temporar|try again later|(?:download|fetch)(?:ing)? |robots\.txt"
     r"|credit balance|(?:usage|spend) limit|organization has been|content filter",
     re.IGNORECASE,
 )
