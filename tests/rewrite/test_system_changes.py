@@ -303,7 +303,8 @@ def test_text_waits_or_rebases_while_a_server_call_is_open(worlds):
         assert result.status == 200 and len(result.attempts) == 1
         return result
 
-    assert "waits" in run("Now: 10:16.").reason
+    reason = run("Now: 10:16.").reason
+    assert "waits" in reason and "paused" not in reason
     assert run("Now: 10:15.\n\nNever refund.").action == "rebased"
 
 

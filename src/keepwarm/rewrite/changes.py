@@ -147,7 +147,7 @@ def _as_a_reason(change: Change) -> Reason:
     elif change.kind == "parameter_changed" and not change.name:
         reason = Why.a_parameter_changed()
     if change.outcome == "waiting":
-        return Why.waits(reason)
+        return Why.text_waits(reason) if change.kind == "system_changed" else Why.waits(reason)
     return Why.as_sent(reason) if change.outcome == "forwarded" else reason
 
 

@@ -49,6 +49,7 @@ class Why(Enum):
     parameter_changed = "the parameter {0} changed"
     a_parameter_changed = "a parameter changed"
     waits = "{0} (this waits until the paused turn ends)"
+    text_waits = "{0} (this waits for a turn after which the model takes system text)"
     as_sent = "{0} (passed on as sent)"
     more_changes = "and there are {0} more changes"
     several = "{0}, {1}"
