@@ -5,7 +5,7 @@ import logging
 from collections import defaultdict
 from dataclasses import MISSING, fields, replace
 
-from tests.support.fleets import EDITED, THEMES, Fleet, generate, played
+from tests.support.fleets import EDITED, HANDED_ON, ONE_NAME, THEMES, Fleet, generate, played
 from tests.support.promises import PROMISES
 
 _DEFAULTS = {field.name: field.default for field in fields(Fleet) if field.default is not MISSING}
@@ -59,7 +59,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--fleets", type=int, default=1000)
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--theme", choices=[*THEMES, EDITED])
+    parser.add_argument("--theme", choices=[*THEMES, EDITED, HANDED_ON, ONE_NAME])
     parser.add_argument("--via", choices=["engine", "gateway", "middleware"], default="engine")
     options = parser.parse_args()
     raise SystemExit(main(range(options.first_seed, options.first_seed + options.fleets), options.theme, options.via))
