@@ -92,6 +92,16 @@ def test_a_bare_time_needs_a_label(old, new, date):
     assert ticks(f"Now: {date}{old}", f"Now: {date}{new}", times)
 
 
+@pytest.mark.parametrize(("old", "new"), [("Friday", "Saturday"), ("5 March", "6 March"), ("2027-03-05", "2027-03-06")])
+def test_a_day_needs_a_word_for_the_present_since_it_is_midnight_somewhere(old, new):
+    before = datetime(2027, 3, 5, 19, 55, tzinfo=UTC).timestamp()
+    times = Times(before, before + 600)
+    for words in ("Booked for ", "Delivery date: ", "Be brief now. Check-out is "):
+        assert ticks(words + old, words + new, times) is None
+    for words in ("", "Be brief.\nDate: ", "<date>", "Remember that today is ", "It's ", "The date is "):
+        assert ticks(words + old, words + new, times)
+
+
 @pytest.mark.parametrize("carried_earlier", [False, True])
 @pytest.mark.parametrize(("pauses", "action"), [(False, "rebased"), (True, "carried")])
 def test_a_rule_is_in_the_head_of_a_request_that_the_server_will_summarise(world, carried_earlier, pauses, action):

@@ -1,7 +1,8 @@
 """Telling a clock from content.
 
 A clock is a value that moves forward, and that either directly follows a label that means the present, or has a date
-and agrees with the real time of both requests in some time zone. Every other date or number is content.
+and agrees with the real time of both requests in some time zone. It is midnight somewhere every hour, so a day without
+a time must also stand in a sentence about the present. Every other date or number is content.
 """
 
 import re
@@ -51,6 +52,13 @@ _PRESENT_LABEL = re.compile(
     r"(today(?:['\u2019]s date)?|(?:right )?now|it is (?:now|currently)"
     r"|current[ _-]?(?:utc |local )?(?:date(?:[ _/-]?(?:and |& )?time)?|time(?:stamp)?|day))"
     r"(?: \(\w+\))?(?:[*\"']*[:=>]| is:?|(?<=is now)|(?<=currently)|(?<=currentdate))[*\"'\s]*\Z",
+    re.IGNORECASE,
+)
+# This is too loose to make a clock by itself. It matches a sentence up to its value.
+_ABOUT_THE_PRESENT = re.compile(
+    r"(?:^|[\n.!?;|,{])\W*(?:(?:the )?(?:date|day|weekday|month|datum|fecha|data|it is|it.s|as of)(?: is)?\W*)?\Z"
+    r"|(?:(?<![a-z])(?:today|now|current|heute|hoy|hoje|oggi|aujourd|vandaag)|今天|今日|现在|現在|当前|日期|日付|오늘)"
+    r"[^\n.!?;,]*\Z",
     re.IGNORECASE,
 )
 _LONG_WORD = re.compile(rf"\b(?!{_MONTH}|{_WEEKDAY})[a-z]{{6,}}", re.IGNORECASE)  # No moment has one.
@@ -103,8 +111,7 @@ def ticks(old: str, new: str, times: Times) -> list[int] | None:
         if not (was and now) or len(found) == _MAX_CLOCKS:
             return None
         same_place = was.start() - old_at == now.start() - new_at >= 0
-        label = _PRESENT_LABEL.search(new, max(0, now.start() - _REACH), now.start())
-        if not (same_place and _is_clock(was[0], now[0], times, label[1] if label else "")):
+        if not (same_place and _is_clock(was[0], now, times)):
             return None
         found.append(now.start())
         old_at, new_at = was.end(), now.end()
@@ -121,7 +128,9 @@ def _moment_at(text: str, offset: int) -> re.Match[str] | None:
     return next((moment for moment in nearby if moment.start() <= offset <= moment.end()), None)
 
 
-def _is_clock(was: str, now: str, times: Times, label: str) -> bool:
+def _is_clock(was: str, moment: re.Match[str], times: Times) -> bool:
+    now, lead_up = moment[0], (moment.string, max(0, moment.start() - _REACH), moment.start())
+    label = found[1] if (found := _PRESENT_LABEL.search(*lead_up)) else ""
     for day_first in (False, True):
         before, after = _read(was, times.before, day_first), _read(now, times.after, day_first)
         if not (before and after and before.period == after.period and before.precedes(after)):
@@ -129,7 +138,7 @@ def _is_clock(was: str, now: str, times: Times, label: str) -> bool:
         # "Today: 17:00" is an hour at which something happens today.
         if label and not (label.lower() == "today" and after.period == DAY_SECONDS):
             return True
-        if after.is_a_bare_time:
+        if after.is_a_bare_time or (after.length >= DAY_SECONDS and not _ABOUT_THE_PRESENT.search(*lead_up)):
             continue
         if any(before.holds_at(times.before + zone) and after.holds_at(times.after + zone) for zone in _ZONE_OFFSETS):
             return True
