@@ -94,3 +94,23 @@ def test_a_new_conversation_has_its_own_order_of_properties(world, stock_turn):
     agent.messages += [{"role": "assistant", "content": "Hello!"}, {"role": "user", "content": "Go."}] * stock_turn
     sent = next(each for each in agent.turn().wire["tools"] if each["name"] == "judge")
     assert [*sent["input_schema"]["properties"]] == ["reasoning", "verdict"]
+
+
+@pytest.mark.parametrize(
+    ("ann", "bob", "action"),
+    [
+        (("admin", "firm_a"), ("admin", "firm_b"), "rebased"),
+        (("admin", "firm_a"), ("admin", "firm_a"), "carried"),
+        (("admin", ""), ("admin", "firm_a"), "carried"),
+        (('{"app": "shop", "session_id": "1"}', ""), ('{"app": "shop", "session_id": "2"}', ""), "rebased"),
+        (("shop_account_7_session_1", ""), ("shop_account_7_session_2", ""), "rebased"),
+        (("user_9f_account__session_1", ""), ("user_9f_account__session_2", ""), "carried"),
+    ],
+)
+def test_names_that_only_look_alike_are_two_people(agent, ann, bob, action):
+    rules = agent.system
+    for (user, customer), details in ((ann, "ann_details"), (bob, "bob_details")):
+        agent.fields["metadata"], agent.headers = {"user_id": user}, {"anthropic-user-profile-id": customer}
+        agent.system = f"{rules}\n{BOUNDARY}\n{details}"
+        result = agent.turn(text("Done."))
+    assert (result.action, b"ann_details" in result.seen.raw) == (action, action == "carried")

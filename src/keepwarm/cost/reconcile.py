@@ -152,6 +152,7 @@ def _trace(surveyed: Survey, decision: Decision, state: State, markers_moved: bo
         spelling=inputs.spelling,
         kept=inputs.kept,
         app=inputs.app,
+        customer=inputs.customer,
         depth=inputs.depth,
         ends_in_a_prefill=any(message.role == "assistant" for message in request.messages[request.end :]),
         sent_forms=inputs.sent_forms,

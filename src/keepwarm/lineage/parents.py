@@ -6,6 +6,7 @@ text proves nothing, since applications cache and share answers. So a parent is 
 the same owner, or by the same named user with a history that opens with the whole of the parent's.
 """
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from hashlib import blake2b
@@ -27,6 +28,7 @@ MAX_CANDIDATES = 16
 _MAX_TURNS_SEARCHED = 32
 _REPLY_ALONE = 0  # the variant for a request that shows no reply before the one that it echoes
 _DISTINCTIVE_TOKENS = 20  # A shorter reply, such as "Done.", is given to many people.
+_OLDER_CLAUDE_CODE_ID = re.compile(r"(user_[0-9a-f]+_account_[0-9a-f-]*)_session_")
 
 Clue = tuple[int, int]  # the key, and a variant that tells the requests under one key apart
 
@@ -38,13 +40,14 @@ class Owner:
     secret: bytes  # the store's, bound to one upstream
     credential: int
     user: int  # 0 without a user id
+    customer: int = 0  # whom the API bills, if the request says
 
     @classmethod
     def of(
         cls, secret: bytes, credential: int, request: Request, user: str | None, customer: str | None = None
     ) -> "Owner":
-        """A `customer`, who is billed, may be a whole firm, and so counts only where no one person is named."""
-        return cls(secret, credential, user_hash(secret, user or request.user or customer))
+        """A `customer`, who is billed, may be a whole firm, and so is the user only where no one person is named."""
+        return cls(secret, credential, user_hash(secret, user or request.user or customer), user_hash(secret, customer))
 
     @property
     def name(self) -> str:
@@ -79,11 +82,16 @@ def user_hash(secret: bytes, user: object) -> int:
 
 
 def _without_session(user: str) -> bytes:
-    """Claude Code puts its session id in the user id, and changes it on a fork."""
+    """Claude Code puts its session id beside that of the device, and changes it on a fork.
+
+    In any other client's id the session may be all that tells one person from another, so it stays.
+    """
     try:
-        return canonical({key: value for key, value in decode(user).items() if key != "session_id"})
+        fields = decode(user)
+        return canonical({k: v for k, v in fields.items() if not (k == "session_id" and "device_id" in fields)})
     except (ValueError, AttributeError):
-        return (user.partition("_session_")[0] if "_account_" in user else user).encode(errors="surrogateescape")
+        older_form = _OLDER_CLAUDE_CODE_ID.match(user)
+        return (older_form[1] if older_form else user).encode(errors="surrogateescape")
 
 
 class Candidate(Struct, frozen=True):
@@ -407,7 +415,13 @@ class _Search:
         return bool(proof) and any(proof in m.clues for m in reversed(self.request.messages))
 
     def _same_owner(self, candidate: Candidate) -> bool:
-        return candidate.credential == self.owner.credential and (self.any_user or candidate.user == self.owner.user)
+        has_the_same_name = self.any_user or self._has_the_same_name(candidate)
+        return candidate.credential == self.owner.credential and has_the_same_name
 
     def _same_user(self, candidate: Candidate) -> bool:
-        return bool(self.owner.user) and candidate.user == self.owner.user
+        return bool(self.owner.user) and self._has_the_same_name(candidate)
+
+    def _has_the_same_name(self, candidate: Candidate) -> bool:
+        """Two customers may each have a user called "admin"."""
+        customers = {candidate.trace.customer, self.owner.customer} - {0}
+        return candidate.user == self.owner.user and len(customers) < 2

@@ -56,6 +56,7 @@ class Inputs(Struct, frozen=True):
     announcement: str = ""  # of the tag for system text; `request` already has it
     voice: Voice = Voice()
     conversation: str = ""
+    customer: int = 0  # see `Owner`
     leaves_thinking_behind: bool = False  # Its application has been seen not to send thinking back.
 
     @property

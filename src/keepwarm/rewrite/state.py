@@ -146,6 +146,7 @@ class Trace(Struct, array_like=True):
     cleared: Cleared = Cleared()
     platform: str = ""  # One store may serve several, and `advise` has to rehearse each request on its own.
     ends_in_a_prefill: bool = False
+    customer: int = 0  # see `Owner`
 
 
 class Turn(Struct, frozen=True):

@@ -15,6 +15,7 @@ def read(services: Services, call: Call, body: bytes) -> Intent:
     request = services.reader.read(body, call.betas, seed=credential, model=call.model, dialect=call.dialect)
     profile = services.settings.profiles.get(request.model, call.platform, request.fallbacks + call.fallbacks)
     target, now = (call.upstream, credential, profile.model_id), services.clock()
+    owner = Owner.of(services.secret_for(call.upstream), credential, request, call.user, call.customer)
     inputs = Inputs(
         request,
         None,
@@ -26,8 +27,8 @@ def read(services: Services, call: Call, body: bytes) -> Intent:
         side_request=call.is_side_request,
         purpose=call.endpoint,
         now=now,
+        customer=owner.customer,
     )
-    owner = Owner.of(services.secret_for(call.upstream), credential, request, call.user, call.customer)
     return Intent(call, inputs, owner, call.new_conversation)
 
 
