@@ -26,6 +26,10 @@ def own_way_only(inputs, form):
     return [form.state.split_sections]
 
 
+def unshared(*fields, point=pricing.Point):
+    return point(*fields)._replace(others=0)
+
+
 SWITCHES = {
     "the counts": patch.object(Learning, "forecast", lambda *_: Forecast()),
     "the account as a prior": patch.object(Learning, "forecast", without_the_account),
@@ -33,6 +37,7 @@ SWITCHES = {
     "one-hour entries": patch("keepwarm.cost.forecast.Worth.best_lifetime", lambda *_: 300),
     "splitting text": patch.object(candidates, "ways_to_split", own_way_only),
     "spare markers": patch.object(pricing, "PAST_A_POINT", 1),
+    "sharing the price of a write": patch.object(pricing, "Point", unshared),
     "rebasing by price": patch.object(candidates, "may_rebase", lambda *_: False),
     "the fan-out wait": patch.object(fan_out, "cold_prefixes", lambda *_: {}),
     "the first spelling": patch.object(Spellings, "of", lambda *_: {}),

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from keepwarm.api.layout import At
-from keepwarm.api.limits import LONG
+from keepwarm.api.limits import LONG, SHORT
 from keepwarm.cost.cache_map import View
 from keepwarm.cost.classes import between
 from keepwarm.cost.forecast import Forecast, Rates, Worth
@@ -22,6 +22,7 @@ class Point(NamedTuple):
     tokens: float
     worth: Worth  # of that text, on average
     worth_at_end: Worth  # An entry here is read only if its last token comes again.
+    others: float  # how many requests are expected to read an entry here, if conversations share it
     warm: int  # the lifetime of the entry that it has, or 0
 
 
@@ -34,9 +35,10 @@ def points_of(view: View, places: Sequence[At], sighting: Sighting, forecast: Fo
         total, last = sum([stretch.tokens for stretch in stretches]), stretches[-1].kind
         short = sum([worths[stretch.kind].short * stretch.tokens for stretch in stretches]) / total
         long = sum([worths[stretch.kind].long * stretch.tokens for stretch in stretches]) / total
+        others = forecast.returns_to_come(last, SHORT) if last.is_shared else 0
         warm = view.warm[at].lifetime if at in view.warm else 0
         tokens = (end - start) * sighting.scale
-        points.append(Point(at, tokens, Worth(short, long), worths[last], warm))
+        points.append(Point(at, tokens, Worth(short, long), worths[last], others, warm))
         start = end
     return points
 
@@ -64,7 +66,7 @@ class Pricing:
         read = self._read_by(chosen, last_long)
         total = sum([point.tokens for point in points[last + 1 :]]) + (self._price_of_any if chosen else 0)
         # Going backwards, these describe the entries that hold the text of the current point.
-        best_short = best_long = nearness = 0.0
+        best_short = best_long = others = nearness = 0.0
         for index in range(last, -1, -1):
             point, lifetime = points[index], chosen.get(index, 0)
             if index <= read:
@@ -73,10 +75,12 @@ class Pricing:
             else:
                 rate = rates.write_long if index <= last_long else rates.write_short
             if lifetime == LONG:
-                best_long = max(best_long, point.worth_at_end.long)
+                best_long, others = max(best_long, point.worth_at_end.long), point.others
             elif lifetime:
-                best_short = max(best_short, point.worth_at_end.short)
+                best_short, others = max(best_short, point.worth_at_end.short), point.others
             nearness = 1 if lifetime else nearness * PAST_A_POINT
             saving = nearness * max(min(point.worth.short, best_short), min(point.worth.long, best_long))
-            total += point.tokens * (rate - saving)
+            # A shared entry is written once for all who will read it, so each bears a part of what it costs extra.
+            as_a_read = rates.read - point.worth.short
+            total += point.tokens * (as_a_read + (rate - saving - as_a_read) / (1 + others))
         return total
