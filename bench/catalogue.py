@@ -64,6 +64,8 @@ def _hard_cases():
     play = partial(hard_cases.parallel_results, reordered=True)
     yield Workload("parallel results reordered", play, Limit(1.02, in_order.name))
 
+    yield Workload("a name ends a short prompt", hard_cases.name_ends_a_short_prompt, model=SONNET)
+
     yield Workload("a bearer token is refreshed", hard_cases.refreshed_token)
 
 

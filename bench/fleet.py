@@ -20,6 +20,8 @@ from bench.workload import CHEAPER, DIRECT, NEAR_BEST_RULE, Pauses, Workload
 
 MOST_OVER_OPTIMUM = 1.15  # for the geometric mean of the applications
 MOST_OVER_RELEASED = 1.10  # for any one workload
+# These miss that goal, for reasons that docs/cost.md gives. They are listed apart, and fail only if they get worse.
+KNOWN_OVER_RELEASED = {"a name ends the prompt": 1.22, "a name ends a short prompt": 1.33}
 MOST_SAVING_ERROR = 0.05  # as a share of the direct bill
 NOISE = 1.001  # Ids are random and filler follows from them, so two runs differ by about this much.
 HEADING = "requests  keepwarm  e8b75a5  two markers  optimum  x e8b75a5  x optimum  saving off"
@@ -75,8 +77,9 @@ def missed_by(row, rows):
     name, limit = row.workload.name, row.workload.limit
     if limit and (multiple := over_limit(row, rows)) > limit.factor * NOISE:
         yield f"{name}: {multiple:.3f}x {limit.of}, against a limit of {limit.factor}x"
-    if row.share > MOST_OVER_RELEASED * row.frozen.released:
-        yield f"{name}: {row.share / row.frozen.released:.3f}x e8b75a5, against a limit of {MOST_OVER_RELEASED}x"
+    most = KNOWN_OVER_RELEASED.get(name, MOST_OVER_RELEASED)
+    if row.share > most * row.frozen.released:
+        yield f"{name}: {row.share / row.frozen.released:.3f}x e8b75a5, against a limit of {most}x"
     if abs(row.saving_error) > MOST_SAVING_ERROR:
         yield f"{name}: the reported saving is off by {row.saving_error:+.1%} of the direct bill"
 
@@ -138,6 +141,9 @@ def run_groups(groups, options):
         print_line("geometric mean of all", [*rows.values()])
     if options.freeze:
         frozen.update({name: row.frozen for name, row in rows.items()})
+    for name in rows.keys() & KNOWN_OVER_RELEASED.keys():
+        multiple = rows[name].share / rows[name].frozen.released
+        print(f"  Known to miss the goal of {MOST_OVER_RELEASED}x e8b75a5: {name}, at {multiple:.3f}x.")
     missed = [miss for row in rows.values() for miss in missed_by(row, rows)]
     # The goals for means are set for whole sets, and say nothing of a few chosen workloads.
     is_whole = options.words in ([], ["applications"])

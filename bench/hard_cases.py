@@ -29,6 +29,14 @@ def rubric(site, in_blocks):
         site.wait(5)
 
 
+def name_ends_a_short_prompt(site):
+    """One request for each of twenty users. The prompt is too short for one reader alone to pay for a split."""
+    for number in range(20):
+        system = f"{filler('rules', 9000)}\nThe customer is number {number}."
+        site.hear(filler((number, "answer"), 200), system, [user(filler(number, 200))])
+        site.wait(5)
+
+
 def chat_log(site, in_blocks):
     """A whole group chat is sent as one user message, which grows."""
     log = [filler("earlier", 12_000) + "\n"]

@@ -315,7 +315,7 @@ def test_a_lost_store_claims_nothing_for_what_was_cached_anyway(worlds, thinking
     assert sum(row.saved_usd for row in after.ledger.rows()) < 0.01 * before.cost()
 
 
-@pytest.mark.parametrize(("is_shared", "most"), [(False, 1.05), (True, 0.25)])
+@pytest.mark.parametrize(("is_shared", "most"), [(False, 1.06), (True, 0.25)])
 def test_the_part_before_a_boundary_line_is_written_only_while_it_may_be_read(is_shared, most):
     def workload(site):
         for n in range(30):

@@ -126,11 +126,9 @@ def _mark(survey: Survey, snapshot: Snapshot, known: _Known, recorded: Choices |
 
     # Leaving the way that is cached has to gain something, or a fleet would pay to go back and forth.
     usual = max(views, key=lambda view: view.deepest().at)
-    # A worker that knows nothing splits nothing, so all such workers send one agent's requests alike.
-    has_evidence = recalled.seen_through != NOWHERE or snapshot.forecast.has_evidence
     options: list[tuple[float, View, Marking]] = []
     for view in views:
-        if view is views[0] or view is usual or (has_evidence and _opens_a_point(view, usual, recalled)):
+        if view is views[0] or view is usual or _opens_a_point(view, usual, recalled):
             places = sorted({*recalled.points, *view.warm})
             points = points_of(view, places, recalled.sighting, snapshot.forecast, rates)
             pricing = Pricing(view, points, rates, snapshot.forecast.price_of_any_marker)

@@ -135,10 +135,6 @@ class Forecast:
         return (evidence.returned + weight * prior) / (evidence.at_risk + weight)
 
     @property
-    def has_evidence(self) -> bool:
-        return bool(self._own.replies)
-
-    @property
     def price_of_any_marker(self) -> float:
         """With any marker the server also writes the results of its own tools, whether or not it reads them again."""
         return max(0, -self._own.later_passes_gain)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
-from keepwarm.api.layout import At
+from keepwarm.api.layout import At, is_inside_a_block
 from keepwarm.api.limits import LONG, SHORT
 from keepwarm.cost.cache_map import View
 from keepwarm.cost.classes import between
@@ -48,6 +48,8 @@ class Pricing:
 
     def __init__(self, view: View, points: Sequence[Point], rates: Rates, price_of_any: float) -> None:
         self.points, self.rates, self._price_of_any = points, rates, price_of_any
+        # Text is split on evidence and never as a hedge, so a worker that knows nothing sends it as it came.
+        self._hedges = [1 if is_inside_a_block(point.at) else PAST_A_POINT for point in points]
         self._warm = [index for index in reversed(range(len(points))) if points[index].warm]
         self._reaches = cache(lambda marker, entry: view.layout.reaches(points[marker].at, points[entry].at))
 
@@ -78,7 +80,7 @@ class Pricing:
                 best_long, others = max(best_long, point.worth_at_end.long), point.others
             elif lifetime:
                 best_short, others = max(best_short, point.worth_at_end.short), point.others
-            nearness = 1 if lifetime else nearness * PAST_A_POINT
+            nearness = 1 if lifetime else nearness * self._hedges[index]
             saving = nearness * max(min(point.worth.short, best_short), min(point.worth.long, best_long))
             # A shared entry is written once for all who will read it, so each bears a part of what it costs extra.
             as_a_read = rates.read - point.worth.short
