@@ -17,5 +17,17 @@ class StoreUnreachable(StoreError):
     """The store's server is down, out of reach or full, and may come back. It has not refused these settings."""
 
 
+class StoreDamaged(StoreError):
+    """Something that was stored cannot be read back."""
+
+    def __init__(self, why: object) -> None:
+        super().__init__(f"The store is damaged: {why}. Restore a backup.")
+
+
+class ConversationForgotten(StoreError):
+    def __init__(self) -> None:
+        super().__init__("The conversation was forgotten while its request was under way. Send it again.")
+
+
 class StoreBusy(StoreError):
     """Another writer holds the store, and this thread has asked never to wait. Nothing was written."""

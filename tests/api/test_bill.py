@@ -5,12 +5,11 @@ import json
 import pytest
 
 from keepwarm.analysis.explain.ledger import explain_ledger
-from keepwarm.api.bill import BillTap, price_reply
+from keepwarm.api.bill import BillTap, last_over_the_prompt, price_reply, read_passes
 from keepwarm.api.usage import Usage, prices_for, terms_of
 from keepwarm.emulator import Emulator, Reply
 from keepwarm.features.keep_alive.refresh import _refresh_usd
 from keepwarm.settings import load_profiles
-from keepwarm.store.ledger import Row
 from tests.emulator.talk import NO_SEARCH, without_search
 from tests.support.site import Agent, Site, keepwarm, tool
 
@@ -130,14 +129,13 @@ def test_the_prompts_size_is_told_from_the_sum(site, stream, listed):
     row = searched(site, agent)
     entry = site.emulator.requests[-1]
     assert row.usage == entry.usage != entry.passes[-1]
-    assert row.prompt_usage == (entry.passes[-1] if listed else None)
     assert row.cost_usd == pytest.approx(entry.usage.usd(PROFILES.get(row.model).model.prices) + 0.01)
-    assert agent.open().intent.inputs.parent.usage == row.prompt_usage
+    assert agent.open().intent.inputs.parent.usage == (entry.passes[-1] if listed else None)
 
 
 def test_passes_stored_by_the_first_release_are_read():
     stored = json.dumps([["m", {"input": 9}], ["m", {"input": 1, "read": 2}]])
-    assert Row(conversation="", started=0, passes=stored).prompt_usage == Usage(1, 2)
+    assert last_over_the_prompt(read_passes(stored)) == Usage(1, 2)
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -73,7 +73,7 @@ def as_refresh(services: Services, call: Call, of: Row) -> Exchange:
     return Exchange(call, Wire(call.body, call.betas), "unchanged", row.reason, row)
 
 
-def _note(intent: Intent, connection: Connection, request: int) -> None:
+def _note(intent: Intent, connection: Connection) -> None:
     """Sightings are stored at once, so that requests which start together see each other."""
     if intent.sightings and intent.decision and intent.snapshot:
         intent.sightings.note(connection, intent.decision.sightings_to_store(intent.snapshot.sightings))

@@ -30,7 +30,6 @@ class Cursor(Protocol):
     def rowcount(self) -> int: ...
     def fetchone(self) -> Any: ...
     def fetchall(self) -> list[Any]: ...
-    def fetchmany(self, size: int, /) -> list[Any]: ...
 
 
 class Connection(Protocol):
@@ -209,6 +208,14 @@ class Database(ABC):
     def rows(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
         with self.reading() as connection:
             return connection.execute(sql, parameters).fetchall()
+
+    def column(self, sql: str, parameters: Sequence[Any] = ()) -> list[Any]:
+        """The values of a query that selects one column."""
+        return [value for (value,) in self.rows(sql, parameters)]
+
+    def number(self, sql: str, parameters: Sequence[Any] = ()) -> int:
+        """The one value of a query such as a count. A sum of no rows is 0."""
+        return int(self.rows(sql, parameters)[0][0] or 0)
 
     def version(self, connection: Connection) -> int:
         if not self.has_table(connection, "keepwarm_schema"):

@@ -1,4 +1,4 @@
-"""Content-addressed trees. Lists and texts are cut where their content says, so an edit leaves most pieces shared."""
+"""Content-addressed trees. The content decides where each piece ends, so an edit leaves most pieces shared."""
 
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from hashlib import blake2b, sha256
 from typing import Any
 
-from keepwarm.errors import StoreError
+from keepwarm.errors import ConversationForgotten, StoreDamaged
 from keepwarm.store.base import Connection, slots
 
 DIGEST_BYTES = 32
@@ -86,13 +86,10 @@ def put(connection: Connection, holder: bytes, roots: Sequence[Node]) -> None:
                 holds.update((node.digest, child.digest) for child in node.children)
                 level |= {child.digest: child for child in node.children}
             elif node.data is not None:
-                rows[node.digest] = (
-                    node.digest,
-                    0,
-                    zlib.compress(node.data() if callable(node.data) else node.data, 1),
-                )
+                data = node.data() if callable(node.data) else node.data
+                rows[node.digest] = (node.digest, 0, zlib.compress(data, 1))
             else:
-                raise StoreError("The conversation was forgotten while its request was under way. Send it again.")
+                raise ConversationForgotten
     # In one order, so that two writers of the same pieces cannot deadlock.
     connection.executemany(
         "INSERT INTO blobs (digest, is_branch, data) VALUES (?, ?, ?) ON CONFLICT DO NOTHING", sorted(rows.values())
@@ -107,14 +104,14 @@ def get(connection: Connection, digest: bytes, depth: int = -1) -> Node:
     while level and depth:
         rows = rows_for(connection, "SELECT digest, is_branch, data FROM blobs WHERE digest IN ({})", level)
         if len(rows) < len(level):
-            raise StoreError("The store is damaged: part of a conversation's state is missing. Restore a backup.")
+            raise StoreDamaged("part of a conversation's state is missing")
         level, depth = [], depth - 1
         for key, is_branch, data in rows:
             if not is_branch:
                 nodes[key].data = _inflate(data)
                 continue
             if _branch_digest(data) != key:
-                raise StoreError("The store is damaged: part of a conversation's state is altered. Restore a backup.")
+                raise StoreDamaged("part of a conversation's state is altered")
             keys = [data[at : at + DIGEST_BYTES] for at in range(0, len(data), DIGEST_BYTES)]
             level += [child for child in dict.fromkeys(keys) if child not in nodes]
             nodes[key].children = [nodes.setdefault(child, Node(child)) for child in keys]
@@ -134,7 +131,7 @@ def _inflate(data: bytes) -> bytes:
     try:
         return zlib.decompress(data)
     except zlib.error as error:
-        raise StoreError(f"The store is damaged: {error}. Restore a backup.") from error
+        raise StoreDamaged(error) from error
 
 
 def rows_for(connection: Connection, query: str, digests: Sequence[Any]) -> list[Any]:

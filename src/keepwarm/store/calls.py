@@ -57,7 +57,7 @@ def conversations_with_clues(database: Database, keys: Sequence[int]) -> list[st
     """Oldest first."""
     query = f"""SELECT conversation FROM marks JOIN requests ON id = request WHERE mark IN ({slots(keys)})
         GROUP BY conversation ORDER BY MIN(id)"""
-    return [name for (name,) in database.rows(query, keys)] if keys else []
+    return database.column(query, keys) if keys else []
 
 
 def has_conversation(database: Database, conversation: str) -> bool:

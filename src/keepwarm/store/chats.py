@@ -51,7 +51,7 @@ def sharing_own_tools(database: Database, conversation: str) -> list[str]:
 
     A toolbox and the ledger know one conversation by different ids, so its other id is among these.
     """
-    rows = database.rows(
+    return database.column(
         f"""SELECT DISTINCT other.conversation FROM tool_log this JOIN tool_log other ON other.digest = this.digest
         WHERE this.conversation = ? AND other.conversation NOT IN ('', this.conversation)
         AND (other.actor = 'client') <> (this.actor = 'client')
@@ -59,4 +59,3 @@ def sharing_own_tools(database: Database, conversation: str) -> list[str]:
         ORDER BY 1 LIMIT 10""",
         (conversation,),
     )
-    return [other for (other,) in rows]

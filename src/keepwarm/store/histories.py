@@ -23,11 +23,11 @@ class Histories:
 
     def keys(self, conversation: str) -> list[bytes]:
         query = "SELECT digest FROM history_messages WHERE conversation = ? ORDER BY place"
-        return [bytes(key) for (key,) in self._database.rows(query, (conversation,))]
+        return self._database.column(query, (conversation,))
 
     def sources(self, conversation: str, first: int, last: int) -> dict[int, bytes]:
         query = "SELECT place, source FROM history_messages WHERE conversation = ? AND place BETWEEN ? AND ?"
-        return {place: bytes(source) for place, source in self._database.rows(query, (conversation, first, last))}
+        return dict(self._database.rows(query, (conversation, first, last)))
 
     def keep(self, conversation: str, start: int, messages: Sequence[tuple[bytes, bytes]], expires: float) -> None:
         """Each message is its key and its source. They replace all from `start` on."""
@@ -56,7 +56,7 @@ class Histories:
     def sweep(self, now: float, *, in_a_request: bool = False) -> None:
         """Delete what has expired, and clear it out of the files."""
         query = f"{_EXPIRED} ORDER BY conversation LIMIT {_AT_ONCE}"
-        while expired := [conversation for (conversation,) in self._database.rows(query, (now,))]:
+        while expired := self._database.column(query, (now,)):
             with self._database.transaction() as connection:
                 for conversation in expired:
                     self._database.lock(connection, conversation)
@@ -86,7 +86,7 @@ class Histories:
             self._in_the_log = not self._database.scrub(thorough=False)
 
     def _text_bytes(self) -> int:
-        return int(self._database.rows("SELECT COALESCE(SUM(LENGTH(source)), 0) FROM history_messages")[0][0])
+        return self._database.number("SELECT COALESCE(SUM(LENGTH(source)), 0) FROM history_messages")
 
 
 def delete(connection: Connection, conversations: Collection[str]) -> None:

@@ -12,7 +12,7 @@ from msgspec import Struct, msgpack
 from keepwarm.api.bill import last_over_the_prompt, read_passes
 from keepwarm.api.tools import Tool
 from keepwarm.api.usage import Usage
-from keepwarm.errors import StoreError
+from keepwarm.errors import ConversationForgotten, StoreDamaged, StoreError
 from keepwarm.lineage.parents import MAX_CANDIDATES, Candidate, Clue
 from keepwarm.rewrite.state import Change, Trace, Turn, read_trace
 from keepwarm.store import blobs
@@ -80,6 +80,11 @@ class Row(Struct, kw_only=True, gc=False):
     trace: bytes | None = None
     reply: int | None = None
 
+    @classmethod
+    def of(cls, values: Sequence[Any]) -> "Row":
+        """From the values of COLUMNS."""
+        return cls(**dict(zip(COLUMNS, values, strict=True)))
+
     @property
     def usage(self) -> Usage | None:
         return _usage(
@@ -90,11 +95,6 @@ class Row(Struct, kw_only=True, gc=False):
     def first_pass(self) -> Usage | None:
         """What the request itself held, without what server tools added to it."""
         return read_passes(self.passes)[0].average if self.passes else self.usage
-
-    @property
-    def prompt_usage(self) -> Usage | None:
-        """The last pass over the prompt, where `usage` may be a sum of several. None if only the sum is known."""
-        return _prompt(self.passes) if self.passes else self.usage
 
     @property
     def change_list(self) -> list[Change]:
@@ -114,8 +114,25 @@ def _usage(*counts: Any) -> Usage | None:
     return None if counts[0] is None else Usage(*counts)
 
 
-def _prompt(passes: str | None, *counts: Any) -> Usage | None:
-    return last_over_the_prompt(read_passes(passes)) if passes else _usage(*counts)
+def _candidate(row: Sequence[Any]) -> Candidate:
+    """From a row of `_MARKED`."""
+    request, conversation, credential, user, arm, warm_at, trace, state, tools, reply, status, is_latest = row[:12]
+    passes, *counts = row[12:]
+    return Candidate(
+        request,
+        conversation,
+        credential,
+        user,
+        arm,
+        warm_at,
+        read_trace(trace),
+        state,
+        offered=tools,
+        reply=reply,
+        usage=last_over_the_prompt(read_passes(passes)) if passes else _usage(*counts),
+        finished=status is not None,
+        latest=is_latest,
+    )
 
 
 COLUMNS = Row.__struct_fields__
@@ -174,18 +191,15 @@ class Ledger:
     def with_clue(self, key: int, variant: int | None = None) -> list[Candidate]:
         query, parameters = (_ANY_VARIANT, [key]) if variant is None else (_ONE_VARIANT, [key, variant])
         try:
-            return [
-                Candidate(*row[:6], read_trace(row[6]), *row[7:10], _prompt(*row[12:]), row[10] is not None, row[11])  # type: ignore[call-arg]
-                for row in self.database.rows(query, parameters)
-            ]
+            return [_candidate(row) for row in self.database.rows(query, parameters)]
         except msgspec.DecodeError as error:
-            raise StoreError(f"The store is damaged: {error}. Restore a backup.") from error
+            raise StoreDamaged(error) from error
 
     def with_variants(self, keys: Collection[int]) -> set[int]:
         """Those of these keys that have been stored with more than one variant."""
         query = _WITH_VARIANTS.format(", ".join(["(CAST(? AS BIGINT))"] * _ASKED_AT_ONCE))
         batches = zip_longest(*[iter(keys)] * _ASKED_AT_ONCE, fillvalue=0)
-        return {key for batch in batches for (key,) in self.database.rows(query, batch)}
+        return {key for batch in batches for key in self.database.column(query, batch)}
 
     def continuations(self, candidate: Candidate) -> list[tuple[Trace, bool]]:
         rows = self.database.rows(_CONTINUATIONS, (candidate.conversation, candidate.id, candidate.id))
@@ -200,40 +214,48 @@ class Ledger:
         turn: Turn | None,
         clues: Sequence[Clue],
         parent: Candidate | None = None,
-        also: Callable[[Connection, int], None] | None = None,
+        also: Callable[[Connection], None] | None = None,
     ) -> None:
         """Store a request before it is forwarded, or again when its plan has changed. Sets `row.id`.
 
         `also` writes more in the same transaction.
         """
-        roots: list[Node] = []
-        if turn:
-            before = self.turn(parent) if parent and parent.conversation == row.conversation else None
-            if parent and before:
-                row.state, row.tools = parent.state, parent.offered
-            if before is None or before.state is not turn.state:
-                roots.append(self._turns.write_state(turn.state, row.state if before else None))
-                row.state = roots[-1].digest
-            if before is None or before.offered is not turn.offered:
-                roots.append(self._turns.write_tools(turn.offered, turn.declared))
-                row.tools = roots[-1].digest
-            row.trace = msgpack.encode(turn.trace)
+        own_parent = parent if parent and parent.conversation == row.conversation else None
+        roots = self._new_trees(row, turn, own_parent) if turn else []
+        must_still_exist = row.id or (own_parent.id if own_parent else row.parent)
+        continued_at = row.started if row.depth and not row.id else None
         # New state cannot be made again, so it is on the disk before the client hears anything signed over it.
         with self.database.transaction(durable=bool(roots)) as connection:
             self.database.lock(connection, row.conversation)
             # Both are sent before either is read, which on PostgreSQL is one round trip.
-            needed = row.id or (parent.id if parent and parent.conversation == row.conversation else row.parent)
-            continued_at = row.started if row.depth and not row.id else None
-            kept = connection.execute(_CONTINUE, (continued_at, needed)) if needed else None
-            stored = connection.execute(*((_REPLAN, (*_plan_of(row), row.id)) if row.id else (_INSERT, _plan_of(row))))
+            kept = connection.execute(_CONTINUE, (continued_at, must_still_exist)) if must_still_exist else None
+            if row.id:
+                stored = connection.execute(_REPLAN, (*_plan_of(row), row.id))
+            else:
+                stored = connection.execute(_INSERT, _plan_of(row))
             if kept and not kept.fetchall():
-                raise StoreError("The conversation was forgotten while its request was under way. Send it again.")
+                raise ConversationForgotten
             request = row.id or stored.fetchall()[0][0]
             self._hold(connection, row, roots)
             _add_clues(connection, request, clues)
             if also:
-                also(connection, request)
+                also(connection)
         row.id = request
+
+    def _new_trees(self, row: Row, turn: Turn, parent: Candidate | None) -> list[Node]:
+        """Points the row at the turn's state and tools, and gives those of the two that the parent does not have."""
+        before = self.turn(parent) if parent else None
+        if parent:
+            row.state, row.tools = parent.state, parent.offered
+        roots: list[Node] = []
+        if before is None or before.state is not turn.state:
+            roots.append(self._turns.write_state(turn.state, parent.state if parent else None))
+            row.state = roots[-1].digest
+        if before is None or before.offered is not turn.offered:
+            roots.append(self._turns.write_tools(turn.offered, turn.declared))
+            row.tools = roots[-1].digest
+        row.trace = msgpack.encode(turn.trace)
+        return roots
 
     def _hold(self, connection: Connection, row: Row, roots: Sequence[Node]) -> None:
         if roots:
@@ -274,7 +296,7 @@ class Ledger:
         query = f"SELECT {', '.join(COLUMNS)} FROM requests WHERE ({where}) AND id > ? ORDER BY id LIMIT {batch}"
         last = 0
         while found := self.database.rows(query, (*parameters, last)):
-            yield from (Row(**dict(zip(COLUMNS, values, strict=True))) for values in found)
+            yield from map(Row.of, found)
             last = found[-1][0]
 
     def conversation(self, conversation: str) -> list[Row]:
@@ -294,5 +316,4 @@ class Ledger:
 
 def _add_clues(connection: Connection, request: int, clues: Sequence[Clue]) -> None:
     if clues:
-        rows = [(key, variant, request) for key, variant in clues]
-        connection.executemany(_CLUE, rows)
+        connection.executemany(_CLUE, [(key, variant, request) for key, variant in clues])

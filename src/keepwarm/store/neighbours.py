@@ -1,6 +1,6 @@
 """The requests that came just before one, in the same workspace. They show what it could have read."""
 
-from keepwarm.api.limits import LIFETIME_SECONDS
+from keepwarm.api.limits import LONG
 from keepwarm.store.base import Database
 from keepwarm.store.ledger import COLUMNS, Row
 
@@ -13,7 +13,7 @@ _BEFORE = f"""
 
 def just_before(database: Database, row: Row, count: int, *, only_firsts: bool = False) -> list[Row]:
     """Newest first. Only those that were answered or still run, and that may still be cached."""
-    since = row.started - LIFETIME_SECONDS["1h"]
+    since = row.started - LONG
     query = _BEFORE.format("AND parent IS NULL" if only_firsts else "")
     found = database.rows(query, (row.credential, row.started, since, row.id, row.model, count))
-    return [Row(**dict(zip(COLUMNS, values, strict=True))) for values in found]
+    return [Row.of(values) for values in found]

@@ -304,9 +304,6 @@ class _Result:
     def fetchall(self) -> list[Any]:
         return self._cursor.fetchall()
 
-    def fetchmany(self, size: int, /) -> list[Any]:
-        return self._cursor.fetchmany(size)
-
 
 class _NumberLoader(Loader):
     """SUM and AVG give plain numbers, as on SQLite."""

@@ -96,10 +96,9 @@ def sweep(database: Database, now: float) -> None:
 def delete_older(database: Database, table: str, column: str, before: float) -> None:
     """In one pass and short transactions, so that no request waits long."""
     query = f"SELECT digest FROM {table} WHERE digest > ? AND {column} < ? ORDER BY digest LIMIT {_SWEPT_AT_ONCE}"
+    delete = f"DELETE FROM {table} WHERE digest = ? AND {column} < ?"
     last = -1
-    while old := database.rows(query, (last, before)):
+    while old := database.column(query, (last, before)):
         with database.transaction() as connection:
-            connection.executemany(
-                f"DELETE FROM {table} WHERE digest = ? AND {column} < ?", [(d, before) for (d,) in old]
-            )
-        last = old[-1][0]
+            connection.executemany(delete, [(digest, before) for digest in old])
+        last = old[-1]

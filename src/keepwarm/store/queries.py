@@ -40,13 +40,13 @@ def rows_by_id(ledger: Ledger, ids: Iterable[int]) -> dict[int, Row]:
 def number_of(database: Database, row: Row) -> int:
     """Its place in its conversation, from 0."""
     query = "SELECT COUNT(*) FROM requests WHERE conversation = ? AND id < ? AND kind <> 'refresh'"
-    return int(database.rows(query, (row.conversation, row.id))[0][0])
+    return database.number(query, (row.conversation, row.id))
 
 
 def live_altered_conversations(database: Database, now: float) -> int:
     """How many conversations were sent in an altered form within the last day, and so may still need keepwarm."""
     query = "SELECT COUNT(DISTINCT conversation) FROM requests WHERE altered = 1 AND started > ?"
-    return int(database.rows(query, (now - DAY_SECONDS,))[0][0])
+    return database.number(query, (now - DAY_SECONDS,))
 
 
 def last_forgetting(database: Database) -> float:
@@ -57,7 +57,7 @@ def last_forgetting(database: Database) -> float:
 def conversations_starting(database: Database, start: str) -> list[str]:
     """At most two, which is enough to tell whether `start` is ambiguous."""
     query = "SELECT DISTINCT conversation FROM requests WHERE conversation >= ? ORDER BY conversation LIMIT 2"
-    return [name for (name,) in database.rows(query, (start,)) if name.startswith(start)]
+    return [name for name in database.column(query, (start,)) if name.startswith(start)]
 
 
 def worth_explaining(database: Database, ids: Iterable[int], worth_a_marker: int) -> list[int]:
@@ -67,7 +67,7 @@ def worth_explaining(database: Database, ids: Iterable[int], worth_a_marker: int
         WHERE r.id IN ({numbers(ids)}) AND r.kind <> 'refresh' AND NOT COALESCE(
             r.read_tokens >= p.read_tokens + p.write_5m_tokens + p.write_1h_tokens AND p.input_tokens < ?
             AND r.passes IS NULL AND p.passes IS NULL AND p.id = ({_BEFORE}), FALSE)"""
-    return [request for (request,) in database.rows(query, (worth_a_marker,))]
+    return database.column(query, (worth_a_marker,))
 
 
 def rows_with_their_past(ledger: Ledger, ids: Iterable[int]) -> list[Row]:
@@ -84,11 +84,11 @@ def rows_with_their_past(ledger: Ledger, ids: Iterable[int]) -> list[Row]:
 
 def tool_names(database: Database) -> set[str]:
     """Of the tools whose text the store holds."""
-    return {name for (name,) in database.rows("SELECT DISTINCT name FROM tool_versions WHERE definition <> ''")}
+    return set(database.column("SELECT DISTINCT name FROM tool_versions WHERE definition <> ''"))
 
 
 def count_between(database: Database, after: int, last: int) -> int:
-    return int(database.rows("SELECT COUNT(*) FROM requests WHERE id > ? AND id <= ?", (after, last))[0][0])
+    return database.number("SELECT COUNT(*) FROM requests WHERE id > ? AND id <= ?", (after, last))
 
 
 def id_range(database: Database) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import msgspec
 from msgspec import msgpack
 
 from keepwarm.api.limits import DAY_SECONDS
-from keepwarm.errors import StoreError
+from keepwarm.errors import StoreDamaged
 from keepwarm.rewrite.deferral_state import Hidden
 from keepwarm.store.base import Database
 
@@ -35,7 +35,7 @@ def hidden_by(database: Database, request: int) -> tuple[Hidden, ...]:
     try:
         return unpack(rows[0][0]) if rows else ()
     except msgspec.DecodeError as error:
-        raise StoreError(f"The store is damaged: {error}. Restore a backup.") from error
+        raise StoreDamaged(error) from error
 
 
 def cutoff(database: Database, app: int, now: float) -> tuple[Cutoff, bool]:

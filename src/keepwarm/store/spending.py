@@ -83,7 +83,7 @@ def requests_kept(database: Database, selection: Selection) -> int:
 def misses_kept(database: Database, selection: Selection) -> int:
     where, values = conditions(selection, of_requests=True)
     query = f"SELECT COUNT(*) FROM misses CROSS JOIN requests WHERE id = request AND {where}"
-    return int(database.rows(query, values)[0][0])
+    return database.number(query, values)
 
 
 def dearest_misses(database: Database, selection: Selection, limit: int, offset: int = 0) -> list[int]:
@@ -91,7 +91,7 @@ def dearest_misses(database: Database, selection: Selection, limit: int, offset:
     where, values = conditions(selection, of_requests=True)
     query = f"""SELECT request FROM misses CROSS JOIN requests WHERE id = request AND {where}
         ORDER BY lost_usd DESC, request DESC LIMIT {limit:d} OFFSET {offset:d}"""
-    return [request for (request,) in database.rows(query, values)]
+    return database.column(query, values)
 
 
 def worst(database: Database, selection: Selection, count: int) -> list[str]:
@@ -110,14 +110,14 @@ def newest(database: Database, selection: Selection, count: int) -> list[str]:
 
 
 def _first_distinct(database: Database, query: str, values: Sequence[Any], count: int) -> list[str]:
-    return [*dict.fromkeys(name for (name,) in database.rows(f"{query} LIMIT {20 * count:d}", values))][:count]
+    return [*dict.fromkeys(database.column(f"{query} LIMIT {20 * count:d}", values))][:count]
 
 
 def choices(database: Database, limit: int) -> list[list[str]]:
     """The models, arms, causes and sets of labels that there are to filter by. Of too many, the most used."""
     query = "SELECT {0} FROM daily_totals WHERE {0} <> '' GROUP BY {0} ORDER BY SUM(requests) DESC LIMIT {1:d}"
     columns = ("model", "arm", "cause", "labels")
-    return [sorted(value for (value,) in database.rows(query.format(column, limit))) for column in columns]
+    return [sorted(database.column(query.format(column, limit))) for column in columns]
 
 
 def conversations(
@@ -157,7 +157,7 @@ def spenders(database: Database, selection: Selection, names: Sequence[str]) -> 
 
 
 def _total(database: Database, expression: str, where: str, values: Sequence[Any]) -> int:
-    return int(database.rows(f"SELECT {expression} FROM conversation_totals WHERE {where}", values)[0][0] or 0)
+    return database.number(f"SELECT {expression} FROM conversation_totals WHERE {where}", values)
 
 
 def _of_conversations(selection: Selection) -> tuple[str, list[Any]]:

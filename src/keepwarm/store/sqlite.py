@@ -4,8 +4,9 @@ import os
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any, ClassVar
@@ -215,7 +216,7 @@ class SQLite(Database):
             raise StoreError(f"The store {self.name} failed: {error}") from error
 
     def file_bytes(self) -> int:
-        return int(self.rows("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")[0][0])
+        return self.number("SELECT page_count * page_size FROM pragma_page_count, pragma_page_size")
 
     def scrub(self, *, thorough: bool = True) -> bool:
         """`secure_delete` overwrites deleted rows and freed pages, but not the space that a moved row has left."""
@@ -239,11 +240,8 @@ class SQLite(Database):
             pages = strays.Pages(self._path, size)
         found = pages.with_strays()
         while numbers := [*islice(found, _PAGES_AT_ONCE)]:
-            deadline = time.monotonic() + BUSY_SECONDS
-            while not self._clear_pages(pages, numbers):
-                if time.monotonic() > deadline:
-                    return False
-                time.sleep(10 * _MOMENT)
+            if not _succeeds_in_time(partial(self._clear_pages, pages, numbers)):
+                return False
             pages.flush()
             time.sleep(_WRITERS_TURN_SECONDS)
         return True
@@ -272,12 +270,7 @@ class SQLite(Database):
         self._checkpoint()
         # A truncation takes the writers' lock itself. They wait while it waits for readers, so each try is short.
         with self.reading(), closing(self._connect(min(25 * _MOMENT, BUSY_SECONDS))) as connection:
-            deadline = time.monotonic() + BUSY_SECONDS
-            while connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
-                if time.monotonic() > deadline:
-                    return False
-                time.sleep(10 * _MOMENT)
-        return True
+            return _succeeds_in_time(lambda: not connection.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0])
 
     def is_used_by_others(self) -> bool:
         """In WAL mode each open connection holds a shared lock on the file, even while it is idle."""
@@ -317,6 +310,16 @@ class SQLite(Database):
             self._settling.release()
         self._impatient.close()
         super().close()
+
+
+def _succeeds_in_time(attempt: Callable[[], bool]) -> bool:
+    """For work that a reader may be in the way of."""
+    deadline = time.monotonic() + BUSY_SECONDS
+    while not attempt():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(10 * _MOMENT)
+    return True
 
 
 def _inode(path: Path | str) -> int | None:

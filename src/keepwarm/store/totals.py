@@ -119,7 +119,7 @@ _ADD_CONVERSATION = _upsert(
 
 
 def revision(database: Database) -> int:
-    return int(database.rows("SELECT revision FROM bookmark")[0][0])
+    return database.number("SELECT revision FROM bookmark")
 
 
 def bookmark(database: Database) -> tuple[int, bytes | None]:

@@ -18,6 +18,7 @@ from keepwarm.store.blobs import Node, branch, leaf, sequence
 
 Tools = tuple[Tool, ...]
 _LINES_PER_LEAF = 32
+_MEMORY_BYTES = 64 * 2**20
 
 
 class _Flags(msgspec.Struct, omit_defaults=True):
@@ -107,9 +108,9 @@ def _write_definitions(tools: Tools) -> Node:
 
 
 class Turns:
-    def __init__(self, database: Database, max_bytes: int = 64 * 2**20) -> None:
+    def __init__(self, database: Database) -> None:
         self._database = database
-        self._memo: Memo[Any] = Memo(max_bytes)
+        self._memo: Memo[Any] = Memo(_MEMORY_BYTES)
         self._parts = (
             _Part("tools", _write_tools, self._read_tools),
             _Part("deferred", _write_tools, self._read_tools),

@@ -20,12 +20,12 @@ def note_upstream(database: Database, secret: bytes) -> None:
 
 
 def upstream_secrets(database: Database) -> list[bytes]:
-    return [bytes(row[0]) for row in database.rows("SELECT secret FROM secrets WHERE name LIKE ?", (_UPSTREAM + "%",))]
+    return database.column("SELECT secret FROM secrets WHERE name LIKE ?", (_UPSTREAM + "%",))
 
 
 def conversations(database: Database, hashes: Collection[int]) -> list[str]:
     query = f"SELECT DISTINCT conversation FROM requests WHERE user_id IN ({slots(hashes)})"
-    return sorted(name for (name,) in database.rows(query, [*hashes]))
+    return sorted(database.column(query, [*hashes]))
 
 
 def conversations_outside_the_ledger(database: Database, hashes: Collection[int]) -> list[str]:
@@ -44,7 +44,7 @@ def conversations_outside_the_ledger(database: Database, hashes: Collection[int]
                 SELECT 1 FROM tool_set_members WHERE tool_set = o.owner AND NOT ({theirs}))))
         AND (l.actor = 'client' OR NOT EXISTS (SELECT 1 FROM tool_log other WHERE other.digest = l.digest
             AND other.actor <> 'client' AND other.conversation NOT IN ('', l.conversation)))"""
-    return [name for (name,) in database.rows(query, owners * 3)]
+    return database.column(query, owners * 3)
 
 
 def disown_tools(database: Database, hashes: Collection[int]) -> None:
@@ -62,9 +62,7 @@ def latest_conversation(database: Database, owner: str) -> str | None:
 
 def named_without_upstream(database: Database) -> int:
     """How many requests of named users were stored by release 0.1.0, which kept no note of its upstreams."""
-    return int(
-        database.rows("SELECT COUNT(*) FROM requests WHERE app = 0 AND user_id <> 0 AND state IS NOT NULL")[0][0]
-    )
+    return database.number("SELECT COUNT(*) FROM requests WHERE app = 0 AND user_id <> 0 AND state IS NOT NULL")
 
 
 def _owned_by(hashes: Collection[int]) -> tuple[str, list[str]]:

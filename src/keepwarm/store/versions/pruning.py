@@ -46,7 +46,7 @@ def prune(database: Database, forgotten: Sequence[str], idle_since: float = 0) -
     for some in in_turns(filter(None, forgotten), _AT_ONCE):
         with database.transaction(exclusive=True) as connection:
             _drop_conversations(connection, some)
-    for some in in_turns(_column(database.rows(_ORPHANS, (idle_since,))), _AT_ONCE):
+    for some in in_turns(database.column(_ORPHANS, (idle_since,)), _AT_ONCE):
         with database.transaction(exclusive=True) as connection:
             still = connection.execute(f"{_ORPHANS} AND conversation IN ({slots(some)})", (idle_since, *some))
             _drop_conversations(connection, _column(still.fetchall()))

@@ -137,7 +137,7 @@ def applications(database: Database) -> dict[str, list[str]]:
 
 def applications_of(database: Database, digest: str) -> list[str]:
     query = "SELECT DISTINCT app FROM tool_owners WHERE digest = ? AND app <> '' ORDER BY app"
-    return [app for (app,) in database.rows(query, (digest,))]
+    return database.column(query, (digest,))
 
 
 def current(database: Database, app: str = "") -> dict[str, str]:
@@ -214,7 +214,7 @@ def definition(database: Database, digest: str) -> Tool | None:
 
 
 def epoch(database: Database) -> int:
-    return int(database.rows("SELECT epoch FROM tool_epoch")[0][0])
+    return database.number("SELECT epoch FROM tool_epoch")
 
 
 def decisions(database: Database, app: str = "") -> dict[str, Decision]:
@@ -224,7 +224,7 @@ def decisions(database: Database, app: str = "") -> dict[str, Decision]:
 
 
 def retired(database: Database) -> frozenset[str]:
-    return frozenset(digest for (digest,) in database.rows("SELECT digest FROM tool_retired"))
+    return frozenset(database.column("SELECT digest FROM tool_retired"))
 
 
 def refused(database: Database, digests: Sequence[str]) -> set[str]:

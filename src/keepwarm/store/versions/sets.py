@@ -32,7 +32,7 @@ def declare(database: Database, asker: Asker, digests: Sequence[str]) -> set[str
 def clients(database: Database, digest: str, app: str, among: tuple[str, str]) -> list[str]:
     """Up to two of the clients, in that range of owners, that have had a definition in force."""
     theirs = "digest = ? AND app = ? AND allowed = 1"
-    rows = database.rows(
+    return database.column(
         f"""SELECT owner FROM (
             SELECT owner FROM tool_owners WHERE {theirs} AND {IN_RANGE} AND owner NOT LIKE 'tool%' LIMIT 2
         ) AS by_themselves UNION SELECT owner FROM (
@@ -41,13 +41,12 @@ def clients(database: Database, digest: str, app: str, among: tuple[str, str]) -
         ) AS as_members LIMIT 2""",
         (digest, app, *among, *among, digest, app),
     )
-    return [owner for (owner,) in rows]
 
 
 def _declare(database: Database, asker: Asker, digests: Sequence[str]) -> set[str]:
     fresh_since = time.time() - RENEW_SECONDS
     query = "SELECT tool_set FROM tool_set_members WHERE owner = ? AND app = ? AND seen > ?"
-    fresh_sets = [name for (name,) in database.rows(query, (asker.owner, asker.app, fresh_since))]
+    fresh_sets = database.column(query, (asker.owner, asker.app, fresh_since))
     holders = [asker.owner, *fresh_sets]
     of_the_app = "SELECT 1 FROM tool_owners o WHERE o.digest = v.digest AND o.app = ?"
     rows = database.rows(
