@@ -300,8 +300,8 @@ MUTANTS = [
     Mutant(
         "markers: ours do not take the client's hour",
         "cost/markers.py",
-        '.at, CONTROLS["1h" if lifetime == LONG else "5m"]',
-        '.at, CONTROLS["5m"]',
+        ".at, control_for(lifetime)",
+        ".at, control_for(SHORT)",
         MARKERS,
     ),
     Mutant(

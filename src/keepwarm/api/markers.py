@@ -10,7 +10,6 @@ from keepwarm.api.limits import LONG, SHORT
 from keepwarm.api.request import Request
 
 TOOLS, SYSTEM, MESSAGES = 0, 1, 2
-CONTROLS = {"5m": b'{"type":"ephemeral"}', "1h": b'{"type":"ephemeral","ttl":"1h"}'}
 
 Place = tuple[int, int]  # a message of the client's, and a block in it
 
@@ -32,6 +31,11 @@ class Marker(Struct, frozen=True, array_like=True, order=True, gc=False):
     @property
     def scope(self) -> str | None:
         return str(decode(self.control).get("scope")) if b'"scope"' in self.control else None
+
+
+def control_for(seconds: int) -> bytes:
+    """The `cache_control` that asks for this lifetime."""
+    return b'{"type":"ephemeral","ttl":"1h"}' if seconds > SHORT else b'{"type":"ephemeral"}'
 
 
 def lifetime(markers: list[Marker]) -> int:

@@ -15,8 +15,6 @@ KEPT_SECONDS = 14 * 86400
 # An application is taken not to send thinking back after so many replies that had none, or else once so many that
 # had some have gone unanswered for five minutes.
 _PLAIN_REPLIES, _THOUGHTFUL_REPLIES = 8, 30
-
-
 _first_of = attrgetter("first")
 
 
@@ -100,9 +98,8 @@ class Counts(Struct, array_like=True):
 
     def _add_reply(self, reply: Answered) -> None:
         self.replies += 1
-        self.later_passes_gain += (reply.later_passes_gained - self.later_passes_gain) / min(
-            self.replies, _PLAIN_REPLIES
-        )
+        averaged = min(self.replies, _PLAIN_REPLIES)
+        self.later_passes_gain += (reply.later_passes_gained - self.later_passes_gain) / averaged
         self.replays_thinking |= reply.replayed_thinking
         self.runs_tool_loops |= reply.had_tool_results
         self.thoughtful_replies += reply.had_thinking

@@ -10,14 +10,16 @@ from keepwarm.api.limits import LONG, MAX_MARKERS, SHORT
 from keepwarm.api.markers import MESSAGES, Marker, message_markers
 from keepwarm.cost.cache_map import View, Warm
 from keepwarm.cost.classes import New, Seen, between
-from keepwarm.cost.forecast import MOST_REFRESHES, Rates
-from keepwarm.cost.markers import Marking, as_before, asks_for_an_hour, choose_markers
+from keepwarm.cost.forecast import MOST_REFRESHES, Forecast, Rates
+from keepwarm.cost.markers import Marking, as_before, choose_markers
 from keepwarm.cost.pricing import Pricing, points_of
 from keepwarm.cost.sightings import Recall, Sighting, recall
 from keepwarm.cost.survey import Candidate, Snapshot, Survey, most_requests_to_come
 from keepwarm.cost.tuning import LEAST_GAIN, LEAST_SHARE, SMALLEST_REFRESHED_TOKENS
 from keepwarm.rewrite.inputs import Inputs
 from keepwarm.rewrite.reasons import Reason, Why
+
+_OWN_HISTORY = Seen(in_head=False, is_shared=False, is_frequent=False)
 
 
 class Choices(Struct, frozen=True):
@@ -59,20 +61,24 @@ class Decision(NamedTuple):
         return [self.layout.key(at) for at in self.recall.points if at > self.recall.seen_through]
 
     def sightings_to_store(self, known: Mapping[int, Sighting]) -> dict[int, Sighting]:
-        sightings: dict[int, Sighting] = {}
-        if self.passed_over:
-            layout, recalled = self.passed_over
-            unsent = structs.replace(recalled.sighting, scale=0)
-            head = [layout.key(at) for at in recalled.points if at[0] != MESSAGES]
-            sightings = {key: unsent for key in head if key not in known or not known[key].scale}
-        own = self.recall.sighting
+        sightings, own = self._unsent_sightings(known), self.recall.sighting
         for at in self.recall.points:
             before = known.get(key := self.layout.key(at))
             # A head that many requests send at once is not stored again for each, or they would queue for its row.
-            is_fresh = before and before.scale and own.at - before.at < 1 and before.stretches[0] == own.stretches[0]
-            if not (is_fresh and self.layout.tokens_at(at) <= own.stretches[0].end + 1):
+            was_just_sent = before and before.was_sent and own.at - before.at < 1
+            is_unchanged = before and was_just_sent and before.stretches[0] == own.stretches[0]
+            if not (is_unchanged and self.layout.tokens_at(at) <= own.stretches[0].end + 1):
                 sightings[key] = own
         return sightings
+
+    def _unsent_sightings(self, known: Mapping[int, Sighting]) -> dict[int, Sighting]:
+        """Of the head that was passed over, so that the next conversation to want it sees that it is shared."""
+        if self.passed_over is None:
+            return {}
+        layout, recalled = self.passed_over
+        unsent = structs.replace(recalled.sighting, scale=0)
+        head = [layout.key(at) for at in recalled.points if at[0] != MESSAGES]
+        return {key: unsent for key in head if key not in known or not known[key].was_sent}
 
     def landmarks(self) -> tuple[At, ...]:
         """The places that the next request should look up, though they lie before what it adds."""
@@ -114,29 +120,35 @@ def _mark(survey: Survey, snapshot: Snapshot, known: _Known, recorded: Choices |
     if (fixed := _fixed_markers(inputs, candidate, views[0].layout, recorded)) is not None:
         return Decision(candidate, recalled, views[0], fixed, views[0].read_by(fixed))
 
-    rates = _rates(inputs, snapshot, candidate.layout.tokens * recalled.sighting.scale)
-    if inputs.options.ttl == "1h" or asks_for_an_hour(inputs, candidate.theirs):
-        # Later requests will have no cheaper write to choose either, so an entry saves them all the more.
-        rates = rates._replace(write_short=rates.write_long)
+    sighting = recalled.sighting
+    rates = _rates(inputs, snapshot, candidate.layout.tokens * sighting.scale)
     if candidate.is_steady:
-        new = [stretch for stretch in recalled.sighting.stretches if isinstance(stretch.kind, New)]
-        worths = [snapshot.forecast.worth(each.kind, rates, each.tokens * recalled.sighting.scale) for each in new]
+        new = [stretch for stretch in sighting.stretches if isinstance(stretch.kind, New)]
+        worths = [snapshot.forecast.worth(each.kind, rates, sighting.real_tokens(each)) for each in new]
         if markers := as_before(inputs, views[0], candidate.theirs, recalled.points[-1], worths, rates):
             return Decision(candidate, recalled, views[0], markers, views[0].deepest())
+    view, markers = _cheapest_way_to_split(inputs, snapshot.forecast, known, rates)
+    return Decision(candidate, recalled, view, markers, view.read_by(markers))
 
+
+def _cheapest_way_to_split(
+    inputs: Inputs, forecast: Forecast, known: _Known, rates: Rates
+) -> tuple[View, list[Marker]]:
+    """With the best markers for it."""
+    candidate, recalled, views = known
     # Leaving the way that is cached has to gain something, or a fleet would pay to go back and forth.
     usual = max(views, key=lambda view: view.deepest().at)
     options: list[tuple[float, View, Marking]] = []
     for view in views:
         if view is views[0] or view is usual or _opens_a_point(view, usual, recalled):
             places = sorted({*recalled.points, *view.warm})
-            points = points_of(view, places, recalled.sighting, snapshot.forecast, rates)
-            pricing = Pricing(view, points, rates, snapshot.forecast.price_of_any_marker)
+            points = points_of(view, places, recalled.sighting, forecast, rates)
+            pricing = Pricing(view, points, rates, forecast.price_of_any_marker)
             marking = choose_markers(inputs, view.layout, pricing, candidate.theirs, recalled.sighting.scale)
             changed_sections = view.layout.split_sections ^ usual.layout.split_sections
             options.append((marking.price + LEAST_GAIN * len(changed_sections), view, marking))
     _, view, marking = min(options, key=lambda option: option[0])
-    return Decision(candidate, recalled, view, marking.markers, view.read_by(marking.markers))
+    return view, marking.markers
 
 
 def _view(survey: Survey, candidate: Candidate, snapshot: Snapshot, way: frozenset[int]) -> View:
@@ -165,9 +177,9 @@ def _fixed_markers(
         trace = inputs.parent.turn.trace
         has_marked = any(m.section == MESSAGES and m.entry >= trace.end and m.origin != "top" for m in theirs)
         return theirs if has_marked or not trace.markers else list(trace.markers)
-    is_over_the_limit = len(theirs) > MAX_MARKERS
     if form.action == "passed" or inputs.options.markers == "off":
         return theirs
+    is_over_the_limit = len(theirs) > MAX_MARKERS
     if inputs.options.markers == "keep" and is_over_the_limit:
         return theirs
     if inputs.purpose != "messages" or not inputs.may_place_markers:
@@ -186,31 +198,31 @@ def _rates(inputs: Inputs, snapshot: Snapshot, tokens: float) -> Rates:
     return rates._replace(refreshes=min(int(affordable), MOST_REFRESHES))
 
 
+def _price_now(layout: Layout, warm: Warm, recalled: Recall, forecast: Forecast, rates: Rates, lifetime: int) -> float:
+    """Of reading what is warm and writing the rest. All who will read a shared stretch bear a part of its write."""
+    read, size = round(layout.tokens_at(warm.at)), round(layout.tokens)
+    borne_by_others = sum(
+        stretch.tokens * (1 - 1 / (1 + forecast.returns_to_come(stretch.kind, lifetime)))
+        for stretch in between(recalled.sighting.stretches, read, size)
+        if stretch.kind.is_shared
+    )
+    written = size - read - borne_by_others
+    return (size - written) * rates.read + written * rates.write(lifetime)
+
+
 def _why_rebase(survey: Survey, snapshot: Snapshot, carried: Decision, rebased: _Known) -> Reason | None:
     """None if carrying is cheaper, over this request and all that are expected to follow it."""
     inputs, forecast = survey.inputs, snapshot.forecast
     rates, warm = Rates.of(inputs.profile.model), carried.view.deepest()
     lifetime = warm.lifetime or SHORT
 
-    rebased_layout, rebased_warm = rebased.candidate.layout, max(view.deepest() for view in rebased.views)
-
-    def price_now(layout: Layout, warm: Warm, recalled: Recall) -> float:
-        read, size = round(layout.tokens_at(warm.at)), round(layout.tokens)
-        cold = between(recalled.sighting.stretches, read, size)
-        borne_by_others = sum(
-            stretch.tokens * (1 - 1 / (1 + forecast.returns_to_come(stretch.kind, lifetime)))
-            for stretch in cold
-            if stretch.kind.is_shared
-        )
-        written = size - read - borne_by_others
-        return (size - written) * rates.read + written * rates.write(lifetime)
-
     caches_messages = any(m.section == MESSAGES for m in (*carried.markers, *message_markers(inputs.request)))
-    requests_to_come = forecast.returns_to_come(Seen(in_head=False, is_shared=False, is_frequent=False), lifetime)
-    requests_to_come = min(requests_to_come, most_requests_to_come(inputs))
+    requests_to_come = min(forecast.returns_to_come(_OWN_HISTORY, lifetime), most_requests_to_come(inputs))
     dead_weight = survey.overhead * (rates.read if caches_messages else 1) * requests_to_come
-    carrying = price_now(carried.layout, warm, carried.recall) + dead_weight
-    gain = carrying - price_now(rebased_layout, rebased_warm, rebased.recall)
+    carrying = _price_now(carried.layout, warm, carried.recall, forecast, rates, lifetime) + dead_weight
+
+    rebased_layout, rebased_warm = rebased.candidate.layout, max(view.deepest() for view in rebased.views)
+    gain = carrying - _price_now(rebased_layout, rebased_warm, rebased.recall, forecast, rates, lifetime)
     if gain <= min(LEAST_GAIN, LEAST_SHARE * carrying):
         return None
     if not warm.lifetime:

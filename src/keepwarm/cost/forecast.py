@@ -7,7 +7,7 @@ from bisect import bisect_right
 from typing import NamedTuple
 
 from keepwarm.api.limits import LONG, SHORT
-from keepwarm.api.profiles import Model, Profile
+from keepwarm.api.profiles import Model
 from keepwarm.cost.classes import New, PrefixClass, after_a_return
 from keepwarm.cost.counts import Cohort, Counts
 from keepwarm.cost.tuning import (
@@ -45,11 +45,9 @@ class Rates(NamedTuple):
     def write(self, lifetime: int) -> float:
         return self.write_long if lifetime > SHORT else self.write_short
 
-
-def price_ratios(profile: Profile, lifetime: int) -> tuple[float, float]:
-    """A read, and a write with that lifetime."""
-    rates = Rates.of(profile.model)
-    return rates.read, rates.write(lifetime)
+    def miss(self, lifetime: int) -> float:
+        """What it costs to write a token again instead of reading it."""
+        return self.write(lifetime) - self.read
 
 
 class Chances(NamedTuple):
@@ -92,13 +90,16 @@ class Worth(NamedTuple):
     short: float = 0
     long: float = 0
 
+    def _net(self, rates: Rates) -> tuple[float, float]:
+        """What each gains on cold text, after paying for its write."""
+        return self.short - rates.write_short + 1, self.long - rates.write_long + 1
+
     def best_net(self, rates: Rates) -> float:
-        """What the best choice for cold text gains, after paying for its write."""
-        return max(0, self.short - rates.write_short + 1, self.long - rates.write_long + 1)
+        return max(0, *self._net(rates))
 
     def best_lifetime(self, rates: Rates) -> int:
-        """Of that choice. It is 0 where no write pays."""
-        short, long = self.short - rates.write_short + 1, self.long - rates.write_long + 1
+        """For cold text. It is 0 where no write pays."""
+        short, long = self._net(rates)
         if max(short, long) <= 0:
             return 0
         return LONG if long > short else SHORT
@@ -177,7 +178,7 @@ def _worth(chances: Chances, next_time: Worth, rates: Rates) -> Worth:
 
 def _steady_worth(chances: Chances, rates: Rates) -> Worth:
     """The same for a class that returns as itself, where the equation has `next_time` on both sides."""
-    gains = {lifetime: rates.write(lifetime) - rates.read for lifetime in (SHORT, LONG)}
+    gains = {lifetime: rates.miss(lifetime) for lifetime in (SHORT, LONG)}
     watches = [_watch(chances, lifetime, gain, rates) for lifetime, gain in gains.items()]
     if_always_written = [watch.chance * gain - watch.cost for watch, gain in zip(watches, gains.values(), strict=True)]
     saved_by_a_read = 1 - rates.read - Worth(*if_always_written).best_net(rates)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from keepwarm.api.layout import At, Layout
 from keepwarm.api.lifetimes import for_an_hour, is_open
 from keepwarm.api.limits import LONG, MAX_MARKERS, SHORT
-from keepwarm.api.markers import CONTROLS, MESSAGES, Marker, is_misplaced
+from keepwarm.api.markers import MESSAGES, Marker, control_for, is_misplaced
 from keepwarm.cost.cache_map import View
 from keepwarm.cost.forecast import Rates, Worth
 from keepwarm.cost.pricing import Chosen, Pricing
@@ -41,7 +41,7 @@ def choose_markers(inputs: Inputs, layout: Layout, pricing: Pricing, theirs: Seq
             may_last = lifetime == LONG and inputs.options.ttl == "auto"
             markers += [for_an_hour(marker) if may_last else marker for marker in slots[index].theirs]
         else:
-            markers.append(layout.marker_at(pricing.points[index].at, CONTROLS["1h" if lifetime == LONG else "5m"]))
+            markers.append(layout.marker_at(pricing.points[index].at, control_for(lifetime)))
     return Marking(markers, price)
 
 
@@ -63,7 +63,7 @@ def as_before(
         markers = [for_an_hour(marker) for marker in markers]
     places = [*map(layout.place_of, markers)]
     if end not in places:
-        markers.append(layout.marker_at(end, CONTROLS["1h" if lifetime == LONG else "5m"]))
+        markers.append(layout.marker_at(end, control_for(lifetime)))
     is_legal = len(markers) <= MAX_MARKERS and all(map(layout.can_take_a_marker, places))
     is_legal &= not any(is_misplaced(layout.request, marker) for marker in theirs)
     is_alike = all(marker.is_long == (lifetime == LONG) for marker in markers)
@@ -93,22 +93,30 @@ def _slot(inputs: Inputs, layout: Layout, at: At, markers: Sequence[Marker], sca
 def _ends_of_the_hour(inputs: Inputs, pricing: Pricing, slots: Sequence[Slot]) -> Iterator[int]:
     """The API wants all one-hour markers first. These are the points through which they are worth trying."""
     ttl = inputs.options.ttl
+    least, most = _bounds_of_the_hour(inputs, slots)
+    yield max(least, most) if ttl == "1h" else least
+    if ttl != "auto" or "hour" in inputs.rejected:
+        return
+    pays = [point.worth.best_lifetime(pricing.rates) == LONG for point in pricing.points[: most + 1]]
+    for index in range(least + 1, len(pays)):
+        next_pays = index + 1 < len(pays) and pays[index + 1]
+        if pays[index] and not next_pays:
+            yield index
+    if any(pays) and not pays[-1] and most > least:
+        yield most
+
+
+def _bounds_of_the_hour(inputs: Inputs, slots: Sequence[Slot]) -> tuple[int, int]:
+    """The point that the client's one-hour markers reach, and the last before one of its markers that must be short."""
 
     def stays_short(marker: Marker) -> bool:
-        return not marker.is_long and not (ttl == "auto" and is_open(marker))
+        return not marker.is_long and not (inputs.options.ttl == "auto" and is_open(marker))
 
     least = max((index for index, slot in enumerate(slots) if any(m.is_long for m in slot.theirs)), default=-1)
-    if asks_for_an_hour(inputs, [marker for slot in slots for marker in slot.theirs]):
+    if any(marker.is_long and marker.entry >= inputs.request.end - 1 for slot in slots[-2:] for marker in slot.theirs):
         least = len(slots) - 1  # The client will ask for an hour again, which cannot be built on a shorter entry.
-    most = next((index for index, slot in enumerate(slots) if any(map(stays_short, slot.theirs))), len(slots)) - 1
-    yield max(least, most) if ttl == "1h" else least
-    if ttl == "auto" and "hour" not in inputs.rejected:
-        gains = [point.worth.best_lifetime(pricing.rates) == LONG for point in pricing.points[: most + 1]]
-        for index in range(least + 1, len(gains)):
-            if gains[index] and not any(gains[index + 1 : index + 2]):
-                yield index
-        if any(gains) and not gains[-1] and most > least:
-            yield most
+    first_short = next((index for index, slot in enumerate(slots) if any(map(stays_short, slot.theirs))), len(slots))
+    return least, first_short - 1
 
 
 def _cheapest(pricing: Pricing, slots: Sequence[Slot], hour_through: int) -> tuple[float, Chosen]:

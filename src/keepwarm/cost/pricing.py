@@ -27,9 +27,11 @@ class Point(NamedTuple):
 
 
 def points_of(view: View, places: Sequence[At], sighting: Sighting, forecast: Forecast, rates: Rates) -> list[Point]:
-    worths = {each.kind: forecast.worth(each.kind, rates, each.tokens * sighting.scale) for each in sighting.stretches}
+    if not sighting.stretches:  # A request without any text has nothing to mark.
+        return []
+    worths = {each.kind: forecast.worth(each.kind, rates, sighting.real_tokens(each)) for each in sighting.stretches}
     points, start = [], 0
-    for at in places if sighting.stretches else ():  # A request without any text has nothing to mark.
+    for at in places:
         end = round(view.layout.tokens_at(at))
         stretches = [*between(sighting.stretches, min(start, end - 1), end)] or sighting.stretches[-1:]
         total, last = sum([stretch.tokens for stretch in stretches]), stretches[-1].kind
@@ -54,6 +56,7 @@ class Pricing:
         self._reaches = cache(lambda marker, entry: view.layout.reaches(points[marker].at, points[entry].at))
 
     def _read_by(self, chosen: Chosen, last_long: int) -> int:
+        """The last point that is read from the cache, or -1."""
         for index in self._warm:
             nearest = min([marker for marker in chosen if marker >= index], default=None)
             can_be_built_on = index >= last_long or self.points[index].warm == LONG

@@ -32,17 +32,19 @@ def reconcile(inputs: Inputs) -> Plan:
 
 def plan_of(surveyed: Survey, decision: Decision) -> Plan:
     inputs, parent = surveyed.inputs, surveyed.inputs.parent
-    continues_a_thread = parent and inputs.request.thread == "continue"
+    continues_a_thread = inputs.request.thread == "continue"
     plan = _continue_thread(inputs, parent) if parent and continues_a_thread else _plan(surveyed, decision)
     if parent is None or parent.kinship == "conversation":
         return plan
     # The parent may be another person's, so nothing of it may reach a header, a log or this conversation's rows.
     changed = changes.without_particulars(plan.changes) if parent.kinship == "owner" else []
     is_retry = inputs.force_rebase or inputs.state_was_lost
-    reason = plan.reason if is_retry or not plan.changes else changes.summary(changed) or Why.no_change()
-    return structs.replace(
-        plan, changes=changed, quote="", reason=Why.unproven() if plan.action == "rebased" and not is_retry else reason
-    )
+    reason = plan.reason
+    if plan.action == "rebased" and not is_retry:
+        reason = Why.unproven()
+    elif plan.changes and not is_retry:
+        reason = changes.summary(changed) or Why.no_change()
+    return structs.replace(plan, changes=changed, quote="", reason=reason)
 
 
 def _plan(surveyed: Survey, decision: Decision) -> Plan:
@@ -51,7 +53,7 @@ def _plan(surveyed: Survey, decision: Decision) -> Plan:
     state = _next_state(surveyed, decision)
     offered, declared = tuple(surveyed.wanted.offered.values()), last_definitions(request)
     if parent and (offered, declared) == (parent.turn.offered, parent.turn.declared):
-        offered, declared = parent.turn.offered, parent.turn.declared
+        offered, declared = parent.turn.offered, parent.turn.declared  # The store knows its own by their identity.
     changed = changes.since(inputs, surveyed.delta, parent, form, state, offered, candidate.betas) if parent else []
     if moved := set(decision.markers) != set(candidate.theirs):
         changed.append(_markers_note(decision))

@@ -63,14 +63,15 @@ def saved_usd(
     elif is_surprised and alike:
         most = other.reading(0).usage.cached
         other = other.reading(min(real.read / scale, most if surprise > 0 else other.read))
-    bills = [other.usage.scaled(scale), real if is_surprised or as_billed else expected.scaled(scale)]
+    theirs = other.usage.scaled(scale)
+    ours = real if is_surprised or as_billed else expected.scaled(scale)
     if expected.write_1h and real.written and not real.write_1h:  # The upstream does not honour one hour.
-        bills = [Usage(each.input, each.read, each.written) for each in bills]
+        theirs, ours = (Usage(each.input, each.read, each.written) for each in (theirs, ours))
 
     def usd(first: Usage, world: Bill) -> float | None:
         prices, has_markers = prices_for(model, first.prompt, terms), bool(world.markers) and not caches_nothing
         usage = first + later.after(first, world.warm * scale, has_markers=has_markers) if later.passes else first
         return usage.usd(prices) if prices else None
 
-    theirs, ours = usd(bills[0], other), usd(bills[1], sent)
-    return None if theirs is None or ours is None else theirs - ours
+    their_usd, our_usd = usd(theirs, other), usd(ours, sent)
+    return None if their_usd is None or our_usd is None else their_usd - our_usd

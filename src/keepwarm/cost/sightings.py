@@ -25,6 +25,13 @@ class Sighting(Struct, frozen=True, array_like=True):
     scale: float  # real tokens for each estimated one; 0 for a form that was considered and not sent
     stretches: tuple[Stretch, ...]
 
+    @property
+    def was_sent(self) -> bool:
+        return self.scale != 0
+
+    def real_tokens(self, stretch: Stretch) -> float:
+        return stretch.tokens * self.scale
+
 
 read_sighting = msgpack.Decoder(Sighting).decode
 Lesson = tuple[int, Returned | Dropped]  # an application, and what became of a stretch that it had sent
@@ -61,30 +68,45 @@ def recall(inputs: Inputs, delta: Delta, outline: Outline, sightings: Mapping[in
             found[seen_through] = parents
         lessons += _dropped(inputs, parents, seen_tokens)
 
+    seen, returned = _seen_stretches(layout, found, conversation, inputs.now)
+    points = _points(outline, found, seen, seen_through)
+    new_points = [at for at in outline.places if at > seen_through and at in points]
+    new = _new_stretches(inputs, outline, _occasion(inputs, delta, layout, seen_through), new_points, seen_tokens)
+
+    sighting = Sighting(inputs.now, inputs.app, conversation, _scale(inputs), joined([*seen, *new]))
+    return Recall(sighting, sorted(points), seen_through, lessons + returned)
+
+
+def _seen_stretches(
+    layout: Layout, found: Mapping[At, Sighting], conversation: int, now: float
+) -> tuple[list[Stretch], list[Lesson]]:
+    """The text that was sent before, in the classes that it has now, and what its return teaches its last senders."""
     seen: list[Stretch] = []
+    lessons: list[Lesson] = []
     for start, end, sighting in _latest_senders(layout, found):
         for stretch in between(sighting.stretches, start, end):
             kind = after_a_return(stretch.kind, by_another=sighting.conversation != conversation)
             seen.append(Stretch(kind, stretch.start, stretch.end))
-            tokens = round(stretch.tokens * sighting.scale)
-            lessons.append((sighting.app, Returned(stretch.kind, sighting.at, tokens, inputs.now - sighting.at)))
+            tokens = round(sighting.real_tokens(stretch))
+            lessons.append((sighting.app, Returned(stretch.kind, sighting.at, tokens, now - sighting.at)))
+    return seen, lessons
 
+
+def _points(outline: Outline, found: Collection[At], seen: Sequence[Stretch], seen_through: At) -> set[At]:
+    """Where the class of the old text changes, and a few places in the new."""
     ends_of_seen = {stretch.end for stretch in joined(seen)}
-    points = {at for at in found if round(layout.tokens_at(at)) in ends_of_seen} | outline.fixed
+    points = {at for at in found if round(outline.layout.tokens_at(at)) in ends_of_seen} | outline.fixed
     unseen = [at for at in outline.places if at > seen_through]
     points.update(spread([at for at in unseen if at[0] != MESSAGES]))
     points.update(spread([at for at in unseen if at[0] == MESSAGES]))
-    new_points = [at for at in unseen if at in points]
-    new = _new_stretches(inputs, outline, _occasion(inputs, delta, layout, seen_through), new_points, seen_tokens)
-
-    sighting = Sighting(inputs.now, inputs.app, conversation, _scale(inputs), joined([*seen, *new]))
-    return Recall(sighting, sorted(points), seen_through, lessons)
+    return points
 
 
 def _parents_sighting(inputs: Inputs) -> Sighting | None:
     parent = inputs.parent
-    is_known = parent and parent.kinship != "stranger" and parent.turn.trace.sighting
-    return read_sighting(parent.turn.trace.sighting) if parent and is_known else None
+    if parent is None or parent.kinship == "stranger" or not parent.turn.trace.sighting:
+        return None
+    return read_sighting(parent.turn.trace.sighting)
 
 
 def _dropped(inputs: Inputs, parents: Sighting, kept_tokens: int) -> list[Lesson]:
@@ -93,7 +115,7 @@ def _dropped(inputs: Inputs, parents: Sighting, kept_tokens: int) -> list[Lesson
         return []
     gone = between(parents.stretches, kept_tokens, parents.stretches[-1].end)
     private = (stretch for stretch in gone if not stretch.kind.is_shared)
-    return [(parents.app, Dropped(each.kind, parents.at, round(each.tokens * parents.scale))) for each in private]
+    return [(parents.app, Dropped(each.kind, parents.at, round(parents.real_tokens(each)))) for each in private]
 
 
 def _latest_senders(layout: Layout, found: Mapping[At, Sighting]) -> list[tuple[int, int, Sighting]]:

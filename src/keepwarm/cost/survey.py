@@ -86,9 +86,8 @@ def survey(inputs: Inputs, world: World = "wire") -> Survey:
     if not (parent and default.outline.extends and form.state.insertions):
         return surveyed
 
-    overhead = max(
-        0, round(default.layout.tokens - as_sent(inputs.request, inputs.profile, form.state.stripped).tokens)
-    )
+    clients_own = as_sent(inputs.request, inputs.profile, form.state.stripped)
+    overhead = max(0, round(default.layout.tokens - clients_own.tokens))
     try:
         if overhead and not form.repeats:
             check_limits(inputs, parent, form.state, overhead)
@@ -119,7 +118,7 @@ def _a_rebase_could_gain(inputs: Inputs, parent: Parent, delta: Delta, carried: 
     rates = Rates.of(inputs.profile.model)
     said_now = layout.tokens - cached if carried.form.carried else 0
     most_saved = said_now * rates.write_long + overhead * rates.read * most_requests_to_come(inputs)
-    return most_saved > rewritten * (rates.write_short - rates.read)
+    return most_saved > rewritten * rates.miss(SHORT)
 
 
 def _lay_out(inputs: Inputs, delta: Delta, form: Form) -> Candidate:
@@ -135,11 +134,11 @@ def _lay_out(inputs: Inputs, delta: Delta, form: Form) -> Candidate:
     marked = set(places.spread(sorted({layout.place_of(marker) for marker in theirs})))
     parent = inputs.parent
     extends = parent is not None and form.action != "rebased" and not delta.parameters_changed
-    if parent and parent.warm and delta.is_empty and form.action == "unchanged":
-        may_keep_its_way = ways[0] == state.split_sections
-        if may_keep_its_way and (few := places.of_a_steady_request(inputs, layout, may_split=any(ways))):
-            outline = Outline(layout, sorted(few | marked), marked, marked, extends)
-            return Candidate(form, tools, betas, theirs, outline, ways[:1], is_steady=True)
+    only_adds = parent and parent.warm and delta.is_empty and form.action == "unchanged"
+    may_keep_its_way = ways[0] == state.split_sections
+    if only_adds and may_keep_its_way and (few := places.of_a_steady_request(inputs, layout, may_split=any(ways))):
+        outline = Outline(layout, sorted(few | marked), marked, marked, extends)
+        return Candidate(form, tools, betas, theirs, outline, ways[:1], is_steady=True)
 
     # Where a new prompt parts from others is noted even if it may not be split yet.
     many = places.of_any_request(inputs, delta, layout, extends=extends, may_split=any(ways) or not extends)

@@ -32,7 +32,7 @@ def events_of(exchange: Exchange) -> dict[int, list[Event]]:
         by_app[app].append(Dropped(lesson.kind, lesson.at, lesson.tokens) if is_lost else lesson)
     own = by_app[inputs.app]
     for stretch in sighting.stretches:
-        tokens = round(stretch.tokens * sighting.scale)
+        tokens = round(sighting.real_tokens(stretch))
         own.append(Sent(stretch.kind, sighting.at, tokens))
         if exchange.later_passes_gained > 0:  # The server sent it again by itself.
             own.append(Returned(stretch.kind, sighting.at, tokens, 0))

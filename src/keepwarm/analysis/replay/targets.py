@@ -14,8 +14,7 @@ from keepwarm.analysis.replies import read_reply
 from keepwarm.api.bill import price_reply
 from keepwarm.api.codec import hide_surrogates
 from keepwarm.api.lifetimes import head_alone
-from keepwarm.api.limits import SHORT
-from keepwarm.api.markers import CONTROLS
+from keepwarm.api.markers import control_for
 from keepwarm.api.profiles import Profiles
 from keepwarm.api.prompt import THINKING_KINDS
 from keepwarm.api.usage import Usage, read_usage
@@ -95,11 +94,7 @@ class Emulated(Target):
     def refresh(self, row: Row) -> None:
         if self._last:
             recorded, wire = self._last
-            body = (
-                wire.body
-                if row.parent
-                else head_alone(wire.body, None, CONTROLS["1h" if row.lifetime > SHORT else "5m"])
-            )
+            body = wire.body if row.parent else head_alone(wire.body, None, control_for(row.lifetime))
             answer = super().send(recorded._replace(row=row), wire._replace(pieces=as_refresh(body)))
             self.refreshes_usd += answer.cost_usd or 0
 

@@ -9,7 +9,7 @@ from msgspec import structs
 
 from keepwarm.api.request import Request
 from keepwarm.api.tools import PLACEHOLDER, SEARCH_NAMES, ToolList
-from keepwarm.cost.forecast import price_ratios
+from keepwarm.cost.forecast import Rates
 from keepwarm.features.defer import hidden_searches, listing
 from keepwarm.features.defer.writing import can_be_deferred, text_block
 from keepwarm.features.preface import Additions
@@ -56,12 +56,14 @@ def is_worth_beginning(inputs: Inputs, names: Collection[str], least_tokens: int
         return False
     if not (parent and parent.warm and parent.usage) or parent.turn.state.deferral:
         return True
-    read, write = price_ratios(inputs.profile, parent.turn.trace.lifetime)
     had = {tool.name for tool in parent.turn.offered}
     new = inputs.profile.tokens(sum(len(request.tools.by_name[name].definition) for name in names if name not in had))
     if new and not inputs.may_use("tools", parent.turn.state.avoided):
         return True  # It misses either way.
-    return new * write + (tokens - new) * read > (parent.usage.cached - (tokens - new)) * (write - read)
+    rates, lifetime = Rates.of(inputs.profile.model), parent.turn.trace.lifetime
+    spared = new * rates.write(lifetime) + (tokens - new) * rates.read
+    rewritten = parent.usage.cached - (tokens - new)
+    return spared > rewritten * rates.miss(lifetime)
 
 
 def gains_a_catalogue(inputs: Inputs, parent: Parent, patterns: tuple[str, ...], least_tokens: int) -> bool:

@@ -11,17 +11,11 @@ from msgspec import structs
 from keepwarm.api.bill import read_passes
 from keepwarm.api.lifetimes import head_alone
 from keepwarm.api.limits import DAY_SECONDS, SHORT
-from keepwarm.api.markers import CONTROLS
+from keepwarm.api.markers import control_for
 from keepwarm.api.usage import STANDARD, Usage, cost_usd
 from keepwarm.api.writing import as_refresh
 from keepwarm.cost.classes import PrefixClass, Stretch, between
-from keepwarm.cost.forecast import (
-    MOST_REFRESHES,
-    REFRESH_LEAD_SECONDS,
-    Forecast,
-    Rates,
-    best_watch,
-)
+from keepwarm.cost.forecast import MOST_REFRESHES, REFRESH_LEAD_SECONDS, Forecast, Rates, best_watch
 from keepwarm.cost.tuning import SMALLEST_REFRESHED_TOKENS
 from keepwarm.features.keep_alive.held import Idle
 from keepwarm.features.keep_alive.pacing import Pace
@@ -104,7 +98,7 @@ def head_of(exchange: Exchange, send: Send, settings: Settings, held: Idle | Non
     tokens = min(round(layout.tokens_at(at) * usage.prompt / layout.tokens), usage.cached)
     if tokens < SMALLEST_REFRESHED_TOKENS:
         return None
-    control = CONTROLS["1h" if lifetime > SHORT else "5m"]
+    control = control_for(lifetime)
     is_held = held is not None and held.lifetime == lifetime
     body = held.body if held and is_held else head_alone(exchange.wire.body, layout.system_blocks_through(at), control)
     idle = _idle(
@@ -155,7 +149,7 @@ def _gain(idle: Idle, forecast: Forecast) -> float:
     if not (refresh_usd and rates.read):
         return 0
     usd_per_token = refresh_usd / (idle.usage.input + idle.usage.cached * rates.read)
-    miss_usd = idle.tokens_at_risk * (rates.write(idle.lifetime) - rates.read) * usd_per_token
+    miss_usd = idle.tokens_at_risk * rates.miss(idle.lifetime) * usd_per_token
     chances, expiry = forecast.chances(idle.kind, idle.tokens_at_risk, inf), idle.expires - idle.row.started
     done = round((expiry - idle.lifetime) / (idle.lifetime - REFRESH_LEAD_SECONDS))
     most = min(int(idle.allowance / refresh_usd), MOST_REFRESHES - done)

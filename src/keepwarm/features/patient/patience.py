@@ -10,7 +10,7 @@ from keepwarm.api.markers import MESSAGES
 from keepwarm.api.messages import Message
 from keepwarm.api.request import Request
 from keepwarm.api.trims import is_subsequence, is_trim
-from keepwarm.cost.forecast import price_ratios
+from keepwarm.cost.forecast import Rates
 from keepwarm.rewrite.changes import obstacles
 from keepwarm.rewrite.inputs import Inputs, Plan
 from keepwarm.rewrite.state import Parent
@@ -122,7 +122,7 @@ def measure(inputs: Inputs, patient: Request, seen: int) -> Sizes:
 def holding_cost(inputs: Inputs, parent: Parent, sizes: Sizes) -> float:
     """Of reading what was held back, since the last trim and with this request, in uncached tokens."""
     trace = parent.turn.trace
-    return trace.kept.holding_cost + sizes.held * price_ratios(inputs.profile, trace.lifetime)[0]
+    return trace.kept.holding_cost + sizes.held * Rates.of(inputs.profile.model).read
 
 
 def why_trim(inputs: Inputs, parent: Parent, sizes: Sizes) -> str | None:
@@ -143,8 +143,8 @@ def why_trim(inputs: Inputs, parent: Parent, sizes: Sizes) -> str | None:
         if request.replays_thinking(parent.turn.state.stripped, turn_began):
             return None
     # Trimming when the reads have cost one rewrite is the best rhythm for a steady window, and never twice the best.
-    read, write = price_ratios(inputs.profile, parent.turn.trace.lifetime)
-    if holding_cost(inputs, parent, sizes) >= sizes.rewritten * (write - read):
+    one_miss = sizes.rewritten * Rates.of(inputs.profile.model).miss(parent.turn.trace.lifetime)
+    if holding_cost(inputs, parent, sizes) >= one_miss:
         return "sending the trimmed text has by now cost as much as one miss"
     return None
 
