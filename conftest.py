@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, Phase, settings
 SHARED_DATA = Path(__file__).parent.parent / "shared" / "data"
 MEMORY = "/dev/shm"
 CLOSED_PORT = "http://127.0.0.1:9"
+OUTSIDE_SETTINGS = ("ANTHROPIC_", "CLAUDE_", "KEEPWARM_", "AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_", "XDG_", "OTEL_")
 
 # Without shrinking, which takes minutes over whole conversations.
 settings.register_profile(
@@ -22,9 +23,7 @@ settings.load_profile("seeded")
 
 # Set before collection, so that module-level code and child processes are covered too.
 for name in list(os.environ):
-    if name.startswith(
-        ("ANTHROPIC_", "CLAUDE_", "KEEPWARM_", "AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_", "XDG_", "OTEL_")
-    ) or name in ("K_SERVICE", "FUNCTIONS_WORKER_RUNTIME", "VERCEL"):
+    if name.startswith(OUTSIDE_SETTINGS):
         del os.environ[name]
 # Tests make thousands of stores, and waiting for a disk to flush each would double their time.
 if os.access(MEMORY, os.W_OK) and shutil.disk_usage(MEMORY).free > 2**32 and "TMPDIR" not in os.environ:

@@ -1,6 +1,6 @@
 """Coverage-guided fuzzing with atheris: `python -m bench.fuzz request|tap [SECONDS]`.
 
-`request` damages the requests of a running conversation and sends them through the reader, the reconciler and the
+`request` damages the requests of a running conversation and sends them through the reader, the planner and the
 store. `tap` feeds damaged event streams to the reply tap and the accounting behind it. Each distinct failure is
 printed once, with a file that holds its input.
 """

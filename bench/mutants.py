@@ -93,7 +93,7 @@ MUTANTS = [
     Mutant(
         "lineage: a retry counts as a branch",
         "lineage/parents.py",
-        "if not (same_messages and (same_head or failed)):",
+        "if not (same_messages and (failed or trace.has_the_head_of(request))):",
         "if True:",
         PARENTS,
     ),

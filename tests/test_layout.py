@@ -1,4 +1,4 @@
-"""The core does no I/O, and the emulator knows nothing of the reconciler that it judges."""
+"""The core does no I/O, and the emulator knows nothing of the planner that it judges."""
 
 import ast
 import graphlib

@@ -115,4 +115,5 @@ def test_splicing_is_editing_the_list(replaced, places):
         expected += filter(None, [replaced.get(index, each)])
     raws = {index: value and Raw(encode(value)) for index, value in replaced.items()}
     inserted = [(at, Raw(encode(order))) for order, at in enumerate(places)]
-    assert json.loads(encode(history.spliced(raws, inserted))) == expected
+    assert json.loads(b"[%b]" % b",".join(history.stretches(raws, inserted))) == expected
+    assert json.loads(encode(history.spliced(raws))) == [each for each in expected if not isinstance(each, int)]

@@ -15,7 +15,7 @@ _DATA = re.compile(rb"^data:(.*)", re.MULTILINE)
 
 
 class Framing:
-    """Cuts a stream between events, wherever its chunks were cut."""
+    """Gives a stream in whole events, wherever its chunks end."""
 
     def __init__(self) -> None:
         self.held = bytearray()

@@ -69,9 +69,9 @@ class History:
     def __getitem__(self, index: int) -> Raw:
         return _as_json(self._between(index, index + 1)[0])
 
-    def spliced(self, replaced: Mapping[int, Raw | None], inserted: Iterable[tuple[int, Raw]] = ()) -> list[Raw]:
+    def spliced(self, replaced: Mapping[int, Raw | None]) -> list[Raw]:
         """To encode as a list. One item may hold several messages. None drops a message."""
-        return [*map(_as_json, self.stretches(replaced, inserted))]
+        return [*map(_as_json, self.stretches(replaced))]
 
     def stretches(self, replaced: Mapping[int, Raw | None], inserted: Iterable[tuple[int, Raw]] = ()) -> list[Stretch]:
         edits = [*((at, 0, raw) for at, raw in inserted), *((at, 1, raw) for at, raw in replaced.items())]

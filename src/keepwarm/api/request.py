@@ -260,10 +260,10 @@ class Request:
 class Reader:
     """Remembers the parts that it has read. Callers give each credential its own secret `seed`."""
 
-    def __init__(self, max_bytes: int = 160 * 2**20) -> None:
-        self._messages: Memo[Message] = Memo(max_bytes * 2 // 5)
-        self._openings = Openings(max_bytes * 2 // 5)
-        self._heads: Memo[Any] = Memo(max_bytes // 5)
+    def __init__(self) -> None:
+        self._messages: Memo[Message] = Memo(64 * 2**20)
+        self._openings = Openings(64 * 2**20)
+        self._heads: Memo[Any] = Memo(32 * 2**20)
 
     def read(
         self,

@@ -14,8 +14,8 @@ _STRING = 7  # the type of a header's value
 _length_at = struct.Struct(">I").unpack_from
 
 
-class Cutter:
-    """Cuts a stream between frames, wherever its chunks were cut."""
+class Framing:
+    """Gives a stream in whole frames, wherever its chunks end."""
 
     def __init__(self) -> None:
         self.held = b""  # the start of a frame

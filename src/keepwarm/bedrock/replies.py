@@ -11,7 +11,7 @@ from keepwarm.api.messages import REPLY_SAMPLE, reply_sample
 from keepwarm.api.prompt import Json
 from keepwarm.bedrock import converse
 from keepwarm.bedrock.errors import exception_body
-from keepwarm.bedrock.frames import Cutter, chunk_frame, exception_frame, read_frame
+from keepwarm.bedrock.frames import Framing, chunk_frame, exception_frame, read_frame
 from keepwarm.bedrock.routes import ModelRoute
 
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
@@ -48,14 +48,14 @@ class InvokeStream:
 
     def __init__(self, route: ModelRoute, *, needs_all: bool) -> None:
         self._model, self._needs_all = route.model, needs_all
-        self._cutter = Cutter()
+        self._framing = Framing()
         self._sampled = 0  # characters of the reply's text
         self._skipped = b""  # A frame that has these bytes is one more delta of no use.
         self._last: list[tuple[bytes, bytes]] = []  # the events of the last chunk, each with its frame
 
     def read(self, chunk: bytes) -> bytes:
         self._last = []
-        for frame in self._cutter.frames(chunk):
+        for frame in self._framing.frames(chunk):
             if not (self._skipped and frame.find(self._skipped) >= 0):
                 self._last.append((self._events(frame), frame))
         return b"".join([events for events, _ in self._last])
@@ -65,7 +65,7 @@ class InvokeStream:
         originals = dict(self._last)
         frames = [originals.get(source) or _frame_of(event) for source, event in read_events(events) if event]
         unread = [frame for events, frame in self._last if not events]
-        return b"".join([*frames, *unread, self._cutter.held if is_last else b""])
+        return b"".join([*frames, *unread, self._framing.held if is_last else b""])
 
     def _is_the_rest_of_no_use(self, delta: Json) -> bool:
         """The engine reads the start of a reply's text, and nothing of its thinking or of a tool's input."""

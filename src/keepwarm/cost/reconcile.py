@@ -83,8 +83,8 @@ def _next_state(surveyed: Survey, decision: Decision) -> State:
     state = decision.candidate.form.state
     fields = {
         "parameters": surveyed.delta.parameters,
-        "deferral": surveyed.inputs.deferral,
-        "announcement": surveyed.inputs.announcement,
+        "deferral": surveyed.inputs.preface.deferral,
+        "announcement": surveyed.inputs.preface.announcement,
         "split_sections": decision.layout.split_sections,
     }
     differing = {name: value for name, value in fields.items() if getattr(state, name) != value}
@@ -157,8 +157,8 @@ def _trace(surveyed: Survey, decision: Decision, state: State, markers_moved: bo
         customer=inputs.customer,
         depth=inputs.depth,
         ends_in_a_prefill=any(message.role == "assistant" for message in request.messages[request.end :]),
-        sent_forms=inputs.sent_forms,
-        lines_added=inputs.lines_added,
+        sent_forms=inputs.preface.sent_forms,
+        lines_added=inputs.preface.lines_added,
         is_by_price=bool(decision.rebase),
         head_is_unmarked=all(marker.section == MESSAGES for marker in decision.candidate.theirs),
         sketch=sketch_of(request) if _is_worth_a_sketch(surveyed, decision) else b"",

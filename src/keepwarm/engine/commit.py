@@ -105,7 +105,7 @@ def _row(intent: Intent, plan: Plan, reason: str, row_id: int, started: float) -
         labels=write_labels(intent.labels),
         app=intent.inputs.app,
         depth=0 if intent.inputs.side_request else intent.inputs.depth,
-        deferred_tools=_deferred_tools(request) if intent.inputs.deferral else 0,
+        deferred_tools=_deferred_tools(request) if intent.inputs.preface.deferral else 0,
     )
 
 

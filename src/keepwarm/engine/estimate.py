@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import structs
 
-from keepwarm.api.bill import Pass, read_passes
+from keepwarm.api.bill import read_passes
 from keepwarm.api.layout import INSERTED, At, Layout, as_sent
 from keepwarm.api.limits import LONG, SHORT
 from keepwarm.api.markers import MESSAGES, Marker, lifetime
@@ -24,7 +24,6 @@ from keepwarm.rewrite.inputs import Inputs, Plan
 from keepwarm.rewrite.state import Cleared
 from keepwarm.stage.services import Services
 from keepwarm.stage.values import Exchange, Intent
-from keepwarm.store import searches
 from keepwarm.store.ledger import Row
 from keepwarm.store.prefixes import Prefixes
 
@@ -103,9 +102,9 @@ def _estimated(services: Services, exchange: Exchange, intent: Intent, decision:
 
 def _saved(exchange: Exchange, intent: Intent, plan: Plan, wire: Bill, direct: Bill, paid: _Paid) -> float | None:
     inputs, model = intent.inputs, intent.inputs.profile.model
-    if inputs.deferral and exchange.row:
+    if inputs.preface.deferral and exchange.row:
         # The server caches up to each search result by itself, so only a cold cache says anything of the other world.
-        first, searches_usd = _before_the_searches(exchange.row, inputs, paid.first)
+        first, searches_usd = search_bill.of_row(exchange.row, inputs, paid.first)
         saved = saved_usd(
             wire, direct, first, model, paid.terms, alike=not (first.read or plan.carried), as_billed=True
         )
@@ -145,8 +144,8 @@ def _with_entries(
     renewable = {wire.view.key(at): seconds for at, seconds in sorted(kept.items())}
     # A head that asked for an hour may have been read instead, which says nothing.
     had_to_write_one = not real.read or lifetime(wire.bill.markers) == LONG
-    is_cut_short = is_live and had_to_write_one and not (honours_1h or paid.later.passes)
-    return structs.replace(exchange, entries=entries, renewable=renewable, hour_was_refused=is_cut_short)
+    was_refused = is_live and had_to_write_one and not (honours_1h or paid.later.passes)
+    return structs.replace(exchange, entries=entries, renewable=renewable, hour_was_refused=was_refused)
 
 
 def _with_keepwarm(exchange: Exchange, intent: Intent, decision: Decision, wait_seconds: float) -> _Side:
@@ -207,13 +206,6 @@ def _paid(row: Row, first: Usage, sent: Bill) -> _Paid:
     if row.hidden:
         return _Paid(first, terms=passes[0].terms)
     return _Paid(*server_passes.split(passes, sent.usage, sent.warm), passes[0].terms, passes[0].count > 1)
-
-
-def _before_the_searches(row: Row, inputs: Inputs, first: Usage) -> search_bill.Searched:
-    if not row.hidden:
-        return search_bill.Searched(first, 0)
-    passes = read_passes(row.passes) if row.passes else [Pass(row.model, first)]
-    return search_bill.split(passes, searches.unpack(row.hidden), inputs.request.tools, inputs.profile)
 
 
 def _reread(inputs: Inputs, direct: _Side) -> int | None:

@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct, structs
 
 from keepwarm.api.request import Request
-from keepwarm.rewrite.inputs import Inputs
+from keepwarm.rewrite.inputs import Inputs, Preface
 from keepwarm.rewrite.voice import Voice
 from keepwarm.stage.read import with_body
 from keepwarm.stage.services import Services
@@ -28,14 +28,20 @@ class Concealer(partial[Rewriter]):
 
 
 def with_preface(
-    services: Services, intent: Intent, body: bytes, preface: str, additions: Mapping[int, Additions]
+    services: Services, intent: Intent, body: bytes, text: str, additions: Mapping[int, Additions], **noted: Any
 ) -> Intent:
-    """`body` has them. The conversation is still known by what its client sent."""
+    """`body` has the text and the additions, and `noted` are the feature's own fields of the Preface.
+
+    The conversation is still known by what its client sent.
+    """
     before, changed = intent.inputs.request, with_body(services, intent, body)
     _known_as(changed.inputs.request, before, additions)
-    forms = intent.inputs.sent_forms or (before.tools.form, before.system.form)
-    lines = intent.inputs.lines_added + preface.count("\n") + 2
-    inputs = structs.replace(changed.inputs, sent_forms=forms, lines_added=lines)
+    earlier = intent.inputs.preface
+    forms = earlier.sent_forms or (before.tools.form, before.system.form)
+    lines = earlier.lines_added + text.count("\n") + 2
+    inputs = structs.replace(
+        changed.inputs, preface=structs.replace(earlier, sent_forms=forms, lines_added=lines, **noted)
+    )
     return structs.replace(changed, inputs=inputs, unprefaced=intent.unprefaced or before)
 
 
@@ -62,15 +68,7 @@ def without_prefaces(intent: Intent) -> Intent:
     """As it was before those stages, so that they can run again after a refusal."""
     if intent.unprefaced is None:
         return intent
-    inputs = structs.replace(
-        intent.inputs,
-        request=intent.unprefaced,
-        deferral=None,
-        announcement="",
-        voice=Voice(),
-        sent_forms=(),
-        lines_added=0,
-    )
+    inputs = structs.replace(intent.inputs, request=intent.unprefaced, preface=Preface(), voice=Voice())
     return structs.replace(
         intent,
         inputs=inputs,

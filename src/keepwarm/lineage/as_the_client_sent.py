@@ -1,7 +1,5 @@
 """Earlier requests as their client sent them. A parent is found by comparing those, before anything is deferred."""
 
-from typing import Any
-
 from msgspec import structs
 
 from keepwarm.api.system import System
@@ -17,15 +15,12 @@ class AsTheClientSent:
         self._index = index
         self._stored: dict[int, Candidate] = {}
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._index, name)
-
     def with_clue(self, key: int, variant: int | None = None, /) -> list[Candidate]:
         return [self._seen(c) if c.trace.sent_forms else c for c in self._index.with_clue(key, variant)]
 
     def _seen(self, candidate: Candidate) -> Candidate:
         self._stored[candidate.id] = candidate
-        return structs.replace(candidate, trace=_with_sent_forms(candidate.trace))
+        return structs.replace(candidate, trace=candidate.trace.as_sent())
 
     def turn(self, candidate: Candidate, /) -> Turn:
         turn = self._index.turn(candidate)
@@ -37,14 +32,8 @@ class AsTheClientSent:
         return Turn(State(system=System(text=theirs)), tools, tools, turn.trace)
 
     def continuations(self, candidate: Candidate, /) -> list[tuple[Trace, bool]]:
-        return [(_with_sent_forms(trace), failed) for trace, failed in self._index.continuations(candidate)]
+        return [(trace.as_sent(), failed) for trace, failed in self._index.continuations(candidate)]
 
     def as_stored(self, match: Match | None) -> Match | None:
         stored = self._stored.get(match.candidate.id) if match else None
         return structs.replace(match, candidate=stored) if match and stored else match
-
-
-def _with_sent_forms(trace: Trace) -> Trace:
-    if not trace.sent_forms:
-        return trace
-    return structs.replace(trace, tools_form=trace.sent_forms[0], system_form=trace.sent_forms[1])

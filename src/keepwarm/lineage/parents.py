@@ -278,7 +278,7 @@ class _Search:
         return None
 
     def _by_reply_alone(self, found: list[Candidate], position: int) -> Match | None:
-        """A reminder has changed the message before the reply, and a window may have cut all before that."""
+        """A reminder has changed the message before the reply, and a window may have trimmed all before that."""
         if self.request.messages[position].tokens < _DISTINCTIVE_TOKENS:
             found = [c for c in found if (self._is_recent(c) if self.owner.user else c.trace.end == 1)]
         return self._among(found, position)
@@ -338,14 +338,12 @@ class _Search:
 
     def _continued_by_another(self, candidate: Candidate) -> bool:
         """A retry is not another: the very same request, or the same messages after an outage."""
-        request = self.request
-        for trace, failed in () if candidate.latest else self.index.continuations(candidate):
-            same_messages = bool(trace.tail) and request.prefix(request.end) in (
-                trace.tail[0].prefix,
-                trace.kept.own_prefix,
-            )
-            same_head = (trace.tools_form, trace.system_form) == (request.tools.form, request.system.form)
-            if not (same_messages and (same_head or failed)):
+        if candidate.latest:
+            return False
+        request, own = self.request, self.request.prefix(self.request.end)
+        for trace, failed in self.index.continuations(candidate):
+            same_messages = bool(trace.tail) and own in (trace.tail[0].prefix, trace.kept.own_prefix)
+            if not (same_messages and (failed or trace.has_the_head_of(request))):
                 return True
         return False
 

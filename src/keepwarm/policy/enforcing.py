@@ -1,4 +1,4 @@
-"""Applying a policy's verdict to a request, before the reconciler sees it."""
+"""Applying a policy's verdict to a request, before the planner sees it."""
 
 from functools import lru_cache
 

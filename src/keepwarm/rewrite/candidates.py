@@ -45,7 +45,7 @@ def _thinking_needs_its_head(inputs: Inputs, parent: Parent) -> bool:
     The API would have refused that thinking if the head had changed within the gap, so it most likely changes now.
     """
     request, before = inputs.request, parent.turn
-    has_changed = (before.trace.tools_form, before.trace.system_form) != (request.tools.form, request.system.form)
+    has_changed = not before.trace.has_the_head_of(request)
     went_as_the_gap_did = not (before.trace.altered or before.state.split)
     return has_changed and went_as_the_gap_did and inputs.replays_bound_thinking(before.state.stripped)
 
@@ -62,7 +62,7 @@ def _first_form(inputs: Inputs, wanted: Offering) -> Form:
 
 def _would_sign_on_a_guess(inputs: Inputs, parent: Parent, form: Form) -> bool:
     """If the guess is wrong, what looks like a change is the unchanged head of another conversation."""
-    is_tied_anyway = inputs.may_sign or inputs.sent_forms or form.state.split
+    is_tied_anyway = inputs.may_sign or inputs.preface.sent_forms or form.state.split
     if not parent.is_a_guess or is_tied_anyway:
         return False
     return bool(form.state.insertions) or not has_the_same_signed_head(inputs.request, form.state)
@@ -119,7 +119,7 @@ def ways_to_split(inputs: Inputs, form: Form) -> list[frozenset[int]]:
         return [NO_TEXT]
     if inputs.thinking_is_at_stake:
         # With its state lost, a request is tried again just once, so there is only one way in which it can be split.
-        is_altered_already = form.state.split or inputs.sent_forms
+        is_altered_already = form.state.split or inputs.preface.sent_forms
         ways = [NO_TEXT] if is_altered_already else [NO_TEXT, ALL_TEXT]
     else:
         ways = [NO_TEXT, frozenset({SYSTEM}), frozenset({MESSAGES}), ALL_TEXT]

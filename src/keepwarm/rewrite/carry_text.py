@@ -66,7 +66,9 @@ def carry_text(inputs: Inputs, state: State, in_force: str, times: Times) -> Tex
         line, quote = _first_change(in_force, system.text)
         # The quote goes into a header, and a line that only the earlier prompt had may be another person's.
         may_quote = is_a_named_users or quote.removesuffix("...") in system.text
-        return Rebase(why(Why.system_changed_at(f"line {line - inputs.lines_added}")), quote if may_quote else "")
+        return Rebase(
+            why(Why.system_changed_at(f"line {line - inputs.preface.lines_added}")), quote if may_quote else ""
+        )
 
     if options.instructions == "off":
         raise refuse(Why.instructions_off)

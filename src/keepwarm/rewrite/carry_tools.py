@@ -153,7 +153,7 @@ def _inline(inputs: Inputs, tool: Tool) -> bool:
 
 def _check_declaration(inputs: Inputs, wire: Declaration, wanted: Offering) -> None:
     request = inputs.request
-    for tool in wire.fixed if inputs.deferral else ():
+    for tool in wire.fixed if inputs.preface.deferral else ():
         if tool.deferred and tool.name not in wanted.offered and tool.name != PLACEHOLDER.name:
             raise Rebase(Why.still_searchable(Why.tool_removed(tool.name)))
     if request.tools.deferred:

@@ -42,7 +42,7 @@ def since(
     outcomes.update((name, "waiting") for name in form.tools.waiting)
     if offered is not before.offered or outcomes:
         changes += tool_changes(before.offered, offered, outcomes, "rebased" if handled == "rebased" else "forwarded")
-    if inputs.deferral:  # What the model's own search has loaded is no change of the client's.
+    if inputs.preface.deferral:  # What the model's own search has loaded is no change of the client's.
         changes = [c for c in changes if c.outcome != "forwarded" or c.name not in request.tools.by_name]
     if delta.tools_changed and not changes:
         changes.append(Change("tool_order", handled))
@@ -55,7 +55,7 @@ def since(
         outcome = "waiting" if form.text_waits else handled
         if parent.trusted:
             old = text_in_force(before.state, before.state.insertions, before.trace.compacted_at)
-            changes.append(_system_change(old, request.system.text, outcome, inputs.lines_added))
+            changes.append(_system_change(old, request.system.text, outcome, inputs.preface.lines_added))
         else:  # the earlier text may be another conversation's
             changes.append(Change("system_changed", outcome))
     changes += _history_change(request, parent, delta)

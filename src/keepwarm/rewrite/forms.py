@@ -121,7 +121,7 @@ def _blocks(inputs: Inputs, stripped: frozenset[int]) -> tuple[Split | None, fro
     at_the_boundary = split_at_boundary(request.system)
     if inputs.state_was_lost:
         # Even under `reversible`, the lost store may have taken the application for one that leaves thinking behind.
-        may_have_been_split = not (at_the_boundary or inputs.sent_forms or inputs.strip_thinking)
+        may_have_been_split = not (at_the_boundary or inputs.preface.sent_forms or inputs.strip_thinking)
         return at_the_boundary, ALL_TEXT if may_have_been_split else NO_TEXT
     if not inputs.replays_bound_thinking(stripped):
         return at_the_boundary, NO_TEXT
@@ -211,9 +211,7 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
 def repeat(inputs: Inputs, parent: Parent) -> Form | None:
     """The API compares a resumption, or a retry with a fallback credit, with the request that it received before."""
     request, before = inputs.request, parent.turn
-    if not (request.repeat_token and parent.trusted):
-        return None
-    if (before.trace.tools_form, before.trace.system_form) != (request.tools.form, request.system.form):
+    if not (request.repeat_token and parent.trusted and before.trace.has_the_head_of(request)):
         return None
     state = structs.replace(
         before.state, insertions=surviving(request, parent), stripped=_stripped(inputs, before.state)

@@ -1,4 +1,4 @@
-"""What goes into the reconciler, and what comes out."""
+"""What goes into the planner, and what comes out."""
 
 from typing import Literal
 
@@ -27,6 +27,15 @@ class Options(Struct, frozen=True):
     reversible: bool = True
 
 
+class Preface(Struct, frozen=True):
+    """What features have already put into a request. The planner takes it as the client's own, and remembers it."""
+
+    sent_forms: tuple[int, ...] = ()  # of the client's tools and system prompt; empty if nothing was put in
+    lines_added: int = 0  # at the start of the system prompt
+    announcement: str = ""  # of the tag for system text
+    deferral: Deferral | None = None
+
+
 class Inputs(Struct, frozen=True):
     """All that the planner knows of one request."""
 
@@ -41,7 +50,7 @@ class Inputs(Struct, frozen=True):
     late_betas: tuple[str, ...] = ()  # betas that this client is known to add partway
     side_request: bool = False  # its tail is not worth caching
     purpose: Literal["messages", "count", "batch"] = "messages"  # nothing is stored of the last two
-    governed: bool = False  # a policy or patient history changed the request before the reconciler saw it
+    governed: bool = False  # a policy or patient history changed the request before the planner saw it
     spelling: Spelling = Spelling()
     kept: Kept = Kept()
     force_rebase: Reason | None = None
@@ -50,10 +59,7 @@ class Inputs(Struct, frozen=True):
     is_stateless: bool = False  # The store is down, so no later request could repeat a signed change.
     now: float = 0  # Unix time
     app: int = 0  # a keyed hash of the application's name, or else of its head
-    deferral: Deferral | None = None  # `request` has already been rewritten by it
-    sent_forms: tuple[int, ...] = ()  # see `Trace.sent_forms`
-    lines_added: int = 0
-    announcement: str = ""  # of the tag for system text; `request` already has it
+    preface: Preface = Preface()
     voice: Voice = Voice()
     conversation: str = ""
     customer: int = 0  # see `Owner`
@@ -80,7 +86,7 @@ class Inputs(Struct, frozen=True):
     @property
     def may_run_server_tools(self) -> bool:
         """keepwarm's own searches for deferred tools do not count."""
-        return self.deferral is None and any(tool.runs_on_the_server for tool in self.request.tools.built_in)
+        return not self.preface.deferral and any(tool.runs_on_the_server for tool in self.request.tools.built_in)
 
     @property
     def depth(self) -> int:

@@ -102,7 +102,6 @@ class Why(Enum):
     route_rejected = "the upstream rejected what keepwarm added ({0})"
     withdrawn = "a definition of the tool {0} was rejected or rolled back, so its text must leave the request"
     cannot_read_carried = "this model, or a fallback model, cannot take the changes that were sent earlier"
-    cannot_read_workaround = "this model, or a fallback model, cannot take the workaround that was used earlier"
     unsigned_change = "the change leaves thinking valid, so it is passed on and keepwarm stays safe to remove"
     not_prepared = "the tools changed in a conversation that was not set up for tool changes; it is now"
     late_deferred_tools = "deferred tools arrived in a conversation that began without tools"

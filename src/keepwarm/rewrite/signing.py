@@ -45,7 +45,7 @@ def has_the_same_signed_head(request: Request, state: State) -> bool:
 
 def _is_rewritten(inputs: Inputs, state: State) -> bool:
     request = inputs.request
-    if state.insertions or state.split or state.split_sections or inputs.governed or inputs.sent_forms:
+    if state.insertions or state.split or state.split_sections or inputs.governed or inputs.preface.sent_forms:
         return True
     if state.system.form != request.system.form:
         return True

@@ -3,10 +3,11 @@
 from functools import cached_property
 from typing import Literal
 
-from msgspec import Struct, msgpack
+from msgspec import Struct, msgpack, structs
 
 from keepwarm.api.markers import MESSAGES, SYSTEM, Marker
 from keepwarm.api.messages import Message
+from keepwarm.api.request import Request
 from keepwarm.api.system import Split, System
 from keepwarm.api.tools import PLACEHOLDER, SEARCH_NAMES, Loaded, Tool
 from keepwarm.api.usage import Usage
@@ -147,6 +148,15 @@ class Trace(Struct, array_like=True):
     platform: str = ""  # One store may serve several, and `advise` has to rehearse each request on its own.
     ends_in_a_prefill: bool = False
     customer: int = 0  # see `Owner`
+
+    def has_the_head_of(self, request: Request) -> bool:
+        return self.tools_form == request.tools.form and self.system_form == request.system.form
+
+    def as_sent(self) -> "Trace":
+        """With the forms of the client's own head, where a feature had changed that."""
+        if not self.sent_forms:
+            return self
+        return structs.replace(self, tools_form=self.sent_forms[0], system_form=self.sent_forms[1])
 
 
 class Turn(Struct, frozen=True):

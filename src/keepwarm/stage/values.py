@@ -34,7 +34,7 @@ class Wire(NamedTuple):
         return joined(self.pieces)
 
     def is_same_as(self, other: "Wire") -> bool:
-        """However each is cut into pieces."""
+        """However each is divided into pieces."""
         return self.betas == other.betas and self.body == other.body
 
 
@@ -44,7 +44,7 @@ class Rewriter(Protocol):
     def whole(self, body: bytes, /) -> bytes: ...
 
     def chunk(self, data: bytes, /, *, is_last: bool) -> bytes:
-        """Part of an event stream, cut anywhere."""
+        """Part of an event stream, which may end anywhere."""
 
 
 class Patience(NamedTuple):

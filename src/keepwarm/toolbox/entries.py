@@ -114,7 +114,7 @@ def from_code(
     if name is not None:
         definition["name"] = name
     deferred = bool(definition.pop("defer_loading", False))
-    for key in ("cache_control", "server"):  # markers are the reconciler's; `server` is for ToolIndex
+    for key in ("cache_control", "server"):  # markers are the planner's; `server` is for ToolIndex
         definition.pop(key, None)
     home = getattr(getattr(inspect.unwrap(handler) if handler else None, "__code__", None), "co_filename", "")
     defer = deferred if defer is None else defer

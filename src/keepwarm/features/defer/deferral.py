@@ -70,7 +70,7 @@ def gains_a_catalogue(inputs: Inputs, parent: Parent, patterns: tuple[str, ...],
     """Whether tools that are worth deferring have just come to a conversation that has had none."""
     tools, before, trace = inputs.request.tools, parent.turn.state.deferral, parent.turn.trace
     has_had_some = before and (before.catalogue.listed or before.notices)
-    if has_had_some or (trace.sent_forms or (trace.tools_form,))[0] == tools.form:
+    if has_had_some or trace.as_sent().tools_form == tools.form:
         return False
     new = matching(tools, patterns).difference(tool.name for tool in parent.turn.declared)
     return bool(new) and inputs.profile.tokens(sum(len(tools.by_name[name].definition) for name in new)) >= least_tokens

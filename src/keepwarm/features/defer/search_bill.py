@@ -5,17 +5,27 @@ from typing import NamedTuple
 
 from msgspec import structs
 
-from keepwarm.api.bill import Pass
+from keepwarm.api.bill import Pass, read_passes
 from keepwarm.api.profiles import Profile
 from keepwarm.api.tokens import scale_for, text_tokens
 from keepwarm.api.tools import ToolList
 from keepwarm.api.usage import Usage, cost_usd
 from keepwarm.rewrite.deferral_state import Hidden
+from keepwarm.rewrite.inputs import Inputs
+from keepwarm.store import searches
+from keepwarm.store.ledger import Row
 
 
 class Searched(NamedTuple):
     first: Usage  # the pass over the request itself
     extra_usd: float
+
+
+def of_row(row: Row, inputs: Inputs, first: Usage) -> Searched:
+    if not row.hidden:
+        return Searched(first, 0)
+    passes = read_passes(row.passes) if row.passes else [Pass(row.model, first)]
+    return split(passes, searches.unpack(row.hidden), inputs.request.tools, inputs.profile)
 
 
 def split(passes: Sequence[Pass], hidden: Sequence[Hidden], tools: ToolList, profile: Profile) -> Searched:

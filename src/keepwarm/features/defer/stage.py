@@ -49,7 +49,7 @@ def defer(services: Services, intent: Intent) -> Intent:
 def without_deferral(intent: Intent, complaint: Complaint) -> Remedy | None:
     """What the upstream takes from the client it must take through keepwarm, so a refusal is retried with all tools."""
     inputs = intent.inputs
-    if not inputs.deferral or complaint.about_a_parameter or complaint.stale_thinking:
+    if not inputs.preface.deferral or complaint.about_a_parameter or complaint.stale_thinking:
         return None
     note = Change("route_rejected", "rebased", "defer", "the upstream rejected the request with deferred tools")
     is_unsupported = "defer" in complaint.features and complaint.says_unsupported
@@ -137,10 +137,10 @@ def _rewritten(
     request = intent.inputs.request
     added = deferral.additions(request, state)
     body = write_deferred(request, _tools(services, intent, state, deferred), state.catalogue.listing, added)
-    intent = with_preface(services, intent, body, state.catalogue.listing, added)
+    intent = with_preface(services, intent, body, state.catalogue.listing, added, deferral=state)
     return structs.replace(
         intent,
-        inputs=structs.replace(intent.inputs, deferral=state, recent_head=()),
+        inputs=structs.replace(intent.inputs, recent_head=()),
         notes=(*intent.notes, *notes),
         rewriters=(Concealer(SearchHider, hidden_searches.place_of_the_reply(request)), *intent.rewriters),
     )

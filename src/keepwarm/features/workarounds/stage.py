@@ -13,7 +13,7 @@ from keepwarm.stage.values import Intent
 def announce(services: Services, intent: Intent) -> Intent:
     intent = _announced(services, intent)
     inputs = intent.inputs
-    if not (inputs.options.workarounds or inputs.announcement):
+    if not (inputs.options.workarounds or inputs.preface.announcement):
         return intent
     return structs.replace(intent, inputs=structs.replace(inputs, voice=InTheUsersTurn(inputs)))
 
@@ -26,7 +26,7 @@ def _should_announce(inputs: Inputs) -> bool:
         return False
     if parent is None or not parent.warm or inputs.state_was_lost:
         return True
-    return (parent.turn.trace.sent_forms or (0, parent.turn.trace.system_form))[1] != request.system.form
+    return parent.turn.trace.as_sent().system_form != request.system.form
 
 
 def _announced(services: Services, intent: Intent) -> Intent:
@@ -39,5 +39,4 @@ def _announced(services: Services, intent: Intent) -> Intent:
     if not is_ours or is_bound_without(inputs, parent_had_it=bool(earlier)):
         return intent
     words = earlier or ANNOUNCEMENT
-    intent = with_preface(services, intent, write_announced(inputs.request, words), words, {})
-    return structs.replace(intent, inputs=structs.replace(intent.inputs, announcement=words))
+    return with_preface(services, intent, write_announced(inputs.request, words), words, {}, announcement=words)

@@ -16,7 +16,7 @@ class InTheUsersTurn(Voice):
 
     def __init__(self, inputs: Inputs) -> None:
         can = inputs.profile.can
-        self.has_its_own_text = bool(inputs.announcement) and can.tagged_system_text
+        self.has_its_own_text = bool(inputs.preface.announcement) and can.tagged_system_text
         takes_tool_changes = can.system_messages and can.tool_changes_by_reference
         # An invented turn would lack the thinking that a budget demands.
         can_invent = inputs.options.workarounds and can.invented_tool_results and not inputs.request.has_thinking_budget
