@@ -1,4 +1,4 @@
-"""Untrusted text made safe for a terminal, a log line or a header."""
+"""Text for a terminal, a log line or a header, where what is untrusted has to be made safe."""
 
 import re
 
@@ -12,6 +12,12 @@ def printable(text: str) -> str:
 
 def shorten(text: str, length: int) -> str:
     return text if len(text) <= length else text[: length - 3] + "..."
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    """Such as "1 miss" and "2,000 misses"."""
+    plural = plural or noun + ("es" if noun.endswith("s") else "s")
+    return f"{number:,} {noun if number == 1 else plural}"
 
 
 def header_safe(text: str) -> str:

@@ -14,7 +14,7 @@ from keepwarm.analysis.figures import figure, money_format
 from keepwarm.emulator import Reply
 from keepwarm.errors import KeepwarmError
 from keepwarm.store.retention import forget
-from keepwarm.web import html, links, pages
+from keepwarm.web import links, pages, report_file
 from tests.support.site import KEY, MODEL, Agent, keepwarm, tool
 
 OLDER = "claude-sonnet-4-6"
@@ -46,7 +46,7 @@ def dashboard_process(state, *options):
 
 
 def write(site, path):
-    html.write_page(explain_ledger(site.ledger, site.settings.profiles), path, site.ledger)
+    report_file.write_page(explain_ledger(site.ledger, site.settings.profiles), path, site.ledger)
     return path
 
 
@@ -59,14 +59,14 @@ def test_the_file_is_whole_private_and_escaped(site, agent, tmp_path):
 
 
 def test_a_file_of_nothing_and_a_file_that_cannot_be_written(tmp_path):
-    html.write_page(Report.of([]), tmp_path / "page.html")
+    report_file.write_page(Report.of([]), tmp_path / "page.html")
     assert "No requests yet" in (tmp_path / "page.html").read_text(encoding="utf-8")
     with pytest.raises(KeepwarmError, match="Cannot write"):
-        html.write_page(Report.of([]), tmp_path / "absent" / "page.html")
+        report_file.write_page(Report.of([]), tmp_path / "absent" / "page.html")
 
 
 def test_a_file_keeps_the_misses_of_a_conversation_too_long_to_draw(site, agent, tmp_path, monkeypatch):
-    monkeypatch.setattr(html, "_MAX_DRAWN_EACH", 1)
+    monkeypatch.setattr(report_file, "_MAX_DRAWN_EACH", 1)
     page = write(site, tmp_path / "page.html").read_text(encoding="utf-8")
     assert 'id="c0-2"' in page and 'id="c0-3"' not in page and "1 of 4 requests can be opened" in page
 

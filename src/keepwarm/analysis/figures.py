@@ -31,11 +31,6 @@ def dollars(amount: float | None) -> str:
     return "unpriced" if amount is None else figure(amount, "usd")
 
 
-def counted(number: int, noun: str) -> str:
-    """Such as "1 miss" and "2,000 misses"."""
-    return f"{number:,} {noun}{'' if number == 1 else 'es' if noun.endswith('s') else 's'}"
-
-
 def money_format(largest: float | None) -> Money:
     """For amounts that are seen together, so that all have the same number of decimals."""
     decimals = 4 if 0 < abs(largest or 0) < 1 else 2

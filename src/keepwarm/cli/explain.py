@@ -115,7 +115,7 @@ def _explain(
     with explained(paths, settings, labels) as (report, sources):
         advice = advised(report, sources, settings, QUICK)
         if html:
-            from keepwarm.web.html import write_page
+            from keepwarm.web.report_file import write_page
 
             with progress("Writing the page"):
                 write_page(report, html, ledger=None if paths else sources[0].ledger)

@@ -5,6 +5,7 @@ import click
 from keepwarm.cli import options
 from keepwarm.cli.progress import progress
 from keepwarm.errors import KeepwarmError
+from keepwarm.text import counted
 
 if TYPE_CHECKING:
     from keepwarm.api.profiles import Profiles
@@ -58,7 +59,7 @@ def _forget_conversation(ledger: "Ledger", profiles: "Profiles", conversation: s
     _scrub(ledger)
     if not (count or in_toolbox):
         raise KeepwarmError(f"There is no conversation {conversation} in {database.name}. Check the id and --state.")
-    outcome = f"Forgot {conversation} and its {count} request{'s' * (count != 1)}."
+    outcome = f"Forgot {conversation} and its {counted(count, 'request')}."
     if others:
         outcome += (
             f"\nTools that it had for itself remain in {', '.join(others)}. A toolbox and the ledger know one "
@@ -89,8 +90,7 @@ def _forget_user(ledger: "Ledger", profiles: "Profiles", user: str, upstreams: l
         )
     if not conversations:
         raise KeepwarmError(f"{database.name} has no conversation of that user. Check the id and --state.{caveat}")
-    many = len(conversations)
-    return f"Forgot {many:,} conversation{'s' * (many != 1)} with {count:,} request{'s' * (count != 1)}.{caveat}"
+    return f"Forgot {counted(len(conversations), 'conversation')} with {counted(count, 'request')}.{caveat}"
 
 
 def _scrub(ledger: "Ledger") -> None:

@@ -19,6 +19,7 @@ from keepwarm.rewrite.inputs import Inputs, Plan
 from keepwarm.rewrite.offering import last_definitions, replay
 from keepwarm.rewrite.reasons import Why
 from keepwarm.rewrite.state import Change, Parent, Route, Spot, State, Trace, Turn
+from keepwarm.text import counted
 
 _TAIL_BLOCKS = 6
 _WORTH_A_SKETCH_TOKENS = 1000
@@ -103,7 +104,7 @@ def _markers_note(decision: Decision) -> Change:
         else:
             notes.append("marked the earlier messages" if at[0] == MESSAGES else "marked the tools and system prompt")
     if dropped := len(theirs - ours):
-        notes.append(f"dropped {dropped} marker{'s' * (dropped > 1)} that would not pay")
+        notes.append(f"dropped {counted(dropped, 'marker')} that would not pay")
     detail = ", ".join(dict.fromkeys(notes)) or "asked for one-hour entries"
     lost_the_last = max(theirs, default=NOWHERE) > max(ours, default=NOWHERE)
     return Change("markers", "applied", changes.LAST_MARKER_DROPPED if lost_the_last else "", detail)

@@ -117,14 +117,7 @@ class Engine(Steps):
             if call.endpoint == "batch":
                 return self._open_batch(call)
             intent = read(self, call, call.body)
-            if earlier := self.backlog.continued_by(intent.inputs.request):
-                store_late(self.for_call(earlier.request.call), self.backlog, earlier)
-            prepared = self._prepare(intent)
-            if not call.has_waited and _has_unknown_thinking(prepared):
-                self._let_others_catch_up()
-            exchange = commit(self, prepared)
-            self.backlog.note_that_the_store_answers()
-            return self._guarded(exchange)
+            return self._plan_and_store(intent)
         except (Refusal, StoreBusy, OthersAreCatchingUp):
             raise
         except MemoryError as error:
@@ -187,14 +180,17 @@ class Engine(Steps):
         unheld = second_thoughts(intent)
         return self._prepare(unheld, hold_back_trims) if unheld else intent
 
-    def _let_others_catch_up(self) -> None:
-        if (seconds := self.backlog.seconds_until_others_are_done()) > 0:
+    def _plan_and_store(self, intent: Intent) -> Exchange:
+        if earlier := self.backlog.continued_by(intent.inputs.request):
+            store_late(self.for_call(earlier.request.call), self.backlog, earlier)
+        prepared = self._prepare(intent)
+        may_wait = not intent.call.has_waited and _has_unknown_thinking(prepared)
+        if may_wait and (seconds := self.backlog.seconds_until_others_are_done()) > 0:
             raise OthersAreCatchingUp(seconds)
-
-    def _guarded(self, exchange: Exchange) -> Exchange:
-        """Under `drop_block` no 400 would tell keepwarm that its state was lost, so it asks for one."""
-        intent = exchange.intent
-        return _strict(exchange, intent) if intent and would_drop_what_a_retry_keeps(self, intent) else exchange
+        exchange = commit(self, prepared)
+        self.backlog.note_that_the_store_answers()
+        # Under `drop_block` no 400 would tell keepwarm that its state was lost, so it asks for one.
+        return _strict(exchange, prepared) if would_drop_what_a_retry_keeps(self, prepared) else exchange
 
     def _retry(self, exchange: Exchange, intent: Intent, complaint: Complaint) -> Exchange | None:
         if intent.arm == "holdout":

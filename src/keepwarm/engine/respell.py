@@ -12,6 +12,7 @@ from keepwarm.rewrite.state import Change, Spelling
 from keepwarm.stage.read import with_body
 from keepwarm.stage.services import Services
 from keepwarm.stage.values import Intent
+from keepwarm.text import counted
 
 _spelling_of = attrgetter("spelling")
 
@@ -39,7 +40,7 @@ def keep_first_spelling(services: Services, intent: Intent) -> Intent:
                 new.append(message)
     if restored:
         intent = with_body(services, intent, with_messages(request, request.history.spliced(restored)))
-        detail = f"put the JSON keys of {len(restored)} message{'s' * (len(restored) > 1)} back as they were first sent"
+        detail = f"put the JSON keys of {counted(len(restored), 'message')} back as they were first sent"
         intent = structs.replace(intent, notes=(*intent.notes, Change("respelled", "applied", detail=detail)))
     return _noted(intent, b"", 0, new)
 

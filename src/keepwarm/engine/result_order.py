@@ -12,6 +12,7 @@ from keepwarm.rewrite.state import Change, Spelling
 from keepwarm.stage.read import with_body
 from keepwarm.stage.services import Services
 from keepwarm.stage.values import Intent
+from keepwarm.text import counted
 
 
 def keep_first_order(services: Services, intent: Intent) -> Intent:
@@ -35,7 +36,7 @@ def keep_first_order(services: Services, intent: Intent) -> Intent:
     if not restored:
         return intent
     intent = with_body(services, intent, with_messages(request, request.history.spliced(restored)))
-    detail = f"kept the first order of the tool results in {len(restored)} message{'s' * (len(restored) > 1)}"
+    detail = f"kept the first order of the tool results in {counted(len(restored), 'message')}"
     notes = (*intent.notes, Change("respelled", "applied", detail=detail))
     return structs.replace(intent, inputs=structs.replace(intent.inputs, governed=True), notes=notes)
 

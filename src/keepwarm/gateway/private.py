@@ -25,7 +25,7 @@ from keepwarm.gateway.workers import warn_of_unknown_upstream
 from keepwarm.settings import Settings, load_settings
 from keepwarm.stage.services import Services
 from keepwarm.store.database import open_database
-from keepwarm.text import printable
+from keepwarm.text import counted, printable
 
 
 @dataclass
@@ -50,11 +50,10 @@ class _Totals:
     def summary(self, *, observed: bool) -> str:
         if not self.actions:
             return "keepwarm: no requests came. Does the command read ANTHROPIC_BASE_URL, or AWS's endpoint variable?"
-        total = self.actions.total()
         actions = ", ".join(f"{count} {action}" for action, count in self.actions.items())
         unpriced = f" and {self.unpriced} unpriced requests" if self.unpriced else ""
         return (
-            f"keepwarm: {total} request{'s' * (total != 1)} ({actions}). "
+            f"keepwarm: {counted(self.actions.total(), 'request')} ({actions}). "
             f"{self.usage.read:,} of {self.usage.prompt:,} input tokens came from the cache. "
             f"Spent ${self.cost:.4f}{unpriced}; {'would have ' * observed}saved an estimated ${self.saved:.4f}. "
             "`keepwarm explain` has the details."

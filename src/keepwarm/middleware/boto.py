@@ -18,9 +18,8 @@ from keepwarm.bedrock import errors
 from keepwarm.bedrock.driver import INVOKE_PLATFORM, Bedrock, as_aws_error
 from keepwarm.bedrock.routes import ModelRoute, route_of, without_a_stream
 from keepwarm.engine import Call, Driver, Refusal, Transport, Whole, Wire
-from keepwarm.errors import KeepwarmError, SettingsError, StoreError
+from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.middleware.shared import Clock, Shared, share
-from keepwarm.settings import load_settings
 from keepwarm.stage.transport import CONNECTION_FAILED, Response, Send, run_now
 from keepwarm.store.ledger import CLIENT_HUNG_UP
 
@@ -45,10 +44,7 @@ def attach(client: _T, config: str | Path | None = None, *, clock: Clock | None 
         raise KeepwarmError(f'attach() takes boto3.client("bedrock-runtime"), not {given}.')
     if inspect.iscoroutinefunction(type(client)._make_request):  # type: ignore[attr-defined]
         raise KeepwarmError("attach() takes no async client. Point it at `keepwarm serve --sign aws` instead.")
-    if not (clock is None or callable(clock)):
-        raise SettingsError(f"clock must be a function that gives the time in seconds, not {clock!r}.")
-    with forks.held_off():
-        shared = share(load_settings(config, **settings), clock)
+    shared = share(config, settings, clock)
     # botocore's events can change a request, but cannot send it again. This method signs, sends and retries one.
     client._make_request = _Attachment(client, shared)  # type: ignore[attr-defined]
     return client

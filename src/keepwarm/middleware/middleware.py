@@ -11,13 +11,12 @@ from anthropic import APIRequest, APIResponse, AsyncAPIResponse, AsyncCallNext, 
 from keepwarm import forks
 from keepwarm.api.profiles import UNKNOWN_PLATFORM
 from keepwarm.engine import Call, Driver, Refusal
-from keepwarm.errors import KeepwarmError, SettingsError, StoreError
+from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.middleware import sdk
 from keepwarm.middleware.shared import Shared, share
 from keepwarm.middleware.stream import Stream
 from keepwarm.middleware.threads import in_thread, is_on_a_loop
 from keepwarm.middleware.transport import AsyncChain, SyncChain
-from keepwarm.settings import load_settings
 from keepwarm.stage.transport import run_now
 
 log = logging.getLogger("keepwarm")
@@ -35,10 +34,7 @@ class Middleware(anthropic.Middleware):
     def __init__(
         self, config: str | Path | None = None, *, clock: Callable[[], float] | None = None, **settings: Any
     ) -> None:
-        if not (clock is None or callable(clock)):
-            raise SettingsError(f"clock must be a function that gives the time in seconds, not {clock!r}.")
-        with forks.held_off():
-            self._shared: Shared | None = share(load_settings(config, **settings), clock)
+        self._shared: Shared | None = share(config, settings, clock)
 
     def refresh_due(self) -> int:
         """Send the keep-alive refreshes that are due, and return how many there were once they are done."""

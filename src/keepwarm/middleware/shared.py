@@ -5,13 +5,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from types import BuiltinMethodType, MethodType
+from typing import Any
 
 from keepwarm import forks
 from keepwarm.analysis.spend import counter_of
 from keepwarm.api.codec import encode
 from keepwarm.engine import Engine, background
-from keepwarm.settings import Settings
+from keepwarm.errors import SettingsError
+from keepwarm.settings import Settings, load_settings
 from keepwarm.store.base import Database
 from keepwarm.store.database import open_database
 
@@ -76,4 +79,12 @@ class _Registry:
         return shared
 
 
-share = _Registry().share
+_registry = _Registry()
+
+
+def share(config: str | Path | None, keywords: dict[str, Any], clock: Clock | None) -> Shared:
+    """Takes the arguments of `Middleware` and `attach`."""
+    if not (clock is None or callable(clock)):
+        raise SettingsError(f"clock must be a function that gives the time in seconds, not {clock!r}.")
+    with forks.held_off():
+        return _registry.share(load_settings(config, **keywords), clock)

@@ -9,6 +9,7 @@ from keepwarm.api.errors import Complaint
 from keepwarm.rewrite.inputs import Inputs, Plan
 from keepwarm.rewrite.reasons import Why
 from keepwarm.rewrite.state import Change, Route, State
+from keepwarm.text import counted
 
 # If the retry works, a route that the error `named` is turned off, and a `suspect` one if that keeps happening.
 Blame = Literal["none", "suspect", "named"]
@@ -57,7 +58,7 @@ def for_lost_state(inputs: Inputs) -> Remedy | None:
 
 def dropped_by_the_api(reasons: Mapping[str, str]) -> Change:
     """For the ledger. `reasons` has one entry for each block."""
-    blocks = f"{len(reasons)} thinking block{'s' * (len(reasons) > 1)}"
+    blocks = counted(len(reasons), "thinking block")
     why = ", ".join(sorted(set(reasons.values()))[:4])
     return Change(STRIPPED.kind, "forwarded", detail=f"the API dropped {blocks} ({why})")
 

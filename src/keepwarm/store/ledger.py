@@ -109,6 +109,10 @@ class Recording(NamedTuple):
     wire: bytes
     reply: bytes  # JSON or server-sent events
 
+    def tree(self) -> Node:
+        """It has a leaf for each message, so the requests of a conversation share most of theirs."""
+        return blobs.branch([blobs.text(part, b'"role"') for part in self])
+
 
 def _usage(*counts: Any) -> Usage | None:
     return None if counts[0] is None else Usage(*counts)
@@ -278,7 +282,7 @@ class Ledger:
         recording: Recording | None = None,
         also: Callable[[Connection], None] | None = None,
     ) -> None:
-        tree = recording and blobs.branch([blobs.text(part, b'"role"') for part in recording])
+        tree = recording.tree() if recording else None
         row.recording = tree.digest if tree else None
         with self.database.transaction(checked=False) as connection:
             self.database.lock(connection, row.conversation)

@@ -1,13 +1,10 @@
 """The pages. They hold no script and load nothing, and their policy lets a browser run or fetch nothing either."""
 
 import base64
-import os
 import re
-from collections import defaultdict
 from datetime import UTC, datetime
 from functools import cache
 from hashlib import sha256
-from heapq import nlargest
 from pathlib import Path
 from typing import Any
 
@@ -15,31 +12,15 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from keepwarm.analysis.advise.printing import toml_lines
-from keepwarm.analysis.explain.report import ExplainedConversation, Report
 from keepwarm.analysis.figures import dollars, figure, money_format, span
-from keepwarm.analysis.pilot.reading import Pilot
-from keepwarm.analysis.pilot.tables import tables
-from keepwarm.analysis.tool_history import read_history
-from keepwarm.api.profiles import Profiles
-from keepwarm.errors import KeepwarmError
 from keepwarm.labels import stored_labels
-from keepwarm.settings import load_profiles
-from keepwarm.store import queries
-from keepwarm.store.ledger import Ledger
-from keepwarm.text import printable, shorten
-from keepwarm.web.chart import Chart, round_ticks
+from keepwarm.text import counted, printable, shorten
+from keepwarm.web.chart import round_ticks
 from keepwarm.web.diffs import marked_lines
 from keepwarm.web.filters import RANGES
 from keepwarm.web.fixes import reason_of
-from keepwarm.web.misses import Misses, ShownMiss, grouped
-from keepwarm.web.overview import EXAMPLES, Overview, cells_of, spender_of
-from keepwarm.web.sorting import Sorting
-from keepwarm.web.timeline import Timeline, Timelines
+from keepwarm.web.misses import grouped
 
-MAX_LISTED = 1000
-MAX_DRAWN = 5000  # requests in one file
-_MAX_MISSES = 500  # of one cause
-_MAX_DRAWN_EACH = 1000
 _STYLE = (Path(__file__).with_name("templates") / "style.css").read_text(encoding="utf-8")
 POLICY = (
     f"default-src 'none'; style-src 'sha256-{base64.b64encode(sha256(_STYLE.encode()).digest()).decode()}'; "
@@ -131,10 +112,6 @@ def _actor(by: str) -> str:
     return f"{_ACTORS[kind]} {name}".strip() if kind in _ACTORS else by
 
 
-def _counted(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
-
-
 @cache
 def _templates() -> Environment:
     templates = Environment(
@@ -150,7 +127,7 @@ def _templates() -> Environment:
         "actor": _actor,
         "cause": lambda cause: CAUSE_NAMES.get(cause, cause),
         "change": _change,
-        "counted": _counted,
+        "counted": counted,
         "dollars": dollars,
         "figure": figure,
         "grouped": grouped,
@@ -170,96 +147,3 @@ def _templates() -> Environment:
 
 def render(template: str, **values: Any) -> str:
     return _templates().get_template(template).render(values)
-
-
-class _Anchors:
-    """Links within one file. They are numbered, since a conversation's id may be any text."""
-
-    sorting = Sorting()
-
-    def __init__(self) -> None:
-        self.drawn: dict[str, tuple[str, set[int]]] = {}  # by conversation, its anchor and the requests that are there
-
-    def view(self, name: str) -> str:
-        return f"#{name}"
-
-    def misses(self, arm: str, cause: str) -> str:
-        return f"#misses-{arm}-{cause}"
-
-    def narrowed(self, name: str, value: str) -> None:
-        """A file has no filters."""
-
-    period = narrowed
-
-    def of_arm(self, arm: str) -> None:
-        """A file has no filters."""
-
-    def sorted_by(self, key: str) -> None:
-        """A file's tables have one order."""
-
-    def version(self, digest: str, app: str | None = None) -> None:
-        """A file has no page for each version."""
-
-    def conversation(self, conversation: str, request: int | None = None) -> str | None:
-        name, numbers = self.drawn.get(conversation, ("", set()))
-        if request is None:
-            return name and f"#{name}"
-        return f"#{name}-{request}" if request in numbers else None
-
-
-def write_page(report: Report, path: str | Path, ledger: Ledger | None = None) -> None:
-    """With the ledger that the report is of, the page also has version numbers, tool history and the pilot."""
-    profiles, by_id = load_profiles(), {each.id: each for each in report.conversations}
-    own_cells = [cells_of(conversation) for conversation in report.conversations]
-    cells, misses = [cell for each in own_cells for cell in each], _misses_by_cause(report, ledger, profiles)
-    chart = Chart.of((kind.day, sums) for kind, sums in cells)
-    overview = Overview.of(cells, chart, lambda arm, cause: misses[arm, cause][:EXAMPLES])
-    spenders = map(spender_of, report.conversations, own_cells)
-    listed = nlargest(MAX_LISTED, spenders, lambda each: (each.sums.lost_usd, each.sums.misses, each.sums.cost_usd))
-    examples = [shown.miss.conversation for each in misses.values() for shown in each[:EXAMPLES]]
-    links, timelines, drawn, room = _Anchors(), Timelines(ledger, profiles), dict[str, Timeline](), MAX_DRAWN
-    for name in dict.fromkeys([*examples, *(each.id for each in listed)]):
-        if room > 0 and name in by_id:
-            numbers, anchor = _drawn(by_id[name]), f"c{len(drawn)}"
-            links.drawn[name] = anchor, set(numbers)
-            drawn[anchor] = timelines.of(by_id[name], numbers, ledger.conversation(name) if ledger else ())
-            room -= len(numbers)
-    values: dict[str, Any] = {"history": None}
-    if ledger:
-        pilot = Pilot(ledger).read()
-        values = {
-            "history": read_history(ledger.database),
-            "comparison": pilot.arms(),
-            "tables": tables(pilot.measures),
-        }
-    values |= {"report": report, "overview": overview, "all_misses": misses}
-    page = render("file.html", listed=listed, drawn=drawn, links=links, **values)
-    # The page quotes system prompts and tools, so only its owner may read it, as with the store.
-    try:
-        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(page.encode())
-    except OSError as error:
-        raise KeepwarmError(f"Cannot write {path}: {error.strerror}. Choose another file for --html.") from error
-
-
-def _misses_by_cause(
-    report: Report, ledger: Ledger | None, profiles: Profiles
-) -> dict[tuple[str, str], list[ShownMiss]]:
-    """By arm and cause, the dearest first."""
-    found, misses = defaultdict[tuple[str, str], list[ShownMiss]](list), Misses(ledger, profiles)
-    steps = [(each.arm or "", step.row, step.miss) for each in report.conversations for step in each.steps if step.miss]
-    for arm, request, miss in sorted(steps, key=lambda each: (-(each[2].cost_usd or 0), -each[2].lost_tokens)):
-        if len(shown := found[arm, miss.cause]) < _MAX_MISSES:
-            row = queries.rows_by_id(ledger, [request]).get(request) if ledger and request else None
-            shown.append(misses.show(miss, row))
-    return found
-
-
-def _drawn(conversation: ExplainedConversation) -> list[int]:
-    """Of a very long conversation: its dearest misses, then its changes, then its latest requests."""
-
-    def interest(number: int) -> tuple[bool, float, bool, int]:
-        step = conversation.steps[number]
-        return bool(step.miss), (step.miss and step.miss.cost_usd) or 0, bool(step.changes), number
-
-    return sorted(sorted(range(len(conversation.steps)), key=interest)[-_MAX_DRAWN_EACH:])

@@ -13,8 +13,8 @@ from keepwarm.analysis.explain.misses import CAUSES, TOOL_CAUSES
 from keepwarm.analysis.explain.pauses import price_pauses
 from keepwarm.analysis.explain.report import Cause, Report, cost_of
 from keepwarm.analysis.explain.sources import Source
-from keepwarm.analysis.figures import counted
 from keepwarm.settings import Settings
+from keepwarm.text import counted
 
 _TRIED_FOR: list[Cause] = ["expired", "rebased", "tool_removed", *filter(estimates.has_a_remedy, CAUSES)]
 _RUN_BEHIND = Item(

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from keepwarm.analysis.advise.items import LARGE_SHARE, NAME_THE_USER, Item, setting
 from keepwarm.analysis.advise.signs import asks_for_an_hour, evidence
 from keepwarm.analysis.explain.report import Cause, Miss, Report, cost_of
-from keepwarm.analysis.figures import counted, dollars
+from keepwarm.analysis.figures import dollars
 from keepwarm.api.limits import LONG
 from keepwarm.api.system import BOUNDARY
 from keepwarm.settings import Settings
-from keepwarm.text import shorten
+from keepwarm.text import counted, shorten
 
 _in_the_application = partial(Item, kind="application")
 _AT_MOST = "The saving is what these misses cost, so it is the most that the change can gain."

@@ -9,8 +9,8 @@ from rich.text import Text
 
 from keepwarm.analysis.advise.items import Advice, Item
 from keepwarm.analysis.explain.terminal import diff_lines, plain
-from keepwarm.analysis.figures import counted, dollars
-from keepwarm.text import printable
+from keepwarm.analysis.figures import dollars
+from keepwarm.text import counted, printable
 
 _INDENT = "   "
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from keepwarm.analysis.advise.items import LEAST_SHARE
 from keepwarm.analysis.explain.report import Cause, Miss, Report, cost_of
-from keepwarm.analysis.figures import counted, dollars
+from keepwarm.analysis.figures import dollars
 from keepwarm.settings import Settings
+from keepwarm.text import counted
 
 _MANY_TOOLS_BYTES = 16_000  # With fewer, `defer = "auto"` does nothing on any model.
 

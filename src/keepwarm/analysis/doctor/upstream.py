@@ -13,11 +13,12 @@ from msgspec import structs
 
 from keepwarm.analysis.client import upstream_client
 from keepwarm.analysis.doctor.trials import Trial, TrialAnswer
+from keepwarm.analysis.replies import read_reply
 from keepwarm.api.bill import price_reply
 from keepwarm.api.codec import encode
 from keepwarm.api.profiles import Platform
-from keepwarm.api.reply import ReplyTap
 from keepwarm.api.usage import read_usage
+from keepwarm.bedrock.converse import INVOKE_VERSION
 from keepwarm.bedrock.replies import InvokeStream
 from keepwarm.bedrock.routes import route_of
 from keepwarm.bedrock.signing import Signer, without_secrets
@@ -110,10 +111,7 @@ class TrialSender:
         """Only the usage of a streamed trial is judged."""
         if route := route_of(response.request.url.path):
             stream = InvokeStream(route, needs_all=True).read(stream)
-        tap = ReplyTap()
-        tap.feed(stream)
-        tap.close()
-        return {"usage": tap.usage, "content": []}
+        return {"usage": read_reply(stream).usage, "content": []}
 
     def _addressed(self, trial: Trial) -> tuple[str, dict[str, Any], tuple[str, ...]]:
         """Two clouds take the model in the path."""
@@ -122,7 +120,7 @@ class TrialSender:
             action = "invoke-with-response-stream" if body.pop("stream", False) else "invoke"
             path = f"/model/{quote(self._model, safe=':')}/{action}"
             betas = {"anthropic_beta": trial.betas} if trial.betas else {}
-            return path, {**body, **betas, "anthropic_version": "bedrock-2023-05-31"}, ()
+            return path, {**body, **betas, "anthropic_version": INVOKE_VERSION}, ()
         if platform == "vertex" and "/projects/" in self._settings.upstream:
             action = "streamRawPredict" if body.get("stream") else "rawPredict"
             path = f"/publishers/anthropic/models/{quote(self._model, safe='@')}:{action}"

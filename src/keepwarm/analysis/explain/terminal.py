@@ -6,9 +6,9 @@ from rich.console import Console
 from rich.text import Text
 
 from keepwarm.analysis.explain.report import Damage, Miss, PauseCosts, Report
-from keepwarm.analysis.figures import counted, dollars
+from keepwarm.analysis.figures import dollars
 from keepwarm.analysis.terminal import grid, numbers
-from keepwarm.text import printable, shorten
+from keepwarm.text import counted, printable, shorten
 
 if TYPE_CHECKING:
     from keepwarm.analysis.explain.what_if import WhatIf

@@ -11,7 +11,7 @@ from keepwarm.engine import Wire
 from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.rewrite.reasons import Reason, Why
 from keepwarm.rewrite.state import Route
-from keepwarm.store import blobs, queries
+from keepwarm.store import queries
 from keepwarm.store.ledger import Ledger, Row
 from keepwarm.text import printable, shorten
 
@@ -75,7 +75,7 @@ def read(ledger: Ledger, rows: list[Row]) -> Iterator[Recorded | Row]:
         if row.kind == "refresh" or (recording := ledger.recording(row)) is None:
             yield row
             continue
-        if blobs.branch([blobs.text(part, b'"role"') for part in recording]).digest != row.recording:
+        if recording.tree().digest != row.recording:
             raise StoreError(f"A recording of {row.conversation} does not match its digest. Restore a backup.")
         envelope = _read_envelope(recording.headers)
         yield Recorded(row, envelope, recording.request, Wire(recording.wire, envelope.wire_betas), recording.reply)

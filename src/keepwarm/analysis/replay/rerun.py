@@ -20,7 +20,7 @@ from keepwarm.settings import Settings
 from keepwarm.stage.call import FLUSH_HEADER, SIDE_REQUEST_HEADER, USER_HEADER
 from keepwarm.stage.services import Services
 from keepwarm.stage.transport import Send
-from keepwarm.store import queries
+from keepwarm.store import queries, versions
 from keepwarm.store.base import Database
 from keepwarm.store.ledger import Arm, Row
 from keepwarm.store.prefixes import Prefixes
@@ -88,7 +88,7 @@ class Rerun:
             if sent is None or sent.digest != tool.digest:
                 replaced[tool.digest] = sent and sent.with_deferral(tool.deferred)
         verdicts = {digest: outcome for at, digest, outcome in self._decisions if at <= row.started}
-        withdrawn = frozenset(digest for digest, said in verdicts.items() if said in ("rejected", "rolled back"))
+        withdrawn = frozenset(digest for digest, said in verdicts.items() if said in versions.WITHDRAWN)
         withdrawn -= {tool.digest for tool in self._swapped.values()}
         return as_reviewed(services, intent, Review(replaced, withdrawn, ()), services.enforcing)
 

@@ -57,9 +57,8 @@ def chosen_tools(ledger: Ledger, rows: list[Row], choices: Sequence[str]) -> dic
         name, _, number = choice.rpartition("=")
         if not (name and number.removeprefix("v").isdecimal()):
             raise KeepwarmError(f"--tool takes NAME=VERSION, such as search=2, and not {printable(choice)!r}.")
-        tool = versions.definition(
-            ledger.database, versions.find(ledger.database, name, int(number.lstrip("v"))).digest
-        )
+        version = versions.find(ledger.database, name, int(number.lstrip("v")))
+        tool = versions.definition(ledger.database, version.digest)
         declared = (each.name for stored in {row.tools for row in rows} if stored for each in turns.tools(stored)[1])
         if tool is None or tool.name not in declared:
             raise KeepwarmError(f"This conversation never declared {printable(name)}. Name one of its own tools.")
