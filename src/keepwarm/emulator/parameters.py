@@ -9,6 +9,12 @@ _MARKER_KEY_BETAS = {"scope": "prompt-caching-scope", "evict_on_complete": "prom
 
 
 def check_parameters(call: Submission) -> None:
+    _check_availability(call)
+    _check_thinking_and_tool_choice(call)
+    _check_max_tokens(call)
+
+
+def _check_availability(call: Submission) -> None:
     request, profile = call.request, call.profile
     if rejected := call.betas.intersection(call.rules.rejected_betas):
         names = ", ".join(f"`{beta}`" for beta in sorted(rejected))
@@ -26,17 +32,26 @@ def check_parameters(call: Submission) -> None:
     if request.get("compaction") and request.get("context_management"):
         raise ApiError("compaction: cannot be combined with context_management")
 
-    thinking = request.get("thinking") or {}
+
+def _forces_a_tool(call: Submission) -> bool:
+    return (call.request.get("tool_choice") or {}).get("type") in ("any", "tool")
+
+
+def _check_thinking_and_tool_choice(call: Submission) -> None:
+    profile, thinking = call.profile, call.request.get("thinking") or {}
     if thinking.get("block_binding") and (
         BINDING_BETA not in call.betas or thinking["type"] in ("disabled", "between_tools")
     ):
         raise ApiError(f"thinking.{thinking['type']}.block_binding: {EXTRA}")
-    forced = (request.get("tool_choice") or {}).get("type") in ("any", "tool")
+    forced = _forces_a_tool(call)
     if forced and profile.known and not profile.model.forced_tool_choice:
         raise ApiError('tool_choice: type "tool" and "any" are not supported for this model.')
     if forced and thinking.get("type") == "enabled":
         raise ApiError("Thinking may not be enabled when tool_choice forces tool use.")
 
+
+def _check_max_tokens(call: Submission) -> None:
+    request, profile = call.request, call.profile
     max_tokens, limit = request.get("max_tokens"), profile.model.max_output_tokens
     if max_tokens and max_tokens > limit and not call.has_beta("output-300k"):
         raise ApiError(
@@ -46,9 +61,9 @@ def check_parameters(call: Submission) -> None:
     if max_tokens == 0:
         conflicts = {
             "stream": request.get("stream"),
-            'thinking.type "enabled"': thinking.get("type") == "enabled",
+            'thinking.type "enabled"': (request.get("thinking") or {}).get("type") == "enabled",
             "output_config.format": (request.get("output_config") or {}).get("format"),
-            "a forced tool_choice": forced,
+            "a forced tool_choice": _forces_a_tool(call),
             "a batch": call.batch,
         }
         for name, present in conflicts.items():

@@ -81,20 +81,26 @@ class Service:
             with self._lock:
                 call.request = workspace.threads.expand(call, self.now)
         attempts = [admit(call, self.listings)]
-        for fallback in request["fallbacks"] if isinstance(request.get("fallbacks"), list) else ():
-            other = {**call.request, **{key: value for key, value in fallback.items() if value is not None}}
-            check_request(other)
-            profile = self.profiles.get(other["model"], self.platform)
-            attempts.append(admit(structs.replace(call, request=other, profile=profile), self.listings))
-        if request.get("fallbacks") == DEFAULT_FALLBACKS:
-            for model in call.profile.model.default_fallbacks[:1]:
-                other, profile = {**call.request, "model": model}, self.profiles.get(model, self.platform)
-                with suppress(ApiError):  # The client did not choose this model, so the refusal simply stands.
-                    attempts.append(admit(structs.replace(call, request=other, profile=profile), self.listings))
+        attempts += self._admit_fallbacks(call)
         entry.offered, entry.effort = attempts[0].offer.tools, attempts[0].effort
         entry.system_text = transcript.system_text(attempts[0].reading)
         entry.passages = transcript.passages(attempts[0].reading)
         return attempts
+
+    def _admit_fallbacks(self, call: Submission) -> list[Admitted]:
+        def admit_with(changes: Json) -> Admitted:
+            other = call.request | changes
+            check_request(other)
+            profile = self.profiles.get(other["model"], self.platform)
+            return admit(structs.replace(call, request=other, profile=profile), self.listings)
+
+        fallbacks = call.request.get("fallbacks")
+        if isinstance(fallbacks, list):
+            return [admit_with({key: value for key, value in each.items() if value is not None}) for each in fallbacks]
+        if fallbacks == DEFAULT_FALLBACKS and call.profile.model.default_fallbacks:
+            with suppress(ApiError):  # The client did not choose this model, so the refusal simply stands.
+                return [admit_with({"model": call.profile.model.default_fallbacks[0]})]
+        return []
 
     def _count(self, request: Json, entry: Exchange, workspace: Workspace) -> int:
         return self._admit({**request, "max_tokens": None}, entry, workspace)[0].prompt.tokens
@@ -132,24 +138,7 @@ class Service:
         if request.get("compaction") or opening:
             iterations[-1].kind = "compaction" if request.get("compaction") else "fallback_message"
 
-        message: Json = {
-            "id": new_id("msg"),
-            "type": "message",
-            "role": "assistant",
-            "model": model,
-            "content": content,
-            "stop_reason": stop_reason,
-            "stop_sequence": None,
-            "usage": billing.reported(admitted, content, iterations, own),
-        }
-        if stop_reason == "refusal":
-            message["stop_details"] = {"type": "refusal", "category": reply.category}
-        elif details := stop_details(admitted.call, stop_reason):
-            message["stop_details"] = details
-        if BINDING_BETA in entry.betas:
-            message["input_transformations"] = admitted.binding.transformations
-        if request.get("context_management"):
-            message["context_management"] = {"applied_edits": admitted.applied_edits}
+        message = _message(admitted, reply, content, stop_reason, billing.reported(admitted, content, iterations, own))
         with self._lock:
             if request.get("diagnostics") is not None:
                 message["diagnostics"] = workspace.diagnostics.compare(attempts[0], message["id"])
@@ -169,3 +158,25 @@ class Service:
         if silent:
             return Reply()
         return (self.responder and self.responder(request)) or plain_reply(admitted)
+
+
+def _message(admitted: Admitted, reply: Reply, content: list[Json], stop_reason: str, usage: Json) -> Json:
+    message: Json = {
+        "id": new_id("msg"),
+        "type": "message",
+        "role": "assistant",
+        "model": admitted.call.request["model"],
+        "content": content,
+        "stop_reason": stop_reason,
+        "stop_sequence": None,
+        "usage": usage,
+    }
+    if stop_reason == "refusal":
+        message["stop_details"] = {"type": "refusal", "category": reply.category}
+    elif details := stop_details(admitted.call, stop_reason):
+        message["stop_details"] = details
+    if BINDING_BETA in admitted.call.betas:
+        message["input_transformations"] = admitted.binding.transformations
+    if admitted.call.request.get("context_management"):
+        message["context_management"] = {"applied_edits": admitted.applied_edits}
+    return message

@@ -10,6 +10,7 @@ from keepwarm.emulator.resumption import is_resumption
 WAIT_TOOL = "wait_20261101"
 _DIRECTIVE_HINT = "; the directive-only form (content: [] with output_config) is accepted at any position"
 _TURN_SCOPED = " (clear_at: 'next_user_message')"
+_NOT_IF_TURN_SCOPED = f"is not permitted on a turn-scoped system message{_TURN_SCOPED}"
 _SERVER_CALLS = ("server_tool_use", "mcp_tool_use")
 
 
@@ -83,7 +84,7 @@ def _check_system_message(call: Submission, message: Json, path: str) -> None:
     can = call.profile.can
     blocks = blocks_of(message["content"])
     kinds = {block["type"] for block in blocks}
-    directive, clear_at = message.get("output_config"), message.get("clear_at")
+    directive = message.get("output_config")
     if not can.system_messages and not call.profile.model.ignores_system_messages:
         if kinds & TOOL_CHANGE_KINDS:
             raise ApiError(f"{path}: a tool change requires a model that supports mid-conversation system content")
@@ -102,23 +103,26 @@ def _check_system_message(call: Submission, message: Json, path: str) -> None:
             raise ApiError(f"{path}.output_config: {EXTRA}")
         if not can.per_message_effort:
             raise ApiError("output_config.effort requires a model that supports per-turn effort; this model does not")
-    if clear_at is None:
-        return
+    if message.get("clear_at") is not None:
+        _check_clear_at(call, message, path)
+
+
+def _check_clear_at(call: Submission, message: Json, path: str) -> None:
+    can, clear_at = call.profile.can, message["clear_at"]
     if not (can.turn_scoped_system and call.has_beta("mid-conversation-system-clear-at")):
         raise ApiError(f"{path}.clear_at: {EXTRA}")
     if clear_at not in ("next_user_message", "never"):
         raise ApiError(f"{path}.clear_at: Input should be 'next_user_message' or 'never'")
-    if clear_at == "next_user_message":
-        if kinds - {"text"}:
-            raise ApiError(f"{path}: a turn-scoped system message supports text blocks only{_TURN_SCOPED}")
-        if directive:
-            raise ApiError(f"{path}: output_config is not permitted on a turn-scoped system message{_TURN_SCOPED}")
-        for place, block in enumerate(blocks):
-            if block.get("cache_control"):
-                raise ApiError(
-                    f"{path}.content.{place}: cache_control is not permitted on a turn-scoped system message"
-                    + _TURN_SCOPED
-                )
+    if clear_at == "never":
+        return
+    blocks = blocks_of(message["content"])
+    if any(block["type"] != "text" for block in blocks):
+        raise ApiError(f"{path}: a turn-scoped system message supports text blocks only{_TURN_SCOPED}")
+    if message.get("output_config"):
+        raise ApiError(f"{path}: output_config {_NOT_IF_TURN_SCOPED}")
+    for place, block in enumerate(blocks):
+        if block.get("cache_control"):
+            raise ApiError(f"{path}.content.{place}: cache_control {_NOT_IF_TURN_SCOPED}")
 
 
 def _check_placement(turns: list[_Turn]) -> None:
