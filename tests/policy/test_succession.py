@@ -144,6 +144,7 @@ def tools_page():
     return html.unescape(re.sub("<[^>]+>", "", page.partition("Held changes")[2].partition("<h2>History")[0]))
 
 
+DIFF_HEADINGS = ("--- ", "+++ ", "@@")  # The page words these in its own way.
 LONG = "Reads a file. " * 100
 
 
@@ -167,6 +168,7 @@ def test_the_dashboard_shows_the_whole_of_a_held_change(tmp_path, changed, shown
         server.set(changed)
         call(chat, "mcp__srv__read")
         page = tools_page()
-        assert [each for each in [*shown, *run("diff", "mcp__srv__read").splitlines()] if each not in page] == []
+        lines = [line for line in run("diff", "mcp__srv__read").splitlines() if not line.startswith(DIFF_HEADINGS)]
+        assert [each for each in [*shown, *lines] if each not in page] == []
         command = shlex.split(re.search("keepwarm tools (approve.*)", page)[1])
         assert command[-2:] == ["--state", box.database.name] and "Approved" in run(*command)
