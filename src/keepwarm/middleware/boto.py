@@ -19,7 +19,7 @@ from keepwarm.bedrock.driver import INVOKE_PLATFORM, Bedrock, as_aws_error
 from keepwarm.bedrock.routes import ModelRoute, route_of, without_a_stream
 from keepwarm.engine import Call, Driver, Refusal, Transport, Whole, Wire
 from keepwarm.errors import KeepwarmError, StoreError
-from keepwarm.middleware.shared import Clock, Shared, share
+from keepwarm.middleware.shared import Clock, Shared, share, share_as_asked
 from keepwarm.stage.transport import CONNECTION_FAILED, Response, Send, run_now
 from keepwarm.store.ledger import CLIENT_HUNG_UP
 
@@ -44,7 +44,7 @@ def attach(client: _T, config: str | Path | None = None, *, clock: Clock | None 
         raise KeepwarmError(f'attach() takes boto3.client("bedrock-runtime"), not {given}.')
     if inspect.iscoroutinefunction(type(client)._make_request):  # type: ignore[attr-defined]
         raise KeepwarmError("attach() takes no async client. Point it at `keepwarm serve --sign aws` instead.")
-    shared = share(config, settings, clock)
+    shared = share_as_asked(config, settings, clock)
     # botocore's events can change a request, but cannot send it again. This method signs, sends and retries one.
     client._make_request = _Attachment(client, shared)  # type: ignore[attr-defined]
     return client

@@ -13,7 +13,7 @@ from keepwarm.api.profiles import UNKNOWN_PLATFORM
 from keepwarm.engine import Call, Driver, Refusal
 from keepwarm.errors import KeepwarmError, StoreError
 from keepwarm.middleware import sdk
-from keepwarm.middleware.shared import Shared, share
+from keepwarm.middleware.shared import Shared, share, share_as_asked
 from keepwarm.middleware.stream import Stream
 from keepwarm.middleware.threads import in_thread, is_on_a_loop
 from keepwarm.middleware.transport import AsyncChain, SyncChain
@@ -34,7 +34,7 @@ class Middleware(anthropic.Middleware):
     def __init__(
         self, config: str | Path | None = None, *, clock: Callable[[], float] | None = None, **settings: Any
     ) -> None:
-        self._shared: Shared | None = share(config, settings, clock)
+        self._shared: Shared | None = share_as_asked(config, settings, clock)
 
     def refresh_due(self) -> int:
         """Send the keep-alive refreshes that are due, and return how many there were once they are done."""

@@ -79,12 +79,12 @@ class _Registry:
         return shared
 
 
-_registry = _Registry()
+share = _Registry().share
 
 
-def share(config: str | Path | None, keywords: dict[str, Any], clock: Clock | None) -> Shared:
+def share_as_asked(config: str | Path | None, keywords: dict[str, Any], clock: Clock | None) -> Shared:
     """Takes the arguments of `Middleware` and `attach`."""
     if not (clock is None or callable(clock)):
         raise SettingsError(f"clock must be a function that gives the time in seconds, not {clock!r}.")
     with forks.held_off():
-        return _registry.share(load_settings(config, **keywords), clock)
+        return share(load_settings(config, **keywords), clock)
