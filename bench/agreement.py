@@ -82,7 +82,7 @@ def places_agree(case, thorough):
         others = [case.advice("ledger", QUICK).first, of_run.first, of_dashboard.first]
     firsts = [thorough.first, *others]
     differing = [other for other in others if not _is_the_same_advice(thorough.first, other)]
-    agree = all(other and other.basis == "sample" for other in differing)
+    agree = all(other and "sample" in other.headline for other in differing)
     figures = (f"{each.code} ${each.saves_usd:.2f} ({each.basis})" if each else "none" for each in firsts)
     _show(agree, "four places", ", ".join(dict.fromkeys(figures)))
     return agree

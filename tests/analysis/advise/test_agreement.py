@@ -295,3 +295,24 @@ def test_chats_that_open_with_the_same_examples_are_not_one_edited_conversation(
 def test_a_change_that_keepwarm_would_carry_is_not_left_to_the_application(tmp_path):
     case = Case(Workload("retrieval", retrieval()), tmp_path, size=1)
     assert [item.code for item in case.advice("observed").advice] == ["act"]
+
+
+@pytest.mark.parametrize("source", ["state.db", "log.jsonl"])
+def test_a_history_that_gives_way_to_a_summary_and_its_last_turns_is_a_compaction(bill, source):
+    def condenses(world):
+        agent = workloads.chat(world, "ann")
+        for _ in range(6):
+            workloads.talk(agent, 600)
+        agent.messages[:-4] = [{"role": "user", "content": prose("what happened", 900)}]
+        workloads.talk(agent)
+
+    bill("run", condenses, observe=True)
+    assert [miss["cause"] for miss in as_json("explain", f"run/{source}")["misses"]] == ["compaction"]
+
+
+def test_an_estimate_that_rests_on_a_sample_says_so(tmp_path):
+    with played(workloads.summarises, tmp_path / "run"), opened(["run/state.db"], Settings(), {}) as (report, sources):
+        whole, part = (
+            advise(sources, report, Settings(), Budget(count, 10**9)) for count in (100, report.requests - 1)
+        )
+    assert "sample" not in whole.first.headline and "an estimate from a sample" in part.first.headline

@@ -30,6 +30,7 @@ class _Found(NamedTuple):
     items: list[Item]
     left_usd: dict[Cause, float]  # what each cause would still lose after all of those
     rehearsed: int = 0  # requests
+    is_sample: bool = False
 
 
 def advise(
@@ -120,7 +121,7 @@ def _on_requests(source: Source, settings: Settings, budget: Budget, advance: Ca
         return _Found(acting, [], {total.cause: total.cost_usd or 0 for total in report.causes})
     trials = Trials(source, settings, budget, advance)
     choice = Choice(report, trials, settings)
-    return _Found(acting, choice.items, choice.left_usd, len(trials.past))
+    return _Found(acting, choice.items, choice.left_usd, len(trials.past), trials.is_sample)
 
 
 def _is_worth_trying(report: Report, settings: Settings) -> bool:
@@ -157,13 +158,13 @@ def _on_transcripts(report: Report, settings: Settings) -> _Found:
 def _with_estimates(found: _Found, report: Report, settings: Settings) -> list[Item]:
     changes = [
         *estimates.lines_to_move(report),
-        *estimates.remedies(report, found.left_usd),
+        *estimates.remedies(report, found.left_usd, is_sample=found.is_sample),
         *estimates.shorter_lifetime(report),
     ]
     items = [*found.items, *estimates.failures(report, settings, is_acting=found.acting is None)]
     items += [item for item in changes if is_worthwhile(item, report)]
     # No setting does anything until keepwarm acts.
-    is_needed = any(item.settings or item.basis != "estimate" for item in items)
+    is_needed = any(item.settings or item.basis in ("rehearsal", "sample") for item in items)
     is_needed |= any(miss.api_reason == "refused_markers" for miss in report.misses)
     if found.acting and (is_needed or is_worthwhile(found.acting, report)):
         items.insert(0, found.acting)

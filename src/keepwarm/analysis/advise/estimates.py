@@ -55,8 +55,8 @@ def has_a_remedy(cause: Cause) -> bool:
     return cause in _REMEDIES
 
 
-def remedies(report: Report, left_usd: Mapping[Cause, float]) -> Iterator[Item]:
-    """`left_usd` is what each cause would still cost once the settings are taken."""
+def remedies(report: Report, left_usd: Mapping[Cause, float], *, is_sample: bool) -> Iterator[Item]:
+    """`left_usd` is what each cause would still cost once the settings are taken, perhaps going by a sample."""
     by_code = defaultdict[str, list[Miss]](list)
     for miss in report.misses:
         by_code[miss.topic or miss.cause].append(miss)
@@ -64,10 +64,12 @@ def remedies(report: Report, left_usd: Mapping[Cause, float]) -> Iterator[Item]:
         dearest, lost = misses[0], cost_of(misses)
         is_a_habit = len(misses) > 1 or dearest.topic
         if is_a_habit and (remedy := _REMEDIES.get(code)):
+            is_all_left = code in _MENDED_BY_NO_SETTING
             yield _in_the_application(
                 code=code,
                 title=remedy.title or dearest.fix,
-                saves_usd=lost if code in _MENDED_BY_NO_SETTING else min(lost, left_usd.get(dearest.cause, 0)),
+                saves_usd=lost if is_all_left else min(lost, left_usd.get(dearest.cause, 0)),
+                basis="sampled_estimate" if is_sample and not is_all_left else "estimate",
                 detail=f"{evidence(misses, 'of this kind')} In the dearest, {dearest.detail}.",
                 diff=dearest.diff,
                 catch=f"{_AT_MOST} {remedy.catch}".strip(),

@@ -14,11 +14,13 @@ _TRIFLE = 0.001  # of the bill
 LARGE_SHARE = 0.1  # A loss of this much of the bill is always accounted for.
 
 # Where a saving comes from: all the requests were sent again with the change, some of them were, or none.
-Basis = Literal["rehearsal", "sample", "estimate"]
+# An estimate may still use a rehearsal, to find what the settings leave of a loss.
+Basis = Literal["rehearsal", "sample", "estimate", "sampled_estimate"]
 _CAVEATS: dict[Basis, str] = {
     "rehearsal": "",
     "sample": ", going by a sample of the requests",
     "estimate": ", by an estimate that was not rehearsed",
+    "sampled_estimate": ", by an estimate from a sample of the requests",
 }
 
 

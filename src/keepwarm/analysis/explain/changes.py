@@ -13,6 +13,7 @@ from keepwarm.analysis.explain.misses import (
     THINKING_DROPPED,
     TOOL_CAUSES,
     Finding,
+    summarised,
 )
 from keepwarm.analysis.explain.report import Miss
 from keepwarm.analysis.explain.rows import differing_messages, outlines_of
@@ -48,6 +49,8 @@ def _recorded(before: Stored, after: Stored) -> Iterator[Finding]:
             finding = Finding("history_changed", "a message came back with its keys in another order", fix=fix)
         if finding is None:
             continue
+        if finding.cause == "history_changed" and _was_summarised(before.trace, after.trace):
+            finding = summarised(before.trace.end, after.trace.end)
         if live and change.outcome in ("carried", "waiting"):
             detail = f"{finding.detail}; keepwarm carried it, yet the cache missed"
             fix = "Run `keepwarm doctor` to see which changes this upstream can take."
@@ -62,6 +65,12 @@ def _recorded(before: Stored, after: Stored) -> Iterator[Finding]:
         was_forced = any(change.outcome == "rebased" for change in row.change_list) and not was_chosen
         was_forced |= parent.model != row.model
         yield Finding("rebased", f"keepwarm rebased: {_why_rebased(row)}", weak=was_forced)
+
+
+def _was_summarised(before: Trace, after: Trace) -> bool:
+    """The history begins with a new message, and is half as long or less."""
+    opening = outlines_of(after).get(0)
+    return bool(opening) and opening not in outlines_of(before).values() and 2 * after.end <= before.end
 
 
 def note_the_rebase(miss: Miss, row: Row) -> None:

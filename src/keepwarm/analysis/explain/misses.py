@@ -113,6 +113,11 @@ _SIDE_CALL = Finding(
 )
 
 
+def summarised(messages_before: int, messages_now: int) -> Finding:
+    detail = f"the history was replaced by a summary: {messages_before} messages became {messages_now}"
+    return Finding("compaction", detail, inferred=True)
+
+
 def as_changes(findings: Sequence[Finding]) -> tuple[Change, ...]:
     return tuple(Change(f.cause, "forwarded", f.name, f"{f.detail}\n{f.diff}".strip()) for f in findings if not f.weak)
 

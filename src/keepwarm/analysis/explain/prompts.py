@@ -8,7 +8,7 @@ from msgspec import structs
 
 from keepwarm.analysis.explain import hazards
 from keepwarm.analysis.explain.differences import excerpts, first_difference, system_edit, tool_differences, tool_edit
-from keepwarm.analysis.explain.misses import THINKING_DROPPED, Finding
+from keepwarm.analysis.explain.misses import THINKING_DROPPED, Finding, summarised
 from keepwarm.analysis.explain.report import Notice
 from keepwarm.api.cache import in_reach
 from keepwarm.api.codec import decode
@@ -112,8 +112,7 @@ def _history_edit(old: View, new: View, was: Block, now: Block | None) -> Findin
     rewritten = all(message.digest != opening for message in old.request.messages)
     halved = 2 * len(new.request.messages) <= len(old.request.messages)
     if rewritten and (halved or opens_with_summary(new.request)):
-        counts = f"{len(old.request.messages)} messages became {len(new.request.messages)}"
-        return Finding("compaction", f"the history was replaced by a summary: {counts}", inferred=True)
+        return summarised(len(old.request.messages), len(new.request.messages))
     if now is None:
         return Finding("history_changed", f"the history ends before {was.path}")
     if was.kind in THINKING_KINDS and now.kind not in THINKING_KINDS:
