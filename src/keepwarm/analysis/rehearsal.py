@@ -86,6 +86,10 @@ class Rehearsal:
         )
 
     def send(self, call: Call, now: float, upstream: Send) -> Exchange:
+        self.wait_until(now)
+        return run_blocking(self.engine, call, upstream)[0].exchange
+
+    def wait_until(self, now: float) -> None:
         keep_alive = self.engine.keep_alive
         # The ticks are on the clock's own round numbers, so that busy traffic does not put them off.
         tick = (self._now // _TICK_SECONDS + 1) * _TICK_SECONDS
@@ -93,7 +97,6 @@ class Rehearsal:
             self._now, tick = tick, tick + _TICK_SECONDS
             keep_alive.refresh_due()
         self._now = now
-        return run_blocking(self.engine, call, upstream)[0].exchange
 
 
 class BilledRehearsal(Rehearsal):
@@ -106,11 +109,11 @@ class BilledRehearsal(Rehearsal):
         self._billing = threading.Lock()  # Refreshes come from threads of their own.
         self._passes: dict[int, list[Usage]] = {}  # by thread
 
-    def send_again(self, past: Past, follower: Past | None) -> None:
+    def send_again(self, past: Past, follower: Past | None) -> Exchange:
         """Its `follower` shows which tools the reply called."""
         self._leaves_thinking_behind = past.leaves_thinking_behind
         # The engine empties the call that it gets.
-        self.send(replace(past.call), past.started, partial(self._answer, past, follower))
+        return self.send(replace(past.call), past.started, partial(self._answer, past, follower))
 
     def _as_learnt(self, services: Services, intent: Intent) -> Intent:
         """A sample is too short to show whether an application sends its thinking back, and filler has none."""

@@ -12,6 +12,7 @@ from bench.agreement import Case, promises
 from bench.workload import Workload
 from keepwarm.analysis.advise import advise
 from keepwarm.analysis.advise.sample import Budget
+from keepwarm.analysis.advise.trials import Proposal, Trials
 from keepwarm.analysis.explain.sources import opened
 from keepwarm.emulator import Emulator
 from keepwarm.settings import Settings, load_settings
@@ -228,3 +229,19 @@ def test_the_summary_of_a_run_leads_with_the_advice(tmp_path):
         summary = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     assert summary[-2].startswith('keepwarm: Move "Customer: ')
     assert summary[-1].startswith("keepwarm: 6 requests")
+
+
+def test_a_sample_keeps_the_neighbours_that_keep_a_shared_prompt_warm(tmp_path):
+    def two_kinds_in_turn(world):
+        for number in range(18):
+            agent = workloads.chat(world, f"user {number}", system=workloads.RULES * 4)
+            workloads.talk(agent, 1500)
+            agent.messages[0]["content"] += " Edited." * (number % 2)
+            workloads.talk(agent)
+            world.advance(200)
+
+    with played(two_kinds_in_turn, tmp_path / "run"), opened(["run/state.db"], Settings(), {}) as (report, [source]):
+        trials = Trials(source, Settings(), Budget(30, 10**9), lambda: None)
+        saving = trials.as_it_is().input_usd - trials.under(Proposal({"keep_alive": True})).input_usd
+    # Nothing ever expired, so keep-alive has only the two gaps between the runs of the sample to bridge.
+    assert trials.is_sample and saving < 0.05 * report.cost_usd

@@ -1,6 +1,7 @@
 """Choosing the requests that settings are tried on, so that advice takes about as long on any amount of traffic."""
 
 from collections import Counter, defaultdict
+from itertools import pairwise
 from typing import NamedTuple
 
 from keepwarm.analysis.explain.report import Cause, ExplainedConversation, ExplainedRequest, Report
@@ -13,37 +14,53 @@ class Budget(NamedTuple):
     requests: int
     tokens: int
 
+    def share(self, parts: int) -> "Budget":
+        return Budget(max(1, self.requests // parts), self.tokens // parts)
+
 
 THOROUGH, QUICK = Budget(1500, 15_000_000), Budget(400, 3_000_000)
 
 
-def groups(report: Report, budget: Budget) -> list[tuple[list[ExplainedConversation], Budget]]:
-    """Traffic over the budget is sampled by what it loses most to, so that no large loss is left out or multiplied."""
-    conversations = report.conversations
-    steps = [step for conversation in conversations for step in conversation.steps if step.usage]
-    if len(_first([steps], budget)) == len(steps):
-        return [(conversations, budget)]
-    # keepwarm learns how long users pause, so a group that was chosen for its expiries would teach it wrongly.
+class Sample(NamedTuple):
+    steps: list[ExplainedRequest]
+    groups: list[list[ExplainedConversation]]  # all the conversations; each group's steps stand for the whole of it
+    is_whole: bool
+
+
+def sample(report: Report, budget: Budget) -> Sample:
+    """All the requests, or runs of neighbours from early, middle and late.
+
+    Neighbours keep each other's cache warm and teach keepwarm its habits, so a run is never thinned out.
+    """
+    answered = _answered(report.conversations)
+    steps = _first(answered, budget)
+    if len(steps) == sum(map(len, answered)):
+        return Sample(steps, [report.conversations], is_whole=True)
+    if len(answered) >= _STRETCHES:
+        edges = [len(answered) * number // _STRETCHES for number in range(_STRETCHES + 1)]
+        stretches = (answered[start:end] for start, end in pairwise(edges))
+        steps = [step for stretch in stretches for step in _first(stretch, budget.share(_STRETCHES))]
+    groups, taken = _by_largest_loss(report), set(map(id, steps))
+    for group in groups:
+        if not any(id(step) in taken for conversation in group for step in conversation.steps):
+            steps += _first(_answered(group), budget.share(_STRETCHES * len(groups)))
+    return Sample(steps, groups, is_whole=False)
+
+
+def _by_largest_loss(report: Report) -> list[list[ExplainedConversation]]:
+    """Each group is scaled by itself, so that no large loss is left out or multiplied."""
     causes = [each.cause for each in report.causes if each.cause != "expired"][:_MOST_CAUSES]
     by_cause: defaultdict[Cause | None, list[ExplainedConversation]] = defaultdict(list)
-    for conversation in conversations:
+    for conversation in report.conversations:
         losses = Counter[Cause | None]({None: 0})
         for miss in conversation.misses:
             losses[miss.cause if miss.cause in causes else None] += miss.lost_tokens
         by_cause[losses.most_common(1)[0][0]].append(conversation)
-    share = Budget(budget.requests // len(by_cause), budget.tokens // len(by_cause))
-    return [(group, share) for group in by_cause.values()]
+    return [*by_cause.values()]
 
 
-def sample(conversations: list[ExplainedConversation], budget: Budget) -> list[ExplainedRequest]:
-    """All of them, or runs of neighbours from early, middle and late, since neighbours share the cache."""
-    answered = [[step for step in conversation.steps if step.usage] for conversation in conversations]
-    whole = _first(answered, budget)
-    if len(whole) == sum(map(len, answered)) or len(answered) < _STRETCHES:
-        return whole
-    share = Budget(budget.requests // _STRETCHES, budget.tokens // _STRETCHES)
-    edges = [len(answered) * number // _STRETCHES for number in range(_STRETCHES + 1)]
-    return [step for n in range(_STRETCHES) for step in _first(answered[edges[n] : edges[n + 1]], share)]
+def _answered(conversations: list[ExplainedConversation]) -> list[list[ExplainedRequest]]:
+    return [[step for step in conversation.steps if step.usage] for conversation in conversations]
 
 
 def _first(conversations: list[list[ExplainedRequest]], budget: Budget) -> list[ExplainedRequest]:

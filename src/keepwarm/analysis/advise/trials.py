@@ -10,7 +10,7 @@ from msgspec import structs
 
 from keepwarm.analysis.advise import stand_ins
 from keepwarm.analysis.advise.edits import edited_calls, with_two_markers
-from keepwarm.analysis.advise.sample import Budget, groups, sample
+from keepwarm.analysis.advise.sample import Budget, sample
 from keepwarm.analysis.explain.ledger import explain_ledger
 from keepwarm.analysis.explain.prompts import MALFORMED
 from keepwarm.analysis.explain.report import Cause, ExplainedConversation, ExplainedRequest, Report
@@ -35,49 +35,55 @@ class Result(NamedTuple):
 
 
 class Trials:
-    """Samples of one source, each of which stands for the input bill of its own group of conversations."""
+    """A sample of one source, rehearsed on one store, and scaled to the input bill of each group of conversations."""
 
     def __init__(self, source: Source, settings: Settings, budget: Budget, advance: Callable[[], None]) -> None:
         """`advance` is called for each request that is rehearsed."""
-        self._settings, self._advance = settings, advance
-        parts = groups(source.report, budget)
-        steps = [sample(*part) for part in parts]
-        self._groups = [group for group, _ in parts]
-        self._samples = [_recall(source, settings, some) for some in steps]
+        self._settings, self._advance, self._conversations = settings, advance, source.report.conversations
+        steps, self._groups, is_whole = sample(source.report, budget)
+        self.past, self.is_sample = _recall(source, settings, steps), not is_whole
+        self._end = max((step.started or 0 for each in self._conversations for step in each.steps), default=0)
+        self._group_of = {
+            id(step): number for number, group in enumerate(self._groups) for each in group for step in each.steps
+        }
         self._scales: list[float] = []
-        self.past = [each for some in self._samples for each in some]
-        answered = sum(bool(step.usage) for each in source.report.conversations for step in each.steps)
-        self.is_sample = sum(map(len, steps)) < answered
 
     def as_it_is(self) -> Result:
         """Once keepwarm acts. It sets the scale of the other results, so it comes first."""
-        reports = [self._rehearse(some, Proposal()) for some in self._samples]
+        reports = self._rehearse(Proposal())
         for group, report in zip(self._groups, reports, strict=True):
             to_come = sum(would_save_usd(each, step) for each in group for step in each.steps)
             self._scales.append((self._input_usd(group) - to_come) / report.cost_usd if report.cost_usd else 0)
         return self._scaled(reports)
 
     def under(self, proposal: Proposal) -> Result:
-        return self._scaled([self._rehearse(some, proposal) for some in self._samples])
+        return self._scaled(self._rehearse(proposal))
 
     def saved_by_two_markers(self) -> float:
         """Against the client's own markers, with no keepwarm in between."""
-        total = 0.0
-        for group, some in zip(self._groups, self._samples, strict=True):
-            direct = self._input_usd(group) + sum(each.saved_usd or 0 for each in group if each.arm == "keepwarm")
-            if as_sent := _direct_usd(some, has_two_markers=False):
-                total += direct * (1 - _direct_usd(some, has_two_markers=True) / as_sent)
-        return total
+        saved = sum(each.saved_usd or 0 for each in self._conversations if each.arm == "keepwarm")
+        as_sent, marked = (_direct_usd(self.past, has_two_markers=each) for each in (False, True))
+        return (self._input_usd(self._conversations) + saved) * (1 - marked / as_sent) if as_sent else 0
 
-    def _rehearse(self, past: list[Past], proposal: Proposal) -> Report:
-        followers = {each.parent: each for each in reversed(past)}
-        calls = edited_calls(past, named=proposal.named, with_boundary=proposal.with_boundary)
+    def _rehearse(self, proposal: Proposal) -> list[Report]:
+        """Gives a report for each group."""
+        followers = {each.parent: each for each in reversed(self.past)}
+        calls = edited_calls(self.past, named=proposal.named, with_boundary=proposal.with_boundary)
+        group_of_row: dict[int | None, int] = {}
         with temporary_store() as store:
             rehearsal = BilledRehearsal(changed(self._settings, observe=False, **proposal.settings), store)
-            for each in past:
-                rehearsal.send_again(replace(each, call=calls[each]), followers.get(each))
+            for each in self.past:
+                if row := rehearsal.send_again(replace(each, call=calls[each]), followers.get(each)).row:
+                    group_of_row[row.id] = self._group_of[id(each.step)]
                 self._advance()
-            return explain_ledger(rehearsal.engine.ledger, self._settings.profiles)
+            # A sample ends early, but the refreshes of its last conversations would have gone on.
+            rehearsal.wait_until(self._end)
+            rehearsed = explain_ledger(rehearsal.engine.ledger, self._settings.profiles).conversations
+        by_group: list[list[ExplainedConversation]] = [[] for _ in self._groups]
+        for conversation in rehearsed:
+            # The refreshes of a shared prompt are a conversation without requests, and go with the first group.
+            by_group[group_of_row.get(conversation.steps[0].row, 0) if conversation.steps else 0].append(conversation)
+        return [*map(Report.of, by_group)]
 
     def _scaled(self, reports: list[Report]) -> Result:
         input_usd, lost_usd = 0.0, defaultdict[Cause, float](float)
