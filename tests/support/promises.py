@@ -253,6 +253,8 @@ def _cause_to_rebase(run, record, shown):
     loses_less_than_it_sheds = record.ok and _forfeited_bytes(record) < _restated_bytes(record) + dead_weight
     first_text = shown.prompts[0]
     holds_more = dead_tools or edited or parts_changed or parent.stated.text != first_text.text != stated.text
+    on_the_wire = {json.dumps(_plain({0: t})[0]) for t in _definitions_on_the_wire(parent.result)}
+    was_respelled = not on_the_wire <= set(map(json.dumps, declared))
     was_armed = any(beta == INLINE or "tool-changes" in beta for beta in parent.result.seen.betas)
     was_adopted = any(
         not earlier.history_kept or (earlier.parent and not _parent_can_be_found(run, earlier))
@@ -274,6 +276,7 @@ def _cause_to_rebase(run, record, shown):
         "the clock had waited": parent.stated.clock not in shown.clocks,
         "it may have been handed on": not record.user.naming and (parts_changed or _withdraws_a_personal_tool(record)),
         "the parent is unproven": holds_more and not _is_proven(run, record),
+        "unproven keys came in another order": was_respelled and not _is_proven(run, record),
         "the conversation was adopted": was != now and was_adopted and not was_armed,
         "the whole prompt costs more": (edited or (fleet.supersede and parts_changed)) and not thinking_at_stake,
         "the cache is cold": not _is_warm(record) and (changed or dead_weight) and not thinking_at_stake,
