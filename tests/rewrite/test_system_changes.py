@@ -350,3 +350,13 @@ def test_effort_does_not_come_late_where_no_thinking_is_at_stake(worlds):
 def test_effort_goes_as_sent_where_the_model_takes_no_directive(worlds):
     second = effort_agent(worlds(reversible=False), model="claude-opus-4-8")[0].turn()
     assert second.wire["output_config"] == {"effort": "low"} and "effort" in second.reason
+
+
+@pytest.mark.parametrize(("turns", "action"), [(2, "rebased"), (30, "carried")])
+def test_supersede_rebases_an_early_switch_of_mode_which_others_will_make_too(worlds, turns, action):
+    agent = Agent(worlds(instructions="supersede"), system=RULES, thinking=False, metadata={"user_id": "ann"})
+    agent.result_words = 600
+    for _ in range(turns):
+        agent.turn()
+    agent.system = RULES[::-1]
+    assert agent.turn().action == action

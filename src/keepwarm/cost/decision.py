@@ -198,13 +198,25 @@ def _rates(inputs: Inputs, snapshot: Snapshot, tokens: float) -> Rates:
     return rates._replace(refreshes=min(int(affordable), MOST_REFRESHES))
 
 
-def _price_now(layout: Layout, warm: Warm, recalled: Recall, forecast: Forecast, rates: Rates, lifetime: int) -> float:
-    """Of reading what is warm and writing the rest. All who will read a shared stretch bear a part of its write."""
+def _price_now(
+    layout: Layout,
+    warm: Warm,
+    recalled: Recall,
+    forecast: Forecast,
+    rates: Rates,
+    lifetime: int,
+    *,
+    is_a_mode: bool = False,
+) -> float:
+    """Of reading what is warm and writing the rest. All who will read a shared stretch bear a part of its write.
+
+    Others are likely to switch to the same mode, so its head counts as shared even for the first who sends it.
+    """
     read, size = round(layout.tokens_at(warm.at)), round(layout.tokens)
     borne_by_others = sum(
         stretch.tokens * (1 - 1 / (1 + forecast.returns_to_come(stretch.kind, lifetime)))
         for stretch in between(recalled.sighting.stretches, read, size)
-        if stretch.kind.is_shared
+        if stretch.kind.is_shared or (is_a_mode and stretch.kind.in_head)
     )
     written = size - read - borne_by_others
     return (size - written) * rates.read + written * rates.write(lifetime)
@@ -222,7 +234,9 @@ def _why_rebase(survey: Survey, snapshot: Snapshot, carried: Decision, rebased: 
     carrying = _price_now(carried.layout, warm, carried.recall, forecast, rates, lifetime) + dead_weight
 
     rebased_layout, rebased_warm = rebased.candidate.layout, max(view.deepest() for view in rebased.views)
-    gain = carrying - _price_now(rebased_layout, rebased_warm, rebased.recall, forecast, rates, lifetime)
+    is_a_mode = carried.candidate.form.supersedes
+    rebasing = _price_now(rebased_layout, rebased_warm, rebased.recall, forecast, rates, lifetime, is_a_mode=is_a_mode)
+    gain = carrying - rebasing
     if gain <= min(LEAST_GAIN, LEAST_SHARE * carrying):
         return None
     if not warm.lifetime:

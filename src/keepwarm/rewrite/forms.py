@@ -40,6 +40,7 @@ class Form(Struct, frozen=True):
     carried: frozenset[Route] = frozenset()
     tools: ToolChanges = field(default_factory=ToolChanges)
     text_waits: bool = False
+    supersedes: bool = False  # It states a reworded prompt again, as at a switch of mode.
     absent_servers: list[str] = []
     keeps_thinking: bool = False  # It replays thinking that a rebase would void.
     text_is_in_force: bool = True  # Lasting text on the wire says all of the client's system prompt.
@@ -200,6 +201,7 @@ def extend(inputs: Inputs, parent: Parent, wanted: Offering) -> Form:
         carried=carried,
         tools=tools,
         text_waits=text_waits,
+        supersedes=text is not None and text.kind == "edited",
         absent_servers=absent_servers(request, state.definitions) if state.insertions else [],
         keeps_thinking=keeps_thinking,
         text_is_in_force=not (text_waits or passing),
