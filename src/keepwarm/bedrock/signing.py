@@ -119,7 +119,8 @@ def _session() -> Any:
 
 
 def _region(upstream: str) -> str:
-    session, named = _session(), _REGION.search(urlsplit(upstream).hostname or "")
+    session = _session()
+    named = _REGION.search(urlsplit(upstream).hostname or "")
     try:
         region = named[1] if named else os.environ.get("AWS_REGION") or session.get_config_variable("region")
     except Exception as error:  # botocore's, about a profile or its file

@@ -54,14 +54,10 @@ def command(
     from keepwarm.settings import load_settings
     from keepwarm.store.queries import existing_ledger
 
-    most_ledgers = 0 if state else 1 if arms or sides else 2
-    if len(ledgers) > most_ledgers:
-        raise KeepwarmError("Name either two ledgers, or one whose arms are compared.")
-    if arms and arms[0] == arms[1]:
-        raise KeepwarmError("Name two different arms, such as `--arms holdout keepwarm`.")
-    if sides and (arms or options.wanted_labels(sides[:1]) == options.wanted_labels(sides[1:])):
-        raise KeepwarmError("Name two different labels and no --arms, such as `--sides release=41 release=42`.")
-    settings, since, pilots = load_settings(config, state=state), time.time() - days * DAY_SECONDS if days else 0, []
+    _check_what_is_compared(ledgers, arms, sides, state)
+    settings = load_settings(config, state=state)
+    since = time.time() - days * DAY_SECONDS if days else 0
+    pilots = []
 
     def wants(labels: dict[str, str], step: Finished) -> bool:
         is_model = not model or settings.profiles.get(step.model).model_id == settings.profiles.get(model).model_id
@@ -94,3 +90,15 @@ def command(
     for name, its_tables in shown:
         for table in its_tables:
             terminal.show_table(table, console, f"{name}: " if len(pilots) == 2 else "")
+
+
+def _check_what_is_compared(
+    ledgers: tuple[str, ...], arms: tuple[str, str] | None, sides: tuple[str, str] | None, state: str | None
+) -> None:
+    most_ledgers = 1 if arms or sides else 2
+    if len(ledgers) > most_ledgers or (ledgers and state):
+        raise KeepwarmError("Name either two ledgers, or one whose arms are compared.")
+    if arms and arms[0] == arms[1]:
+        raise KeepwarmError("Name two different arms, such as `--arms holdout keepwarm`.")
+    if sides and (arms or options.wanted_labels(sides[:1]) == options.wanted_labels(sides[1:])):
+        raise KeepwarmError("Name two different labels and no --arms, such as `--sides release=41 release=42`.")

@@ -23,6 +23,9 @@ instructions = click.option(
     help="Which system prompt changes are carried. [default: safe]",
 )
 label = click.option("--label", "only", multiple=True, metavar="NAME=VALUE", help="Only requests with this label.")
+since = click.option(
+    "--since", metavar="T", help="From a date, an ISO 8601 time (UTC by default), or an age such as 7d."
+)
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

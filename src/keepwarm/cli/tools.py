@@ -25,6 +25,7 @@ from keepwarm.text import printable
 
 _Output = tuple[Any, Iterable[str]]  # as JSON, and as lines of text
 _number = click.IntRange(min=1)
+_limit = click.option("--limit", type=_number, default=1000, show_default=True, help="Show this many of the newest.")
 
 
 @click.group("tools")
@@ -50,7 +51,7 @@ def _on_the_store(action: Callable[..., _Output]) -> Callable[..., None]:
         with progress("Working in the store"), closing(open_database(location, create=False)) as database:
             data, lines = action(database, printable(app), **arguments)
         if as_json:
-            click.echo(json.dumps(msgspec.to_builtins(data), indent=2))
+            options.print_json(data)
         else:
             click.echo("\n".join(map(printable, lines)))
 
@@ -114,14 +115,9 @@ def _in_force(database: Database, name: str | None, conversation: str, request: 
         if name in (None, tool.name):
             entry = versions.allowed_by(database, tool.digest, conversation, until=row.started)
             version = versions.number(database, tool.name, tool.digest)
-            found.append(
-                {"name": tool.name, "version": version, "digest": tool.digest}
-                | {
-                    "by": entry and entry.by,
-                    "reason": entry and entry.reason,
-                    "definition": json.loads(tool.definition),
-                }
-            )
+            allowed = {"by": entry and entry.by, "reason": entry and entry.reason}
+            named = {"name": tool.name, "version": version, "digest": tool.digest}
+            found.append(named | allowed | {"definition": json.loads(tool.definition)})
     rows = [(each["name"], each["version"], each["digest"][:12], each["by"], each["reason"]) for each in found]
     return found, _table(("name", "version", "digest", "allowed by", "why"), rows)
 
@@ -130,8 +126,8 @@ def _in_force(database: Database, name: str | None, conversation: str, request: 
 @click.argument("name", required=False)
 @click.option("--failed", is_flag=True, help="Only the calls whose result was marked as an error.")
 @click.option("--conversation", metavar="ID", help="Only this conversation, the ledger's or a toolbox's.")
-@click.option("--since", metavar="T", help="From a date, an ISO 8601 time (UTC by default), or an age such as 7d.")
-@click.option("--limit", type=_number, default=1000, show_default=True, help="Show this many of the newest.")
+@options.since
+@_limit
 @_on_the_store
 def calls(
     database: Database,
@@ -176,7 +172,7 @@ def calls(
 @command.command(epilog="Example: keepwarm tools log refund --limit 20")
 @click.argument("name", required=False)
 @click.option("--conversation", metavar="ID", help="Only the changes made in this conversation.")
-@click.option("--limit", type=_number, default=1000, show_default=True, help="Show this many of the newest.")
+@_limit
 @_on_the_store
 def log(database: Database, app: str, name: str | None, conversation: str | None, limit: int) -> _Output:
     """Show who changed what, when and why."""

@@ -17,7 +17,7 @@ _NEVER_TOTALLED = ("user", "user_id", "conversation")
 
 @click.command("usage")
 @click.option("--by", multiple=True, metavar="LABEL|model|day", help="Group by this; also arm or cause. Repeatable.")
-@click.option("--since", metavar="T", help="From a date, an ISO 8601 time (UTC by default), or an age such as 7d.")
+@options.since
 @click.option("--until", metavar="T", help="Up to, and not including, this moment.")
 @options.label
 @options.state

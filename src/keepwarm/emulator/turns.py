@@ -128,11 +128,8 @@ def _check_clear_at(call: Submission, message: Json, path: str) -> None:
 def _check_placement(turns: list[_Turn]) -> None:
     unanswered = 0  # A call that runs client tools stays open for as many turns as it needs.
     for place, turn in enumerate(turns):
-        for block in turn.blocks if turn.role == "assistant" else ():
-            if block["type"] in _SERVER_CALLS:
-                unanswered += 1
-            elif unanswered and block["type"].endswith("_tool_result"):
-                unanswered -= 1
+        if turn.role == "assistant":
+            unanswered = _open_calls_after(turn, unanswered)
         if turn.role != "system" or not turn.blocks:
             continue
         if place == 0:
@@ -158,6 +155,15 @@ def _check_placement(turns: list[_Turn]) -> None:
             )
         if unanswered and "text" in kinds:
             raise ApiError(f"messages.{turn.first}: system text cannot be added while a server tool call is unanswered")
+
+
+def _open_calls_after(reply: _Turn, unanswered: int) -> int:
+    for block in reply.blocks:
+        if block["type"] in _SERVER_CALLS:
+            unanswered += 1
+        elif unanswered and block["type"].endswith("_tool_result"):
+            unanswered -= 1
+    return unanswered
 
 
 def _check_pairing(turns: list[_Turn], *, async_tools: bool) -> None:

@@ -105,9 +105,8 @@ def _saved(exchange: Exchange, intent: Intent, plan: Plan, wire: Bill, direct: B
     if inputs.preface.deferral and exchange.row:
         # The server caches up to each search result by itself, so only a cold cache says anything of the other world.
         first, searches_usd = search_bill.of_row(exchange.row, inputs, paid.first)
-        saved = saved_usd(
-            wire, direct, first, model, paid.terms, alike=not (first.read or plan.carried), as_billed=True
-        )
+        alike = not (first.read or plan.carried)
+        saved = saved_usd(wire, direct, first, model, paid.terms, alike=alike, as_billed=True)
         return None if saved is None else saved - searches_usd
     if intent.arm == "keepwarm":
         alike = not (plan.carried or exchange.waited)
@@ -129,16 +128,19 @@ def _verified(inputs: Inputs, plan: Plan, wire: _Side, paid: _Paid) -> Literal["
 def _with_entries(
     exchange: Exchange, intent: Intent, wire: _Side, direct: _Side, paid: _Paid, scale: float
 ) -> Exchange:
-    is_live, started, began, real = intent.arm == "keepwarm", intent.inputs.now, exchange.reply.began, paid.first
-    honours_1h = bool(real.write_1h or not real.written or not (wire if is_live else direct).bill.usage.write_1h)
+    is_live, real = intent.arm == "keepwarm", paid.first
+    started, began = intent.inputs.now, exchange.reply.began
+    expected = (wire if is_live else direct).bill.usage
+    honours_1h = bool(real.write_1h or not real.written or not expected.write_1h)
     kept = wire.view.kept_by(wire.bill.markers, wire.read, scale, honours_1h=honours_1h)
     kept_directly = direct.view.kept_by(direct.bill.markers, direct.read, scale, honours_1h=honours_1h)
     # A request that was only observed would have waited for what it reads, and so have begun that much later.
     awaited = None if is_live else wire.view.warm.get(wire.read.at)
-    entries = wire.view.renewed(kept, started, began + (max(0, awaited.since - started) if awaited else 0))
+    delay = max(0, awaited.since - started) if awaited else 0
+    entries = wire.view.renewed(kept, started, began + delay)
     entries |= direct.view.renewed(kept_directly, started, began)
-    for side in (wire, direct) if paid.later.passes else ():
-        if side.bill.markers:
+    for side in (wire, direct):
+        if paid.later.passes and side.bill.markers:
             layout = side.view.layout
             entries[served_key(layout, side.view.world, layout.end)] = Entry(started + SHORT, began, SHORT)
     renewable = {wire.view.key(at): seconds for at, seconds in sorted(kept.items())}

@@ -90,5 +90,7 @@ class Histories:
 
 
 def delete(connection: Connection, conversations: Collection[str]) -> None:
-    for table in ("history_messages", "histories") if conversations else ():
+    if not conversations:
+        return
+    for table in ("history_messages", "histories"):
         connection.execute(f"DELETE FROM {table} WHERE conversation IN ({slots(conversations)})", [*conversations])

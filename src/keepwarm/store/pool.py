@@ -41,7 +41,8 @@ class Pool:
     def notice_fork(self) -> None:
         """Servers that fork from C, such as uWSGI, run no hooks, so only the process id tells."""
         if self._process != os.getpid():
-            self._process, self.forked_in_use, self._lent = os.getpid(), self.forked_in_use or bool(self._lent), set()
+            self.forked_in_use |= bool(self._lent)
+            self._process, self._lent = os.getpid(), set()
             while connection := self._pop():
                 self._disown(connection)
 

@@ -9,6 +9,7 @@ from keepwarm.store.base import Database
 from keepwarm.store.totals import OF_A_REQUEST, Kind, Sums
 
 Order = Literal["lost", "cost", "recent", "misses", "requests", "read"]
+_BLANKS = {"day": "0"}  # for a field of Kind that is not text
 _LATEST = 20_000
 _SUMS = ", ".join(f"SUM({name})" for name in Sums._fields)
 _OF_A_MISS = ("COUNT(request)", "COALESCE(SUM(lost_tokens), 0)", "COALESCE(SUM(lost_usd), 0)")
@@ -50,7 +51,7 @@ class Spender(NamedTuple):
 def daily(database: Database, selection: Selection, by: Sequence[str] = Kind._fields) -> list[tuple[Kind, Sums]]:
     """Summed over the fields of Kind that are not in `by`, which come back empty."""
     where, values = conditions(selection)
-    columns = [name if name in by else "0" if name == "day" else "''" for name in Kind._fields]
+    columns = [name if name in by else _BLANKS.get(name, "''") for name in Kind._fields]
     grouped = f"GROUP BY {', '.join(name for name in Kind._fields if name in by)}" if by else ""
     rows = database.rows(f"SELECT {', '.join(columns)}, {_SUMS} FROM daily_totals WHERE {where} {grouped}", values)
     return [(Kind(*row[:5]), Sums(*row[5:])) for row in rows if row[5] is not None]

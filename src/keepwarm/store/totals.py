@@ -144,9 +144,8 @@ def add(database: Database, after_revision: int, state: bytes, entries: Entries,
             return False
         connection.executemany(_ADD_DAILY, daily)
         # A conversation may have been forgotten since it was read.
-        kept = dict(
-            connection.execute(f"SELECT id, conversation FROM requests WHERE id IN ({numbers(ids)})").fetchall()
-        )
+        still_stored = f"SELECT id, conversation FROM requests WHERE id IN ({numbers(ids)})"
+        kept = dict(connection.execute(still_stored).fetchall())
         conversations = set(kept.values())
         connection.executemany(_ADD_CONVERSATION, [row for row in own if row[0] in conversations])
         misses = [(request, *loss) for request, loss in entries.losses.items() if request in kept]

@@ -83,31 +83,36 @@ class Journal:
             log.warning("%s The toolbox carries on without it.", error)
 
     def _record(self) -> None:
-        database = self.database
-        for step, _, for_all in self._unrecorded:
-            # Only the toolbox that rolled a version back can bring it back, or else every restart would.
-            is_put_in_force = for_all and step.by == "code" and step.verb != "remove"
-            if is_put_in_force and step.entry.digest in self._undone:
-                versions.restore(database, step.entry.digest, self.app)
-                self._undone.remove(step.entry.digest)
-                self._read_decisions()
+        self._bring_back_undone()
         events = [self._event(step, conversation) for step, conversation, _ in self._unrecorded]
         self._governor.record(events)
+        self._record_rollbacks()
+        self._unrecorded.clear()
+        for event in events:
+            if event.action != "allow":
+                log.warning("%s", describe(self.database, event, with_store=self.database.name != Settings().state))
+
+    def _bring_back_undone(self) -> None:
+        """Only the toolbox that rolled a version back can bring it back, or else every restart would."""
+        for step, _, for_all in self._unrecorded:
+            is_put_in_force = for_all and step.by == "code" and step.verb != "remove"
+            if is_put_in_force and step.entry.digest in self._undone:
+                versions.restore(self.database, step.entry.digest, self.app)
+                self._undone.remove(step.entry.digest)
+                self._read_decisions()
+
+    def _record_rollbacks(self) -> None:
         retired = set(self.resolver.retired - self.resolver.withdrawn)
         for step, _, for_all in self._unrecorded:
             if step.undoes:
                 digest = step.undoes.digest
-                versions.retire(database, digest, True)
+                versions.retire(self.database, digest, True)
                 retired.add(digest)
                 if for_all and step.when is None and digest not in self.resolver.withdrawn:
-                    versions.withdraw(database, step.entry.name, digest, reason=step.reason, app=self.app)
+                    versions.withdraw(self.database, step.entry.name, digest, reason=step.reason, app=self.app)
                     self._undone.add(digest)
             if step.verb != "remove" and step.entry.digest in retired:
-                versions.retire(database, step.entry.digest, False)
-        self._unrecorded.clear()
-        for event in events:
-            if event.action != "allow":
-                log.warning("%s", describe(database, event, with_store=database.name != Settings().state))
+                versions.retire(self.database, step.entry.digest, False)
 
     def _event(self, step: ToolStep, conversation: str) -> versions.VersionEvent:
         entry, ruling = step.entry, self.ruling(step)
@@ -115,6 +120,5 @@ class Journal:
         by = f"mcp:{entry.server.name}" if entry.server and step.by == "mcp" else "code"
         reason = "; ".join(filter(None, [ruling.reason, step.reason]))
         asker = self.asker(entry, conversation)
-        return versions.VersionEvent(
-            entry.tool, asker, kinds, ruling.action, by, reason, False, step.replaces, entry.read_only, entry.code
-        )
+        event = versions.VersionEvent(entry.tool, asker, kinds, ruling.action, by, reason)
+        return event._replace(replaces=step.replaces, read_only=entry.read_only, code=entry.code)

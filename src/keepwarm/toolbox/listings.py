@@ -48,12 +48,9 @@ class Listings:
 
     def take(self, server: "Server", tools: "list[types.Tool]") -> None:
         """Call it with the catalogue's lock held."""
-        catalogue, when, is_first, old = self._catalogue, self._when, self._last is None, self._last or {}
-        new: dict[str, ToolEntry] = {}
-        for tool in tools:
-            first = catalogue.history(mcp_name(server.name, tool.name))[:1]
-            name = mcp_name(server.name, tool.name, taken=any(step.entry.server is None for step in first))
-            new.setdefault(name, from_mcp(tool, name, server, self._asker.owner, self._timeout))
+        catalogue, when = self._catalogue, self._when
+        is_first = self._last is None
+        old, new = self._last or {}, self._entries(server, tools)
         if is_first:
             catalogue.synchronise()
             self._read_past(new)
@@ -75,6 +72,15 @@ class Listings:
         if catalogue.started:
             catalogue.synchronise()
         self._last = new
+
+    def _entries(self, server: "Server", tools: "list[types.Tool]") -> dict[str, ToolEntry]:
+        entries: dict[str, ToolEntry] = {}
+        for tool in tools:
+            steps = self._catalogue.history(mcp_name(server.name, tool.name))
+            is_a_functions_name = bool(steps) and steps[0].entry.server is None
+            name = mcp_name(server.name, tool.name, taken=is_a_functions_name)
+            entries.setdefault(name, from_mcp(tool, name, server, self._asker.owner, self._timeout))
+        return entries
 
     def _read_past(self, listed: Mapping[str, ToolEntry]) -> None:
         """Holds on what the server no longer asks for lapse.

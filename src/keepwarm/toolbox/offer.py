@@ -51,12 +51,15 @@ class ToolOffer:
         self.memory = recalled or self._begin(model, view, history)
         # A first call that no toolbox ran may be an example that every user's prompt begins with.
         self._is_stored = bool(key or recalled or not history.first_call)
+        self._told = self._heard_of(view)
+
+    def _heard_of(self, view: ToolView) -> Collection[str]:
+        """The searchable names of each server whose list is still the one that the model was told."""
         known = {prefix for prefix, hashed in view.name_hashes.items() if self.memory.told.get(prefix) == hashed}
-        self._told: Collection[str] = view.deferrable
-        if len(known) < len(view.name_hashes):
-            self._told = {
-                name for p, names in discovery.grouped(view.deferrable).items() if p in known for name in names
-            }
+        if len(known) == len(view.name_hashes):
+            return view.deferrable
+        by_server = discovery.grouped(view.deferrable)
+        return {name for prefix in known for name in by_server[prefix]}
 
     def tools(self, view: ToolView, history: discovery.SearchHistory) -> list[dict[str, Any]]:
         memory, self._opening = self.memory, history.first_call
@@ -66,8 +69,8 @@ class ToolOffer:
         names = {*(view.loaded if memory.search else view.entries), *memory.found, *memory.served}
         chosen = self._versions(sorted(names), view)
         api_searches = memory.search and memory.search["name"] != discovery.SEARCH
-        self.unfound = unfound = self._versions(view.deferrable if api_searches else (), view, but=chosen)
-        self.entries = chosen | unfound
+        unfound = self._versions(view.deferrable, view, but=chosen) if api_searches else {}
+        self.entries, self.unfound = chosen | unfound, unfound
         memory.declared |= memory.found.keys() & chosen.keys()
         memory.served = {
             name: (entry.server.name, entry.digest, entry.read_only) if entry.server else memory.served[name]
@@ -75,12 +78,15 @@ class ToolOffer:
             if entry.server or (entry.call is None and name in memory.served)
         }
         self.save()
+        return self._definitions(chosen, history)
 
+    def _definitions(self, chosen: dict[str, ToolEntry], history: discovery.SearchHistory) -> list[dict[str, Any]]:
+        memory = self.memory
         deferred = [name for name in memory.found if name in chosen and name not in memory.plain]
         tools = [entry.definition() for name, entry in chosen.items() if name not in deferred]
         if memory.search:
             tools += [copy.deepcopy(memory.search), decode(PLACEHOLDER.definition)]
-        tools += [self.entries[name].definition() | {"defer_loading": True} for name in [*deferred, *unfound]]
+        tools += [self.entries[name].definition() | {"defer_loading": True} for name in [*deferred, *self.unfound]]
         # The API refuses a reference to nothing, and a removal can be carried only for a tool that was declared.
         removable = memory.declared if self._carries() else ()
         gone = [name for name in history.found if name not in self.entries and name not in removable]

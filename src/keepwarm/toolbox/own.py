@@ -87,9 +87,8 @@ class OwnSteps:
                 chats.add_step(self._database, self._key, self._journal.app, change, _encode(step))
                 self._remember(change, step)
                 del self._unsaved[change]
-            for position, change, text in chats.steps_after(
-                self._database, self._key, self._journal.app, self._position
-            ):
+            stored_since = chats.steps_after(self._database, self._key, self._journal.app, self._position)
+            for position, change, text in stored_since:
                 self._position = position
                 mine = self._changes.get(change)
                 self._put(change, mine if mine and _encode(mine) == text else self._restore(change, text))

@@ -108,7 +108,9 @@ class Stock(Changes):
     def _reconnect(self) -> None:
         """A forked worker starts servers of its own, but only once it uses the toolbox."""
         with self._catalogue.lock.held():
-            for server, _, _ in self._connections.values() if self._has_forked else ():
+            if not self._has_forked:
+                return
+            for server, _, _ in self._connections.values():
                 server.disconnect()
                 self._start(server)
             self._has_forked = False

@@ -28,6 +28,7 @@ EVERYONE = ("", "~")
 
 # What a schema says about the shape of a call. Whatever else it holds may be somebody's data.
 _SHAPE = {"type", "required", "description", "title", "format", "strict", "additionalProperties", "$ref", "$schema"}
+_HOLDS_DATA = ("default", "const", "enum", "examples", "input_examples")
 
 
 class Asker(NamedTuple):
@@ -82,9 +83,7 @@ def _values(node: Any, key: str = "") -> Iterator[bytes]:
     if isinstance(node, dict):
         for name, value in node.items():
             # Inside a default or an example, even a key named `title` is data.
-            yield from _values(
-                value, key if key in ("default", "const", "enum", "examples", "input_examples") else name
-            )
+            yield from _values(value, key if key in _HOLDS_DATA else name)
     elif isinstance(node, list):
         for item in node:
             yield from _values(item, key)
