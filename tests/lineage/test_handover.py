@@ -114,3 +114,14 @@ def test_names_that_only_look_alike_are_two_people(agent, ann, bob, action):
         agent.system = f"{rules}\n{BOUNDARY}\n{details}"
         result = agent.turn(text("Done."))
     assert (result.action, b"ann_details" in result.seen.raw) == (action, action == "carried")
+
+
+@pytest.mark.parametrize("divider", ["", f"{BOUNDARY}\n"])
+def test_a_count_of_a_named_users_chat_shows_nothing_that_it_withdraws(world, divider):
+    agent = Agent(world, metadata={"user_id": "ann"})
+    shared = f"{agent.system}\n{divider}Be brief."
+    agent.system = f"{shared}\nann_details"
+    agent.turn(text("Done."))
+    body = {"model": agent.fields["model"], "tools": agent.tools, "system": shared, "messages": agent.messages}
+    result = world.post(body, path="/v1/messages/count_tokens")
+    assert "ann_details" not in result.reason and all(b"ann_details" not in each.raw for each in result.attempts)

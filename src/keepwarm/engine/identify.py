@@ -43,7 +43,7 @@ def identify(services: Services, intent: Intent) -> Intent:
         proof=match.proof,
         is_a_guess=match.is_a_guess,
     )
-    if not (owner.user or (cannot_name_its_user and candidate.user)):
+    if not owner.user:
         withdraws_text = not keeps_text(inputs.request, found.candidate, index.turn(found.candidate), inputs.now)
         personal = personal_tools(inputs.request, parent, owner, services.ledger.with_variants)
         parent = structs.replace(parent, unnamed=Unnamed(withdraws_text, personal))
