@@ -202,3 +202,17 @@ def test_a_stock_reply_does_not_make_another_head_look_like_a_change(worlds, use
     agent.turn()
     agent.world = worlds(emulator=world.emulator, via="direct")
     assert thoughts_read(agent.turn()) == 1
+
+
+@pytest.mark.parametrize("route", ["big small small big", "small big big"])
+@pytest.mark.parametrize("small", ["claude-haiku-4-5", "claude-opus-5"])
+def test_a_turn_on_a_model_that_checks_nothing_costs_no_thought(worlds, small, route):
+    world = worlds()
+    direct = worlds(emulator=world.emulator, via="direct")
+    for number in range(3):
+        agent = Agent(world, system=RULES * 3 + named(number))
+        for size in route.split():
+            agent.fields["model"], agent.thinking = (OPUS, True) if size == "big" else (small, False)
+            assert len(agent.turn().attempts) == 1
+        agent.world = direct
+        assert thoughts_read(agent.turn()) == 2

@@ -100,17 +100,27 @@ def _has_changed_what_is_signed(inputs: Inputs) -> bool:
     parent, request = inputs.parent, inputs.request
     if parent is None or parent.kinship != "conversation" or parent.is_a_guess:
         return False
-    if parent.turn.trace.altered:
+    # Its text may have been split only because the earlier model checked no thinking.
+    has_moved = parent.turn.state.parameters.get("model") != request.model
+    if parent.turn.trace.altered and (parent.turn.state.insertions or not has_moved):
         return True
     has_changed = parent.turn.trace.system_form != request.system.form
     return has_changed and not has_the_same_signed_head(request, parent.turn.state)
+
+
+def _thinking_needs_its_blocks(inputs: Inputs, form: Form) -> bool:
+    """Even if this model checks no thinking, a router may send the next request to one that does."""
+    request, parent, stripped = inputs.request, inputs.parent, form.state.stripped
+    if inputs.replays_bound_thinking(stripped):
+        return True
+    return request.replays_thinking(stripped) and (parent is None or parent.turn.trace.has_the_head_of(request))
 
 
 def ways_to_split(inputs: Inputs, form: Form) -> list[frozenset[int]]:
     """The sets of sections whose long texts may be split. The first is the form's own."""
     own = form.state.split_sections
     is_fixed = form.repeats or form.action == "passed" or inputs.purpose != "messages" or inputs.state_was_lost
-    if is_fixed or inputs.replays_bound_thinking(form.state.stripped):
+    if is_fixed or _thinking_needs_its_blocks(inputs, form):
         return [own]
     platform = inputs.profile.platform
     takes_splits = platform.joins_text_blocks and not platform.takes_only_markers
