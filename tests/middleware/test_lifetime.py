@@ -260,6 +260,16 @@ def test_a_closed_middleware_spends_nothing_though_another_shares_its_settings(e
     other.close()
 
 
+def test_a_finished_stream_does_not_keep_a_closed_middleware_at_work(emulator, state):
+    before, ours = set(threading.enumerate()), keepwarm.Middleware(state=state)
+    stream = connect(emulator, ours).messages.create(**Agent().ask(ADDED), stream=True)
+    list(stream)
+    (housekeeper,) = (thread for thread in set(threading.enumerate()) - before if thread.name == "keepwarm-store")
+    ours.close()
+    housekeeper.join(10)
+    assert not housekeeper.is_alive()
+
+
 @pytest.mark.skipif(not Path("/proc/self/fd").is_dir(), reason="open files are read from /proc")
 def test_an_instance_per_request_shares_one_thread_and_leaves_nothing_behind(emulator, state):
     def open_files():

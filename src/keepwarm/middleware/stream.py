@@ -71,6 +71,7 @@ class Stream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
             self._finish_elsewhere()  # The garbage collector is closing a dropped stream.
         else:
             run_now(self._driver.close(self._status))
+            self._let_go()
 
     async def aclose(self) -> None:
         try:
@@ -78,3 +79,8 @@ class Stream(httpx2.SyncByteStream, httpx2.AsyncByteStream):
                 await self._latest.aclose()
         finally:
             await self._driver.close(self._status)
+            self._let_go()
+
+    def _let_go(self) -> None:
+        """The caller may keep a finished response for long, and that must not keep a closed middleware at work."""
+        self._keeps_open = None
