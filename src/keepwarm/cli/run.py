@@ -3,6 +3,7 @@ from typing import Any
 import click
 
 from keepwarm.cli import options
+from keepwarm.cli.progress import progress
 
 
 @click.command("run", context_settings={"allow_interspersed_args": False})
@@ -27,6 +28,6 @@ def command(program: tuple[str, ...], **flags: Any) -> None:
     defaults = {"upstream": base_url} if base_url else {}
     flags["port"] = flags["port"] or 0
     settings = load_settings(defaults=defaults, **flags)
-    status, summary = run_behind_gateway(settings, program)
+    status, summary = run_behind_gateway(settings, program, progress("keepwarm: looking for advice; Ctrl-C skips it"))
     click.echo(summary, err=True)
     raise SystemExit(status)

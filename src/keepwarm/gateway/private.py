@@ -6,7 +6,7 @@ import signal
 import subprocess
 from collections import Counter, deque
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -60,8 +60,10 @@ class _Totals:
         )
 
 
-def run_behind_gateway(settings: Settings, program: Sequence[str]) -> tuple[int, str]:
-    """The command's exit status, and a summary."""
+def run_behind_gateway(
+    settings: Settings, program: Sequence[str], while_advising: AbstractContextManager[object]
+) -> tuple[int, str]:
+    """The command's exit status, and a summary. The advice in that can take seconds to work out."""
     configure_logging(settings, logging.WARNING)  # the terminal is the command's
     warn_of_unknown_upstream(settings)
     if is_loopback(settings.host):
@@ -76,7 +78,9 @@ def run_behind_gateway(settings: Settings, program: Sequence[str]) -> tuple[int,
         signal.signal(signal.SIGINT, lambda *_: None)  # the terminal sends it to the command too
         signal.signal(signal.SIGTERM, lambda *_: child.terminate())
         status = child.wait()
-    summary = _first_advice(engine, totals.rows) + totals.summary(observed=settings.observe)
+    with while_advising:
+        advice = _first_advice(engine, totals.rows)
+    summary = advice + totals.summary(observed=settings.observe)
     engine.ledger.database.close()
     return status if status >= 0 else 128 - status, summary
 
