@@ -13,6 +13,7 @@ from typing import Any
 from msgspec import structs
 
 from keepwarm.analysis.advise import NEWEST, advise_ledger
+from keepwarm.analysis.figures import money_format
 from keepwarm.api.usage import Usage
 from keepwarm.bedrock.driver import CONVERSE_PLATFORM, INVOKE_PLATFORM
 from keepwarm.engine import Engine, Exchange
@@ -52,10 +53,11 @@ class _Totals:
             return "keepwarm: no requests came. Does the command read ANTHROPIC_BASE_URL, or AWS's endpoint variable?"
         actions = ", ".join(f"{count} {action}" for action, count in self.actions.items())
         unpriced = f" and {self.unpriced} unpriced requests" if self.unpriced else ""
+        usd = money_format(self.cost)
         return (
             f"keepwarm: {counted(self.actions.total(), 'request')} ({actions}). "
             f"{self.usage.read:,} of {self.usage.prompt:,} input tokens came from the cache. "
-            f"Spent ${self.cost:.4f}{unpriced}; {'would have ' * observed}saved an estimated ${self.saved:.4f}. "
+            f"Spent {usd(self.cost)}{unpriced}; {'would have ' * observed}saved an estimated {usd(self.saved)}. "
             "`keepwarm explain` has the details."
         )
 
