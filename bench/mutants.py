@@ -427,7 +427,7 @@ MUTANTS = [
     Mutant(
         "reversible: the blocks change under replayed thinking",
         "rewrite/candidates.py",
-        "if is_fixed or inputs.replays_bound_thinking(form.state.stripped):",
+        "if is_fixed or _thinking_needs_its_blocks(inputs, form):",
         "if is_fixed:",
         REVERSIBLE,
     ),
