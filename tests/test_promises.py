@@ -156,7 +156,7 @@ def test_the_promises_hold_where_the_opening_is_not_split_again(seed):
 
 
 @pytest.mark.parametrize("between", [(), ((1, "rewind", 18, 20),)], ids=["nothing", "one message"])
-def test_carrying_is_cheaper_by_the_bill_than_a_rebase_onto_a_head_that_is_shared_only_in_part(between, monkeypatch):
+def test_a_rebase_onto_a_head_that_is_nearly_all_warm_is_cheaper_by_the_bill_than_carrying(between, monkeypatch):
     def last_action_and_bill():
         with played(fleet) as run:
             return run.records[-1].result.action, run.world.cost()
@@ -165,9 +165,9 @@ def test_carrying_is_cheaper_by_the_bill_than_a_rebase_onto_a_head_that_is_share
     users = replace(NAMED[0], signed_in=False), NAMED[1]
     fleet = Fleet(events, users, markers="system", personal=("declared",), boundary=True, volatile=True)
     chosen, bill = last_action_and_bill()
-    monkeypatch.setattr(decision, "_why_rebase", lambda *_: Why.carrying_is_dearer())
+    monkeypatch.setattr(decision, "_why_rebase", lambda *_: None)
     other, other_bill = last_action_and_bill()
-    assert (chosen, other) == ("carried", "rebased") and bill < other_bill
+    assert (chosen, other) == ("rebased", "carried") and bill < other_bill
 
 
 def _never_removes(*arguments, carry=forms.carry_tools, **options):
