@@ -103,6 +103,10 @@ class Database(ABC):
     def lock(self, connection: Connection, name: str, *, shared: bool = False) -> None:  # noqa: B027
         """Hold `name` until the transaction ends. A backend with a single writer has nothing to do."""
 
+    def ask_each(self, connection: Connection, sql: str, questions: Iterable[Sequence[Any]]) -> list[Any]:
+        """The one row that a query gives for each set of parameters."""
+        return [connection.execute(sql, parameters).fetchall()[0] for parameters in questions]
+
     def never_wait(self) -> bool:
         """Make this thread's calls raise StoreBusy instead of blocking. False if the backend cannot.
 

@@ -228,6 +228,11 @@ class Postgres(Database):
         key = _LOCK_SPACE << 32 | zlib.crc32(name.encode())
         connection.execute(f"SELECT pg_advisory_xact_lock{'_shared' * shared}(?)", (key,))
 
+    def ask_each(self, connection: Connection, sql: str, questions: Iterable[Sequence[Any]]) -> list[Any]:
+        """All are sent before any is read, which takes one round trip."""
+        answers = [connection.execute(sql, parameters) for parameters in questions]
+        return [answer.fetchone() for answer in answers]
+
     def has_table(self, connection: Connection, name: str) -> bool:
         query = "SELECT 1 FROM pg_tables WHERE schemaname = current_schema() AND tablename = ?"
         return connection.execute(query, (name,)).fetchone() is not None

@@ -14,6 +14,16 @@ from keepwarm.store.versions.terms import Action
 from keepwarm.text import printable, shorten
 
 _OUTCOMES = {"allow": "allowed", "hold": "held", "deny": "denied"}
+_OWNERS = "SELECT 1 FROM tool_owners WHERE digest = asked.digest"
+_BEFORE = f"""SELECT EXISTS (SELECT 1 FROM tool_versions WHERE digest = asked.digest AND definition <> ''),
+        EXISTS ({_OWNERS} AND app = asked.app),
+        EXISTS ({_OWNERS} AND app = asked.app AND allowed = 1 AND {IS_TOOLBOX}),
+        EXISTS ({_OWNERS} AND {IS_CONVERSATION}),
+        EXISTS ({_OWNERS} AND refusal <> '' AND refusal = 'hold'),
+        {IS_MEMBER},
+        COALESCE(own.allowed, 0), COALESCE(own.refusal, ''), COALESCE(own.read_only, 0)
+    FROM (SELECT CAST(? AS TEXT) AS digest, CAST(? AS TEXT) AS app) AS asked
+    LEFT JOIN tool_owners own ON own.digest = asked.digest AND own.owner = ? AND own.app = asked.app"""
 
 
 class VersionEvent(NamedTuple):
@@ -74,8 +84,7 @@ def record(database: Database, events: Sequence[VersionEvent]) -> list[VersionEv
         links: list[Cursor] = []
         new_holds: list[VersionEvent] = []
         for run in _runs(steps):
-            answers = [_ask(connection, event) for event, _ in run]
-            befores = [_Before(*answer.fetchone()) for answer in answers]
+            befores = _ask(database, connection, [event for event, _ in run])
             for (event, replaces), before in zip(run, befores, strict=True):
                 _record(connection, event, before)
                 if event.action == "hold" and not (before.is_held or event.is_a_removal):
@@ -146,22 +155,12 @@ def _runs(steps: Sequence[tuple[VersionEvent, str]]) -> Iterator[list[tuple[Vers
     yield [*run.values()]
 
 
-def _ask(connection: Connection, event: VersionEvent) -> Cursor:
-    """Its one row is a `_Before`."""
-    digest, owner, app = event.tool.digest, event.asker.owner, event.asker.app
-    owners = "SELECT 1 FROM tool_owners WHERE digest = asked.digest"
-    return connection.execute(
-        f"""SELECT EXISTS (SELECT 1 FROM tool_versions WHERE digest = asked.digest AND definition <> ''),
-            EXISTS ({owners} AND app = asked.app),
-            EXISTS ({owners} AND app = asked.app AND allowed = 1 AND {IS_TOOLBOX}),
-            EXISTS ({owners} AND {IS_CONVERSATION}),
-            EXISTS ({owners} AND refusal <> '' AND refusal = 'hold'),
-            {IS_MEMBER},
-            COALESCE(own.allowed, 0), COALESCE(own.refusal, ''), COALESCE(own.read_only, 0)
-        FROM (SELECT CAST(? AS TEXT) AS digest, CAST(? AS TEXT) AS app) AS asked
-        LEFT JOIN tool_owners own ON own.digest = asked.digest AND own.owner = ? AND own.app = asked.app""",
-        (owner, app, digest, digest, app, owner),
-    )
+def _ask(database: Database, connection: Connection, events: Iterable[VersionEvent]) -> list[_Before]:
+    def question(event: VersionEvent) -> tuple[str, ...]:
+        digest, owner, app = event.tool.digest, event.asker.owner, event.asker.app
+        return owner, app, digest, digest, app, owner
+
+    return [_Before(*row) for row in database.ask_each(connection, _BEFORE, map(question, events))]
 
 
 def _record(connection: Connection, event: VersionEvent, before: _Before) -> None:
