@@ -110,7 +110,7 @@ async def rig(state=None):
             yield rig
     await runner.cleanup()
     assert not any("Traceback" in line for line in rig.gateway.log)
-    assert rig.actions.keys() <= {"new", "unchanged", "carried"}, rig.actions
+    assert rig.actions.keys() <= {"new", "unchanged", "marked", "carried"}, rig.actions
 
 
 async def streams(count=1000):

@@ -111,6 +111,7 @@ def test_a_member_of_a_set_has_had_its_tools(database):
     assert (Client(governor, member.owner, "later").send(V2), stranger.send(V2)) == ([V1.digest], [])
 
 
+@pytest.mark.parametrize("state", ["postgres"], indirect=True)
 def test_new_and_changed_tools_take_a_few_round_trips_under_the_lock(database):
     client = Client(Governor(database, Settings()), "a-1")
     with counting(database) as (_, locked):

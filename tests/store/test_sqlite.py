@@ -150,15 +150,18 @@ def test_a_busy_store_is_scrubbed_once_even_if_the_process_that_deleted_was_kill
 
 
 WRITER = """
-import random, sys
+import os, random, sys, time
 from keepwarm.store.database import open_database
 from keepwarm.store.ledger import Ledger, Row
 ledger, chance = Ledger(open_database(sys.argv[1])), random.Random(1)
-rows = [Row(conversation=f"c{chance.random()}", started=0, reason="r" * chance.randrange(6000)) for _ in range(1500)]
-for n, row in enumerate(rows):
-    ledger.begin(row, None, [(chance.getrandbits(60), 0)])
-    rows[n // 2].error = "e" * chance.randrange(300)
-    ledger.finish(rows[n // 2])
+rows = []
+while not os.path.exists(sys.argv[2]):
+    rows.append(Row(conversation=f"c{chance.random()}", started=0, reason="r" * chance.randrange(6000)))
+    ledger.begin(rows[-1], None, [(chance.getrandbits(60), 0)])
+    earlier = rows[len(rows) // 2]
+    earlier.error = "e" * chance.randrange(300)
+    ledger.finish(earlier)
+    time.sleep(0.001)
 print(sum(len(row.reason) + len(row.error or "") for row in rows))
 """
 
@@ -169,10 +172,14 @@ def test_scrubbing_beside_another_process_that_writes_harms_nothing(tmp_path, mo
     cleared, clear = [], strays.Pages.clear
     monkeypatch.setattr(strays.Pages, "clear", lambda pages, numbers: cleared.append(clear(pages, numbers)))
     with closing(open_database(path := str(tmp_path / "state.db"))) as database:
-        with subprocess.Popen([sys.executable, "-c", WRITER, path], stdout=subprocess.PIPE) as writer:
-            while writer.poll() is None:
-                database.scrub()
-                time.sleep(0.02)
+        stop, deadline = tmp_path / "stop", time.monotonic() + 30
+        with subprocess.Popen([sys.executable, "-c", WRITER, path, stop], stdout=subprocess.PIPE) as writer:
+            try:
+                while len(cleared) < 5 and time.monotonic() < deadline:
+                    database.scrub()
+                    time.sleep(0.02)
+            finally:
+                stop.touch()
             written = int(writer.stdout.read())
         assert cleared and database.rows("PRAGMA integrity_check") == [("ok",)]
         assert sum(len(row.reason) + len(row.error or "") for row in Ledger(database).rows()) == written
