@@ -9,7 +9,7 @@ demo: .venv/has-test
 	$(BIN)/keepwarm demo
 
 test: .venv/has-test
-	$(BIN)/pytest -q -n auto
+	$(BIN)/pytest -q -n auto --dist worksteal
 
 test-clients: .venv/has-all .venv/has-litellm .venv/has-frameworks
 	$(BIN)/pytest -q -n auto -m clients
@@ -20,7 +20,7 @@ test-oldest: $(BIN)/uv
 	$(UV) pip install -q --python .venv/oldest --only-binary :all: --resolution lowest-direct \
 		-r pyproject.toml --extra mcp --extra otel --extra postgres --extra test
 	$(UV) pip install -q --python .venv/oldest --no-deps -e .
-	.venv/oldest/bin/pytest -q -n auto
+	.venv/oldest/bin/pytest -q -n auto --dist worksteal
 
 # Each framework is pinned to the version that it gets alone, or the resolver would settle for an old one that fits.
 test-beside: $(BIN)/uv

@@ -1,5 +1,6 @@
 """No test may reach the real API or this machine's credentials."""
 
+import gc
 import ipaddress
 import os
 import shutil
@@ -11,6 +12,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 SHARED_DATA = Path(__file__).parent.parent / "shared" / "data"
+MOST_WORKERS = 8  # Each imports everything and starts a PostgreSQL of its own.
 MEMORY = "/dev/shm"
 CLOSED_PORT = "http://127.0.0.1:9"
 OUTSIDE_SETTINGS = ("ANTHROPIC_", "CLAUDE_", "KEEPWARM_", "AWS_", "GOOGLE_", "CLOUDSDK_", "AZURE_", "XDG_", "OTEL_")
@@ -61,6 +63,18 @@ def _loopback_only(event, arguments):
 
 
 sys.addaudithook(_loopback_only)
+
+
+def pytest_collection_finish():
+    """The imported packages and the collected tests live to the end, so the garbage collector need not look at them."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Many tests wait for a server or a child process, so one worker more than there are cores keeps those busy."""
+    return min((os.cpu_count() or 1) + 1, MOST_WORKERS)
 
 
 @pytest.fixture(autouse=True)

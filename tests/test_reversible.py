@@ -5,6 +5,7 @@ import random
 import pytest
 
 from keepwarm.emulator import Emulator
+from keepwarm.engine import backlog
 from keepwarm.rewrite.inputs import Inputs
 from tests.support.fixtures import worlds  # noqa: F401
 from tests.support.thoughts import dropping, store_down, thoughts_read
@@ -15,6 +16,12 @@ from tests.support.world import OPUS, Agent, prose, text, tool
 RULES = "\n".join(f"Rule {n}: {prose(n, 60)}." for n in range(30))
 DOCUMENTS = ["\n".join(prose((number, line), 40) for line in range(8)) for number in range(4)]
 WAYS_OUT = ("direct", "lost store", "observe", "unshared worker", "store down")
+
+
+@pytest.fixture(autouse=True)
+def _no_wait_after_an_outage(monkeypatch):
+    """An unchanged agent must not need what other workers saw of it meanwhile."""
+    monkeypatch.setattr(backlog, "CATCH_UP_SECONDS", 0)
 
 
 def named(name):

@@ -61,6 +61,8 @@ def test_an_unchanged_request_takes_few_round_trips(cluster, make_world):
     def relay(listener):
         """Holds the server's answers until the client has fallen silent, so each delivery is one wait."""
         client, server = listener.accept()[0], socket.create_connection(("127.0.0.1", cluster.port))
+        for each in (client, server):
+            each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         with client, server, suppress(OSError):
             while data := client.recv(2**20):
                 server.sendall(data)
