@@ -98,7 +98,7 @@ class Driver:
         self._may_skip = not self._engine.settings.record and all(map(_is_idle, self._rewriters))
         if tap and chunk and not self.is_finished:
             tap.see_chunk(chunk)
-            if tap.is_complete or (self.at_end and tap.has_failed):
+            if tap.is_complete or tap.has_failed:
                 await self.close(self.response.status)
             elif tap.has_new_clues:
                 await self._transport.work(
