@@ -66,7 +66,7 @@ def test_the_tutorial_works_as_it_says(tmp_path):
 
     printed = without_figures(done.stdout + done.stderr)
     shown = [without_figures(line) for block in fenced(page, "text") for line in block.splitlines()]
-    assert shown and [line for line in shown if line not in printed] == []
+    assert shown and [line for line in shown if line not in printed] == [], done.stdout + done.stderr
     before, after = re.search(r"cost per conversation +\$([\d.]+) +\$([\d.]+)", done.stdout).groups()
     assert float(after) < float(before) / 3
     assert (tmp_path / "tutorial" / "help_desk.py").read_text() == (ROOT / "examples" / "help_desk.py").read_text()
