@@ -113,6 +113,23 @@ def test_workers_that_start_together_upgrade_a_store_that_nobody_else_uses(old_s
         database.close()
 
 
+def test_a_connection_that_failed_to_open_is_not_taken_for_another_process(tmp_path, monkeypatch):
+    failed = []  # This keeps the garbage collector from closing it.
+
+    def read_and_fail(connection, _):
+        failed.append(connection)
+        sqlite3.Connection.execute(connection, "SELECT * FROM sqlite_master").fetchall()
+        raise sqlite3.OperationalError("database is locked")
+
+    path = str(tmp_path / "state.db")
+    open_database(path).close()
+    with monkeypatch.context() as patched, pytest.raises(StoreError, match="database is locked"):
+        patched.setattr("keepwarm.store.sqlite._Connection.execute", read_and_fail)
+        connect_to(path)
+    with closing(connect_to(path)) as database:
+        assert not database.is_used_by_others()
+
+
 def test_migrate_creates_a_store(state):
     assert "Created the store" in keepwarm("migrate", "--state", state).stdout
     assert format_of(state) == len(MIGRATIONS)

@@ -101,11 +101,16 @@ class SQLite(Database):
             uri=True,
         )
         connection.logs = self._logs
-        # A commit outlives the process at once, and a power cut from the next `flush` on.
-        connection.execute("PRAGMA synchronous = NORMAL")
-        connection.execute("PRAGMA secure_delete = ON")
-        connection.execute("PRAGMA wal_autocheckpoint = 0")  # see `_checkpoint`
-        connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
+        try:
+            # A commit outlives the process at once, and a power cut from the next `flush` on.
+            connection.execute("PRAGMA synchronous = NORMAL")
+            connection.execute("PRAGMA secure_delete = ON")
+            connection.execute("PRAGMA wal_autocheckpoint = 0")  # see `_checkpoint`
+            connection.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
+        except sqlite3.Error:
+            # It may already hold a lock on the file, which would look like another process until it was collected.
+            connection.close()
+            raise
         return connection
 
     def _disown(self, connection: _Connection) -> None:
