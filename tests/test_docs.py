@@ -64,8 +64,12 @@ def test_the_tutorial_works_as_it_says(tmp_path):
         """Dollars and tokens differ from run to run, but the counts of requests and misses do not."""
         return " ".join(re.sub(r"\$[\d.]+|\d+,\d{3}", "N", words).split())
 
-    # As the page says, the random sizes of the questions can make a few early requests cheaper to rebase than to carry.
-    printed = re.sub(r"8\d carried, \d+ rebased", "90 carried", without_figures(done.stdout + done.stderr))
+    def as_if_all_were_carried(counts):
+        """As the page says, the random sizes of the questions can make a few requests cheaper to rebase."""
+        return f"{int(counts[1]) + int(counts[2])} carried"
+
+    printed = without_figures(done.stdout + done.stderr)
+    printed = re.sub(r"(8\d) carried, (\d+) rebased", as_if_all_were_carried, printed)
     shown = [without_figures(line) for block in fenced(page, "text") for line in block.splitlines()]
     assert shown and [line for line in shown if line not in printed] == [], done.stdout + done.stderr
     before, after = re.search(r"cost per conversation +\$([\d.]+) +\$([\d.]+)", done.stdout).groups()
