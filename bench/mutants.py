@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
-COPIED = ["src", "tests", "conftest.py", "pyproject.toml"]
+COPIED = ["src", "tests", "bench", "conftest.py", "pyproject.toml"]
 TESTS_FAILED = 1  # pytest's exit code; any other but 0 means that the tests could not run
 PATIENCE_SECONDS = 300
 
@@ -46,7 +46,7 @@ MUTANTS = [
         "rewrite/forms.py",
         "if text and text.withdraws and not parent.trusted:",
         "if False:",
-        FLEETS,
+        f"lineage/test_handover.py {FLEETS}",
     ),
     Mutant(
         "privacy: the store forgets that an insertion withdraws",
@@ -422,7 +422,7 @@ MUTANTS = [
         "cost/counts.py",
         "self.replays_thinking |= reply.replayed_thinking",
         "pass",
-        REVERSIBLE,
+        f"cost/test_forecast.py {REVERSIBLE}",
     ),
     Mutant(
         "reversible: the blocks change under replayed thinking",

@@ -54,3 +54,15 @@ def test_text_is_split_only_where_that_is_safe(tmp_path, section, model, setting
         agents = (caller(world, section, number, model=model) for number in range(8))
         results = [agent.turn(text("Done.")) for agent in agents for _ in range(2)]
     assert any(len(blocks_in(result.wire, section)) > 1 for result in results) == is_split
+
+
+def test_turning_markers_off_ends_a_split_that_no_thinking_needs(tmp_path):
+    with World(tmp_path) as world:
+        for number in range(8):
+            agent = caller(world, "system", number, model=CHECKS_NO_THINKING, thinking=False)
+            before = agent.turn(text("Done."))
+        world.settings.markers = "off"
+        world.restart()
+        after = agent.turn(text("Done."))
+    assert len(blocks_in(before.wire, "system")) > 1
+    assert after.wire["system"] == agent.system

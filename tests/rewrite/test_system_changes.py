@@ -327,8 +327,10 @@ def effort_agent(world, **options):
     return agent, first
 
 
-def test_a_lone_change_of_effort_goes_as_sent_since_a_directive_would_be_signed(world):
-    second = effort_agent(world)[0].turn()
+@pytest.mark.parametrize("tools", [3, 0])
+def test_a_lone_change_of_effort_goes_as_sent_since_a_directive_would_be_signed(world, tools):
+    second = effort_agent(world, tools=tools)[0].turn(text("Done."))
+    assert second.action == "marked"
     assert (second.wire["output_config"], second.inserted, len(second.attempts)) == ({"effort": "low"}, [], 1)
 
 
